@@ -1,0 +1,51 @@
+"""Sums over the coordinate directions of x, a block at a time, in bounded memory."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._types import Point, Scalar
+from .footprint import footprint, working_size
+from .program import Program
+
+BlockSum = Callable[[Float[Array, "block *shape"], Float[Array, " block"] | None], Scalar]
+
+
+def even_split(count: int, largest: float) -> tuple[int, int]:
+    """How many pieces of what size cover `count` items with the least left over."""
+    pieces = math.ceil(count / max(1, int(largest)))
+    return pieces, math.ceil(count / max(pieces, 1))
+
+
+def sum_over_directions(
+    of_block: BlockSum, x: Point, weights: Float[Array, " size"] | None, entries_each: float
+) -> Scalar:
+    """Add up `of_block(unit vectors, their weights)`, which must vanish for zero vectors."""
+    pieces, size = even_split(x.size, working_size() / max(entries_each, x.size, 1))
+
+    def piece(start: Array | int) -> Scalar:
+        index = start + jnp.arange(size)
+        rows = jax.nn.one_hot(index, x.size, dtype=x.dtype).reshape(size, *x.shape)
+        return of_block(rows, None if weights is None else weights.at[index].get(mode="clip"))
+
+    if pieces <= 1:
+        return piece(0)
+    # Without the checkpoint, a reverse pass would store every block.
+    return jnp.sum(jax.lax.map(jax.checkpoint(piece), size * jnp.arange(pieces)))  # pyright: ignore[reportPrivateImportUsage]
+
+
+def weighted_trace(
+    linear: Callable[[Point], Point], x: Point, weights: Point | None, source: Program
+) -> Scalar:
+    """Σᵢ wᵢ Mᵢᵢ for a linear map M that costs about as much as the program `source`."""
+
+    def of_block(rows: Array, block_weights: Array | None) -> Scalar:
+        # Selecting, where a product would let an infinite entry off the diagonal spoil the sum.
+        diagonal = jnp.where(rows != 0, jax.vmap(linear)(rows), 0).reshape(len(rows), -1).sum(1)
+        return jnp.sum(diagonal if block_weights is None else diagonal * block_weights)
+
+    entries = 2 * footprint(source, source.descendants(source.inputs))
+    return sum_over_directions(of_block, x, None if weights is None else weights.ravel(), entries)

@@ -1,0 +1,84 @@
+"""Compile a function once per computation, whichever Python object describes it.
+
+`jax.jit` caches on identity: a new lambda compiles again, and a mutated closure returns stale
+results. Here the function is traced on every request, what it closes over becomes an argument,
+and the cache is keyed on the steps that remain.
+"""
+
+import collections
+import hashlib
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from .primitives import CUSTOM_JVP, CUSTOM_VJP
+from .program import Program, flatten, is_jaxpr, trace
+
+_Result = TypeVar("_Result")
+_CAPACITY = 64
+_cache: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def compile_for(fn: Callable[..., _Result], *examples: Any) -> Callable[..., _Result]:
+    """`fn`, compiled for arguments with the types of `examples`."""
+    structure = []
+
+    def flat(*args: Any) -> list[Any]:
+        leaves, tree = jax.tree.flatten(fn(*args))
+        structure.append(tree)
+        return leaves
+
+    program = trace(flat, *examples)
+    constants, closed = list(program.constants.values()), program.with_constants_as_inputs()
+    if any(isinstance(value, jax.core.Tracer) for value in (*constants, *jax.tree.leaves(examples))):
+        # An outer transformation will need the custom derivatives, which the key leaves out.
+        run: Callable[..., Any] = closed
+    else:
+        run, constants = _lookup(closed), jax.device_put(constants)
+    return lambda *args: jax.tree.unflatten(structure[0], run(*constants, *jax.tree.leaves(args)))
+
+
+def _lookup(program: Program) -> Callable[..., Any]:
+    key = _describe_program(program)
+    with _lock:
+        _cache[key] = run = _cache.pop(key, None) or jax.jit(program)
+        if len(_cache) > _CAPACITY:
+            _cache.popitem(last=False)
+    return run
+
+
+def _describe_program(program: Program) -> Hashable:
+    def settings(name: str, params: Any) -> Hashable:
+        if name in (CUSTOM_JVP, CUSTOM_VJP):
+            return _describe(params["call_jaxpr"])
+        return tuple((key, _describe(value)) for key, value in sorted(params.items()))
+
+    steps = tuple((s.name, s.inputs, s.outputs, settings(s.name, s.params)) for s in program.steps)
+    embedded = {**program.literals, **program.constants}
+    values = tuple((slot, _describe_array(value)) for slot, value in embedded.items())
+    return steps, values, program.inputs, program.outputs, tuple(program.types)
+
+
+def _describe(value: Any) -> Hashable:
+    if is_jaxpr(value):
+        return _describe_program(flatten(value))
+    if isinstance(value, tuple | list):
+        return tuple(map(_describe, value))
+    if isinstance(value, float | np.ndarray | jax.Array):
+        return _describe_array(value)
+    try:
+        hash(value)
+    except TypeError:
+        return object()  # Equal to nothing else, so this program is compiled anew.
+    return value
+
+
+def _describe_array(value: Any) -> Hashable:
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()

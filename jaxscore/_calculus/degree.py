@@ -1,0 +1,84 @@
+"""Prove facts about how a function depends on its argument, from its steps alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from .primitives import LINEAR, PRODUCTS
+from .program import CALLS, CHECKPOINTS, Program, Step
+
+
+def polynomial_degree(program: Program, degrees: Sequence[float]) -> list[float]:
+    """Upper bounds on the outputs' degrees, given the inputs'. Infinite means not proved.
+
+    The bound holds wherever all values are finite: tests for finiteness count as constants.
+    """
+    known = dict(zip(program.inputs, degrees, strict=True))
+    for step in program.steps:
+        given = [known.get(slot, 0) for slot in step.inputs]
+        if not all(map(program.is_array, step.inputs)):
+            results = [math.inf] * len(step.outputs)
+        elif not any(given):
+            continue
+        else:
+            results = _step_degrees(program, step, given)
+        for slot, degree in zip(step.outputs, results, strict=True):
+            rounded = degree and not program.has_kind(slot, jnp.inexact)
+            known[slot] = math.inf if rounded else degree
+    return [known.get(slot, 0) for slot in program.outputs]
+
+
+def _step_degrees(program: Program, step: Step, given: list[float]) -> list[float]:
+    name = step.name
+    if name in CALLS | CHECKPOINTS:
+        return polynomial_degree(next(step.subprograms()), given)
+    if name == "scan":
+        return _scan_degrees(program, step, given)
+    if name == "is_finite":
+        degree = 0
+    elif name in LINEAR or name == "select_n":
+        degree = max(given)  # An index or predicate that varies is already infinite.
+    elif name in PRODUCTS:
+        degree = sum(given)
+    elif name == "div" and not given[1]:
+        degree = given[0]
+    elif name == "square":
+        degree = 2 * given[0]
+    elif name == "integer_pow" and step.params["y"] > 0:
+        degree = step.params["y"] * given[0]
+    elif name == "pow" and _is_natural(power := program.literals.get(step.inputs[1])):
+        degree = int(power) * given[0]  # pyright: ignore[reportArgumentType]
+    else:
+        degree = math.inf
+    return [degree] * len(step.outputs)
+
+
+def _is_natural(value: Any) -> bool:
+    return value is not None and not jnp.iscomplexobj(value) and value > 0 and value % 1 == 0
+
+
+def _scan_degrees(program: Program, step: Step, given: list[float]) -> list[float]:
+    (body,) = step.subprograms()
+
+    def unstacked(outer: Sequence[int], inner: Sequence[int]) -> int:
+        return sum(program.shape(a) == body.shape(b) for a, b in zip(outer, inner, strict=True))
+
+    # The carry is the end of the unstacked inputs and the start of the outputs. Shapes tell
+    # where it lies in every JAX version; the step's parameters do not.
+    count, stop = unstacked(step.outputs, body.outputs), unstacked(step.inputs, body.inputs)
+    carry = slice(stop - count, stop)
+    for _ in range(count + 2):
+        results = polynomial_degree(body, given)
+        raised = list(map(max, given[carry], results[:count]))
+        if raised == given[carry]:
+            return [*raised, *results[count:]]
+        given[carry] = raised
+    return [math.inf] * len(step.outputs)
+
+
+def coarsest_resolution(program: Program) -> float:
+    """The machine epsilon of the least precise floating-point value that depends on the inputs."""
+    slots = [s for s in program.descendants(program.inputs) if program.has_kind(s, jnp.inexact)]
+    return max(float(jnp.finfo(program.types[slot].dtype).eps) for slot in slots)

@@ -1,0 +1,226 @@
+"""Jacobians in factored form, and their inner products.
+
+The Jacobian of a value has one row for each direction in x. It is held as a sum of terms, each
+`scale * basis`. Elementwise steps change only the scale, which is the size of the value.
+
+Nothing here sees a batch. Under `vmap`, whatever does not depend on the point is computed once
+for all points. The `shared` flags predict that; a wrong one costs time, not accuracy.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Inexact, Int
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Selection:
+    """Each entry moves along the one direction `index`, or along none where that is -1.
+
+    `in_order` says that this is the identity: `index` counts through all the directions.
+    """
+
+    index: Int[Array, "*shape"]
+    shared: bool
+    in_order: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dense:
+    """A table of rows. Its other axes have length 1 where the value was broadcast.
+
+    With `stretch`, row i is to be multiplied by `stretch[i]`. With `span`, the rows are
+    derivatives in the entries of an earlier, narrower value, whose own Jacobian is `span`.
+    """
+
+    rows: Inexact[Array, "rows *shape"]
+    shared: bool
+    stretch: Float[Array, " rows"] | None = None
+    span: "Dense | None" = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.rows.shape[1:]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def with_rows(self, rows: Array, shared: bool = True) -> "Dense":
+        return dataclasses.replace(self, rows=rows, shared=self.shared and shared)
+
+
+Basis = Selection | Dense
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """`scale * basis`. No scale stands for 1; `fixed` says that it is the same at every point."""
+
+    basis: Basis
+    scale: Float[Array, "*shape"] | None = None
+    fixed: bool = True
+
+    @property
+    def shared(self) -> bool:
+        return self.fixed and self.basis.shared
+
+
+Jacobian = tuple[Term, ...]
+
+# An inner product costs the square of the number of terms, so longer sums are multiplied out.
+MOST_TERMS = 8
+
+
+class TooLarge(Exception):
+    """The dense Jacobians would outgrow their allowance: take the directions in blocks."""
+
+
+def total(arrays: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, arrays)
+
+
+def product(*factors: Any) -> Any:
+    """The product of the factors that are not None, or None if there are none."""
+    present = [factor for factor in factors if factor is not None]
+    return functools.reduce(operator.mul, present) if present else None
+
+
+def along_rows(vector: Array, ndim: int) -> Array:
+    return vector.reshape(-1, *[1] * (ndim - 1))
+
+
+def scaled(jacobian: Jacobian, slope: Array, fixed: bool) -> Jacobian:
+    return tuple(Term(t.basis, product(t.scale, slope), t.fixed and fixed) for t in jacobian)
+
+
+class Directions:
+    """The directions that rows refer to, their weights in the Laplacian, and a memory allowance."""
+
+    def __init__(self, count: int, weights: Array | None, allowance: float = math.inf):
+        self.count = count
+        self.weights = weights
+        self._allowance = allowance
+        # Several steps ask for the same product or the same multiplied-out sum.
+        self._basis_inner = functools.cache(self._basis_inner)
+        self._gram = functools.cache(self._gram)
+        self.collapse = functools.cache(self.collapse)
+
+    def reserve(self, entries: float, shared: bool) -> None:
+        # A shared table is stored once for all the points of a chunk.
+        self._allowance -= entries / 4 if shared else entries
+        if self._allowance < 0:
+            raise TooLarge
+
+    def add(self, terms: Iterable[Term], shape: Shape) -> Jacobian:
+        """The sum of `terms`, with like terms gathered."""
+        groups: dict[Any, list[Term]] = {}
+        for term in terms:
+            identity = isinstance(term.basis, Selection) and term.basis.in_order
+            groups.setdefault(term.basis.index.shape if identity else term.basis, []).append(term)  # pyright: ignore[reportAttributeAccessIssue]
+        merged = tuple(_merge(group, shape) for group in groups.values())
+
+        tables = [t for t in merged if isinstance(t.basis, Dense) and t.basis.shape == shape]
+        pointless = all(t.shared for t in tables) or not all(t.basis.shared for t in tables)
+        if len(merged) > MOST_TERMS or (len(tables) > 1 and pointless):
+            return (Term(self.collapse(merged, shape)),)
+        return merged
+
+    def collapse(self, jacobian: Jacobian, shape: Shape) -> Dense:
+        """One table of full shape. It stays relative to a span if all the terms allow that."""
+        shared = all(term.shared for term in jacobian)
+        bases = [term.basis for term in jacobian]
+        span = next((b.span for b in bases if isinstance(b, Dense) and b.span is not None), None)
+        if not all(b is span or (isinstance(b, Dense) and b.span is span) for b in bases):
+            span = None
+        count = self.count if span is None else span.size
+        self.reserve(count * math.prod(shape), shared)
+        rows = total(product(self._rows(t.basis, span), t.scale) for t in jacobian)
+        shared = shared and all(not isinstance(b, Dense) or b.stretch is None for b in bases)
+        return Dense(jnp.broadcast_to(rows, (count, *shape)), shared, span=span)
+
+    def table(self, jacobian: Jacobian, like: Any) -> Inexact[Array, "rows *shape"]:
+        """The plain Jacobian of a value with the shape and dtype of `like`."""
+        return self._rows(self.collapse(jacobian, like.shape), None).astype(like.dtype)
+
+    def _rows(self, basis: Basis, span: Dense | None) -> Array:
+        """The rows of `basis`, relative to `span` or else to x."""
+        if isinstance(basis, Selection):
+            return along_rows(jnp.arange(self.count), basis.index.ndim + 1) == basis.index
+        if basis is span:
+            return jnp.eye(basis.size, dtype=basis.rows.dtype).reshape(-1, *basis.shape)
+        if span is None:
+            basis = self.expand(basis)
+        if basis.stretch is None:
+            return basis.rows
+        return along_rows(basis.stretch, basis.rows.ndim) * basis.rows
+
+    def expand(self, basis: Dense) -> Dense:
+        """The same Jacobian, relative to x and not to a span."""
+        if basis.span is None:
+            return basis
+        self.reserve(self.count * basis.size, shared=False)
+        outer = basis.span.rows.reshape(self.count, -1)
+        return basis.span.with_rows(jnp.tensordot(outer, basis.rows, 1), basis.shared)
+
+    def inner(self, left: Jacobian, right: Jacobian, coefficient: Array | None = None) -> Array:
+        """Σᵢ wᵢ leftᵢ rightᵢ over the directions i, entry by entry, times `coefficient`."""
+        if left is right:
+            pairs = [(a, b, 2 if a is not b else None) for i, a in enumerate(left) for b in left[i:]]
+        else:
+            pairs = [(a, b, None) for a in left for b in right]
+        return total(
+            product(coefficient, a.scale, b.scale, self._basis_inner(a.basis, b.basis), twice)
+            for a, b, twice in pairs
+        )
+
+    def _basis_inner(self, a: Basis, b: Basis) -> Array:
+        if isinstance(b, Selection):
+            return self._selection_inner(b, a)
+        if isinstance(a, Selection):
+            return self._selection_inner(a, b)
+        if a.span is not None and a.span is b.span:
+            mixed = jnp.tensordot(a.rows, self._gram(a.span), ((0,), (0,)))
+            return jnp.sum(mixed * jnp.moveaxis(b.rows, 0, -1), -1)
+        a, b = self.expand(a), self.expand(b)
+        weights, products = product(self.weights, a.stretch, b.stretch), a.rows * b.rows
+        if weights is None:
+            return jnp.sum(products, 0)
+        if a.shared and b.shared:
+            return jnp.tensordot(weights, products, 1)
+        return jnp.sum(along_rows(weights, products.ndim) * products, 0)
+
+    def _selection_inner(self, selection: Selection, other: Basis) -> Array:
+        index = selection.index
+        position = jnp.maximum(index, 0)
+        if isinstance(other, Selection):
+            weights, entries = self.weights, (index == other.index) & (index >= 0)
+        else:
+            other = self.expand(other)
+            weights = product(self.weights, other.stretch)
+            picked = jnp.take_along_axis(other.rows, position[None], 0, mode="clip")[0]
+            entries = jnp.where(index >= 0, picked, 0)
+        if weights is None:
+            return entries
+        return entries * (weights.reshape(index.shape) if selection.in_order else weights[position])
+
+    def _gram(self, span: Dense) -> Float[Array, "size size"]:
+        # Used as it is: a Cholesky factor fails at low rank, and a frozen orthogonal basis gives
+        # wrong second derivatives in the parameters.
+        rows = span.rows.reshape(self.count, -1)
+        weights = product(self.weights, span.stretch, span.stretch)
+        return (rows if weights is None else weights[:, None] * rows).T @ rows
+
+
+def _merge(terms: list[Term], shape: Shape) -> Term:
+    if len(terms) == 1:
+        return terms[0]
+    scale = total(1.0 if term.scale is None else term.scale for term in terms)
+    return Term(terms[0].basis, jnp.broadcast_to(scale, shape), all(t.fixed for t in terms))

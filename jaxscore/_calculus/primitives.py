@@ -1,0 +1,52 @@
+"""What is known about JAX's primitives, by name. One that is not listed is slower, never wrong."""
+
+from collections.abc import Sequence
+
+# Elementwise, with a slope that is a fixed number.
+SUMS = frozenset({"add", "add_any", "sub", "neg", "copy", "convert_element_type"})
+
+# Elementwise, with no curvature but a slope that depends on the operands.
+PIECEWISE_LINEAR = frozenset({"abs", "clamp", "max", "min", "select_n"})
+
+# JAX defines their derivatives as zero.
+CONSTANT_IN_PIECES = frozenset({"ceil", "floor", "round", "sign", "stop_gradient"})
+
+_CURVED = """
+    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma div erf
+    erf_inv erfc exp exp2 expm1 igamma igammac integer_pow lgamma log log1p log2 logistic mul
+    polygamma pow rem rsqrt sin sinh sqrt square tan tanh
+"""
+_LOGICAL = "and eq ge gt is_finite le lt ne not or xor"
+
+ELEMENTWISE = (
+    SUMS | PIECEWISE_LINEAR | CONSTANT_IN_PIECES | {*_CURVED.split()} | {*_LOGICAL.split()}
+)
+
+_MOVES = """
+    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape rev slice
+    split squeeze stack tile transpose unstack
+"""
+# Each output entry is a copy of one entry of a floating-point operand, or a constant.
+MOVES = frozenset(_MOVES.split())
+
+_LINEAR = """
+    complex conj cumsum fft imag real reduce_sum reduce_window_sum scatter scatter-add scatter-sub
+    sharding_constraint
+"""
+# Linear in all their floating-point operands at once.
+LINEAR = SUMS | MOVES | {*_LINEAR.split()}
+
+# Linear in each of two operands.
+PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "mul"})
+
+CUSTOM_JVP = "custom_jvp_call"
+CUSTOM_VJP = "custom_vjp_call"
+
+
+def is_affine(name: str, moving: Sequence[bool]) -> bool:
+    """Whether a primitive is affine in the operands marked as `moving`, taken together."""
+    if name in PRODUCTS:
+        return sum(moving) == 1
+    if name == "div":
+        return not moving[1]
+    return name in LINEAR or name == "select_n"

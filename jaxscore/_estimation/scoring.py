@@ -1,0 +1,210 @@
+"""`score` and `loss`: a rule applied to every row of a data set."""
+
+import dataclasses
+import inspect
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from .._calculus import compile_for, full_precision
+from .._rules import BadPoint, Hyvarinen, guarded, hyvarinen_score, is_concrete
+from .._types import Model, Rule, Scalar
+from .chunks import Chunks
+from .rows import Rows, read_rows, row_error
+
+
+def score(
+    rule: Rule,
+    logdensity: Model,
+    params: PyTree,
+    data: Any,
+    *,
+    covariates: PyTree = None,
+    key: PRNGKeyArray | None = None,
+    chunk_size: int | None = None,
+) -> Float[Array, " rows"]:
+    """The score of each row: Sᵢ = rule(x ↦ logdensity(params, x), dataᵢ). Lower is better.
+
+    Args:
+        rule: a scoring rule such as `Hyvarinen()`, or any `rule(logdensity, x, *, key=None)`.
+        logdensity: `logdensity(params, x)`, or `logdensity(params, x, covariates)`, for one point.
+        params: any pytree, an Equinox or Flax module included.
+        data: points stacked along axis 0: an array, a list, or a pandas or polars object.
+        covariates: a pytree of arrays with one row for each point.
+        key: needed by stochastic rules. Row i uses `jax.random.fold_in(key, i)`.
+        chunk_size: the most rows to evaluate at once. By default it suits the model and device.
+
+    A row that cannot be scored raises `ValueError`. Under a trace it scores NaN.
+
+    >>> normal = lambda mean, x: -((x - mean) ** 2) / 2
+    >>> score(Hyvarinen(), normal, 1.0, [1.0, 3.0]).tolist()  # −1 + (x − 1)²/2
+    [-1.0, 1.0]
+    """
+    scorer = Scorer(rule, logdensity, chunk_size)
+    return _evaluate(scorer, scorer.each, params, read_rows(rule, data, covariates), key)
+
+
+def loss(
+    rule: Rule,
+    logdensity: Model,
+    params: PyTree,
+    data: Any,
+    *,
+    covariates: PyTree = None,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    chunk_size: int | None = None,
+) -> Scalar:
+    """The weighted mean of `score`, Σ wᵢSᵢ / Σ wᵢ, ready for `jax.grad` and `jax.jit`.
+
+    `weights` are non-negative sampling weights, one for each row. A row of weight 0 is neither
+    evaluated nor checked. The other arguments are those of `score`. The gradient is added up
+    chunk by chunk, so its working memory does not grow with the number of rows.
+
+    >>> normal = lambda mean, x: -((x - mean) ** 2) / 2
+    >>> float(jax.grad(lambda mean: loss(Hyvarinen(), normal, mean, [1.0, 3.0]))(0.0))
+    -2.0
+    """
+    scorer = Scorer(rule, logdensity, chunk_size)
+    return _evaluate(scorer, scorer.mean, params, read_rows(rule, data, covariates, weights), key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """A rule and a model. Its methods trust the rows that they are given."""
+
+    rule: Rule
+    logdensity: Model
+    chunk_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.rule, type):
+            name = self.rule.__name__
+            raise TypeError(f"`rule` is the class `{name}`. Pass an instance: `{name}(...)`.")
+        _check_call(self.rule, "rule", "logdensity", "x", key=None)
+        check_count(self.chunk_size, "chunk_size")
+
+    def of_row(self, params: PyTree, x: Array, covariates: PyTree, key: Any) -> Scalar:
+        extra = () if covariates is None else (covariates,)
+        _check_call(self.logdensity, "logdensity", *("params", "x", "covariates")[: 2 + len(extra)])
+        rule = Hyvarinen() if self.rule is hyvarinen_score else self.rule
+        result = guarded(rule, lambda x: self.logdensity(params, x, *extra), x, key)
+        for leaf in jax.tree.leaves(covariates):
+            result *= jnp.where(jnp.all(jnp.isfinite(leaf)), 1, jnp.nan).astype(result.dtype)
+        return result
+
+    def each(self, params: PyTree, rows: Rows, key: Any) -> Float[Array, " rows"]:
+        with full_precision():
+            return self._chunks(params, rows, key).map()
+
+    def mean(self, params: PyTree, rows: Rows, key: Any) -> Scalar:
+        shares = 1 / rows.size if rows.weights is None else rows.weights / jnp.sum(rows.weights)
+        return self.weighted_sum(params, rows, key, shares)
+
+    def weighted_sum(self, params: PyTree, rows: Rows, key: Any, weights: Any) -> Scalar:
+        with full_precision():
+            return self._chunks(params, rows, key).weighted_sum(weights)
+
+    def _chunks(self, params: PyTree, rows: Rows, key: Any) -> Chunks:
+        def of_row(row: tuple[Array, PyTree], number: Array) -> Scalar:
+            return self.of_row(params, row[0], row[1], row_key(key, number))
+
+        return Chunks(of_row, (rows.data, rows.covariates), self.chunk_size)
+
+    def explain(
+        self, params: PyTree, rows: Rows, key: Any, name: str = "`data`", *, finite: bool = False
+    ) -> None:
+        """Raise an error for the first row that scores NaN or, with `finite`, infinity."""
+        scores = np.asarray(run_compiled(self.each, params, rows, key))[rows.used()]
+        bad = rows.used()[~np.isfinite(scores) if finite else np.isnan(scores)]
+        if not len(bad):
+            return
+        x, covariates, _ = jax.tree.map(jnp.asarray, rows.take(bad[0]))
+        reason = (
+            "has a score that is not finite: its density is zero, or a derivative overflows. "
+            "Check the parameters, or rescale the data."
+        )
+        try:
+            # Outside a trace the rule's own checks say what is wrong.
+            self.of_row(_with_jax_arrays(params), x, covariates, row_key(key, bad[0]))
+        except BadPoint as error:
+            reason = error.reason
+        raise row_error(bad[0], name, reason, x, len(bad))
+
+
+def row_key(key: Any, number: Any) -> Any:
+    return None if key is None else jax.random.fold_in(key, number)
+
+
+def check_key(key: Any) -> None:
+    if key is not None and not eqx.is_array(key):
+        raise TypeError(f"`key` must be a JAX key such as `jax.random.key(0)`, got {key!r}.")
+
+
+def check_count(value: Any, name: str) -> None:
+    if value is None:
+        return
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"`{name}` must be a Python integer, got {value!r}.")
+    if value < 1:
+        raise ValueError(f"`{name}` must be at least 1, got {value}.")
+
+
+def _check_call(function: Any, name: str, *arguments: str, **keywords: Any) -> None:
+    expected = f"{name}({', '.join([*arguments, *(f'{word}=...' for word in keywords)])})"
+    if not callable(function):
+        raise TypeError(f"`{name}` must be a function `{expected}`, got {type(function).__name__}.")
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:
+        return  # Some built-in callables do not say what they take.
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        raise TypeError(
+            f"`{name}` is called as `{expected}`, which it does not accept: {error}. "
+            "A model takes a third argument exactly when `covariates` are given."
+            if name == "logdensity"
+            else f"`{name}` is called as `{expected}`, which it does not accept: {error}."
+        ) from None
+
+
+def _evaluate(
+    scorer: Scorer, method: Callable[..., Array], params: PyTree, rows: Rows, key: Any
+) -> Array:
+    check_key(key)
+    if not is_concrete(params, rows, key):
+        return method(_with_jax_arrays(params), rows, key)
+    result = run_compiled(method, params, rows, key)
+    if is_concrete(result) and np.isnan(result).any():
+        scorer.explain(params, rows, key)
+    return result
+
+
+def run_compiled(method: Callable[..., Array], params: PyTree, rows: Rows, key: Any) -> Array:
+    """Call `method` outside `jit` without compiling again for new values or new closures."""
+    arrays, settings = eqx.partition(_with_jax_arrays(params), eqx.is_array)
+
+    def call(arrays: PyTree, rows: Rows, key: Any) -> Array:
+        return method(eqx.combine(arrays, settings), rows, key)
+
+    return compile_for(call, arrays, rows, key)(arrays, rows, key)
+
+
+def _with_jax_arrays(params: PyTree) -> PyTree:
+    """NumPy arrays cannot be indexed by a traced point, and a Python float would be compiled in."""
+
+    def convert(leaf: Any) -> Any:
+        numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+        return jnp.asarray(leaf) if numeric else leaf
+
+    def convert_outer(node: Any) -> Any:
+        return jnp.asarray(node) if isinstance(node, float) else jax.tree.map(convert, node)
+
+    return jax.tree.map(convert_outer, params, is_leaf=lambda node: isinstance(node, eqx.Module))

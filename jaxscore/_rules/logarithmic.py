@@ -1,0 +1,24 @@
+"""The log score."""
+
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from .._calculus import full_precision, scalar_valued
+from .._types import LogDensity, Scalar
+from .guards import Guard
+
+
+def log_score(logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Scalar:
+    """S = −ℓ(x), for a log-density ℓ that is already normalised. Zero density scores +inf.
+
+    Minimising it is maximum likelihood. Integer points stay integers.
+
+    >>> float(log_score(lambda x: -x, 2.5))  # the exponential density of rate 1
+    2.5
+    """
+    x = jnp.asarray(x)
+    guard = Guard(x)
+    with full_precision():
+        value = scalar_valued(logdensity)(x)
+    guard.require_density(value, may_vanish=True)
+    return guard.finish(-value)

@@ -1,0 +1,104 @@
+"""Rules that replace the Laplacian by a random estimate."""
+
+import numbers
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from .._calculus import as_point, full_precision, scalar_valued
+from .._types import LogDensity, Scalar
+from .guards import Guard, GuardedRule, is_concrete
+
+
+class Sliced(GuardedRule):
+    """The Hyvärinen score with its Laplacian estimated along random directions.
+
+    S = mean(vᵀ ∇²ℓ v) + ½ |∇ℓ|², over `num_slices` vectors v of independent random signs. It is
+    unbiased for `Hyvarinen()` (Song, Garg, Shi and Ermon 2019).
+
+    >>> float(Sliced()(lambda x: -x @ x / 2, jnp.ones(4), key=jax.random.key(0)))  # −4 + 4/2
+    -2.0
+    """
+
+    num_slices: int = eqx.field(default=1, static=True, kw_only=True)
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.num_slices, numbers.Integral):
+            raise TypeError(f"`num_slices` must be an integer, got {self.num_slices!r}.")
+        if self.num_slices < 1:
+            raise ValueError(f"`num_slices` must be at least 1, got {self.num_slices}.")
+
+    def __call__(
+        self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
+    ) -> Scalar:
+        key, x = _required(key, "`Sliced` draws random directions"), as_point(x)
+        guard, value_and_grad = Guard(x), jax.value_and_grad(scalar_valued(logdensity))
+        with full_precision():
+            (value, grad), linear = jax.linearize(value_and_grad, x)
+            guard.require_density(value)
+            directions = jr.rademacher(key, (self.num_slices, *x.shape), x.dtype)
+            curvatures = jax.vmap(lambda v: jnp.sum(v * linear(v)[1]))(directions)
+        return guard.finish(jnp.mean(curvatures) + jnp.sum(grad**2) / 2)
+
+
+class Denoising(GuardedRule):
+    """Denoising score matching, which fits the data's law smoothed by N(0, σ²I).
+
+    S = ε·(g₊ − g₋)/(2σ) + (|g₊|² + |g₋|²)/4, where g± = ∇ℓ(x ± σε), ε is standard normal and σ is
+    `noise_scale`. It takes first derivatives only, so it suits ReLU networks and rounded data.
+    Pairing ε with −ε keeps its variance bounded as σ → 0.
+
+    >>> float(Denoising(0.1)(lambda x: 2 * x, 1.0, key=jax.random.key(0)))  # g± = 2
+    2.0
+    """
+
+    noise_scale: Any
+
+    def __init__(self, noise_scale: ArrayLike):
+        self.noise_scale = noise_scale
+
+    def __check_init__(self) -> None:
+        scale: Any = self.noise_scale
+        if not eqx.is_array_like(scale):
+            raise TypeError(f"`noise_scale` must be one number, got {scale!r}.")
+        if jnp.ndim(scale):
+            raise ValueError(
+                f"`noise_scale` must be one number, got shape {jnp.shape(scale)}. "
+                "Standardise columns that need different scales."
+            )
+        if is_concrete(scale) and not 0 < np.asarray(scale, float) < np.inf:
+            raise ValueError(f"`noise_scale` must be positive and finite, got {scale}.")
+
+    def __call__(
+        self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
+    ) -> Scalar:
+        key, x = _required(key, "`Denoising` draws random noise"), as_point(x)
+        guard, logdensity = Guard(x), scalar_valued(logdensity)
+        scale, noise = jnp.asarray(self.noise_scale, x.dtype), jr.normal(key, x.shape, x.dtype)
+        guard.require(
+            scale > jnp.finfo(x.dtype).eps * jnp.abs(x),
+            f"is so large that {x.dtype} rounds its noise away. Centre the data, raise "
+            "`noise_scale`, or use float64.",
+        )
+        with full_precision():
+            guard.require_density(logdensity(x))
+            pair = jnp.stack([x + scale * noise, x - scale * noise])
+            values, (plus, minus) = jax.vmap(jax.value_and_grad(logdensity))(pair)
+        guard.require(
+            jnp.isfinite(values),
+            "has a log-density that is not finite once noise is added. `Denoising` needs a "
+            "density on the whole space: transform the data, or use `Hyvarinen` with a domain.",
+        )
+        curvature = jnp.sum(noise * (plus - minus)) / (2 * scale)
+        return guard.finish(curvature + jnp.sum(plus**2 + minus**2) / 4)
+
+
+def _required(key: PRNGKeyArray | None, reason: str) -> PRNGKeyArray:
+    if key is None:
+        raise ValueError(f"{reason}, so it needs a key: pass `key=jax.random.key(0)`.")
+    return key

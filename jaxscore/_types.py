@@ -1,0 +1,22 @@
+"""Type aliases shared by the whole package."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
+
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+Point = Float[Array, "*shape"]
+Scalar = Float[Array, ""]
+Method = Literal["auto", "hessian"]
+
+# A function of one point, and a model: `(params, x)` or `(params, x, covariates)`.
+LogDensity = Callable[[Array], ArrayLike]
+Model = Callable[..., Any]
+
+
+class Rule(Protocol):
+    """Anything that scores a one-argument log-density at one point."""
+
+    def __call__(
+        self, logdensity: LogDensity, x: Array, /, *, key: PRNGKeyArray | None = None
+    ) -> Scalar: ...

@@ -1,0 +1,230 @@
+"""A table of densities `f(p, x)` of a 6 x 6 parameter and a point with 6 entries."""
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.special as special
+import numpy as np
+from jax import lax
+
+REPEATED = np.array([0, 3, 3, 5, 0, 0, 2])
+
+
+def bend(a):
+    """A scalar with curvature in every entry, and in their sum, so that whole Jacobians matter."""
+    a = jnp.ravel(a)
+    ramp = 1 + jnp.arange(a.size) / a.size
+    return jnp.sum(jnp.sin(a * ramp)) + jnp.tanh(jnp.mean(a * a))
+
+
+def custom(value, slope, calls_itself):
+    function = jax.custom_jvp(value)
+    source = function if calls_itself else value
+    function.defjvp(lambda a, t: (source(a[0]), slope(a[0]) * t[0]))
+    return function
+
+
+def custom_reverse(backward):
+    function = jax.custom_vjp(jnp.sin)
+    function.defvjp(lambda a: (jnp.sin(a), a), lambda a, g: (backward(a, g),))
+    return function
+
+
+@jax.custom_jvp
+def normalise(a):
+    return a / jnp.linalg.norm(a)
+
+
+@normalise.defjvp
+def _(primals, tangents):
+    unit = normalise(*primals)
+    return unit, (tangents[0] - unit * (unit @ tangents[0])) / jnp.linalg.norm(*primals)
+
+
+@jax.custom_jvp
+def mixing_rule(a):
+    return jnp.sin(a)
+
+
+mixing_rule.defjvp(lambda a, t: (mixing_rule(*a), jnp.cos(a[0]) * jnp.roll(t[0], 1)))
+
+true_rule = custom(jnp.sin, jnp.cos, calls_itself=False)
+doubled_rule = custom(jnp.sin, lambda a: 2 * jnp.cos(a), calls_itself=True)
+half_honoured_rule = custom(jnp.sin, lambda a: 2 * jnp.cos(a), calls_itself=False)
+straight_through = custom(jnp.round, jnp.ones_like, calls_itself=False)
+true_reverse = custom_reverse(lambda a, g: g * jnp.cos(a))
+clipped_reverse = custom_reverse(lambda a, g: jnp.tanh(g * jnp.cos(a)))
+
+
+def spd(p, x):
+    return p @ p.T + jnp.outer(x, x) + jnp.diag(jnp.exp(x))
+
+
+def layer_norm(h):
+    return (h - h.mean()) * lax.rsqrt(h.var() + 1e-3)
+
+
+def attention(p, x):
+    tokens = jnp.tanh(x.reshape(3, 2) @ p[:2])
+    return bend(jax.nn.softmax(tokens @ p @ tokens.T) @ tokens)
+
+
+def particles(p, x):
+    at = x.reshape(3, 2)
+    squares = jnp.sum((at[:, None] - at) ** 2, -1) + jnp.eye(3)
+    return jnp.sum(jnp.triu(p[:3, :3] / jnp.sqrt(squares), 1))
+
+
+def narrow_residual(p, x):
+    h = p[:2] @ x
+    h = h + p[2:4, :2] @ jnp.tanh(h)
+    return bend(p[:3, 3:5] @ (h + p[4:, :2] @ jnp.sin(h)))
+
+
+def convolve(kernel, image, **options):
+    return lax.conv_general_dilated(image[None, None], kernel, (1, 1), "SAME", **options)
+
+
+def unrolled(p, x):
+    for _ in range(20):
+        x = x + 0.1 * jnp.sin(x * p[0])
+    return bend(x)
+
+
+def wide_stencil(p, x):
+    return bend(sum(p.ravel()[k] * jnp.roll(jnp.sin(x), k) for k in range(10)))
+
+
+DENSITIES = {
+    "constant": lambda p, x: jnp.sum(p**3),
+    "linear": lambda p, x: p[0] @ x,
+    "quadratic form": lambda p, x: x @ p @ x,
+    "quadratic form of a transform": lambda p, x: jnp.exp(x) @ p @ jnp.sin(x),
+    "curved inner product": lambda p, x: jnp.sin(x @ x) * jnp.cos((p @ x) @ jnp.tanh(x)),
+    "standardised input": lambda p, x: bend(p @ ((x - p[0]) / (2 + p[1]))),
+    "transformed input": lambda p, x: bend(p @ jnp.tanh(p @ jnp.sin(x))),
+    "deep network": lambda p, x: p[0] @ jax.nn.silu(p @ jax.nn.gelu(p.T @ jnp.tanh(p @ x))),
+    "narrow network": lambda p, x: bend(p[:, :4] @ jnp.sin(p[:4, :2] @ jnp.tanh(p[:2] @ x))),
+    "narrow, transformed": lambda p, x: bend(p @ jnp.sin(p[:, :1] @ jnp.sin(p[:1] @ jnp.sin(x)))),
+    "narrow, rank one": lambda p, x: bend(p[:, :2] @ jnp.tanh(jnp.outer(p[0, :2], p[1]) @ x)),
+    "narrow, zero": lambda p, x: bend(p[:, :2] @ jnp.sin(1 + (p - lax.stop_gradient(p))[:2] @ x)),
+    "narrow with a skip": lambda p, x: bend(x * (p[:, :2] @ jnp.tanh(p[:2] @ x))),
+    "narrow residual": narrow_residual,
+    "narrow, then sliced": lambda p, x: bend((p[:, :2] @ jnp.tanh(p[:2] @ x))[1:4]),
+    "narrow output": lambda p, x: bend(p[:2] @ jnp.tanh(p @ x)),
+    "gated": lambda p, x: bend(p[:, :3] @ jax.nn.glu(p @ x)),
+    "two branches": lambda p, x: bend(p @ (jnp.tanh(p @ x) * jnp.sin(p.T @ x))),
+    "layer norm": lambda p, x: bend(layer_norm(p @ jnp.tanh(layer_norm(p @ x)))),
+    "fourier features": lambda p, x: bend(p @ jnp.append(jnp.sin(p[:3] @ x), jnp.cos(p[:3] @ x))),
+    "joined with a constant": lambda p, x: bend(p @ jnp.concatenate([x[:4] ** 3, p[0, :2]])),
+    "joined with features": lambda p, x: bend(jnp.concatenate([x, jnp.tanh(p @ x), x**2])),
+    "attention": attention,
+    "particles": particles,
+    "unrolled loop": unrolled,
+    "wide stencil": wide_stencil,
+    "mixture": lambda p, x: jax.nn.logsumexp(
+        -jnp.sum(jnp.einsum("kij,kj->ki", p.reshape(2, 3, 6), x - p[:2]) ** 2, 1)
+    ),
+    "matrix on the right": lambda p, x: bend(jnp.sin(x).reshape(2, 3) @ p[:3]),
+    "matrix on the left": lambda p, x: bend(p[:, :2] @ jnp.tanh(p[:2, :2] @ x.reshape(2, 3))),
+    "crossed contraction": lambda p, x: bend(
+        jnp.einsum("ij,jki->k", jnp.sin(x).reshape(2, 3), p.reshape(3, 6, 2))
+    ),
+    "batched product": lambda p, x: bend(jnp.einsum("bi,bi->b", *jnp.sin(p @ x).reshape(2, 1, 3))),
+    "transposed product": lambda p, x: jnp.einsum("ij,ji", x.reshape(2, 3), (p @ x).reshape(3, 2)),
+    "outer product": lambda p, x: bend(p * jnp.outer(x, jnp.sin(x))),
+    "scalar broadcast": lambda p, x: bend(p * x[2] + x.sum() * p.T + x / jnp.linalg.norm(x)),
+    "sum of a broadcast": lambda p, x: bend(jnp.sum(p * jnp.tanh(p @ x)[:, None], 1)),
+    "partial sums": lambda p, x: bend(jnp.sin(jnp.tile(x, (3, 2)) * p.reshape(3, 12)).sum(1)),
+    "sum over nothing": lambda p, x: bend(p[0] * x + jnp.sum(x[:0]) + x[:, None][:, :0].sum(1)),
+    "repeated gather": lambda p, x: bend(x[REPEATED] * p[0, REPEATED] * x[REPEATED[::-1]]),
+    "gather of features": lambda p, x: bend(jnp.tanh(p @ x)[REPEATED]),
+    "gather into a product": lambda p, x: bend(p @ jnp.sin(x)[REPEATED[:6]]),
+    "gather out of range": lambda p, x: bend(
+        (p[0] * x).at[np.array([1, 9, 1])].get(mode="fill", fill_value=2.0)
+    ),
+    "gather by value": lambda p, x: bend(p[0] * x[jnp.argsort(x)] + (p @ x)[jnp.argmax(x)]),
+    "table lookup": lambda p, x: bend(p[(x > 0).astype(int), 0] * x),
+    "scatter add": lambda p, x: bend(p[0].at[REPEATED[:6]].add(jnp.sin(x))),
+    "scatter set": lambda p, x: bend((p @ x).at[np.array([4, 1])].set(x[:2] ** 2)),
+    "scatter max": lambda p, x: bend(p[0].at[REPEATED[:6]].max(p @ x)),
+    "slices": lambda p, x: bend(p[0, 1:] * (x[1:] - x[:-1]) ** 2) + bend(x[::2] * x[::-2]),
+    "dynamic slices": lambda p, x: bend(
+        lax.dynamic_update_slice(p @ x, lax.dynamic_slice(x**2, [jnp.argmax(p[0])], [2]), [1])
+    ),
+    "roll": lambda p, x: bend(p[0] * (jnp.roll(x, 1) - x) * jnp.roll(x, -2)),
+    "pad with a value": lambda p, x: bend(lax.pad(p[0] * x, x[0] ** 2, [(1, -1, 1)])),
+    "reflected pad": lambda p, x: bend(jnp.pad(p[0] * x, 2, "reflect") * jnp.pad(x, 2)),
+    "transpose": lambda p, x: bend(x.reshape(2, 3).T.ravel() * x * p[0]),
+    "column-major reshape": lambda p, x: bend(p @ lax.reshape(x.reshape(2, 3), (6,), (1, 0))),
+    "stack and unstack": lambda p, x: bend(jnp.stack([*jnp.unstack(p @ x)[:3], x[0], x[0]])),
+    "split": lambda p, x: bend(jnp.split(p[0] * x, 3)[2] * jnp.split(p @ x, 3)[0]),
+    "diagonal": lambda p, x: bend(jnp.diag(x) @ p + jnp.trace(jnp.outer(x, x))),
+    "convolution": lambda p, x: bend(convolve(p[:2, :4].reshape(2, 1, 2, 2), x.reshape(2, 3) ** 3)),
+    "self-convolution": lambda p, x: bend(jnp.convolve(x, p @ x)),
+    "average pool": lambda p, x: bend(lax.reduce_window(p @ x, 0.0, lax.add, (2,), (1,), "SAME")),
+    "cumulative": lambda p, x: bend(jnp.cumsum(p[0] * x**2) + jnp.cumprod(x) + lax.cumlogsumexp(x)),
+    "reductions": lambda p, x: bend(jnp.max(p @ x) * jnp.min(x) + jnp.prod(x) + jnp.std(p @ x)),
+    "sort": lambda p, x: bend(jnp.sort(p @ x) + lax.top_k(x**2, 2)[0].sum()),
+    "softmax": lambda p, x: bend(jax.nn.softmax(p @ x) + jax.nn.log_softmax(x)),
+    "binary functions": lambda p, x: bend(
+        jnp.arctan2(x, p @ x) + (2 + jnp.sin(x)) ** (p @ x) + jnp.logaddexp(x, p @ x) / (3 + x)
+    ),
+    "piecewise": lambda p, x: bend(
+        jnp.maximum(x, p @ x) + jnp.abs(p @ x) + jnp.clip(x, -0.3, x[0] ** 2) + x % 0.7
+    ),
+    "where": lambda p, x: bend(jnp.where(x > 0, jnp.exp(p @ x), x**2) * jnp.floor(3 * x)),
+    "special functions": lambda p, x: bend(
+        special.gammaln(3 + p[0] * x) + special.log_ndtr(p @ x) + special.i0e(x) + special.erf(x)
+    ),
+    "more special functions": lambda p, x: bend(
+        special.xlogy(x, 4 + p @ x) + jnp.sinc(x) + special.logit(jax.nn.sigmoid(x) / 2)
+    ),
+    "stop gradient": lambda p, x: bend(x * lax.stop_gradient(jnp.sin(x)) + p @ x),
+    "root of a masked value": lambda p, x: p[0] @ jnp.sqrt(jnp.where(x > 0, x, 0)),
+    "root of a padded value": lambda p, x: bend(p[0] @ jnp.sqrt(jnp.pad(2 + x[:4], 1))),
+    "root of masked sums": lambda p, x: bend(p[0] * jnp.sqrt(jnp.triu(jnp.exp(x + p), 1).sum(1))),
+    "masked logits": lambda p, x: jax.nn.logsumexp(jnp.where(p[0] > 0, p @ x, -jnp.inf)),
+    "jit": lambda p, x: bend(jax.jit(jnp.sin)(p @ jax.jit(jnp.sin)(x))),
+    "remat": lambda p, x: bend(jax.checkpoint(lambda x: jnp.tanh(p @ x))(x**2)),
+    "scan": lambda p, x: bend(lax.scan(lambda h, row: (jnp.tanh(h * row + x), h), x, p)[1]),
+    "scan over the point": lambda p, x: bend(
+        lax.scan(lambda h, a: (jnp.sin(p @ h + a), None), p[0], x)[0]
+    ),
+    "scan with softplus": lambda p, x: bend(
+        lax.fori_loop(0, 3, lambda _, h: jax.nn.softplus(p @ h), x)
+    ),
+    "cond": lambda p, x: bend(lax.cond(x[0] > 0, lambda a: jnp.sin(p @ a), jnp.exp, p @ x)),
+    "switch": lambda p, x: lax.switch(jnp.argmax(x) % 2, [bend, lambda a: a @ p @ a], x**2),
+    "loop that x does not enter": lambda p, x: bend(
+        p @ x * lax.while_loop(lambda n: n < 2.5, lambda n: n + 1, 0.0)
+    ),
+    "custom_jvp": lambda p, x: bend(p @ true_rule(p @ x)),
+    "custom_jvp that differs": lambda p, x: bend(p @ doubled_rule(p @ x)),
+    "custom_jvp that differs once": lambda p, x: bend(
+        x * (p @ half_honoured_rule(p @ x)) + jnp.cumprod(half_honoured_rule(x))
+    ),
+    "custom_jvp into a product": lambda p, x: jnp.sin(half_honoured_rule(x) @ p @ x),
+    "straight through": lambda p, x: bend(p @ straight_through(3 * x) + x),
+    "custom_jvp of a vector": lambda p, x: bend(normalise(p @ x)),
+    "custom_jvp that mixes entries": lambda p, x: bend(mixing_rule(p @ x)),
+    "custom_vjp": lambda p, x: bend(p @ true_reverse(p @ x)),
+    "custom_vjp, nonlinear": lambda p, x: bend(p @ clipped_reverse(p @ x)),
+    "gradient inside": lambda p, x: bend(jax.grad(lambda a: bend(p @ a))(x)),
+    "solve": lambda p, x: x @ jnp.linalg.solve(spd(p, x), x),
+    "solve with a constant matrix": lambda p, x: bend(jnp.linalg.solve(p @ p.T + jnp.eye(6), x)),
+    "triangular solve": lambda p, x: bend(
+        jax.scipy.linalg.solve_triangular(p + 2 * jnp.eye(6), x, lower=True)
+    ),
+    "cholesky": lambda p, x: bend(jnp.linalg.cholesky(spd(p, x))),
+    "log determinant": lambda p, x: bend(jnp.linalg.slogdet(spd(p, x))[1]),
+    "eigenvalues": lambda p, x: bend(jnp.linalg.eigvalsh(spd(p, x))),
+    "singular values": lambda p, x: bend(jnp.linalg.svdvals(p * x + jnp.eye(6))),
+    "qr": lambda p, x: bend(jnp.linalg.qr(p[:3, :2] + x.reshape(3, 2))[1]),
+    "fft": lambda p, x: bend(jnp.abs(jnp.fft.fft(p @ x)) + jnp.fft.irfft(jnp.fft.rfft(x) ** 2)),
+    "complex arithmetic": lambda p, x: bend(
+        jnp.real(jnp.exp(1j * x) @ (p + 1j * p.T) @ jnp.conj(lax.complex(x, p @ x)))
+    ),
+    "complex moves": lambda p, x: bend(jnp.angle(jnp.sum(((p + 2j) @ x)[REPEATED] * 1j) + 1)),
+    "complex constant": lambda p, x: bend(jnp.imag(jnp.log(3 + jnp.sin(x) * (p[0] + 1j)))),
+    "random numbers": lambda p, x: bend(p @ x * jax.random.normal(jax.random.key(0), (6,))),
+}
