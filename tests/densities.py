@@ -50,7 +50,7 @@ mixing_rule.defjvp(lambda a, t: (mixing_rule(*a), jnp.cos(a[0]) * jnp.roll(t[0],
 true_rule = custom(jnp.sin, jnp.cos, calls_itself=False)
 doubled_rule = custom(jnp.sin, lambda a: 2 * jnp.cos(a), calls_itself=True)
 half_honoured_rule = custom(jnp.sin, lambda a: 2 * jnp.cos(a), calls_itself=False)
-straight_through = custom(jnp.round, jnp.ones_like, calls_itself=False)
+straight_through = custom(jnp.floor, jnp.ones_like, calls_itself=False)
 true_reverse = custom_reverse(lambda a, g: g * jnp.cos(a))
 clipped_reverse = custom_reverse(lambda a, g: jnp.tanh(g * jnp.cos(a)))
 

@@ -36,6 +36,9 @@ def _step_degrees(program: Program, step: Step, given: list[float]) -> list[floa
         return polynomial_degree(next(step.subprograms()), given)
     if name == "scan":
         return _scan_degrees(program, step, given)
+    if name == "cond" and not given[0]:
+        branches = [polynomial_degree(branch, given[1:]) for branch in step.subprograms()]
+        return [max(degrees) for degrees in zip(*branches, strict=True)]
     if name == "is_finite":
         degree = 0
     elif name in LINEAR or name == "select_n":
@@ -44,6 +47,8 @@ def _step_degrees(program: Program, step: Step, given: list[float]) -> list[floa
         degree = sum(given)
     elif name == "div" and not given[1]:
         degree = given[0]
+    elif name == "triangular_solve" and not given[0]:
+        degree = given[1]
     elif name == "square":
         degree = 2 * given[0]
     elif name == "integer_pow" and step.params["y"] > 0:

@@ -72,9 +72,8 @@ def scalar_valued(f: LogDensity, name: str = "The log-density") -> Callable[[Arr
         if result.shape != ():
             remedy = "Take `[0]` or `.squeeze()`" if result.size == 1 else "Sum over the entries"
             raise ValueError(
-                f"{name} must return a scalar, but returned shape {result.shape} for a point of "
-                f"shape {x.shape}. It is given one point at a time, never a batch. {remedy} of "
-                "its result."
+                f"{name} must return a scalar, but returned shape {result.shape}. "
+                f"{remedy} of its result. A model or rule is given one point, never a batch."
             )
         if jnp.issubdtype(result.dtype, jnp.complexfloating):
             raise TypeError(f"{name} returned a complex number. Take its `.real` part.")

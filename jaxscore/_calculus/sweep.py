@@ -197,7 +197,7 @@ class _Sweep:
         self, node: Node, sides: list[Sides], directions: Directions, wanted: bool
     ) -> tuple[list[Scalar], list[Sides]]:
         """Hessian-vector products of this step alone, which work for any primitive."""
-        function, primals = node.function(self.values), [self.values[s] for s in node.inputs]
+        function, primals = node.function(self.values), tuple(self.values[s] for s in node.inputs)
         adjoints = [self.adjoints[slot] for slot in node.outputs]
         entries = self._interior(node) + sum(array.size for array in (*primals, *adjoints))
         directions.reserve(directions.count * entries, shared=False)

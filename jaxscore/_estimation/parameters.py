@@ -1,0 +1,155 @@
+"""Which entries of a parameter tree are estimated, what they are called, and their vector form."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+Vector = Float[np.ndarray, " free"]
+
+
+class Parameters:
+    """`floats` is the tree of estimated leaves, as NumPy arrays, with None in place of the rest.
+
+    The free entries are those of `floats` that are not frozen, in `ravel_pytree` order.
+    """
+
+    def __init__(self, params: PyTree, frozen: PyTree = None):
+        estimated = jax.tree.map(_is_estimated, params, is_leaf=_is_module)
+        floats, self._rest = eqx.partition(params, estimated)
+        self.floats = jax.tree.map(_as_float_array, floats)
+        self._leaves, self._tree = jax.tree.flatten(self.floats)
+        if not sum(leaf.size for leaf in self._leaves):
+            raise ValueError(
+                "`params` holds nothing to estimate. Integer arrays are left as they are, and so "
+                "are Python numbers inside an Equinox module: make them float arrays."
+            )
+        self._masks = _frozen_masks(frozen, params, estimated)
+        self._free = np.flatnonzero(~np.concatenate([mask.ravel() for mask in self._masks]))
+        if not len(self._free):
+            raise ValueError("`frozen` covers every parameter. Leave at least one free.")
+        self._all = np.concatenate([leaf.ravel().astype(float) for leaf in self._leaves])
+        self.start: Vector = self._all[self._free]
+        self.size = len(self._free)
+        if len(bad := np.flatnonzero(~np.isfinite(self.start))):
+            raise ValueError(f"`params` is not finite at {self.describe(bad)}. Start from numbers.")
+
+    def combine(self, floats: PyTree) -> PyTree:
+        """A whole parameter tree, for the model."""
+        rest = jax.tree.map(lambda a: jnp.asarray(a) if _is_numeric(a) else a, self._rest)
+        return eqx.combine(floats, rest)
+
+    def unravel(self, vector: Float[Array, " free"]) -> PyTree:
+        """The tree of floats whose free entries are `vector`, all in its dtype."""
+        if self.size < len(self._all):
+            vector = jnp.asarray(self._all, vector.dtype).at[self._free].set(vector)
+        return self._split(vector, jnp)
+
+    def ravel(self, floats: PyTree) -> Vector:
+        leaves = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(floats)]
+        return np.concatenate(leaves)[self._free]
+
+    def refreeze(self, floats: PyTree) -> PyTree:
+        """`floats` with its frozen entries put back."""
+        triples = zip(jax.tree.leaves(floats), self._leaves, self._masks, strict=True)
+        leaves = [jnp.where(m, jnp.asarray(b, a.dtype), a) if m.any() else a for a, b, m in triples]
+        return jax.tree.unflatten(self._tree, leaves)
+
+    def like_input(self, vector: Vector, frozen_value: float | None = None) -> PyTree:
+        """A tree like the user's, of JAX arrays in the precision that they gave."""
+        whole = self._all.copy() if frozen_value is None else np.full_like(self._all, frozen_value)
+        whole[self._free] = vector
+
+        def convert(array: np.ndarray, like: np.ndarray) -> Array:
+            with np.errstate(over="ignore"):
+                return jnp.asarray(array.astype(jax.dtypes.canonicalize_dtype(like.dtype)))
+
+        return eqx.combine(jax.tree.map(convert, self._split(whole, np), self.floats), self._rest)
+
+    def _split(self, whole: Any, xp: Any) -> PyTree:
+        parts = xp.split(whole, np.cumsum([leaf.size for leaf in self._leaves])[:-1])
+        leaves = [part.reshape(leaf.shape) for part, leaf in zip(parts, self._leaves, strict=True)]
+        return jax.tree.unflatten(self._tree, leaves)
+
+    def names(self, positions: Sequence[int] | np.ndarray) -> list[str]:
+        """The names of some free entries, such as `precision[0, 1]`."""
+        paths = [path for path, _ in jax.tree.leaves_with_path(self.floats)]
+        starts, names = np.cumsum([0, *(leaf.size for leaf in self._leaves)]), []
+        for entry in self._free[np.asarray(positions, int)]:
+            leaf = int(np.searchsorted(starts, entry, side="right")) - 1
+            index = np.unravel_index(entry - starts[leaf], self._leaves[leaf].shape)
+            names.append(leaf_name(paths[leaf]) + (str(list(map(int, index))) if index else ""))
+        return names
+
+    def describe(self, positions: Sequence[int] | np.ndarray) -> str:
+        """A few names, for a message."""
+        more = f" and {len(positions) - 6} more" if len(positions) > 6 else ""
+        return ", ".join(f"`{name}`" for name in self.names(positions[:6])) + more
+
+    def free_arrays(self) -> list[tuple[str, tuple[int, ...], slice]]:
+        """The name, the shape and the place in the vector of each leaf that has free entries."""
+        ends = np.cumsum([0, *(np.sum(~mask) for mask in self._masks)])
+        leaves = zip(jax.tree.leaves_with_path(self.floats), ends[:-1], ends[1:], strict=True)
+        return [(leaf_name(path), leaf.shape, slice(a, b)) for (path, leaf), a, b in leaves if a < b]
+
+    def passed_through(self) -> list[str]:
+        """The names of arrays that are not estimated, which a user may have meant to be."""
+        leaves = jax.tree.leaves_with_path(self._rest)
+        return [leaf_name(path) for path, leaf in leaves if eqx.is_array(leaf)]
+
+
+def leaf_name(path: Any) -> str:
+    name = "".join(
+        f"[{key.idx}]"
+        if isinstance(key, jax.tree_util.SequenceKey)
+        else "." + jax.tree_util.keystr((key,), simple=True)
+        for key in path
+    )
+    return name[1:] if name.startswith(".") else "params" + name
+
+
+def _is_module(node: Any) -> bool:
+    return isinstance(node, eqx.Module)
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuc"
+
+
+def _is_estimated(node: Any) -> PyTree:
+    if isinstance(node, int | float):
+        return not isinstance(node, bool)
+    return jax.tree.map(lambda a: eqx.is_array(a) and jnp.issubdtype(a.dtype, jnp.floating), node)
+
+
+def _as_float_array(leaf: Any) -> np.ndarray:
+    return np.asarray(leaf, float if isinstance(leaf, int) else None)
+
+
+def _frozen_masks(frozen: PyTree, params: PyTree, estimated: PyTree) -> list[np.ndarray]:
+    def spread(flag: Any, subtree: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: False if flag is None else flag, subtree)
+
+    try:
+        flags = jax.tree.map(spread, frozen, params, is_leaf=lambda node: node is None)
+    except ValueError as error:
+        raise ValueError(
+            "`frozen` must have the structure of `params`, or of its upper levels, with a bool "
+            f"or a boolean array at each leaf: {error}"
+        ) from None
+    masks = []
+    leaves = jax.tree.leaves_with_path(params), jax.tree.leaves(flags), jax.tree.leaves(estimated)
+    for (path, leaf), flag, is_estimated in zip(*leaves, strict=True):
+        if not is_estimated:
+            continue
+        if np.asarray(flag).dtype != bool or np.shape(flag) not in ((), np.shape(leaf)):
+            raise ValueError(
+                f"`frozen` at `{leaf_name(path)}` must be a bool or a boolean array of shape "
+                f"{np.shape(leaf)}, got {flag!r}."
+            )
+        masks.append(np.broadcast_to(flag, np.shape(leaf)))
+    return masks

@@ -1,0 +1,251 @@
+"""The default full-batch solvers: a linear solve, or L-BFGS finished by Newton's method."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array
+
+from .._calculus import compile_for
+from .curvature import Curvature, DenseCurvature, IterativeCurvature
+from .monitor import Monitor, Outcome
+from .objective import Iterate, Objective, warn
+from .parameters import Vector
+
+# Up to this many parameters, the Hessian is formed and standard errors are on by default.
+FEW_PARAMETERS = 500
+
+_LBFGS_STEPS_IF_FEW = 100
+_NEWTON_STEPS_IF_MANY = 30
+
+
+class _StopEarly(Exception):
+    pass
+
+
+class Solver:
+    """One run. After a success, `curvature` is the Hessian at the optimum."""
+
+    def __init__(self, objective: Objective, monitor: Monitor, max_steps: int | None):
+        self._objective, self._monitor = objective, monitor
+        self._few = len(objective.start) <= FEW_PARAMETERS
+        self._max_steps = max_steps or (200 if self._few else 1000)
+        self._describe = objective.problem.parameters.describe
+        # A step this small, relative to the parameters, ends the search. The loose bound applies
+        # when rounding keeps the steps from shrinking further.
+        self._tight, self._loose = objective.eps ** (2 / 3), max(1e-3, objective.eps ** (1 / 3))
+        self.curvature: Curvature | None = None
+        if objective.is_quadratic:
+            self._name = "a linear solve" if self._few else "conjugate gradients"
+        else:
+            self._name = "L-BFGS and Newton's method"
+
+    def run(self, start: Iterate) -> Outcome:
+        objective, monitor = self._objective, self._monitor
+        self._first_value = start.value
+        try:
+            self._validate(start)
+            # The solvers look at every overflow and NaN themselves.
+            with np.errstate(all="ignore"):
+                outcome = self._newton(start if objective.is_quadratic else self._lbfgs(start))
+        except _StopEarly:
+            outcome = None
+        if outcome is not None and (objective.held_out is None or objective.is_quadratic):
+            return outcome
+        self.curvature = None
+        return monitor.best_outcome(self._name)
+
+    def _advance(self, iterate: Iterate) -> None:
+        if self._objective.is_quadratic and self._monitor.steps:
+            self._monitor.history[-1] = iterate.value  # Refining a linear solve is not a step.
+        else:
+            self._monitor.record([iterate.value])
+        self._validate(iterate)
+
+    def _validate(self, iterate: Iterate) -> None:
+        objective = self._objective
+        if objective.held_out is None:
+            return
+        if self._monitor.should_stop(objective.held_out_score(iterate.at), lambda: iterate.at):
+            raise _StopEarly
+
+    def _lbfgs(self, current: Iterate) -> Iterate:
+        """Get near the optimum. It is `_newton` that decides whether one was reached."""
+        objective, optimizer = self._objective, optax.lbfgs()
+
+        def step(at: Array, value: Array, grad: Array, state: Any) -> Any:
+            update, state = optimizer.update(
+                grad, state, at, value=value, grad=grad, value_fn=objective.value
+            )
+            found = (optax.tree.get(state, name) for name in ("value", "grad"))
+            return optax.apply_updates(at, update), *found, _strongly_typed(state)
+
+        carry: Any = [np.asarray(part, objective.dtype) for part in current]
+        carry.append(compile_for(lambda at: _strongly_typed(optimizer.init(at)), carry[0])(carry[0]))
+        compiled = compile_for(step, *carry)
+        reserved = min(_NEWTON_STEPS_IF_MANY, self._max_steps // 2)
+        limit = min(self._max_steps - reserved, _LBFGS_STEPS_IF_FEW if self._few else np.inf)
+        while self._monitor.steps < limit:
+            carry = compiled(*carry)
+            new = Iterate(np.asarray(carry[0], float), float(carry[1]), np.asarray(carry[2], float))
+            if not (new.is_finite() and new.value < current.value):
+                break
+            gain, current = current.value - new.value, new
+            self._advance(current)
+            if gain <= self._tight * abs(current.value):
+                break
+        return current
+
+    def _newton(self, current: Iterate) -> Outcome:
+        objective, quadratic = self._objective, self._objective.is_quadratic
+        remaining = self._max_steps - self._monitor.steps
+        if quadratic or not self._few:
+            remaining = _NEWTON_STEPS_IF_MANY if quadratic else min(remaining, _NEWTON_STEPS_IF_MANY)
+        smallest, stalls = np.inf, 0
+        for taken in range(remaining + 1):
+            curvature = self._curvature_at(current.at)
+            if curvature is None:
+                return self._failed(current, "the score's Hessian in the parameters is not finite")
+            magnitude = _magnitude(current, curvature)
+            step, escape, is_accurate = curvature.solve(current.grad, magnitude)
+            if escape is not None and quadratic:
+                return self._unbounded(current, escape)
+            sizes = _relative_sizes(step, current.at, curvature, magnitude)
+            settled = escape is None and is_accurate
+            if settled and sizes.max() <= self._tight:
+                return self._converged(current, step)
+
+            # Once the gain is lost in rounding, only the steps can tell of progress.
+            unseen = -current.grad @ step <= 100 * objective.eps * magnitude
+            stalls = stalls + 1 if unseen and sizes.max() > smallest / 2 else 0
+            smallest = min(smallest, sizes.max()) if unseen else np.inf
+            if stalls >= 3 and settled and sizes.max() <= self._loose:
+                return self._converged_roughly(current, sizes)
+            if stalls >= 3:
+                return self._failed(
+                    current,
+                    f"the score has stopped changing but {self._largest(sizes)} has not. Its best "
+                    "value may be infinite, or lost in rounding: fix or penalise it, or centre "
+                    "and scale the data",
+                )
+            if taken == remaining or (quadratic and not is_accurate):
+                break
+            found = self._search(current, step, trusted=settled and (unseen or quadratic))
+            if found is None:
+                return self._failed(
+                    current,
+                    f"no step in {self._largest(sizes)} lowers the score and keeps the "
+                    "log-density finite. Keep the parameters valid by construction, with `exp` "
+                    "for a positive one, or start nearer the data",
+                )
+            if self._few and not quadratic and not unseen and taken % 4 == 3:
+                found = self._sweep_arrays(found)
+            self._advance(current := found)
+        return self._failed(
+            current,
+            f"it was still moving after {self._monitor.steps} steps. Centre and scale the data, "
+            "start nearer to it, or raise `max_steps`. A neural network has no optimum to reach: "
+            "train it with `optimizer` and `validation`",
+        )
+
+    def _sweep_arrays(self, current: Iterate) -> Iterate:
+        """A Newton step in each parameter array in turn, the others held still.
+
+        Newton's method crawls along a curved valley, such as a mean far from the data makes with
+        a precision matrix. The score is often quadratic in each array alone, so this jumps it.
+        """
+        objective = self._objective
+        for _, _, place in objective.problem.parameters.free_arrays():
+            hessian, step = objective.hessian(current.at, place), np.zeros_like(current.at)
+            if np.isfinite(hessian).all():
+                curvature = DenseCurvature(hessian, objective.eps)
+                step[place] = curvature.solve(current.grad[place], abs(current.value)).step
+                current = self._search(current, step, trusted=False) or current
+        return current
+
+    def _curvature_at(self, at: Vector) -> Curvature | None:
+        objective = self._objective
+        if isinstance(self.curvature, DenseCurvature) and objective.is_quadratic:
+            return self.curvature
+        if self._few:
+            hessian = objective.hessian(at)
+            finite = np.isfinite(hessian).all()
+            self.curvature = DenseCurvature(hessian, objective.eps) if finite else None
+        else:
+            product = functools.partial(objective.hessian_product, at)
+            most = 4 * len(at) if objective.is_quadratic else 500
+            self.curvature = IterativeCurvature(product, at, objective.eps, most)
+        return self.curvature
+
+    def _search(self, current: Iterate, step: Vector, trusted: bool) -> Iterate | None:
+        """Halve the step until it lowers the objective or, if it is trusted, keeps it finite."""
+        for halvings in range(60):
+            move = step / 2**halvings
+            trial = self._objective.evaluate(current.at + move)
+            lower = trial.value < current.value + 1e-4 * min(current.grad @ move, 0)
+            if trial.is_finite() and (trusted or lower):
+                return trial
+            if self._objective.is_quadratic:
+                break  # The only minimum is where the log-density is not finite.
+        return None
+
+    def _converged(self, current: Iterate, step: Vector) -> Outcome:
+        if self._objective.is_quadratic and not self._monitor.steps:
+            self._advance(current)
+        if isinstance(self.curvature, DenseCurvature) and not self.curvature.diagonal.any():
+            return self._failed(
+                current,
+                "the score does not depend on the parameters here. Either they only set the "
+                "normalising constant, or the density is flat at the data: start nearer to it",
+            )
+        return Outcome(current.at + step, f"converged by {self._name}")
+
+    def _converged_roughly(self, current: Iterate, sizes: Vector) -> Outcome:
+        if sizes.max() > self._objective.eps ** (1 / 3):
+            warn(
+                f"Rounding leaves {self._largest(sizes)} with only about "
+                f"{int(-np.log10(sizes.max()))} correct digits. Centre and scale the data."
+            )
+        return self._converged(current, np.zeros_like(current.at))
+
+    def _unbounded(self, current: Iterate, escape: Vector) -> Outcome:
+        return self._failed(
+            current,
+            f"the score falls without limit along {self._largest(np.abs(escape))}, so it has no "
+            "minimum that this precision can find. Look for constant or duplicated columns, too "
+            "few rows, or data far from 0 for their spread; or add a `penalty`",
+        )
+
+    def _failed(self, current: Iterate, reason: str) -> Outcome:
+        self.curvature = None
+        scale = max(abs(self._first_value), *map(abs, self._monitor.history), 0)
+        if not self._objective.is_quadratic and 1e-6 * scale > abs(current.value):
+            reason += ". The score has slid to 0, that of a flat density, so start nearer the data"
+        return Outcome(current.at, reason, failure=True)
+
+    def _largest(self, sizes: Vector) -> str:
+        return self._describe(np.flatnonzero(~(sizes < sizes.max() / 3)))
+
+
+def _strongly_typed(tree: Any) -> Any:
+    # A state that starts weakly typed and does not stay so would compile twice.
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), tree)
+
+
+def _magnitude(current: Iterate, curvature: Curvature) -> float:
+    """The size of the terms that add up to the objective. They may be far larger than it is."""
+    quadratic_terms = 0 if curvature.diagonal is None else curvature.diagonal @ current.at**2
+    return abs(current.value) + quadratic_terms
+
+
+def _relative_sizes(step: Vector, at: Vector, curvature: Curvature, magnitude: float) -> Vector:
+    """Each entry of `step` against its parameter or, for one near 0, the parameter's own scale."""
+    if curvature.diagonal is None:
+        scale = np.abs(at).max()
+    else:
+        # The cap keeps a direction that is flattening out, on its way to infinity, from passing.
+        scale = np.fmin(np.sqrt(magnitude / curvature.diagonal), max(np.abs(at).max(), 1))
+    return np.abs(step) / (np.abs(at) + scale + np.finfo(float).tiny)

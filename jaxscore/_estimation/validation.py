@@ -1,0 +1,47 @@
+"""Turn `fit`'s `validation` argument into training rows and held-out rows."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .rows import Rows, read_rows
+from .training import shuffler
+
+
+def split_rows(rule: Any, rows: Rows, validation: Any, key: Any) -> tuple[Rows, Rows | None]:
+    if validation is None:
+        return rows, None
+    if isinstance(validation, numbers.Real):
+        return _split_at_random(rows, float(validation), key)
+    given = dict(validation) if isinstance(validation, Mapping) else {"data": validation}
+    if "data" not in given or not set(given) <= {"data", "covariates", "weights"}:
+        raise ValueError(
+            "A `validation` dict has the key 'data', and may have 'covariates' and 'weights', "
+            f"but this one has {list(given)}."
+        )
+    held_out = read_rows(rule, **given, within="validation ")
+    for part, name in ((0, "points"), (1, "covariates")):
+        shapes = [jax.tree.map(lambda array: array.shape[1:], r[part]) for r in (held_out, rows)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"The validation {name} have shape {shapes[0]}, but those for training have "
+                f"{shapes[1]}. Pass a fraction, rows like `data`, or a dict of `data`, "
+                "`covariates` and `weights`."
+            )
+    return rows, held_out
+
+
+def _split_at_random(rows: Rows, fraction: float, key: Any) -> tuple[Rows, Rows]:
+    if not 0 < fraction < 1:
+        raise ValueError(f"A `validation` fraction must lie between 0 and 1, got {fraction}.")
+    order = shuffler(key, 1).permutation(rows.used())
+    count = round(fraction * len(order))
+    if not 0 < count < len(order):
+        raise ValueError(
+            f"`validation={fraction}` holds out {count} of {len(order)} rows. Choose a fraction "
+            "that leaves some on each side."
+        )
+    return rows.take(np.sort(order[count:])), rows.take(np.sort(order[:count]))
