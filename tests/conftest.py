@@ -1,3 +1,6 @@
+import os
+from importlib.metadata import version
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -5,6 +8,8 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_enable_x64", True)
 # The suite's time goes to compiling small programs, which gain nothing from optimisation.
 jax.config.update("jax_disable_most_optimizations", True)
+if version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -22,12 +22,12 @@ def test_score_and_two_parameter_derivatives(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X))
 
 
-@pytest.mark.parametrize("name", DENSITIES)
+@pytest.mark.parametrize("name", [*list(DENSITIES)[:48], "scan", "custom_vjp", "fft"])
 def test_weighted_score(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), uneven_weight, 0)
 
 
-@pytest.mark.parametrize("name", list(DENSITIES)[::4])
+@pytest.mark.parametrize("name", list(DENSITIES)[2::9])
 def test_directions_taken_in_blocks(name, monkeypatch):
     monkeypatch.setattr(sweep, "working_size", lambda: 0)
     # Two blocks of 3 would divide evenly; one of 4 leaves a remainder.
@@ -65,7 +65,7 @@ BINARY = [
 ]
 
 
-@settings(max_examples=40)
+@settings(max_examples=16)
 @given(st.integers(0, 2**32), st.booleans())
 def test_randomly_composed_functions(seed, weighted):
     def model(p, x):

@@ -187,8 +187,8 @@ class Directions:
         if isinstance(a, Selection):
             return self._selection_inner(a, b)
         if a.span is not None and a.span is b.span:
-            mixed = jnp.tensordot(a.rows, self._gram(a.span), ((0,), (0,)))
-            return jnp.sum(mixed * jnp.moveaxis(b.rows, 0, -1), -1)
+            left, right = (jnp.moveaxis(basis.rows, 0, -1) for basis in (a, b))
+            return jnp.sum((left @ self._gram(a.span)) * (left if a is b else right), -1)
         a, b = self.expand(a), self.expand(b)
         weights, products = product(self.weights, a.stretch, b.stretch), a.rows * b.rows
         if weights is None:

@@ -233,8 +233,9 @@ def _map(
         narrow = basis.shape == operand.shape and _span_pays(basis, directions, products_left)
         if narrow or (basis.shape == operand.shape and 2 * result.size <= directions.count):
             directions.reserve(operand.size * result.size, shared=False)
-            rows = along_rows(_scale_of(term, operand), result.ndim + 1) * of_identity()
-            relative = Dense(rows, shared=False, span=basis)
+            # Formed with the rows last, as the Gram product takes them: the transposes cancel.
+            columns = jnp.moveaxis(of_identity(), 0, -1) * _scale_of(term, operand).reshape(-1)
+            relative = Dense(jnp.moveaxis(columns, -1, 0), shared=False, span=basis)
             return relative if narrow else directions.expand(relative)
 
     shared = node.fixed and _is_shared(jacobian)

@@ -10,7 +10,7 @@ import jax
 from jaxtyping import Array, Float
 
 from .footprint import footprint
-from .program import Program, Step, trace
+from .program import Program, Slot, Step, trace
 
 # Storing these would cost more than repeating them.
 _FREE = frozenset({"broadcast_in_dim", "iota"})
@@ -53,9 +53,30 @@ def stage(of_row: Callable[[list[Array]], Array], row: Sequence[Any]) -> Staged:
     used = (*(slot for step in each.steps for slot in step.inputs), *each.outputs)
     crossing = tuple(dict.fromkeys(slot for slot in used if slot in stored))
     shared = program.replace(steps=once, inputs=(), outputs=crossing).pruned()()
-    each = each.replace(inputs=(*crossing, *program.inputs), constants={})
+    each = each.replace(
+        steps=tuple(_with_row_operand_first(each, step, per_row) for step in each.steps),
+        inputs=(*crossing, *program.inputs),
+        constants={},
+    )
     entries = footprint(each, per_row) + sum(map(program.size, program.inputs))
     return Staged(shared, entries, each)
+
+
+def _with_row_operand_first(program: Program, step: Step, per_row: set[Slot]) -> Step:
+    """Restate `matrix @ vector` as `vector @ matrix.T`, which `vmap` batches with no transpose."""
+    if step.name != "dot_general" or step.inputs[0] in per_row:
+        return step
+    contracting, batch = step.params["dimension_numbers"]
+    precision = step.params["precision"]
+    if len(program.shape(step.inputs[1])) > len(contracting[1]) + len(batch[1]):
+        return step
+    swapped = {
+        "dimension_numbers": (contracting[::-1], batch[::-1]),
+        "precision": precision[::-1] if isinstance(precision, tuple) else precision,
+    }
+    return dataclasses.replace(
+        step, inputs=step.inputs[::-1], run=functools.partial(step.run, **swapped)
+    )
 
 
 def _as_matrix_product(program: Program, step: Step) -> Step:

@@ -18,6 +18,7 @@ from jaxtyping import Array
 
 from .._types import Point, Scalar
 from .blocks import sum_over_directions
+from .elementwise import Curvatures, Elementwise
 from .footprint import interior, working_size
 from .jacobian import (
     Dense,
@@ -66,7 +67,7 @@ class _Sweep:
     def __init__(self, plan: Plan, x: Point):
         self.plan, self.x = plan, x
         self.values = plan.program.initial_values(x)
-        self.elementwise: dict[Node, _Elementwise] = {}
+        self.elementwise: dict[Node, Elementwise] = {}
         self.adjoints: dict[Slot, Array] = {}
         pullbacks = self._forward()
         self.value = jnp.asarray(self.values[plan.program.outputs[0]])
@@ -89,7 +90,7 @@ class _Sweep:
             primals = [values[slot] for slot in node.inputs]
             if node.kind is Kind.ELEMENTWISE:
                 shape = self.plan.program.shape(node.outputs[0])
-                local = self.elementwise[node] = _Elementwise(node, values, shape)
+                local = self.elementwise[node] = Elementwise(node, values, shape)
                 results, pullbacks[node] = [local.value], local.pull_back
             else:
                 results, pullbacks[node] = jax.vjp(node.function(values), *primals)
@@ -109,7 +110,7 @@ class _Sweep:
         jacobians: dict[Slot, Sides] = {plan.program.inputs[0]: _same((seed,))}
         wanted = {node: not plan.needed.isdisjoint(node.outputs) for node in plan.nodes}
         products_left = sum(wanted[node] and _is_matrix_product(node) for node in plan.nodes)
-        shares = [jnp.zeros((), self.x.dtype)]
+        shares: list[Array] = []
         for node in plan.nodes:
             if not node.curved and not wanted[node]:
                 continue
@@ -128,11 +129,14 @@ class _Sweep:
                 share, outputs = visit(node, sides, directions, wanted[node])
                 shares += share
             jacobians.update(zip(node.outputs, outputs, strict=False))
-        return total(shares).astype(self.x.dtype)
+        # Arrays of one shape are added before they are summed, which compiles to fewer kernels.
+        shapes = dict.fromkeys(share.shape for share in shares)
+        sums = (jnp.sum(total(s for s in shares if s.shape == shape)) for shape in shapes)
+        return total(sums).astype(self.x.dtype) if shares else jnp.zeros((), self.x.dtype)
 
     def _visit_elementwise(
         self, node: Node, sides: list[Sides], directions: Directions, wanted: bool
-    ) -> tuple[list[Scalar], list[Sides]]:
+    ) -> tuple[list[Array], list[Sides]]:
         local, shape = self.elementwise[node], self.elementwise[node].value.shape
         for position, slot in enumerate(node.inputs):
             old = self.values[slot].shape
@@ -141,7 +145,7 @@ class _Sweep:
 
         slopes, outer_slopes, shares = local.slopes, local.slopes, []
         if node.curved:
-            outer_slopes, curvatures = local.second_order(self.adjoints[node.outputs[0]])
+            outer_slopes, curvatures = local.curvatures(self.adjoints[node.outputs[0]])
             if not self.plan.gaps.isdisjoint(node.inputs):
                 # The root of a padded zero has infinite slope, but x cannot move it. Reverse
                 # mode discards such entries; multiplying them by a zero Jacobian would not.
@@ -155,7 +159,7 @@ class _Sweep:
             if all(inner is outer for inner, outer in sides):
                 curvatures = _upper_triangle(curvatures)
             shares = [
-                jnp.sum(directions.inner(sides[a][0], sides[b][1], curvature))
+                directions.inner(sides[a][0], sides[b][1], curvature)
                 for (a, b), curvature in curvatures.items()
             ]
         if not wanted:
@@ -172,7 +176,7 @@ class _Sweep:
 
     def _visit_bilinear(
         self, node: Node, sides: list[Sides], directions: Directions, wanted: bool
-    ) -> tuple[list[Scalar], list[Sides]]:
+    ) -> tuple[list[Array], list[Sides]]:
         (output,), (first, second) = node.outputs, node.step.inputs
         a, b = (sides[node.inputs.index(slot)] for slot in (first, second))
         (contracting, batch), adjoint = node.step.params["dimension_numbers"], self.adjoints[output]
@@ -195,7 +199,7 @@ class _Sweep:
 
     def _visit_opaque(
         self, node: Node, sides: list[Sides], directions: Directions, wanted: bool
-    ) -> tuple[list[Scalar], list[Sides]]:
+    ) -> tuple[list[Array], list[Sides]]:
         """Hessian-vector products of this step alone, which work for any primitive."""
         function, primals = node.function(self.values), tuple(self.values[s] for s in node.inputs)
         adjoints = [self.adjoints[slot] for slot in node.outputs]
@@ -226,55 +230,7 @@ class _Sweep:
         return _on_both_sides(push, sides)
 
 
-class _Elementwise:
-    """The derivatives of an elementwise step, which are arrays shaped like its value."""
-
-    def __init__(self, node: Node, values: dict[Slot, Any], shape: tuple[int, ...]):
-        self._node = node
-        self._function = node.function(values)
-        self._shapes = [values[slot].shape for slot in node.inputs]
-        self._args = [jnp.broadcast_to(values[slot], shape) for slot in node.inputs]
-        self.value, self.slopes = self._first_order(None, *self._args)
-
-    def _first_order(self, adjoint: Array | None, *args: Array) -> tuple[Array, Sequence[Array]]:
-        (value,), pull_back = jax.vjp(self._function, *args)
-        return value, pull_back([jnp.ones_like(value) if adjoint is None else adjoint])
-
-    def pull_back(self, adjoints: list[Array]) -> list[Array]:
-        if self._node.selects:
-            cotangents = self._first_order(adjoints[0], *self._args)[1]
-        else:
-            cotangents = [adjoints[0].astype(slope.dtype) * slope for slope in self.slopes]
-        return list(map(_sum_to_shape, cotangents, self._shapes))
-
-    def second_order(self, adjoint: Array) -> tuple[list[Array], dict[tuple[int, int], Array]]:
-        """The slopes of the value, and the adjoint times each second derivative."""
-        selects, slopes, curvatures = self._node.selects, [], {}
-        for b, arg in enumerate(self._args):
-
-            def first_order(arg: Array, b: int = b) -> Any:
-                args = [*self._args[:b], arg, *self._args[b + 1 :]]
-                return self._first_order(adjoint if selects else None, *args)
-
-            slope, changes = jax.jvp(first_order, (arg,), (jnp.ones_like(arg),))[1]
-            slopes.append(slope)
-            for a, change in enumerate(changes):
-                if len(changes) == 1 or (self._node.step.name, a, b) not in _NO_CURVATURE:
-                    curvatures[a, b] = change if selects else adjoint * change
-        return slopes, curvatures
-
-
-_NO_CURVATURE = {("mul", 0, 0), ("mul", 1, 1), ("div", 0, 0)}
-
-
-def _sum_to_shape(array: Array, shape: tuple[int, ...]) -> Array:
-    if array.shape == shape:
-        return array
-    axes = [axis for axis in range(array.ndim) if not shape or shape[axis] != array.shape[axis]]
-    return jnp.sum(array, axes).reshape(shape)
-
-
-def _upper_triangle(matrix: dict[tuple[int, int], Array]) -> dict[tuple[int, int], Array]:
+def _upper_triangle(matrix: Curvatures) -> Curvatures:
     return {(a, b): m if a == b else m + matrix[b, a] for (a, b), m in matrix.items() if a <= b}
 
 

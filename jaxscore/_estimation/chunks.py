@@ -37,6 +37,8 @@ class Chunks:
             # enough rows to be worth that.
             entries = max(working_size(), 2 * sum(jnp.size(value) for value in staged.shared))
             chunk_size = int(entries / staged.row_entries)
+            if self._length <= 2 * chunk_size:
+                chunk_size = self._length  # Two chunks do not repay the cost of a loop.
         self._count, self._size = even_split(self._length, chunk_size)
         self._shared = staged.shared
         self._of_chunk = staged.for_chunks(types(self._size))
@@ -54,9 +56,9 @@ class Chunks:
         overlap = self._count * self._size - self._length
         return jnp.concatenate([results[:-1].reshape(-1, *results.shape[2:]), results[-1, overlap:]])
 
-    def weighted_sum(self, weights: Float[Array, " rows"] | float) -> Scalar:
-        """Σ weight × result. Its gradient is added up in the same pass, chunk by chunk."""
-        rows = [*self._rows, jnp.broadcast_to(weights, (self._length,))]
+    def weighted_sum(self, weights: Float[Array, " rows"] | None) -> Scalar:
+        """Σ weight × result, or else the mean. Its gradient is added up chunk by chunk."""
+        rows = self._rows if weights is None else [*self._rows, jnp.asarray(weights)]
         if self._count == 1:
             return self._sum_piece(self._shared, rows, 0)
 
@@ -101,13 +103,16 @@ class Chunks:
         return value, functools.reduce(jnp.add, changes, jnp.zeros_like(value))
 
     def _sum_piece(self, shared: Sequence[Array], chunk: Sequence[Array], piece: Any) -> Scalar:
-        start, (*rows, weights) = self._start(piece), chunk
+        start, rows, weights = self._start(piece), chunk[: len(self._rows)], chunk[len(self._rows) :]
         results = self._evaluate(shared, rows, start)
         # Half precision cannot hold a long sum.
-        dtype = results.dtype if results.dtype.itemsize >= 4 else jnp.float32
-        counted = (self._numbers(start) >= piece * self._size) & (weights != 0)
-        # A row that does not count may have scored +inf, which a zero weight would turn to NaN.
-        return jnp.sum(jnp.where(counted, results, 0).astype(dtype) * weights.astype(dtype))
+        results = results if results.dtype.itemsize >= 4 else results.astype(jnp.float32)
+        # Rows that do not count are masked, since a zero weight would turn +inf into NaN.
+        if self._count * self._size > self._length:
+            results = jnp.where(self._numbers(start) >= piece * self._size, results, 0)
+        if not weights:
+            return jnp.sum(results) / self._length
+        return jnp.sum(jnp.where(weights[0] != 0, results, 0) * weights[0].astype(results.dtype))
 
     def _evaluate(self, shared: Sequence[Array], rows: Sequence[Array], start: Any) -> Array:
         return self._of_chunk(shared, [*rows, self._numbers(start)])
@@ -124,7 +129,10 @@ class Chunks:
     def _slice(self, arrays: Sequence[Array], start: Any) -> list[Array]:
         if self._count == 1:
             return list(arrays)
-        return [jax.lax.dynamic_slice_in_dim(array, start, self._size) for array in arrays]
+        return [
+            jax.lax.dynamic_slice_in_dim(array, start, self._size, allow_negative_indices=False)
+            for array in arrays
+        ]
 
     def _add_rows(self, start: Array, array: Array, chunk: Array) -> Array:
         (earlier,) = self._slice([array], start)

@@ -104,7 +104,7 @@ class Scorer:
             return self._chunks(params, rows, key).map()
 
     def mean(self, params: PyTree, rows: Rows, key: Any) -> Scalar:
-        shares = 1 / rows.size if rows.weights is None else rows.weights / jnp.sum(rows.weights)
+        shares = None if rows.weights is None else rows.weights / jnp.sum(rows.weights)
         return self.weighted_sum(params, rows, key, shares)
 
     def weighted_sum(self, params: PyTree, rows: Rows, key: Any, weights: Any) -> Scalar:
