@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from .primitives import LINEAR, PRODUCTS
 from .program import CALLS, CHECKPOINTS, Program, Step
@@ -31,7 +32,7 @@ def polynomial_degree(program: Program, degrees: Sequence[float]) -> list[float]
 
 
 def _step_degrees(program: Program, step: Step, given: list[float]) -> list[float]:
-    name = step.name
+    name, literal = step.name, program.literals.get(step.inputs[-1])
     if name in CALLS | CHECKPOINTS:
         return polynomial_degree(next(step.subprograms()), given)
     if name == "scan":
@@ -39,7 +40,7 @@ def _step_degrees(program: Program, step: Step, given: list[float]) -> list[floa
     if name == "cond" and not given[0]:
         branches = [polynomial_degree(branch, given[1:]) for branch in step.subprograms()]
         return [max(degrees) for degrees in zip(*branches, strict=True)]
-    if name == "is_finite":
+    if name == "is_finite" or (name == "eq" and _is_infinite(literal)):
         degree = 0
     elif name in LINEAR or name == "select_n":
         degree = max(given)  # An index or predicate that varies is already infinite.
@@ -53,11 +54,15 @@ def _step_degrees(program: Program, step: Step, given: list[float]) -> list[floa
         degree = 2 * given[0]
     elif name == "integer_pow" and step.params["y"] > 0:
         degree = step.params["y"] * given[0]
-    elif name == "pow" and _is_natural(power := program.literals.get(step.inputs[1])):
-        degree = int(power) * given[0]  # pyright: ignore[reportArgumentType]
+    elif name == "pow" and _is_natural(literal):
+        degree = int(literal) * given[0]  # pyright: ignore[reportArgumentType]
     else:
         degree = math.inf
     return [degree] * len(step.outputs)
+
+
+def _is_infinite(value: Any) -> bool:
+    return value is not None and bool(np.isinf(value))
 
 
 def _is_natural(value: Any) -> bool:

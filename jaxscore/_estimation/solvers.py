@@ -32,7 +32,7 @@ class Solver:
     def __init__(self, objective: Objective, monitor: Monitor, max_steps: int | None):
         self._objective, self._monitor = objective, monitor
         self._few = len(objective.start) <= FEW_PARAMETERS
-        self._max_steps = max_steps or (200 if self._few else 1000)
+        self._max_steps = max_steps or self._default_steps()
         self._describe = objective.problem.parameters.describe
         # A step this small, relative to the parameters, ends the search. The loose bound applies
         # when rounding keeps the steps from shrinking further.
@@ -42,6 +42,11 @@ class Solver:
             self._name = "a linear solve" if self._few else "conjugate gradients"
         else:
             self._name = "L-BFGS and Newton's method"
+
+    def _default_steps(self) -> int:
+        # A Newton step costs one Hessian-vector product for each parameter.
+        newton_steps = min(400, 40_000 // len(self._objective.start))
+        return _LBFGS_STEPS_IF_FEW + newton_steps if self._few else 1000
 
     def run(self, start: Iterate) -> Outcome:
         objective, monitor = self._objective, self._monitor
