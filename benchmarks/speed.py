@@ -71,7 +71,9 @@ def measure(work: Workload, skip, rounds: int) -> dict[str, Measurement]:
         if name not in skip:
             jax.clear_caches()  # Or the first method would trace the model for the others.
             began = time.perf_counter()
-            runs.append((name, jax.jit(step).lower(*arguments).compile(), time.perf_counter() - began))
+            runs.append(
+                (name, jax.jit(step).lower(*arguments).compile(), time.perf_counter() - began)
+            )
 
     ours = runs[0][1](*arguments)
     for name, compiled, _ in runs[1:]:

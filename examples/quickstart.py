@@ -51,7 +51,9 @@ def neural(network, x):
 
 
 network = eqx.nn.MLP(2, "scalar", 64, 2, jax.nn.silu, key=jax.random.key(0))
-trained = js.fit(rule, neural, network, train, batch_size=256, max_steps=3000, validation=validation)
+trained = js.fit(
+    rule, neural, network, train, batch_size=256, max_steps=3000, validation=validation
+)
 print("\nA neural energy, trained on the exact score")
 print(trained.summary())
 
@@ -74,7 +76,9 @@ density = np.reshape(density, lengths.shape) / (np.diff(lengths[0])[0] * np.diff
 
 figure = Figure(figsize=(6.5, 4.8), layout="constrained")
 axes = figure.subplots()
-figure.colorbar(axes.contourf(lengths, waits, density, 14, cmap="Blues"), label="density (per min²)")
+figure.colorbar(
+    axes.contourf(lengths, waits, density, 14, cmap="Blues"), label="density (per min²)"
+)
 axes.scatter(*faithful.T, s=7, color="darkorange", label="eruptions")
 axes.set(xlabel="eruption length (min)", ylabel="waiting time (min)")
 axes.set_title("Old Faithful: a neural energy fitted by the Hyvärinen score")

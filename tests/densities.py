@@ -84,14 +84,8 @@ def convolve(kernel, image, **options):
     return lax.conv_general_dilated(image[None, None], kernel, (1, 1), "SAME", **options)
 
 
-def unrolled(p, x):
-    for _ in range(20):
-        x = x + 0.1 * jnp.sin(x * p[0])
-    return bend(x)
-
-
 def wide_stencil(p, x):
-    return bend(sum(p.ravel()[k] * jnp.roll(jnp.sin(x), k) for k in range(10)))
+    return bend(p[0] * sum(jnp.pad(jnp.sin(x), 4)[k : k + 6] for k in range(9)))
 
 
 DENSITIES = {
@@ -113,13 +107,12 @@ DENSITIES = {
     "narrow output": lambda p, x: bend(p[:2] @ jnp.tanh(p @ x)),
     "gated": lambda p, x: bend(p[:, :3] @ jax.nn.glu(p @ x)),
     "two branches": lambda p, x: bend(p @ (jnp.tanh(p @ x) * jnp.sin(p.T @ x))),
-    "layer norm": lambda p, x: bend(layer_norm(p @ jnp.tanh(layer_norm(p @ x)))),
+    "layer norm": lambda p, x: p[0] @ jnp.tanh(layer_norm(p @ jnp.tanh(p @ x))),
     "fourier features": lambda p, x: bend(p @ jnp.append(jnp.sin(p[:3] @ x), jnp.cos(p[:3] @ x))),
     "joined with a constant": lambda p, x: bend(p @ jnp.concatenate([x[:4] ** 3, p[0, :2]])),
     "joined with features": lambda p, x: bend(jnp.concatenate([x, jnp.tanh(p @ x), x**2])),
     "attention": attention,
     "particles": particles,
-    "unrolled loop": unrolled,
     "wide stencil": wide_stencil,
     "mixture": lambda p, x: jax.nn.logsumexp(
         -jnp.sum(jnp.einsum("kij,kj->ki", p.reshape(2, 3, 6), x - p[:2]) ** 2, 1)

@@ -63,14 +63,16 @@ def test_a_quartic_on_old_faithful_takes_one_linear_solve():
 
     result = js.fit(RULE, lambda p, x: jnp.polyval(p[::-1], x) * x, np.zeros(4), z[:, 0])
     np.testing.assert_allclose(result.estimate, theta, rtol=1e-10)
-    np.testing.assert_allclose(result.covariance, influences @ influences.T / len(z) ** 2, rtol=1e-8)
+    np.testing.assert_allclose(
+        result.covariance, influences @ influences.T / len(z) ** 2, rtol=1e-8
+    )
     assert result.num_steps == 1
 
 
 @pytest.mark.parametrize(
     ("function", "quadratic"),
     [
-        (lambda p: jnp.diag(jnp.diag(p))[0] / 2, True),
+        (lambda p: jnp.diag(jnp.diag(p)) / 2, True),
         (lambda p: jnp.clip(p, -10, 10), False),
         (lambda p: p + 1e-6 * p**2, False),
         (lambda p: jnp.where(p > -5, p, 0), False),
@@ -121,7 +123,9 @@ def test_weighted_regression_has_whites_standard_errors():
 
 def test_the_log_score_gives_maximum_likelihood():
     model = lambda rate, x: jnp.log(rate) - rate * x  # noqa: E731
-    assert js.fit(js.log_score, model, 5.0, SAMPLE).params == pytest.approx(1 / SAMPLE.mean(), 1e-10)
+    assert js.fit(js.log_score, model, 5.0, SAMPLE).params == pytest.approx(
+        1 / SAMPLE.mean(), 1e-10
+    )
 
 
 def test_denoising_fits_the_smoothed_law_with_its_noise_held_fixed():
@@ -176,13 +180,13 @@ def test_a_student_t_finds_its_optimum_or_fails(centre):
     data = np.random.default_rng(0).standard_t(3, 500) + centre
 
     def mean_score(params):
-        square, spread = (data - params[0]) ** 2, 3 * np.exp(2 * params[1])
+        square, spread = (data - centre - params[0]) ** 2, 3 * np.exp(2 * params[1])
         return np.mean((12 * square - 4 * spread) / (spread + square) ** 2)
 
-    best = scipy.optimize.minimize(mean_score, [centre, 0], method="Nelder-Mead", tol=1e-10).x
+    best = scipy.optimize.minimize(mean_score, [0.1, 0.1], method="Nelder-Mead", tol=1e-10).x
     result = js.fit(RULE, student, np.zeros(2), data, throw=False)
     assert result.converged or centre
-    assert result.converged == np.allclose(result.estimate, best, atol=1e-5)
+    assert result.converged == np.allclose(result.estimate - [centre, 0], best, atol=1e-5)
 
 
 def test_a_saddle_is_left():
@@ -194,7 +198,7 @@ def test_a_saddle_is_left():
 @pytest.mark.parametrize(
     ("model", "params", "data", "options", "message"),
     [
-        (normal, {"mean": 0, "precision": 1}, SAMPLE, {"max_steps": 2}, "after 2 steps"),
+        (student, np.array([5.0, 1.0]), SAMPLE, {"max_steps": 2}, "after 2 steps"),
         (graphical, upper(np.eye(2)), [[1, 1], [2, 2]], {}, r"without limit along `params\[0\]`"),
         (graphical, upper(np.eye(40)), RNG.normal(size=(10, 40)), {}, "without limit"),
         (lambda p, x: location(jnp.exp(p), x), 0.0, -SAMPLE, {}, "`params`"),
@@ -240,7 +244,9 @@ def test_both_triangles_of_a_matrix_stay_symmetric(size):
 )
 def test_a_model_tied_to_float32_warns_and_still_fits(smooth, float32):
     with pytest.warns(UserWarning, match="float32"):
-        result = js.fit(RULE, lambda p, x: normal(p, smooth(x)), {"mean": 5, "precision": 1}, SAMPLE)
+        result = js.fit(
+            RULE, lambda p, x: normal(p, smooth(x)), {"mean": 5, "precision": 1}, SAMPLE
+        )
     np.testing.assert_allclose(result.estimate, [SAMPLE.mean(), 1 / SAMPLE.var()], rtol=1e-4)
 
 

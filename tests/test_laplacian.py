@@ -35,6 +35,15 @@ def test_directions_taken_in_blocks(name, monkeypatch):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), uneven_weight, 1)
 
 
+def test_an_elementwise_chain_too_long_to_fuse():
+    def unrolled(p, x):
+        for _ in range(12):
+            x = x + 0.1 * jnp.sin(x * p[0])
+        return bend(x)
+
+    assert_matches_definition(unrolled, jnp.array(PARAMS), jnp.array(X), order=0)
+
+
 def resized(a, size):
     return jnp.resize(a, (size,))
 

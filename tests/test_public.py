@@ -48,7 +48,9 @@ def test_the_public_names():
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_the_public_signatures(name):
     public = getattr(js, name)
-    parameters = inspect.signature(public.__init__ if inspect.isclass(public) else public).parameters
+    parameters = inspect.signature(
+        public.__init__ if inspect.isclass(public) else public
+    ).parameters
     plain = [p.replace(annotation=p.empty) for p in parameters.values() if p.name != "self"]
     assert str(inspect.Signature(plain)) == SIGNATURES[name]
 

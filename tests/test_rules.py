@@ -55,7 +55,7 @@ def test_weighted_scores_have_their_closed_form(rule, weights, slopes):
 @every_rule
 def test_the_normalising_constant_changes_nothing(rule):
     scores = jax.jit(jax.vmap(lambda c: rule(lambda x: gaussian(x) + c, X, key=KEY)))
-    first, second = scores(np.array([0.0, 1e3]))
+    first, second = scores(np.array([0.0, 1e3])).tolist()
     assert first == pytest.approx(second, rel=1e-12)
 
 

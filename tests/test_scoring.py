@@ -1,5 +1,6 @@
 """`score` and `loss`: inputs, chunks, transformations and compilation."""
 
+import gc
 import re
 from functools import partial
 
@@ -114,7 +115,7 @@ def test_modules_are_scored_and_trained(build):
         return jax.vmap(partial(hessian_score, partial(model, params)))(DATA).mean()
 
     value, grad = eqx.filter_jit(eqx.filter_value_and_grad(definition))(params)
-    assert js.loss(RULE, model, params, DATA) == pytest.approx(value, rel=1e-5)
+    assert js.loss(RULE, model, params, DATA) == pytest.approx(float(value), rel=1e-5)
     step = js.fit(RULE, model, params, DATA, optimizer=optax.sgd(1), max_steps=1, covariance=False)
     expected = ravel_pytree(eqx.filter(params, eqx.is_inexact_array))[0] - ravel_pytree(grad)[0]
     np.testing.assert_allclose(step.estimate, expected, rtol=1e-4, atol=1e-5)
@@ -140,7 +141,9 @@ def test_derivatives_of_every_order_in_every_input(chunk_size):
         flat = lambda v: loss(*unravel(v))  # noqa: E731
         slope = lambda v: jax.jvp(flat, (v,), (inputs,))[1]  # noqa: E731
         twice_reversed = jax.grad(lambda v: jax.grad(flat)(v) @ inputs)
-        return jax.jit(lambda v: (jax.value_and_grad(flat)(v), jax.grad(slope)(v), twice_reversed(v)))
+        return jax.jit(
+            lambda v: (jax.value_and_grad(flat)(v), jax.grad(slope)(v), twice_reversed(v))
+        )
 
     got, expected = (ravel_pytree(derivatives(f)(inputs))[0] for f in (ours, definition))
     np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-11)
@@ -171,7 +174,9 @@ def test_row_i_uses_the_key_folded_with_i(chunk_size):
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_rows_of_weight_zero_do_no_harm_and_the_scale_of_weights_is_nothing(traced, scale):
     def loss(shape, data, weights):
-        return js.loss(js.Hyvarinen(js.Positive()), gamma, shape, data, weights=weights, chunk_size=3)
+        return js.loss(
+            js.Hyvarinen(js.Positive()), gamma, shape, data, weights=weights, chunk_size=3
+        )
 
     data, weights = np.array([np.nan, 1, 0, 3, -1]), scale * np.array([0, 1, 0, 3, 0])
     both = jax.value_and_grad(loss)
@@ -180,11 +185,27 @@ def test_rows_of_weight_zero_do_no_harm_and_the_scale_of_weights_is_nothing(trac
     assert (value, grad) == pytest.approx(((-1 + 3 * -3) / 4, (1 + 3 * -1) / 4))
 
 
+def test_weights_may_be_beyond_the_range_of_float32(float32):
+    assert js.loss(RULE, normal, 0.0, [0.0, 2.0], weights=[3e200, 1e200]) == pytest.approx(-0.5)
+
+
+def test_compiled_programs_do_not_keep_the_data_alive():
+    data = jnp.asarray(RNG.normal(size=(123_457, 40)))
+    js.fit(RULE, normal, 0.0, data)
+    del data
+    gc.collect()
+    assert not [array for array in jax.live_arrays() if array.shape == (123_457, 40)]
+
+
 def test_an_infinite_log_score_stays_infinite():
     model = lambda _, x: jnp.log(x)  # noqa: E731
     for weights in (None, [1, 0, 1]):
-        assert js.loss(js.log_score, model, None, [1, 0, 0], weights=weights, chunk_size=2) == np.inf
-        assert js.loss(js.log_score, model, None, [0, 0, 1], weights=weights, chunk_size=2) == np.inf
+        assert (
+            js.loss(js.log_score, model, None, [1, 0, 0], weights=weights, chunk_size=2) == np.inf
+        )
+        assert (
+            js.loss(js.log_score, model, None, [0, 0, 1], weights=weights, chunk_size=2) == np.inf
+        )
 
 
 def unguarded_rule(logdensity, x, *, key=None):

@@ -21,24 +21,32 @@ def even_split(count: int, largest: float) -> tuple[int, int]:
 
 
 def sum_over_directions(
-    of_block: BlockSum, x: Point, weights: Float[Array, " size"] | None, entries_each: float
+    of_block: BlockSum, like: Point, weights: Float[Array, " size"] | None, entries_each: float
 ) -> Scalar:
-    """Add up `of_block(unit vectors, their weights)`, which must vanish for zero vectors."""
-    pieces, size = even_split(x.size, working_size() / max(entries_each, x.size, 1))
+    """Add up `of_block(unit vectors, their weights)`, which must vanish for zero vectors.
+
+    `like` is shaped like x, and depends on all that the sum does: the gradient, say.
+    """
+    pieces, size = even_split(like.size, working_size() / max(entries_each, like.size, 1))
 
     def piece(start: Array | int) -> Scalar:
         index = start + jnp.arange(size)
-        rows = jax.nn.one_hot(index, x.size, dtype=x.dtype).reshape(size, *x.shape)
+        rows = jax.nn.one_hot(index, like.size, dtype=like.dtype).reshape(size, *like.shape)
         return of_block(rows, None if weights is None else weights.at[index].get(mode="clip"))
 
     if pieces <= 1:
         return piece(0)
+    # JAX hoists whatever is invariant out of an enclosing loop, and would store the unit vectors
+    # of every block. Tying them to `like` prevents that.
+    starts, _ = jax.lax.optimization_barrier(
+        (size * jnp.arange(pieces), jax.lax.stop_gradient(like))
+    )
     # Without the checkpoint, a reverse pass would store every block.
-    return jnp.sum(jax.lax.map(jax.checkpoint(piece), size * jnp.arange(pieces)))  # pyright: ignore[reportPrivateImportUsage]
+    return jnp.sum(jax.lax.map(jax.checkpoint(piece), starts))  # pyright: ignore[reportPrivateImportUsage]
 
 
 def weighted_trace(
-    linear: Callable[[Point], Point], x: Point, weights: Point | None, source: Program
+    linear: Callable[[Point], Point], like: Point, weights: Point | None, source: Program
 ) -> Scalar:
     """Σᵢ wᵢ Mᵢᵢ for a linear map M that costs about as much as the program `source`."""
 
@@ -48,4 +56,6 @@ def weighted_trace(
         return jnp.sum(diagonal if block_weights is None else diagonal * block_weights)
 
     entries = 2 * footprint(source, source.descendants(source.inputs))
-    return sum_over_directions(of_block, x, None if weights is None else weights.ravel(), entries)
+    return sum_over_directions(
+        of_block, like, None if weights is None else weights.ravel(), entries
+    )

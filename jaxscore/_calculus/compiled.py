@@ -12,7 +12,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from .primitives import CUSTOM_JVP, CUSTOM_VJP
 from .program import Program, flatten, is_jaxpr, trace
@@ -34,7 +36,7 @@ def compile_for(fn: Callable[..., _Result], *examples: Any) -> Callable[..., _Re
 
     program = trace(flat, *examples)
     constants, closed = list(program.constants.values()), program.with_constants_as_inputs()
-    if any(isinstance(value, jax.core.Tracer) for value in (*constants, *jax.tree.leaves(examples))):
+    if any(isinstance(value, Tracer) for value in (*constants, *jax.tree.leaves(examples))):
         # An outer transformation will need the custom derivatives, which the key leaves out.
         run: Callable[..., Any] = closed
     else:
@@ -78,7 +80,7 @@ def _describe(value: Any) -> Hashable:
 
 
 def _describe_array(value: Any) -> Hashable:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
     return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()

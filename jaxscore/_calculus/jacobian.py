@@ -173,7 +173,9 @@ class Directions:
     def inner(self, left: Jacobian, right: Jacobian, coefficient: Array | None = None) -> Array:
         """Σᵢ wᵢ leftᵢ rightᵢ over the directions i, entry by entry, times `coefficient`."""
         if left is right:
-            pairs = [(a, b, 2 if a is not b else None) for i, a in enumerate(left) for b in left[i:]]
+            pairs = [
+                (a, b, 2 if a is not b else None) for i, a in enumerate(left) for b in left[i:]
+            ]
         else:
             pairs = [(a, b, None) for a in left for b in right]
         return total(

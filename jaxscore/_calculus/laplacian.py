@@ -119,9 +119,11 @@ def _by_products(
         # A `custom_vjp` that survives one derivative has no forward mode; the transposed
         # Hessian has the same diagonal.
         grad, pull_back, value = jax.vjp(grad_and_value, x, has_aux=True)
-        return Derivatives(value, grad, weighted_trace(lambda v: pull_back(v)[0], x, weights, program))
+        return Derivatives(
+            value, grad, weighted_trace(lambda v: pull_back(v)[0], grad, weights, program)
+        )
     grad, hessian_product, value = jax.linearize(grad_and_value, x, has_aux=True)
-    return Derivatives(value, grad, weighted_trace(hessian_product, x, weights, program))
+    return Derivatives(value, grad, weighted_trace(hessian_product, grad, weights, program))
 
 
 def _has_custom_vjp(program: Program) -> bool:
@@ -139,4 +141,4 @@ def weight_drift(w: Callable[[Point], Array], x: Point, v: Point) -> Scalar:
         return jnp.diagonal(jax.jacfwd(w)(x).reshape(x.size, x.size)) @ v.ravel()
     if is_elementwise(program, program.inputs):
         return jnp.sum(linear(v))
-    return weighted_trace(linear, x, v, program)
+    return weighted_trace(linear, v.astype(x.dtype), v, program)

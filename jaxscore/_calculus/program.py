@@ -1,4 +1,4 @@
-"""A traced function as a flat list of steps. Everything that depends on a jaxpr's layout is here."""
+"""A traced function as a flat list of steps. All that depends on a jaxpr's layout is here."""
 
 import dataclasses
 import math

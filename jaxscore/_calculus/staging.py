@@ -34,7 +34,9 @@ class Staged:
             return self._program(*shared, *row)[0]
 
         batched = trace(jax.vmap(of_row, (None, 0)), self.shared, list(chunk))
-        batched = batched.replace(steps=tuple(_as_matrix_product(batched, s) for s in batched.steps))
+        batched = batched.replace(
+            steps=tuple(_as_matrix_product(batched, s) for s in batched.steps)
+        )
         return lambda shared, rows: batched(*shared, *rows)[0]
 
 
@@ -46,7 +48,10 @@ def stage(of_row: Callable[[list[Array]], Array], row: Sequence[Any]) -> Staged:
     program = trace(of_row, list(row))
     per_row = program.descendants(program.inputs)
     once = tuple(s for s in program.steps if per_row.isdisjoint(s.outputs) and not s.has_effects)
-    stored = {*program.constants, *(s for step in once if step.name not in _FREE for s in step.outputs)}
+    stored = {
+        *program.constants,
+        *(s for step in once if step.name not in _FREE for s in step.outputs),
+    }
     each = program.replace(
         steps=tuple(step for step in program.steps if stored.isdisjoint(step.outputs))
     ).pruned()

@@ -57,7 +57,9 @@ def structured_derivatives(
             seed = Term(Dense(rows, shared=True))
             return sweep.laplacian(seed, Directions(len(rows), block_weights))
 
-        laplacian = sum_over_directions(of_block, x, flat_weights, sweep.entries_per_direction())
+        laplacian = sum_over_directions(
+            of_block, sweep.grad, flat_weights, sweep.entries_per_direction()
+        )
     return sweep.value, sweep.grad, laplacian
 
 
@@ -211,7 +213,9 @@ class _Sweep:
             return results, pull_back(adjoints)
 
         inner, outer = (list(map(directions.table, js, primals)) for js in zip(*sides, strict=True))
-        tangents, products = jax.vmap(lambda *r: jax.jvp(value_and_cotangents, primals, r)[1])(*outer)
+        tangents, products = jax.vmap(lambda *r: jax.jvp(value_and_cotangents, primals, r)[1])(
+            *outer
+        )
         shares = [
             _weighted_sum(jnp.real(rows * changes), directions)
             for rows, changes in zip(inner, products, strict=True)

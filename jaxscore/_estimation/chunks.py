@@ -1,5 +1,6 @@
 """Evaluate a function of one row over many rows, a chunk at a time, in bounded memory."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,135 +13,154 @@ from jaxtyping import Array, Float, PyTree
 from .._calculus import even_split, full_precision, stage, working_size
 from .._types import Scalar
 
+# Takes one row of a pytree of arrays, and the row's number.
 RowFunction = Callable[[PyTree, Array], Array]
 
 
-class Chunks:
-    """`of_row(row, number)` over the rows of a pytree of arrays.
+def map_rows(
+    of_row: RowFunction, rows: PyTree, chunk_size: int | None = None
+) -> Float[Array, "rows ..."]:
+    """Every row's result."""
+    loop, shared, arrays = _prepare(of_row, rows, chunk_size)
 
-    All chunks have one size, so that there is one compilation. The last may overlap the one
-    before it, which needs no padded copy of the data and invents no rows.
+    def of_piece(piece: Array | int) -> Array:
+        return loop.evaluate(shared, loop.slice(arrays, piece), piece)
+
+    if loop.count == 1:
+        return of_piece(0)
+    results = jax.lax.map(_checkpoint(of_piece), loop.pieces())
+    whole, last = results[:-1].reshape(-1, *results.shape[2:]), results[-1, loop.overlap :]
+    return jnp.concatenate([whole, last])
+
+
+def average_rows(
+    of_row: RowFunction, rows: PyTree, shares: Float[Array, " rows"] | None, chunk_size: int | None
+) -> Scalar:
+    """Σ share × result, with equal shares by default. Its gradient is added up chunk by chunk."""
+    loop, shared, arrays = _prepare(of_row, rows, chunk_size)
+    weighted = arrays, None if shares is None else jnp.asarray(shares)
+    if loop.count == 1:
+        return loop.sum_piece(shared, weighted, 0)
+
+    # Reverse mode over a loop would keep every chunk's residuals, or compute them twice.
+    # Unlike a `custom_vjp`, this leaves forward mode and higher derivatives working.
+    total = jax.custom_jvp(loop.total)
+    total.defjvp(loop.differentiate, symbolic_zeros=True)
+    return total(shared, weighted)
+
+
+def _prepare(
+    of_row: RowFunction, rows: PyTree, chunk_size: int | None
+) -> tuple["_Loop", list[Array], list[Array]]:
+    arrays, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, rows))
+    length = len(arrays[0])
+
+    def types(*leading: int) -> list[Any]:
+        described = [*((array.shape[1:], array.dtype) for array in arrays), ((), jnp.int32)]
+        return [jax.ShapeDtypeStruct((*leading, *shape), dtype) for shape, dtype in described]
+
+    staged = stage(lambda row: of_row(jax.tree.unflatten(tree, row[:-1]), row[-1]), types())
+    if chunk_size is None:
+        # Each chunk reads the shared values and adds to their gradients, so it must have enough
+        # rows to be worth that.
+        entries = max(working_size(), 2 * sum(jnp.size(value) for value in staged.shared))
+        chunk_size = int(entries / staged.row_entries)
+        if length <= 2 * chunk_size:
+            chunk_size = length  # Two chunks do not repay the cost of a loop.
+    count, size = even_split(length, chunk_size)
+    return _Loop(staged.for_chunks(types(size)), length, count, size), staged.shared, arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    """`count` chunks of one `size`, so that there is one compilation.
+
+    The last may overlap the one before it, which needs no padded copy and invents no rows.
+    This holds no arrays, because compiled programs that refer to it are cached.
     """
 
-    def __init__(self, of_row: RowFunction, rows: PyTree, chunk_size: int | None = None):
-        leaves, tree = jax.tree.flatten(rows)
-        self._length = len(leaves[0])
-        self._rows = [*map(jnp.asarray, leaves)]
+    of_chunk: Callable[..., Array]
+    length: int
+    count: int
+    size: int
 
-        def types(*leading: int) -> list[Any]:
-            described = [(array.shape[1:], array.dtype) for array in self._rows]
-            return [jax.ShapeDtypeStruct((*leading, *s), d) for s, d in [*described, ((), "int32")]]
+    @property
+    def overlap(self) -> int:
+        return self.count * self.size - self.length
 
-        staged = stage(lambda row: of_row(jax.tree.unflatten(tree, row[:-1]), row[-1]), types())
-        if chunk_size is None:
-            # Each chunk reads the shared values and adds to their gradients, so it must have
-            # enough rows to be worth that.
-            entries = max(working_size(), 2 * sum(jnp.size(value) for value in staged.shared))
-            chunk_size = int(entries / staged.row_entries)
-            if self._length <= 2 * chunk_size:
-                chunk_size = self._length  # Two chunks do not repay the cost of a loop.
-        self._count, self._size = even_split(self._length, chunk_size)
-        self._shared = staged.shared
-        self._of_chunk = staged.for_chunks(types(self._size))
+    def pieces(self) -> Array:
+        return jnp.arange(self.count, dtype=jnp.int32)
 
-    def map(self) -> Float[Array, "rows ..."]:
-        """Every row's result."""
+    def slice(self, rows: PyTree, piece: Any) -> PyTree:
+        if self.count == 1:
+            return rows
+        take = functools.partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        return jax.tree.map(lambda array: take(array, self._start(piece), self.size), rows)
 
-        def of_piece(piece: Array | int) -> Array:
-            start = self._start(piece)
-            return self._evaluate(self._shared, self._slice(self._rows, start), start)
+    def evaluate(self, shared: Sequence[Array], chunk: Sequence[Array], piece: Any) -> Array:
+        return self.of_chunk(shared, [*chunk, self._numbers(piece)])
 
-        if self._count == 1:
-            return of_piece(0)
-        results = jax.lax.map(_checkpoint(of_piece), self._pieces())
-        overlap = self._count * self._size - self._length
-        return jnp.concatenate([results[:-1].reshape(-1, *results.shape[2:]), results[-1, overlap:]])
+    def sum_piece(self, shared: Sequence[Array], weighted_chunk: PyTree, piece: Any) -> Scalar:
+        chunk, shares = weighted_chunk
+        results = self.evaluate(shared, chunk, piece)
+        # Half precision cannot hold a long sum.
+        results = results if results.dtype.itemsize >= 4 else results.astype(jnp.float32)
+        # Rows that do not count are masked, since a zero share would turn +inf into NaN.
+        if self.overlap:
+            results = jnp.where(self._numbers(piece) >= piece * self.size, results, 0)
+        if shares is None:
+            return jnp.sum(results) / self.length
+        return jnp.sum(jnp.where(shares != 0, results, 0) * shares.astype(results.dtype))
 
-    def weighted_sum(self, weights: Float[Array, " rows"] | None) -> Scalar:
-        """Σ weight × result, or else the mean. Its gradient is added up chunk by chunk."""
-        rows = self._rows if weights is None else [*self._rows, jnp.asarray(weights)]
-        if self._count == 1:
-            return self._sum_piece(self._shared, rows, 0)
+    def total(self, shared: list[Array], weighted: PyTree) -> Scalar:
+        def of_piece(piece: Array) -> Scalar:
+            return self.sum_piece(shared, self.slice(weighted, piece), piece)
 
-        # Reverse mode over a loop would keep every chunk's residuals, or compute them twice.
-        # Unlike a `custom_vjp`, this leaves forward mode and higher derivatives working.
-        @jax.custom_jvp
-        def total(shared: list[Array], rows: list[Array]) -> Scalar:
-            def of_piece(piece: Array) -> Scalar:
-                return self._sum_piece(shared, self._slice(rows, self._start(piece)), piece)
+        return jnp.sum(jax.lax.map(of_piece, self.pieces()))
 
-            return jnp.sum(jax.lax.map(of_piece, self._pieces()))
+    def differentiate(self, primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
+        """`total` and its tangent, from one pass that adds up the gradient in whatever moves."""
+        tangents = jax.tree.map(lambda t: t if _is_perturbed(t) else None, tangents)
 
-        total.defjvp(self._differentiate, symbolic_zeros=True)
-        return total(self._shared, rows)
+        def moving(tree: PyTree) -> PyTree:
+            return _map_with_gaps(lambda t, a: None if t is None else a, tangents, tree)
 
-    def _differentiate(self, primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
-        shared, rows = primals
-        moving = [
-            {i: t for i, t in enumerate(group) if _is_perturbed(t)} for group in tangents
-        ]
+        def add_piece(grads: PyTree, piece: Array) -> tuple[PyTree, Scalar]:
+            at = primals[0], self.slice(primals[1], piece)
 
-        def add_piece(grads: list[dict[int, Array]], piece: Array) -> tuple[Any, Scalar]:
-            start = self._start(piece)
-            fixed = shared, self._slice(rows, start)
+            def of_moving(given: PyTree) -> Scalar:
+                shared, chunk = _map_with_gaps(lambda new, a: a if new is None else new, given, at)
+                return self.sum_piece(shared, chunk, piece)
 
-            def of_moving(values: list[dict[int, Array]]) -> Scalar:
-                filled = ([v.get(i, a) for i, a in enumerate(f)] for v, f in zip(values, fixed))  # noqa: B905
-                return self._sum_piece(*filled, piece)
+            def put_back(array: Array, old: Array, new: Array) -> Array:
+                return jax.lax.dynamic_update_slice_in_dim(array, old + new, self._start(piece), 0)
 
-            at = [{i: arrays[i] for i in m} for arrays, m in zip(fixed, moving, strict=True)]
-            value, (of_shared, of_rows) = jax.value_and_grad(of_moving)(at)
-            add_rows = functools.partial(self._add_rows, start)
-            sums = jax.tree.map(jnp.add, grads[0], of_shared)
-            return [sums, jax.tree.map(add_rows, grads[1], of_rows)], value
+            value, (of_shared, of_chunk) = jax.value_and_grad(of_moving)(moving(at))
+            of_rows = jax.tree.map(put_back, grads[1], self.slice(grads[1], piece), of_chunk)
+            return (jax.tree.map(jnp.add, grads[0], of_shared), of_rows), value
 
-        zeros = [{i: jnp.zeros_like(p[i]) for i in m} for p, m in zip(primals, moving, strict=True)]
+        zeros = jax.tree.map(jnp.zeros_like, moving(primals))
         with full_precision():
-            grads, values = jax.lax.scan(_checkpoint(add_piece), zeros, self._pieces())
+            grads, values = jax.lax.scan(_checkpoint(add_piece), zeros, self.pieces())
         value = jnp.sum(values)
-        pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(moving), strict=True)
+        pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(tangents), strict=True)
         changes = (jnp.sum(jnp.real(g * t)).astype(value.dtype) for g, t in pairs)
         return value, functools.reduce(jnp.add, changes, jnp.zeros_like(value))
 
-    def _sum_piece(self, shared: Sequence[Array], chunk: Sequence[Array], piece: Any) -> Scalar:
-        start, rows, weights = self._start(piece), chunk[: len(self._rows)], chunk[len(self._rows) :]
-        results = self._evaluate(shared, rows, start)
-        # Half precision cannot hold a long sum.
-        results = results if results.dtype.itemsize >= 4 else results.astype(jnp.float32)
-        # Rows that do not count are masked, since a zero weight would turn +inf into NaN.
-        if self._count * self._size > self._length:
-            results = jnp.where(self._numbers(start) >= piece * self._size, results, 0)
-        if not weights:
-            return jnp.sum(results) / self._length
-        return jnp.sum(jnp.where(weights[0] != 0, results, 0) * weights[0].astype(results.dtype))
-
-    def _evaluate(self, shared: Sequence[Array], rows: Sequence[Array], start: Any) -> Array:
-        return self._of_chunk(shared, [*rows, self._numbers(start)])
-
-    def _pieces(self) -> Array:
-        return jnp.arange(self._count, dtype=jnp.int32)
-
-    def _numbers(self, start: Any) -> Array:
-        return start + jnp.arange(self._size, dtype=jnp.int32)
-
     def _start(self, piece: Any) -> Any:
-        return jnp.minimum(piece * self._size, self._length - self._size) if self._count > 1 else 0
+        start = piece * self.size
+        return jnp.minimum(start, self.length - self.size) if self.overlap else start
 
-    def _slice(self, arrays: Sequence[Array], start: Any) -> list[Array]:
-        if self._count == 1:
-            return list(arrays)
-        return [
-            jax.lax.dynamic_slice_in_dim(array, start, self._size, allow_negative_indices=False)
-            for array in arrays
-        ]
-
-    def _add_rows(self, start: Array, array: Array, chunk: Array) -> Array:
-        (earlier,) = self._slice([array], start)
-        return jax.lax.dynamic_update_slice_in_dim(array, earlier + chunk, start, 0)
+    def _numbers(self, piece: Any) -> Array:
+        return self._start(piece) + jnp.arange(self.size, dtype=jnp.int32)
 
 
 def _is_perturbed(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def _map_with_gaps(function: Callable[[Any, Any], Any], gappy: PyTree, whole: PyTree) -> PyTree:
+    return jax.tree.map(function, gappy, whole, is_leaf=lambda node: node is None)
 
 
 def _checkpoint(body: Callable[..., Any]) -> Callable[..., Any]:

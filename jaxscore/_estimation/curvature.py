@@ -27,7 +27,9 @@ class DenseCurvature:
         self.diagonal = np.abs(np.diagonal(hessian))
         self._eps = eps
         self._scale = 1 / np.sqrt(np.where(self.diagonal > 0, self.diagonal, 1))
-        self._values, self._vectors = scipy.linalg.eigh(self._scale[:, None] * hessian * self._scale)
+        self._values, self._vectors = scipy.linalg.eigh(
+            self._scale[:, None] * hessian * self._scale
+        )
         self._top = max(np.abs(self._values).max(), 1.0)
         # Rounding leaves a singular Hessian with eigenvalues of a few eps, of either sign.
         self._flat = np.abs(self._values) <= 20 * eps * self._top
@@ -125,7 +127,9 @@ class IterativeCurvature:
     def undetermined(self) -> Bool[np.ndarray, " free"]:
         """Solving H y = H z recovers all of a random z but its part in the null space."""
         known = self._scale
-        probe = np.random.default_rng(0).normal(size=len(self._at)) * (1 if known is None else known)
+        probe = np.random.default_rng(0).normal(size=len(self._at)) * (
+            1 if known is None else known
+        )
         at, self._at = self._at, probe
         found = self._solve(self._product(probe), self._eps**0.8)
         self._at = at

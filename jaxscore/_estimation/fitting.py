@@ -81,7 +81,9 @@ def fit(
     _check_covariance_setting(covariance, parameters)
     with contextlib.nullcontext() if trains else jax.enable_x64(True):
         whole = read_rows(rule, data, covariates, weights)
-        problem = Problem(scorer, parameters, *split_rows(rule, whole, validation, key), key, penalty)
+        problem = Problem(
+            scorer, parameters, *split_rows(rule, whole, validation, key), key, penalty
+        )
 
     with Monitor(progress, max_steps if trains else None) as monitor:
         run = _Run(problem, whole, monitor, covariance, check)
@@ -108,7 +110,9 @@ def _check_solver_settings(optimizer: Any, batch_size: int | None, max_steps: in
         )
     trains = optimizer is not None or batch_size is not None
     if trains and max_steps is None:
-        raise ValueError("With `optimizer` or `batch_size`, say how long to train: pass `max_steps`.")
+        raise ValueError(
+            "With `optimizer` or `batch_size`, say how long to train: pass `max_steps`."
+        )
     return trains
 
 

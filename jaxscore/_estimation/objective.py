@@ -1,10 +1,10 @@
-"""The mean score as a function of the vector of free parameters, at the best precision it allows."""
+"""The mean score as a function of the free parameters, at the best precision that it allows."""
 
 import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,7 @@ from .._calculus import (
     working_size,
 )
 from .._types import Scalar
-from .chunks import Chunks
+from .chunks import map_rows
 from .parameters import Parameters, Vector
 from .rows import Rows
 from .scoring import Scorer, row_key
@@ -68,15 +68,22 @@ class Objective:
     def __init__(self, problem: Problem, dtype: Any):
         self.problem, self.dtype = problem, dtype
         self.rows, self.held_out = _on_device((problem.rows, problem.held_out), dtype)
-        self.start = problem.parameters.start.astype(dtype)
+        parameters = problem.parameters
+        self.start = parameters.start.astype(dtype)
 
-        def of_first_row(vector: Array) -> tuple[Scalar, Any]:
-            params, (x, covariates, _) = self.params(vector), self.rows.take(0)
+        def of_first_row(arrays: list[Array]) -> tuple[Scalar, Any]:
+            params = parameters.combine(parameters.from_arrays(arrays, dtype))
+            x, covariates, _ = self.rows.take(0)
             score = problem.scorer.of_row(params, x, covariates, problem.key)
             return score, jnp.asarray(problem.penalty_of(params))
 
-        program = trace(of_first_row, self.start)
-        self.is_quadratic = max(polynomial_degree(program, [1])) <= 2
+        def quadratic_in(degrees: Iterable[float]) -> bool:
+            return max(polynomial_degree(program, list(degrees))) <= 2
+
+        arrays = [np.zeros(shape, dtype) for _, shape, _ in parameters.free_arrays()]
+        program = trace(of_first_row, arrays)
+        self.is_quadratic = quadratic_in([1] * len(arrays))
+        self.is_quadratic_in_each_array = all(map(quadratic_in, np.eye(len(arrays))))
         self.eps = coarsest_resolution(program)
 
     def params(self, vector: Any) -> PyTree:
@@ -94,12 +101,14 @@ class Objective:
         value, grad = self._second_order(at, np.zeros_like(at))[0]
         return Iterate(at, float(value), np.asarray(grad, float))
 
-    def hessian_product(self, at: Vector, direction: Vector) -> Vector:
-        return np.asarray(self._second_order(at, direction)[1][1], float)
+    def hessian_product(self, at: Vector, block: slice, direction: Vector) -> Vector:
+        """The product with the Hessian in the entries `block`, the others held still."""
+        whole = np.zeros_like(at)
+        whole[block] = direction
+        return np.asarray(self._second_order(at, whole)[1][1], float)[block]
 
     def hessian(self, at: Vector, block: slice = slice(None)) -> Float[np.ndarray, "block block"]:
-        units = np.eye(len(at))[block]
-        columns = np.stack([self.hessian_product(at, unit)[block] for unit in units])
+        columns = np.stack([self.hessian_product(at, block, u) for u in np.eye(len(at[block]))])
         return (columns + columns.T) / 2
 
     @functools.cached_property
@@ -126,13 +135,13 @@ class Objective:
 
         def of_block(vector: Array, start: Array) -> Array:
             def of_row(row: Any, number: Array) -> Array:
-                key = row_key(problem.key, start + number)
-                return jax.grad(lambda v: problem.scorer.of_row(self.params(v), *row, key))(vector)
+                score, key = problem.scorer.of_row, row_key(problem.key, start + number)
+                return jax.grad(lambda v: score(self.params(v), row[0], row[1], key))(vector)
 
             rows = self.rows.data, self.rows.covariates
             block = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), rows)
             with full_precision():
-                return Chunks(of_row, block).map()
+                return map_rows(of_row, block)
 
         compiled = compile_for(of_block, self.start, np.int32(0))
         for first in range(0, length, size):

@@ -49,6 +49,12 @@ class Parameters:
             vector = jnp.asarray(self._all, vector.dtype).at[self._free].set(vector)
         return self._split(vector, jnp)
 
+    def from_arrays(self, arrays: Sequence[Array], dtype: Any) -> PyTree:
+        """The tree of floats, given the leaves that `free_arrays` lists."""
+        given, pairs = iter(arrays), zip(self._leaves, self._masks, strict=True)
+        leaves = [jnp.asarray(leaf, dtype) if mask.all() else next(given) for leaf, mask in pairs]
+        return jax.tree.unflatten(self._tree, leaves)
+
     def ravel(self, floats: PyTree) -> Vector:
         leaves = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(floats)]
         return np.concatenate(leaves)[self._free]
@@ -94,7 +100,9 @@ class Parameters:
         """The name, the shape and the place in the vector of each leaf that has free entries."""
         ends = np.cumsum([0, *(np.sum(~mask) for mask in self._masks)])
         leaves = zip(jax.tree.leaves_with_path(self.floats), ends[:-1], ends[1:], strict=True)
-        return [(leaf_name(path), leaf.shape, slice(a, b)) for (path, leaf), a, b in leaves if a < b]
+        return [
+            (leaf_name(path), leaf.shape, slice(a, b)) for (path, leaf), a, b in leaves if a < b
+        ]
 
     def passed_through(self) -> list[str]:
         """The names of arrays that are not estimated, which a user may have meant to be."""

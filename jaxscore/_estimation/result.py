@@ -59,7 +59,11 @@ class FitResult:
         parameter  estimate  std. error  lower 95%  upper 95%
         mean              2    0.707107   0.614096     3.3859
         """
-        counts = (self._num_rows, "row"), (len(self.estimate), "parameter"), (self.num_steps, "step")
+        counts = (
+            (self._num_rows, "row"),
+            (len(self.estimate), "parameter"),
+            (self.num_steps, "step"),
+        )
         sizes = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for count, noun in counts)
         status = self._account if self.converged else f"NOT CONVERGED, because {self._account}"
         criterion = "" if self.criterion is None else f", criterion {self.criterion:.6g}"

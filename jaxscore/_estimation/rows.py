@@ -1,5 +1,6 @@
 """Read data, covariates and weights into arrays, and check whatever is concrete."""
 
+import contextlib
 import numbers
 from typing import Any, NamedTuple
 
@@ -57,7 +58,11 @@ def read_rows(
         lambda path, leaf: aligned(leaf, label(path)), covariates, is_leaf=_is_list_of_numbers
     )
     if weights is not None:
-        weights = _checked_weights(aligned(weights, f"`{within}weights`"), f"`{within}weights`")
+        on_host = not isinstance(weights, jax.Array) and is_concrete(_tracers_in(weights))
+        # They are rescaled before they are narrowed, or float32 would limit their scale.
+        with jax.enable_x64(True) if on_host else contextlib.nullcontext():
+            weights = _checked_weights(aligned(weights, f"`{within}weights`"), f"`{within}weights`")
+        weights = weights.astype(jax.dtypes.canonicalize_dtype(weights.dtype))
 
     # With traced weights it is not known which rows count, so the guards in the rules take over.
     if is_concrete(weights):
@@ -104,7 +109,7 @@ def _tracers_in(value: Any) -> Any:
 
 def _from_host(value: Any, name: str) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan) if np.ma.is_masked(value) else value.data
+        value = np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else value.data
     try:
         array = np.asarray(value)
     except ValueError:
@@ -130,7 +135,7 @@ def _from_objects(value: Any, array: np.ndarray, name: str) -> np.ndarray:
     """Mixed or nullable columns. Missing values become NaN, to be reported by row."""
     missing = np.asarray(value.isna()) if hasattr(value, "isna") else np.equal(array, None)  # pyright: ignore
     numeric = np.frompyfunc(lambda item: isinstance(item, numbers.Number | np.bool_), 1, 1)
-    wrong = np.argwhere(~(missing | numeric(array).astype(bool)))
+    wrong = np.argwhere(~(missing | np.asarray(numeric(array), bool)))
     if len(wrong):
         position, columns = tuple(wrong[0]), getattr(value, "columns", None)
         column = "" if columns is None else f", column {columns[int(position[1])]!r},"

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from .._calculus import compile_for, full_precision
 from .._rules import BadPoint, Hyvarinen, guarded, hyvarinen_score, is_concrete
 from .._types import Model, Rule, Scalar
-from .chunks import Chunks
+from .chunks import RowFunction, average_rows, map_rows
 from .rows import Rows, read_rows, row_error
 
 
@@ -95,27 +95,24 @@ class Scorer:
         _check_call(self.logdensity, "logdensity", *("params", "x", "covariates")[: 2 + len(extra)])
         rule = Hyvarinen() if self.rule is hyvarinen_score else self.rule
         result = guarded(rule, lambda x: self.logdensity(params, x, *extra), x, key)
-        for leaf in jax.tree.leaves(covariates):
+        for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(covariates)):
             result *= jnp.where(jnp.all(jnp.isfinite(leaf)), 1, jnp.nan).astype(result.dtype)
         return result
 
     def each(self, params: PyTree, rows: Rows, key: Any) -> Float[Array, " rows"]:
         with full_precision():
-            return self._chunks(params, rows, key).map()
+            return map_rows(self._numbered(params, key), rows[:2], self.chunk_size)
 
     def mean(self, params: PyTree, rows: Rows, key: Any) -> Scalar:
         shares = None if rows.weights is None else rows.weights / jnp.sum(rows.weights)
         return self.weighted_sum(params, rows, key, shares)
 
-    def weighted_sum(self, params: PyTree, rows: Rows, key: Any, weights: Any) -> Scalar:
+    def weighted_sum(self, params: PyTree, rows: Rows, key: Any, shares: Any) -> Scalar:
         with full_precision():
-            return self._chunks(params, rows, key).weighted_sum(weights)
+            return average_rows(self._numbered(params, key), rows[:2], shares, self.chunk_size)
 
-    def _chunks(self, params: PyTree, rows: Rows, key: Any) -> Chunks:
-        def of_row(row: tuple[Array, PyTree], number: Array) -> Scalar:
-            return self.of_row(params, row[0], row[1], row_key(key, number))
-
-        return Chunks(of_row, (rows.data, rows.covariates), self.chunk_size)
+    def _numbered(self, params: PyTree, key: Any) -> RowFunction:
+        return lambda row, number: self.of_row(params, row[0], row[1], row_key(key, number))
 
     def explain(
         self, params: PyTree, rows: Rows, key: Any, name: str = "`data`", *, finite: bool = False
@@ -167,11 +164,10 @@ def _check_call(function: Any, name: str, *arguments: str, **keywords: Any) -> N
     try:
         signature.bind(*arguments, **keywords)
     except TypeError as error:
+        hint = " A model takes a third argument exactly when `covariates` are given."
         raise TypeError(
-            f"`{name}` is called as `{expected}`, which it does not accept: {error}. "
-            "A model takes a third argument exactly when `covariates` are given."
-            if name == "logdensity"
-            else f"`{name}` is called as `{expected}`, which it does not accept: {error}."
+            f"`{name}` is called as `{expected}`, which it does not accept: {error}."
+            + (hint if name == "logdensity" else "")
         ) from None
 
 

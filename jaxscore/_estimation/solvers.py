@@ -41,11 +41,11 @@ class Solver:
         if objective.is_quadratic:
             self._name = "a linear solve" if self._few else "conjugate gradients"
         else:
-            self._name = "L-BFGS and Newton's method"
+            self._name = "Newton's method"
 
     def _default_steps(self) -> int:
         # A Newton step costs one Hessian-vector product for each parameter.
-        newton_steps = min(400, 40_000 // len(self._objective.start))
+        newton_steps = min(400, 20_000 // len(self._objective.start))
         return _LBFGS_STEPS_IF_FEW + newton_steps if self._few else 1000
 
     def run(self, start: Iterate) -> Outcome:
@@ -55,7 +55,7 @@ class Solver:
             self._validate(start)
             # The solvers look at every overflow and NaN themselves.
             with np.errstate(all="ignore"):
-                outcome = self._newton(start if objective.is_quadratic else self._lbfgs(start))
+                outcome = self._newton(start if objective.is_quadratic else self._approach(start))
         except _StopEarly:
             outcome = None
         if outcome is not None and (objective.held_out is None or objective.is_quadratic):
@@ -77,9 +77,21 @@ class Solver:
         if self._monitor.should_stop(objective.held_out_score(iterate.at), lambda: iterate.at):
             raise _StopEarly
 
-    def _lbfgs(self, current: Iterate) -> Iterate:
+    def _approach(self, current: Iterate) -> Iterate:
         """Get near the optimum. It is `_newton` that decides whether one was reached."""
+        objective = self._objective
+        if objective.is_quadratic_in_each_array and objective.held_out is None:
+            # These sweeps are exact, and for a mean and a precision two of them are the answer.
+            for _ in range(min(3, self._max_steps // 2)):
+                earlier, current = current, self._sweep_arrays(current)
+                self._advance(current)
+                if earlier.value - current.value <= self._tight * abs(current.value):
+                    return current
+        return self._lbfgs(current)
+
+    def _lbfgs(self, current: Iterate) -> Iterate:
         objective, optimizer = self._objective, optax.lbfgs()
+        self._name = "L-BFGS and Newton's method"
 
         def step(at: Array, value: Array, grad: Array, state: Any) -> Any:
             update, state = optimizer.update(
@@ -89,7 +101,9 @@ class Solver:
             return optax.apply_updates(at, update), *found, _strongly_typed(state)
 
         carry: Any = [np.asarray(part, objective.dtype) for part in current]
-        carry.append(compile_for(lambda at: _strongly_typed(optimizer.init(at)), carry[0])(carry[0]))
+        carry.append(
+            compile_for(lambda at: _strongly_typed(optimizer.init(at)), carry[0])(carry[0])
+        )
         compiled = compile_for(step, *carry)
         reserved = min(_NEWTON_STEPS_IF_MANY, self._max_steps // 2)
         limit = min(self._max_steps - reserved, _LBFGS_STEPS_IF_FEW if self._few else np.inf)
@@ -108,11 +122,14 @@ class Solver:
         objective, quadratic = self._objective, self._objective.is_quadratic
         remaining = self._max_steps - self._monitor.steps
         if quadratic or not self._few:
-            remaining = _NEWTON_STEPS_IF_MANY if quadratic else min(remaining, _NEWTON_STEPS_IF_MANY)
+            remaining = (
+                _NEWTON_STEPS_IF_MANY if quadratic else min(remaining, _NEWTON_STEPS_IF_MANY)
+            )
         smallest, stalls = np.inf, 0
         for taken in range(remaining + 1):
-            curvature = self._curvature_at(current.at)
-            if curvature is None:
+            if not (quadratic and self._few and taken):
+                self.curvature = self._curvature_at(current.at)
+            if (curvature := self.curvature) is None:
                 return self._failed(current, "the score's Hessian in the parameters is not finite")
             magnitude = _magnitude(current, curvature)
             step, escape, is_accurate = curvature.solve(current.grad, magnitude)
@@ -138,7 +155,7 @@ class Solver:
                 )
             if taken == remaining or (quadratic and not is_accurate):
                 break
-            found = self._search(current, step, trusted=settled and (unseen or quadratic))
+            found = self._search(current, step, trusted=bool(settled and (unseen or quadratic)))
             if found is None:
                 return self._failed(
                     current,
@@ -162,28 +179,23 @@ class Solver:
         Newton's method crawls along a curved valley, such as a mean far from the data makes with
         a precision matrix. The score is often quadratic in each array alone, so this jumps it.
         """
-        objective = self._objective
-        for _, _, place in objective.problem.parameters.free_arrays():
-            hessian, step = objective.hessian(current.at, place), np.zeros_like(current.at)
-            if np.isfinite(hessian).all():
-                curvature = DenseCurvature(hessian, objective.eps)
-                step[place] = curvature.solve(current.grad[place], abs(current.value)).step
+        for _, _, place in self._objective.problem.parameters.free_arrays():
+            if (curvature := self._curvature_at(current.at, place)) is None:
+                continue
+            step = np.zeros_like(current.at)
+            step[place], escape, _ = curvature.solve(current.grad[place], abs(current.value))
+            if escape is None:
                 current = self._search(current, step, trusted=False) or current
         return current
 
-    def _curvature_at(self, at: Vector) -> Curvature | None:
+    def _curvature_at(self, at: Vector, block: slice = slice(None)) -> Curvature | None:
         objective = self._objective
-        if isinstance(self.curvature, DenseCurvature) and objective.is_quadratic:
-            return self.curvature
-        if self._few:
-            hessian = objective.hessian(at)
-            finite = np.isfinite(hessian).all()
-            self.curvature = DenseCurvature(hessian, objective.eps) if finite else None
-        else:
-            product = functools.partial(objective.hessian_product, at)
-            most = 4 * len(at) if objective.is_quadratic else 500
-            self.curvature = IterativeCurvature(product, at, objective.eps, most)
-        return self.curvature
+        if len(at[block]) <= FEW_PARAMETERS:
+            hessian = objective.hessian(at, block)
+            return DenseCurvature(hessian, objective.eps) if np.isfinite(hessian).all() else None
+        product = functools.partial(objective.hessian_product, at, block)
+        most = 4 * len(at) if objective.is_quadratic_in_each_array else 500
+        return IterativeCurvature(product, at[block], objective.eps, most)
 
     def _search(self, current: Iterate, step: Vector, trusted: bool) -> Iterate | None:
         """Halve the step until it lowers the objective or, if it is trusted, keeps it finite."""
@@ -243,7 +255,7 @@ def _strongly_typed(tree: Any) -> Any:
 def _magnitude(current: Iterate, curvature: Curvature) -> float:
     """The size of the terms that add up to the objective. They may be far larger than it is."""
     quadratic_terms = 0 if curvature.diagonal is None else curvature.diagonal @ current.at**2
-    return abs(current.value) + quadratic_terms
+    return float(abs(current.value) + quadratic_terms)
 
 
 def _relative_sizes(step: Vector, at: Vector, curvature: Curvature, magnitude: float) -> Vector:

@@ -74,7 +74,9 @@ class Trainer:
     def run(self, monitor: Monitor) -> Outcome:
         ravel, name = self._problem.parameters.ravel, "trained by the optimiser"
         held_out, start = self._held_out_mean, self._start
-        between_checks = int(np.clip(self._max_steps // 100, 1, 50)) if held_out else self._max_steps
+        between_checks = (
+            int(np.clip(self._max_steps // 100, 1, 50)) if held_out else self._max_steps
+        )
         optimizer_state = compile_for(self._optimizer.init, start)(start)
         first = state = _State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True))
         for state in self._states(first, monitor, between_checks):

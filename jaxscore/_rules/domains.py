@@ -65,7 +65,9 @@ class Interval(eqx.Module):
         # Infinite bounds are replaced first, or they would turn the derivatives into NaN.
         lower, upper = jnp.where(has_lower, lower, 0), jnp.where(has_upper, upper, 0)
         width = jnp.where(has_lower & has_upper, upper - lower, 1)
-        return (jnp.where(has_lower, x - lower, 1) * jnp.where(has_upper, upper - x, 1) / width) ** 2
+        return (
+            jnp.where(has_lower, x - lower, 1) * jnp.where(has_upper, upper - x, 1) / width
+        ) ** 2
 
     def _bounds(self, x: Any, point_shape: tuple[int, ...]) -> list[Any]:
         """The bounds in the precision of x, as NumPy arrays if x is one."""

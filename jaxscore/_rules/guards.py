@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from .._calculus import scalar_valued
@@ -28,11 +29,13 @@ class GuardedRule(eqx.Module):
 
 
 def is_concrete(*trees: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def outside_domain(domain: Any) -> str:
-    return f"is outside the domain {domain!r}. Drop or correct it, or choose a domain that holds it."
+    return (
+        f"is outside the domain {domain!r}. Drop or correct it, or choose a domain that holds it."
+    )
 
 
 class Guard:
