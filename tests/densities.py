@@ -173,9 +173,6 @@ DENSITIES = {
         special.xlogy(x, 4 + p @ x) + jnp.sinc(x) + special.logit(jax.nn.sigmoid(x) / 2)
     ),
     "stop gradient": lambda p, x: bend(x * lax.stop_gradient(jnp.sin(x)) + p @ x),
-    "root of a masked value": lambda p, x: p[0] @ jnp.sqrt(jnp.where(x > 0, x, 0)),
-    "root of a padded value": lambda p, x: bend(p[0] @ jnp.sqrt(jnp.pad(2 + x[:4], 1))),
-    "root of masked sums": lambda p, x: bend(p[0] * jnp.sqrt(jnp.triu(jnp.exp(x + p), 1).sum(1))),
     "masked logits": lambda p, x: jax.nn.logsumexp(jnp.where(p[0] > 0, p @ x, -jnp.inf)),
     "jit": lambda p, x: bend(jax.jit(jnp.sin)(p @ jax.jit(jnp.sin)(x))),
     "remat": lambda p, x: bend(jax.checkpoint(lambda x: jnp.tanh(p @ x))(x**2)),

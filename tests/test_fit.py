@@ -219,8 +219,9 @@ def test_a_fit_that_does_not_converge_raises(model, params, data, options, messa
 
 def test_undetermined_parameters_are_named_and_get_no_standard_error():
     model = lambda p, x: location(p["mean"], x) + p["constant"]  # noqa: E731
-    with pytest.warns(UserWarning, match="do not determine `constant`:"):
+    with pytest.warns(UserWarning, match="do not determine `constant`:") as caught:
         result = js.fit(RULE, model, {"mean": 0.0, "constant": 0.0}, SAMPLE)
+    assert caught[0].filename == __file__
     assert np.isnan(result.stderr["constant"])
     assert result.stderr["mean"] == pytest.approx(SAMPLE.std() / 200**0.5)
     assert js.fit(RULE, model, {"mean": 0.0, "constant": 0.0}, SAMPLE, check=False).converged

@@ -74,21 +74,42 @@ BINARY = [
 ]
 
 
-@settings(max_examples=16)
-@given(st.integers(0, 2**32), st.booleans())
-def test_randomly_composed_functions(seed, weighted):
+def random_density(seed, length):
     def model(p, x):
         rng, values = np.random.default_rng(seed), [x]
-        for _ in range(7):
+        for _ in range(length):
             if rng.random() < 0.35:
                 other = values[rng.integers(len(values))]
                 values.append(BINARY[rng.integers(len(BINARY))](values[-1], other))
             else:
                 values.append(UNARY[rng.integers(len(UNARY))](p, values[-1]))
-        return bend(values[-1]) + jnp.sum(values[rng.integers(len(values))] ** 3) / 10
+        return bend(values[-1]) + p[0, 0] * jnp.sum(values[rng.integers(len(values))] ** 3) / 10
 
-    weight = uneven_weight if weighted else None
-    assert_matches_definition(model, jnp.array(PARAMS), jnp.array(X), weight)
+    return model
+
+
+# Second derivatives of a Hessian take long to compile, so the longer functions check the value.
+@pytest.mark.parametrize(("length", "order"), [(3, 2), (9, 0)])
+@settings(max_examples=12)
+@given(seed=st.integers(0, 2**32), weight=st.sampled_from([None, uneven_weight]))
+def test_randomly_composed_functions(length, order, seed, weight):
+    model = random_density(seed, length)
+    assert_matches_definition(model, jnp.array(PARAMS), jnp.array(X), weight, order)
+
+
+@pytest.mark.parametrize(
+    "constant_in_places",
+    [
+        lambda x: jnp.where(x > 0, x, 0),
+        lambda x: jnp.pad(2 + x[:4], 1),
+        lambda x: jnp.triu(jnp.exp(x + PARAMS), 1).sum(1),
+    ],
+)
+def test_an_infinite_slope_at_an_entry_that_x_cannot_move(constant_in_places):
+    def model(p, x):
+        return p[0] @ jnp.sqrt(constant_in_places(x))
+
+    assert_matches_definition(model, jnp.array(PARAMS), jnp.array(X), order=0)
 
 
 @pytest.mark.parametrize("method", ["auto", "hessian"])

@@ -15,6 +15,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from definition import hessian_score
+from densities import true_reverse
 from flax import nnx
 from jax.flatten_util import ravel_pytree
 
@@ -334,9 +335,13 @@ def test_working_memory_does_not_grow_with_the_rows(float32):
     assert many < 1.2 * few
 
 
-@pytest.mark.parametrize("middle", [jnp.cumsum, jnp.cumprod, jax.custom_vjp(jnp.sin)])
+def branch(a):
+    return jax.lax.cond(a[0] > 0, jnp.sin, jnp.cos, a)
+
+
+@pytest.mark.parametrize(
+    "middle", [jnp.cumsum, branch, true_reverse], ids=["linear", "opaque", "fallback"]
+)
 def test_no_path_forms_the_square_of_a_large_point(middle, float32):
-    if isinstance(middle, jax.custom_vjp):
-        middle.defvjp(lambda a: (jnp.sin(a), a), lambda a, g: (g * jnp.cos(a),))
     model = lambda scale, x: jnp.sum(jnp.tanh(middle(scale * x)))  # noqa: E731
     assert working_bytes(model, 1.0, 4, 30_000) < 4 * 30_000**2 / 10

@@ -13,8 +13,9 @@ from jaxtyping import PRNGKeyArray, PyTree
 from .._rules import is_concrete
 from .._types import Model, Rule
 from .curvature import Curvature, DenseCurvature
+from .doubts import warn
 from .monitor import Monitor, Outcome
-from .objective import Objective, Problem, precise_objective, warn
+from .objective import Objective, Problem, precise_objective
 from .parameters import Parameters
 from .result import FitError, FitResult, standard_errors
 from .rows import Rows, read_rows

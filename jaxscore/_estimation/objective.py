@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -24,17 +23,10 @@ from .._calculus import (
 )
 from .._types import Scalar
 from .chunks import map_rows
+from .doubts import warn
 from .parameters import Parameters, Vector
 from .rows import Rows
 from .scoring import Scorer, row_key
-
-
-class FitWarning(UserWarning):
-    """A fit finished, but there is reason to doubt part of its result."""
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, FitWarning, stacklevel=2)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,9 @@ from jaxtyping import Array
 
 from .._calculus import compile_for
 from .curvature import Curvature, DenseCurvature, IterativeCurvature
+from .doubts import warn
 from .monitor import Monitor, Outcome
-from .objective import Iterate, Objective, warn
+from .objective import Iterate, Objective
 from .parameters import Vector
 
 # Up to this many parameters, the Hessian is formed and standard errors are on by default.
@@ -179,7 +180,9 @@ class Solver:
         Newton's method crawls along a curved valley, such as a mean far from the data makes with
         a precision matrix. The score is often quadratic in each array alone, so this jumps it.
         """
-        for _, _, place in self._objective.problem.parameters.free_arrays():
+        places = [place for _, _, place in self._objective.problem.parameters.free_arrays()]
+        # Small arrays are cheap to solve for, and leave the large ones better conditioned.
+        for place in sorted(places, key=lambda place: place.stop - place.start):
             if (curvature := self._curvature_at(current.at, place)) is None:
                 continue
             step = np.zeros_like(current.at)
