@@ -47,6 +47,18 @@ def mixing_rule(a):
 
 mixing_rule.defjvp(lambda a, t: (mixing_rule(*a), jnp.cos(a[0]) * jnp.roll(t[0], 1)))
 
+
+@jax.custom_jvp
+def sine_and_cosine(a):
+    return jnp.sin(a), jnp.cos(a)
+
+
+@sine_and_cosine.defjvp
+def _(primals, tangents):
+    sine, cosine = sine_and_cosine(*primals)
+    return (sine, cosine), (cosine * tangents[0], -sine * tangents[0])
+
+
 true_rule = custom(jnp.sin, jnp.cos, calls_itself=False)
 doubled_rule = custom(jnp.sin, lambda a: 2 * jnp.cos(a), calls_itself=True)
 half_honoured_rule = custom(jnp.sin, lambda a: 2 * jnp.cos(a), calls_itself=False)
@@ -195,6 +207,8 @@ DENSITIES = {
     ),
     "custom_jvp into a product": lambda p, x: jnp.sin(half_honoured_rule(x) @ p @ x),
     "straight through": lambda p, x: bend(p @ straight_through(3 * x) + x),
+    "custom_jvp with two results": lambda p, x: bend(jnp.dot(*sine_and_cosine(p @ x))),
+    "polynomial": lambda p, x: bend(jnp.polyval(p[0, :3], x) + jnp.polyval(x[:3], p[1] @ x)),
     "custom_jvp of a vector": lambda p, x: bend(normalise(p @ x)),
     "custom_jvp that mixes entries": lambda p, x: bend(mixing_rule(p @ x)),
     "custom_vjp": lambda p, x: bend(p @ true_reverse(p @ x)),

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from definition import assert_matches_definition, hessian_score, uneven_weight
-from densities import DENSITIES, bend
+from densities import DENSITIES, bend, true_rule
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax import nn
 
 import jaxscore as js
 from jaxscore._calculus import blocks, sweep
@@ -191,3 +192,20 @@ def test_bad_arguments_are_named(arguments, error, message):
 def test_an_unknown_method_is_refused():
     with pytest.raises(ValueError, match="'forward'"):
         js.laplacian(jnp.sum, X, method="forward")
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [jnp.tanh, nn.silu, nn.gelu, nn.mish, nn.softplus, nn.squareplus, nn.soft_sign, true_rule],
+)
+def test_one_hidden_layer_costs_a_few_gradients_with_any_activation(activation):
+    # Counted operations, not time. A Jacobian for each row would take a hundred times as many.
+    def model(weight, x):
+        return jnp.sum(activation(weight @ x))
+
+    def operations(score):
+        scores = jax.vmap(lambda weight, x: score(lambda x: model(weight, x), x), (None, 0))
+        lowered = jax.jit(scores).lower(np.zeros((300, 200)), np.zeros((50, 200)))
+        return lowered.cost_analysis()["flops"]
+
+    assert operations(js.hyvarinen_score) < 2 * operations(lambda f, x: jax.grad(f)(x))

@@ -92,4 +92,4 @@ def test_the_quick_start_beats_the_gaussian_and_finds_both_modes(float32, tmp_pa
 
 def test_the_training_loop_nears_the_true_density(float32):
     found = runpy.run_path(str(ROOT / "examples/training_loop.py"))
-    assert found["learned"] == pytest.approx(found["best"], abs=0.15)
+    assert abs(found["learned"] - found["best"]) < 0.15

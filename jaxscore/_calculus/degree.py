@@ -50,6 +50,8 @@ def _step_degrees(program: Program, step: Step, given: list[float]) -> list[floa
         degree = given[0]
     elif name == "triangular_solve" and not given[0]:
         degree = given[1]
+    elif name == "polynomial" and not given[0]:
+        degree = max(given)
     elif name == "square":
         degree = 2 * given[0]
     elif name == "integer_pow" and step.params["y"] > 0:

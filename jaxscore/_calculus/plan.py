@@ -69,6 +69,8 @@ def make_plan(program: Program) -> Plan:
     """Plan the Laplacian of a program with one input and one scalar output."""
     if not all(program.is_array(slot) for step in program.steps for slot in step.inputs):
         raise Unsupported  # Mutable references carry derivatives out of sight.
+    split = (part for step in program.steps for part in _split_outputs(program, step))
+    program = program.replace(steps=tuple(split))
     nodes = _fuse_elementwise(program, _find_nodes(program))
     steps = tuple(nodes[step].step if step in nodes else step for step in program.steps)
 
@@ -82,6 +84,19 @@ def make_plan(program: Program) -> Plan:
                 needed.update(node.inputs)
     kept.reverse()
     return Plan(program.replace(steps=steps).pruned(), tuple(kept), frozenset(needed), _gaps(kept))
+
+
+def _split_outputs(program: Program, step: Step) -> list[Step]:
+    """An elementwise `custom_jvp` with several results, as one step for each."""
+    if step.name != CUSTOM_JVP or len(step.outputs) < 2:
+        return [step]
+    (body,), shape = step.subprograms(), program.shape(step.outputs[0])
+    if not is_elementwise(body, [slot for slot in body.inputs if body.shape(slot) == shape]):
+        return [step]
+    return [
+        dataclasses.replace(step, outputs=(slot,), run=lambda *args, i=i: [step.run(*args)[i]])
+        for i, slot in enumerate(step.outputs)
+    ]
 
 
 def _find_nodes(program: Program) -> dict[Step, Node]:

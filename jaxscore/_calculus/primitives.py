@@ -14,9 +14,9 @@ CONSTANT_IN_PIECES = frozenset({"ceil", "floor", "round", "sign", "stop_gradient
 _CURVED = """
     acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma div erf
     erf_inv erfc exp exp2 expm1 igamma igammac integer_pow lgamma log log1p log2 logistic mul
-    polygamma pow rem rsqrt sin sinh sqrt square tan tanh
+    polygamma polynomial pow rem rsqrt sin sinh sqrt square tan tanh
 """
-_LOGICAL = "and eq ge gt is_finite le lt ne not or xor"
+_LOGICAL = "and bitcast_convert_type eq ge gt is_finite le lt ne not or xor"
 
 ELEMENTWISE = (
     SUMS | PIECEWISE_LINEAR | CONSTANT_IN_PIECES | {*_CURVED.split()} | {*_LOGICAL.split()}
