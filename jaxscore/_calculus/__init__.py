@@ -2,7 +2,7 @@
 
 from .blocks import even_split
 from .compiled import compile_for
-from .degree import coarsest_resolution, polynomial_degree
+from .degree import polynomial_degree
 from .footprint import working_size
 from .laplacian import (
     as_point,
@@ -12,7 +12,7 @@ from .laplacian import (
     scalar_valued,
     weight_drift,
 )
-from .precision import full_precision
+from .precision import coarsest_resolution, draws_in_64_bits, full_precision
 from .program import trace
 from .staging import Staged, stage
 
@@ -23,6 +23,7 @@ __all__ = [
     "coarsest_resolution",
     "compile_for",
     "derivatives",
+    "draws_in_64_bits",
     "even_split",
     "full_precision",
     "laplacian",

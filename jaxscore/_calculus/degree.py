@@ -1,4 +1,4 @@
-"""Prove facts about how a function depends on its argument, from its steps alone."""
+"""Prove a function's polynomial degree from its steps alone."""
 
 import math
 from collections.abc import Sequence
@@ -88,9 +88,3 @@ def _scan_degrees(program: Program, step: Step, given: list[float]) -> list[floa
             return [*raised, *results[count:]]
         given[carry] = raised
     return [math.inf] * len(step.outputs)
-
-
-def coarsest_resolution(program: Program) -> float:
-    """The machine epsilon of the least precise floating-point value that depends on the inputs."""
-    slots = [s for s in program.descendants(program.inputs) if program.has_kind(s, jnp.inexact)]
-    return max(float(jnp.finfo(program.types[slot].dtype).eps) for slot in slots)

@@ -1,9 +1,12 @@
-"""Full-precision matrix products, which GPUs do not give by default."""
+"""The precision of matrix products, and how a traced function depends on its precision."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
+
+from .program import Program, Slot
 
 
 @contextlib.contextmanager
@@ -12,3 +15,20 @@ def full_precision() -> Iterator[None]:
     chosen = jax.default_matmul_precision.value
     with jax.default_matmul_precision(chosen or "highest"):
         yield
+
+
+def coarsest_resolution(program: Program, sources: Sequence[Slot]) -> float:
+    """The machine epsilon of the least precise floating-point value that depends on `sources`."""
+    slots = [slot for slot in program.descendants(sources) if program.has_kind(slot, jnp.inexact)]
+    return max(float(jnp.finfo(program.types[slot].dtype).eps) for slot in slots)
+
+
+def draws_in_64_bits(program: Program, ignored_keys: Sequence[Slot]) -> bool:
+    """Whether it draws random numbers that would come out otherwise with x64 off."""
+    ignored = program.descendants(ignored_keys)
+    own = program.replace(steps=tuple(s for s in program.steps if ignored.isdisjoint(s.outputs)))
+    return any(
+        step.name == "random_gamma"
+        or (step.name == "random_bits" and step.params["bit_width"] > 32)
+        for step in own.all_steps()
+    )

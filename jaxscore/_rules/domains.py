@@ -57,7 +57,15 @@ class Interval(eqx.Module):
 
     def _contains(self, x: Any, point_shape: tuple[int, ...]) -> Bool[Array, "..."]:
         lower, upper = self._bounds(x, point_shape)
-        return (x >= lower) & (x <= upper) & (lower < upper)
+        inside = (x >= lower) & (x <= upper)
+        if x.dtype.itemsize == 8:
+            # A point on the boundary stays on it when `fit` widens it, or its bound, from float32.
+            with np.errstate(over="ignore"):
+                for given, bound in ((self.lower, lower), (self.upper, upper)):
+                    narrow = getattr(given, "dtype", None) == np.float32
+                    point = x.astype(np.float32) if narrow else x
+                    inside = inside | (point == bound.astype(np.float32).astype(point.dtype))
+        return inside & (lower < upper)
 
     def _weight(self, x: Point) -> Point:
         lower, upper = self._bounds(x, x.shape)
