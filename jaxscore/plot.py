@@ -1,0 +1,299 @@
+"""Pictures of fits. Each function draws on `ax`, or on a new figure, and returns the axes.
+
+matplotlib is optional, and is imported only when a new figure is needed.
+"""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, PyTree, Shaped
+
+from ._estimation import FitResult, PathResult, score
+from ._estimation.rows import read_rows
+from ._rules import log_score
+from ._types import Model
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["density", "history", "path", "regret"]
+
+_CELLS_PER_AXIS = {1: 1000, 2: 200}
+_MOST_BINS = 100
+_MOST_LABELS = 10
+_MOST_STEPS_UNSMOOTHED = 200
+
+
+def density(
+    logdensity: Model, params: PyTree, data: Any, *, limits: Any = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw a model of one or two variables over its data: a curve on a histogram, or contours.
+
+    The height is s·exp(ℓ)/∫exp(ℓ), where the integral is over the window and s is the share of
+    the data inside it. Where ℓ is not finite the density is 0. Data of an integer type are drawn
+    on their own lattice, with probabilities. A frame's column names label the axes.
+
+    Args:
+        logdensity, params, data: as for `score`, without covariates.
+        limits: the window, as `(lower, upper)` or one such pair for each variable. The default
+            is a little wider than the data, less far outliers. It does not cross 0 for
+            non-negative data, or 1 for proportions.
+        ax: matplotlib axes to draw on.
+
+    >>> normal = lambda mean, x: -((x - mean) ** 2) / 2
+    >>> ax = density(normal, 0.0, [-1.0, 0.5, 1.0], limits=(-6, 6))
+    >>> print(f"{ax.lines[0].get_ydata().max():.3f}")  # 1/√(2π)
+    0.399
+    """
+    rows = np.asarray(read_rows(log_score, data).data)
+    points = rows.reshape(len(rows), -1)
+    count = points.shape[1]
+    if count not in _CELLS_PER_AXIS:
+        raise ValueError(
+            f"`density` draws one or two variables, but each point has shape {rows.shape[1:]}. "
+            "Pass two columns, with a log-density that holds the others fixed."
+        )
+    windows = zip(points.T, _read_limits(limits, count), strict=True)
+    centres, edges = zip(*(_cells(*pair, _CELLS_PER_AXIS[count]) for pair in windows), strict=True)
+    grid = np.stack(np.meshgrid(*centres), -1)
+    heights = _heights(logdensity, params, grid.reshape(-1, *rows.shape[1:]))
+    lower, upper = np.array([edge[[0, -1]] for edge in edges]).T
+    share = np.all((lower <= points) & (points <= upper), 1).mean() or 1
+    heights = heights.reshape(grid.shape[:-1]) * share / heights.mean() / np.prod(upper - lower)
+
+    ax, discrete = _axes(ax), grid.dtype.kind != "f" and max(heights.shape) <= _MOST_BINS
+    title = "probability" if discrete else "density"
+    if discrete:
+        heights *= share / heights.sum()
+    if count == 1:
+        _draw_histogram(ax, points[:, 0].astype(float), edges[0], discrete)
+        ax.plot(centres[0], heights, "o" if discrete else "-", markersize=4, label="model")
+        ax.set(xlim=(lower[0], upper[0]), ylabel=title)
+    else:
+        if discrete or min(heights.shape) == 1:
+            shading = ax.pcolormesh(*edges, heights, cmap="Blues", vmin=0)
+        else:
+            shading = ax.contourf(*centres, heights, 14, cmap="Blues")
+        ax.figure.colorbar(shading, ax=ax, label=title)
+        size = np.clip(2000 / len(points), 0.5, 10)
+        ax.scatter(*points.T, s=size, color="darkorange", linewidths=0, label="data")
+        ax.set(xlim=(lower[0], upper[0]), ylim=(lower[1], upper[1]))
+    names = getattr(data, "columns", [getattr(data, "name", None)])
+    for set_label, name in zip((ax.set_xlabel, ax.set_ylabel), names, strict=False):
+        if isinstance(name, str):
+            set_label(name)
+    ax.legend(loc="best" if count == 1 else "upper left")
+    return ax
+
+
+def _read_limits(limits: Any, count: int) -> list[Any]:
+    if limits is None:
+        return [None] * count
+    try:
+        pairs = np.broadcast_to(np.asarray(limits, float), (count, 2))
+    except (TypeError, ValueError):
+        pairs = np.full((count, 2), np.nan)
+    if not (np.isfinite(pairs).all() and np.all(pairs[:, 0] < pairs[:, 1])):
+        raise ValueError(
+            "`limits` must be a finite pair `(lower, upper)` with lower < upper, or one for each "
+            f"of the {count} variables, got {limits!r}."
+        )
+    return list(pairs)
+
+
+def _cells(column: np.ndarray, limits: Any, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The centres and edges of equal cells. Centres avoid a pole at the end of the support."""
+    if column.dtype.kind not in "biu":
+        lower, upper = _window(column.astype(float)) if limits is None else limits
+        edges = np.linspace(lower, upper, most + 1)
+        return (edges[:-1] + edges[1:]) / 2, edges
+    # There is no margin, because a table of probabilities has no entry beyond its ends.
+    least = int(column.min())
+    spacing = int(np.gcd.reduce(column.astype(np.int64) - least)) or 1
+    lower, upper = (least, int(column.max())) if limits is None else limits
+    first = least + spacing * math.ceil((lower - least) / spacing)
+    if first > upper:
+        raise ValueError("`limits` hold none of the values that these integer data can take.")
+    spacing *= int((upper - first) / spacing / most) + 1
+    centres = np.arange(first, math.floor(upper) + 1, spacing)
+    return centres, np.append(centres, centres[-1] + spacing) - spacing / 2
+
+
+def _window(column: np.ndarray) -> tuple[float, float]:
+    least, greatest = column.min(), column.max()
+    low, high = np.quantile(column, [0.02, 0.98])
+    reach = (high - low) or np.inf
+    lower, upper = max(least, low - reach), min(greatest, high + reach)
+    margin = 0.15 * ((upper - lower) or abs(upper) or 1)
+    # A formula such as −rate·x goes on giving numbers beyond the support that it is meant for.
+    floor = 0 if least >= 0 else -np.inf
+    ceiling = 1 if least >= 0 and greatest <= 1 else np.inf
+    return max(lower - margin, floor), min(upper + margin, ceiling)
+
+
+def _heights(
+    logdensity: Model, params: PyTree, grid: Shaped[np.ndarray, "cells ..."]
+) -> Float[np.ndarray, " cells"]:
+    # Under a trace, a point outside the support scores NaN instead of raising an error.
+    logs = -np.asarray(
+        jax.jit(lambda grid: score(log_score, logdensity, params, grid))(grid), float
+    )
+    if not (finite := np.isfinite(logs)).any():
+        raise ValueError(
+            "The log-density is not finite anywhere in the window. Check `params` and `limits`."
+        )
+    return np.exp(np.where(finite, logs, -np.inf) - logs[finite].max())
+
+
+def _draw_histogram(ax: "Axes", column: np.ndarray, edges: np.ndarray, discrete: bool) -> None:
+    inside = column[(edges[0] <= column) & (column <= edges[-1])]
+    if not discrete:
+        count = int(np.clip(3 * len(inside) ** (1 / 3), 5, _MOST_BINS))
+        # Joining whole cells gives every bin but the last equally many lattice points.
+        edges = np.append(edges[: -1 : len(edges) // count], edges[-1])
+    heights = np.histogram(inside, edges)[0] / len(column) / (1 if discrete else np.diff(edges))
+    ax.bar(edges[:-1], heights, np.diff(edges), align="edge", color="0.82", label="data")
+
+
+def history(result: FitResult, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw `result.history`, the objective at each step. A long run also gets a running mean.
+
+    >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0])
+    >>> history(result).lines[0].get_ydata().tolist()
+    [-0.5]
+    """
+    _require(result, FitResult, "`history` draws the result of `fit`")
+    ax, values = _axes(ax), np.asarray(result.history)
+    steps = np.arange(1, len(values) + 1)
+    if len(values) <= _MOST_STEPS_UNSMOOTHED:
+        ax.plot(steps, values, marker=".")
+    else:
+        (line,) = ax.plot(steps, values, alpha=0.3, linewidth=0.6)
+        width = len(values) // 50
+        means = np.lib.stride_tricks.sliding_window_view(values, width).mean(1)
+        ax.plot(steps[: len(means)] + (width - 1) / 2, means, color=line.get_color())
+    # A bad start would otherwise flatten everything after it.
+    if len(values) and np.abs(values).max() > 100 * (typical := np.median(np.abs(values))) > 0:
+        ax.set_yscale("symlog", linthresh=typical)
+    ax.set(xlabel="step", ylabel="objective")
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    return ax
+
+
+def path(result: PathResult, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw each penalised parameter against the strength, which weakens from left to right.
+
+    Up to ten are named in a legend. Among more, those that are 0 throughout are left out. So are
+    the strengths at which the fit did not converge.
+
+    >>> normal = lambda mean, x: -jnp.sum((x - mean) ** 2) / 2
+    >>> data = [[3.0, 0.0], [3.0, 2.0]]
+    >>> result = fit_path(Hyvarinen(), normal, jnp.zeros(2), data, penalized=1, strengths=[2, 0.5])
+    >>> [line.get_ydata().round(3).tolist() for line in path(result).lines]
+    [[1.0, 2.5], [0.0, 0.5]]
+    """
+    _require(result, PathResult, "`path` draws the result of `fit_path`")
+    ax, order = _axes(ax), np.argsort(-result.strengths)
+    strengths = result.strengths[order]
+    values = np.where(result.converged[:, None], result._estimates, np.nan)[order]
+    shown = np.flatnonzero(result._multipliers)
+    if len(shown) > _MOST_LABELS:
+        shown = shown[np.any(np.abs(values[:, shown]) > 0, 0)]
+    few, marker = len(shown) <= _MOST_LABELS, "." if len(strengths) < 10 else ""
+    lines = ax.plot(strengths, values[:, shown], marker=marker, linewidth=1.5 if few else 0.7)
+    if few and lines:
+        for line, name in zip(lines, result._parameters.names(shown), strict=True):
+            line.set_label(name)
+        ax.legend(fontsize="small")
+    if strengths.all():
+        ax.set_xscale("log")
+    elif strengths.any():
+        ax.set_xscale("symlog", linthresh=strengths[strengths > 0].min())
+    ax.xaxis.set_inverted(True)
+    ax.set(xlabel="strength of the penalty", ylabel="estimate")
+    return ax
+
+
+def regret(runs: Any, *, baseline: Hashable = None, ax: "Axes | None" = None) -> "Axes":
+    """Draw Σₛ₌ₜ₀ᵗ (lossₛ − the baseline's lossₛ) for each run, where t₀ is their latest `start`.
+
+    Args:
+        runs: a dict from label to the result of `sequential.prequential`, all on the same data.
+            A list is labelled 0, 1, …. A single run is drawn as its cumulative loss.
+        baseline: the label of the run to subtract. The default is the one with the least total.
+        ax: matplotlib axes to draw on.
+
+    A line ends at its first infinite or undefined loss, and the legend says so.
+
+    >>> seq, data = sequential, [1, 1]
+    >>> runs = {c: seq.prequential(seq.Additive(seq.Bernoulli(), c), data) for c in (0.5, 1)}
+    >>> print(f"{regret(runs, baseline=0.5).lines[1].get_ydata()[-1]:.4f}")  # log (3/4)/(2/3)
+    0.1178
+    """
+    start, totals = _cumulative_losses(runs)
+    if baseline is not None and baseline not in totals:
+        raise ValueError(f"`baseline` must be one of the labels {list(totals)}, got {baseline!r}.")
+    if baseline is None and len(totals) > 1:
+        baseline = min(totals, key=lambda label: _rank(totals[label]))
+    ax, subtracted = _axes(ax), 0 if baseline is None else _finite(totals[baseline])
+    for label, total in totals.items():
+        name = str(label)
+        if len(bad := np.flatnonzero(~np.isfinite(total))):
+            kind = "undefined" if np.isnan(total[bad[0]]) else "infinite"
+            name += f" ({kind} at step {start + bad[0]})"
+        ax.plot(start + np.arange(len(total)), _finite(total) - subtracted, label=name)
+    title = "cumulative loss" if baseline is None else f"regret against {baseline}"
+    ax.set(xlabel="step", ylabel=title)
+    if not hasattr(runs, "losses") or not np.isfinite(totals[0]).all():
+        ax.legend()
+    return ax
+
+
+def _cumulative_losses(runs: Any) -> tuple[int, dict[Any, Float[np.ndarray, " steps"]]]:
+    if hasattr(runs, "losses"):
+        runs = [runs]
+    if isinstance(runs, list | tuple):
+        runs = dict(enumerate(runs))
+    if not isinstance(runs, Mapping) or not all(hasattr(run, "losses") for run in runs.values()):
+        raise TypeError("`runs` must be a result of `prequential`, or a dict or a list of them.")
+    shapes = {np.shape(run.losses) for run in runs.values()}
+    if len(shapes) != 1 or len(shape := next(iter(shapes))) != 1:
+        raise ValueError(
+            "`runs` must hold one or more runs over the same sequence, with one loss for each "
+            f"step, but their losses have shapes {sorted(shapes)}."
+        )
+    start = max(int(run.start) for run in runs.values())
+    if start >= shape[0]:
+        raise ValueError(f"No step is scored by every run: the latest starts at {start}.")
+    with np.errstate(invalid="ignore"):
+        return start, {k: np.asarray(run.losses, float)[start:].cumsum() for k, run in runs.items()}
+
+
+def _rank(total: np.ndarray) -> tuple[int, float]:
+    """Lowest for the run that stays finite the longest, and then for the least total."""
+    finite = total[np.isfinite(total)]
+    return -len(finite), finite[-1] if len(finite) else 0
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _require(result: Any, kind: type, purpose: str) -> None:
+    if not isinstance(result, kind):
+        raise TypeError(f"{purpose}, a `{kind.__name__}`, but got a {type(result).__name__}.")
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    if ax is not None:
+        if not hasattr(ax, "plot"):
+            raise TypeError(f"`ax` must be one matplotlib `Axes`, got a {type(ax).__name__}.")
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("`jaxscore.plot` needs matplotlib: `pip install matplotlib`.") from error
+    return pyplot.subplots(layout="constrained")[1]
