@@ -1,0 +1,153 @@
+"""Time one training step on the pseudo-likelihood: its mean and the parameter gradient.
+
+    python benchmarks/discrete.py [WORKLOAD ...]
+
+Prints a Markdown table. The method is described in docs/discrete.md.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+import jaxscore as js
+
+
+class Workload(NamedTuple):
+    """`changes(params, data)` is derived by hand: the log ratio for flipping each spin."""
+
+    logdensity: Callable[..., Any]
+    changes: Callable[..., Any]
+    params: Any
+    data: jax.Array
+
+
+def spins(rng, *shape):
+    return jnp.asarray(rng.choice([-1, 1], shape), jnp.int32)
+
+
+def normal(rng, *shape):
+    return jnp.asarray(rng.normal(size=shape) / shape[0] ** 0.5, jnp.float32)
+
+
+def ising(rng, sites=100, rows=1000):
+    def changes(couplings, data):
+        data = data.astype(couplings.dtype)
+        symmetric = (couplings + couplings.T) / 2 * (1 - jnp.eye(sites))
+        return -2 * data * (data @ symmetric)
+
+    return Workload(
+        lambda J, x: x @ J @ x / 2, changes, normal(rng, sites, sites), spins(rng, rows, sites)
+    )
+
+
+def lattice(rng, side=64, rows=100):
+    def logdensity(params, x):
+        pairs = x * (jnp.roll(x, 1, 0) + jnp.roll(x, 1, 1))
+        return params["coupling"] * pairs.sum() + params["field"] * x.sum()
+
+    def changes(params, data):
+        around = sum(jnp.roll(data, step, axis) for step in (-1, 1) for axis in (1, 2))
+        return -2 * data * (params["coupling"] * around + params["field"])
+
+    params = {"coupling": jnp.float32(0.3), "field": jnp.float32(0.1)}
+    return Workload(logdensity, changes, params, spins(rng, rows, side, side))
+
+
+def boltzmann(rng, sites=100, hidden=50, rows=1000):
+    def logdensity(params, x):
+        return params["bias"] @ x + jax.nn.softplus(x @ params["weights"]).sum()
+
+    def changes(params, data):
+        inputs = (data @ params["weights"])[:, None]
+        flipped = inputs - 2 * data[..., None] * params["weights"]
+        hidden = jax.nn.softplus(flipped).sum(-1) - jax.nn.softplus(inputs).sum(-1)
+        return hidden - 2 * data * params["bias"]
+
+    params = {"bias": normal(rng, sites), "weights": normal(rng, sites, hidden)}
+    return Workload(logdensity, changes, params, spins(rng, rows, sites))
+
+
+WORKLOADS = {
+    "ising-100": ising,
+    "lattice-4096": lattice,
+    "rbm-100": boltzmann,
+    "rbm-2000": partial(boltzmann, sites=2000, hidden=32, rows=16),
+}
+
+
+def losses(work: Workload):
+    def from_changes(changes, params, data):
+        return jax.nn.softplus(changes(params, data)).sum() / len(data)
+
+    def flipping(params, data):
+        def of_row(x):
+            flips = (1 - 2 * jnp.eye(x.size, dtype=x.dtype)).reshape(x.size, *x.shape)
+            model = partial(work.logdensity, params)
+            return jax.vmap(model)(flips * x) - model(x)
+
+        return jax.vmap(of_row)(data)
+
+    yield "jaxscore", partial(js.loss, js.PseudoLikelihood((-1, 1)), work.logdensity)
+    yield "by hand", partial(from_changes, work.changes)
+    if work.data.size * work.data[0].size <= 10**8:  # It holds every flipped copy at once.
+        yield "flipping", partial(from_changes, flipping)
+
+
+def measure(work: Workload, rounds: int) -> dict[str, tuple[float, float]]:
+    """Each method's seconds and megabytes."""
+    arguments = work.params, work.data
+    steps = {
+        name: jax.jit(jax.value_and_grad(loss)).lower(*arguments).compile()
+        for name, loss in losses(work)
+    }
+    ours = steps["jaxscore"](*arguments)
+    for name, step in steps.items():
+        for mine, theirs in zip(ours, step(*arguments), strict=True):
+            mine, theirs = ravel_pytree(mine)[0], ravel_pytree(theirs)[0]
+            if not jnp.linalg.norm(mine - theirs) < 1e-3 * jnp.linalg.norm(theirs):
+                raise AssertionError(f"jaxscore disagrees with {name}")
+
+    # Interleaved, so that a slow spell of the machine falls on every method alike.
+    best = dict.fromkeys(steps, np.inf)
+    for _ in range(rounds):
+        for name, step in steps.items():
+            deadline = time.perf_counter() + 0.1
+            while (began := time.perf_counter()) < deadline:
+                jax.block_until_ready(step(*arguments))
+                best[name] = min(best[name], time.perf_counter() - began)
+    return {
+        name: (best[name], step.memory_analysis().temp_size_in_bytes / 1e6)
+        for name, step in steps.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(WORKLOADS)}")
+
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
+    print("| workload | step (ms) | vs by hand | vs flipping | MB: jaxscore / by hand / flipping |")
+    print("| --- " * 5 + "|")
+    for name in options.workloads or WORKLOADS:
+        found = measure(WORKLOADS[name](np.random.default_rng(0)), options.rounds)
+        seconds = found["jaxscore"][0]
+        cells = [name, f"{seconds * 1e3:.2f}"]
+        for peer in ("by hand", "flipping"):
+            cells.append(f"{found[peer][0] / seconds:.2f}x" if peer in found else "")
+        cells.append(" / ".join(f"{megabytes:.0f}" for _, megabytes in found.values()))
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""Rules on product spaces, with one clique for each site."""
+
+import abc
+import functools
+import operator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from ..._calculus.differences import DiscreteDensity
+from ..._types import Point, Scalar
+from ..guards import Guard, is_concrete
+from .base import DiscreteRule, log_ratios
+from .entropies import Entropy, checked_entropy, entropy_slopes
+
+LogRatios = Float[Array, "other_states sites"]
+
+# Up to this many, comparing with each state in turn is quicker than a search.
+_FEW_STATES = 8
+
+
+class _SiteRule(DiscreteRule):
+    """A sum over the sites, of a score of each one's law given the rest."""
+
+    states: tuple[float, ...] = eqx.field(static=True)
+
+    def _codings(self, dtype: Any) -> tuple[bool, bool]:
+        logical = dtype == jnp.bool_ or isinstance(self.states[0], bool)
+        return all(s % 1 == 0 for s in self.states), logical and set(self.states) == {0, 1}
+
+    def _admits(self, x: Any) -> Bool[Array, "..."]:
+        x = x.astype(float)
+        # A state such as 0.1 is not the same number in data that were once float32.
+        spellings = np.union1d(self.states, np.array(self.states, np.float32)).tolist()
+        if len(spellings) > _FEW_STATES:
+            return (np if is_concrete(x) else jnp).isin(x, np.array(spellings, x.dtype))  # pyright: ignore[reportReturnType]
+        return functools.reduce(operator.or_, (x == state for state in spellings))
+
+    def _refusal(self) -> str:
+        shown = np.array2string(np.array(self.states), separator=", ", threshold=12)
+        return (
+            f"has an entry that is not one of the `states` {shown}. Pass the states that the data "
+            "use, or recode the data: `2 * x - 1` turns 0 and 1 into −1 and 1."
+        )
+
+    def _score(self, density: DiscreteDensity, x: Point, guard: Guard) -> Scalar:
+        states = np.sort(np.array(self.states, float))[:, None]
+        # Row k holds each site's k-th smallest other state. This needs no gather.
+        above = x.ravel() > (states[:-1] + states[1:]) / 2
+        alternatives = jnp.where(above, states[:-1], states[1:])
+        _, ratios = log_ratios(density, x, alternatives, guard)
+        return jnp.sum(self._of_sites(ratios, above))
+
+    @abc.abstractmethod
+    def _of_sites(
+        self, ratios: LogRatios, above: Bool[Array, "other_states sites"]
+    ) -> Float[Array, " sites"]:
+        """Each site's score. `above` says whether its state is larger than each other one."""
+
+
+class Sitewise(_SiteRule):
+    """The local rule on a product space that scores each site given all the others.
+
+    S = Σᵢ ∂H/∂a_{xᵢ}, where a holds the densities of x with site i set to each state in turn
+    (Dawid, Lauritzen and Parry 2012). The space is never enumerated, and x may have any shape.
+
+    Args:
+        entropy: a concave, 1-homogeneous function H of a vector of positive weights.
+        states: the values that a site takes, in the order of the entropy's weights.
+
+    >>> spherical = Sitewise(lambda a: -jnp.sqrt(a @ a), states=(0, 1))
+    >>> odds = lambda x: x.sum() * jnp.log(4 / 3)
+    >>> round(float(spherical(odds, jnp.array([0, 1]))), 4)  # −3/5 − 4/5
+    -1.4
+    """
+
+    entropy: Entropy
+
+    def __init__(self, entropy: Entropy, states: Any):
+        self.states = _read_states(states)
+        self.entropy = checked_entropy(entropy, len(self.states))
+
+    def _of_sites(self, ratios: LogRatios, above: Array) -> Float[Array, " sites"]:
+        # Put the site's own state back among the others, with a log ratio of 0.
+        before, after = ((1, 0), (0, 0)), ((0, 1), (0, 0))
+        smaller, larger = jnp.pad(above, after), jnp.pad(~above, before)
+        logs = jnp.select([smaller, larger], [jnp.pad(ratios, after), jnp.pad(ratios, before)])
+        ranks = np.argsort(np.argsort(self.states))
+        return entropy_slopes(self.entropy, logs[ranks].T, ~(smaller | larger)[ranks].T)
+
+
+class PseudoLikelihood(_SiteRule):
+    """Besag's pseudo-likelihood: the log score of each site given all the others.
+
+    S = −Σᵢ log cᵢ(xᵢ), where cᵢ is the model's law of site i given the rest of x. `states` lists
+    the values that a site takes. It is `Sitewise` with the entropy −Σ a log(a/Σa).
+
+    >>> ising = lambda x: 0.5 * x[0] * x[1]
+    >>> round(float(PseudoLikelihood((-1, 1))(ising, jnp.array([1, 1]))), 4)  # 2 log(1 + 1/e)
+    0.6265
+    """
+
+    def __init__(self, states: Any):
+        self.states = _read_states(states)
+
+    def _of_sites(self, ratios: LogRatios, above: Array) -> Float[Array, " sites"]:
+        if len(ratios) == 1:
+            # Both branches are exact, so derivatives of any order are right at 0 too.
+            rises = ratios[0] > 0
+            rest = jnp.log1p(jnp.exp(jnp.where(rises, -ratios[0], ratios[0])))
+            return jnp.where(rises, ratios[0], 0) + rest
+        shift = _largest(ratios)
+        return shift + jnp.log1p(jnp.expm1(-shift) + jnp.sum(jnp.exp(ratios - shift), 0))
+
+
+class RatioMatching(_SiteRule):
+    """Hyvärinen's ratio matching: half the Brier score of each site given all the others.
+
+    S = ½ Σᵢ Σ_y (1[y = xᵢ] − cᵢ(y))², where cᵢ is the model's law of site i given the rest of x,
+    and y runs over `states`. With two states that is Σᵢ (1 + q(x)/q(x with site i flipped))⁻².
+    A site adds at most 1, so an outlying row has a bounded effect.
+
+    >>> float(RatioMatching((0, 1))(lambda x: 0.0, jnp.array([0, 1, 1])))  # 3 × (1/2)²
+    0.75
+    """
+
+    def __init__(self, states: Any):
+        self.states = _read_states(states)
+
+    def _of_sites(self, ratios: LogRatios, above: Array) -> Float[Array, " sites"]:
+        shift = _largest(ratios)
+        weights = jnp.exp(ratios - shift)
+        # 1 − cᵢ(xᵢ) is summed from the other states, so it keeps its digits when it is small.
+        others = weights / (jnp.exp(-shift) + jnp.sum(weights, 0))
+        return (jnp.sum(others, 0) ** 2 + jnp.sum(others**2, 0)) / 2
+
+
+def _largest(ratios: LogRatios) -> Float[Array, " sites"]:
+    return jnp.max(jax.lax.stop_gradient(ratios), 0, initial=0)
+
+
+def _read_states(states: Any) -> tuple[float, ...]:
+    wanted = "`states` must list the values that a site takes, such as `(-1, 1)` or `range(3)`"
+    if not is_concrete(states):
+        raise TypeError(f"{wanted}. They cannot be traced: create the rule outside `jit`.")
+    values = np.asarray(sorted(states) if isinstance(states, set | frozenset) else states)
+    if values.ndim != 1 or values.dtype.kind not in "biuf":
+        raise TypeError(f"{wanted}, got {states!r}.")
+    if len(values) < 2 or not np.isfinite(values).all():
+        raise ValueError(f"{wanted}: at least two, all finite. Got {states!r}.")
+    if len(np.unique(values.astype(np.float32))) < len(values):
+        raise ValueError(f"`states` must differ from each other, even in float32. Got {states!r}.")
+    return tuple(values.tolist())
