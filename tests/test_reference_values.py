@@ -1,6 +1,8 @@
 """Answers computed symbolically or by quadrature, without JAX."""
 
+import functools
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -11,21 +13,55 @@ import pytest
 import jaxscore as js
 
 CASES = json.loads(Path(__file__).with_name("reference_values.json").read_text())["cases"]
+FUNCTIONS = {"log": jnp.log, "exp": jnp.exp, "sqrt": jnp.sqrt}
 
 
-def cases(kind):
-    matching = [case for case in CASES if case["kind"] == kind]
+def cases(*kinds):
+    matching = [case for case in CASES if case["kind"] in kinds]
     return pytest.mark.parametrize("case", matching, ids=[case["id"] for case in matching])
 
 
 def evaluate(formula, inputs, x, params=None):
-    point = dict(zip(inputs["variables"], x, strict=True)) if "variables" in inputs else {"x": x}
-    return eval(formula, {"log": jnp.log, "exp": jnp.exp}, {**point, **(params or {})})
+    point = (
+        dict(zip(inputs["variables"], x.ravel(), strict=True))
+        if "variables" in inputs
+        else {"x": x}
+    )
+    return eval(formula, FUNCTIONS, {**point, **(params or {})})
 
 
 def model_of(inputs, names):
     """The case's density, with its parameters as a vector in the order of `names`."""
     return lambda p, x: evaluate(inputs["log_density"], inputs, x, dict(zip(names, p, strict=True)))
+
+
+def generated(formula):
+    top = max(map(int, re.findall(r"q(\d)", formula)))
+
+    def phi(x, *q):
+        return evaluate(formula, {}, x, {f"q{k}": value for k, value in enumerate(q)})
+
+    return js.Generated(phi, order=2 * top)
+
+
+def scoring_rule(case):
+    inputs = case["inputs"]
+
+    def metric(x):
+        return jnp.array(
+            [[evaluate(entry, inputs, x) for entry in row] for row in inputs["metric"]]
+        )
+
+    def generator(x, u):
+        return evaluate(inputs["F"], inputs, x, {f"u{i + 1}": entry for i, entry in enumerate(u)})
+
+    return {
+        "hyvarinen": lambda: rule_of(inputs, inputs.get("weights")),
+        "chart": lambda: js.Riemannian(metric, reference=inputs["relative_to"]),
+        "sphere": lambda: js.Hyvarinen(js.Sphere()),
+        "generator": lambda: generated(inputs["phi"]),
+        "second_order": lambda: js.SecondOrder(generator),
+    }[case["kind"]]()
 
 
 def rule_of(inputs, formulas):
@@ -39,10 +75,10 @@ def assert_close(got, expected, case):
     np.testing.assert_allclose(got, expected, rtol=case["rtol"], atol=case["atol"])
 
 
-@cases("hyvarinen")
+@cases("hyvarinen", "chart", "sphere", "generator", "second_order")
 def test_scores_and_their_gradients(case):
     inputs = case["inputs"]
-    rule, model = rule_of(inputs, inputs.get("weights")), model_of(inputs, inputs["params"])
+    rule, model = scoring_rule(case), model_of(inputs, inputs["params"])
     params = jnp.array(list(inputs["params"].values()), float)
     assert_close(js.score(rule, model, params, inputs["points"]), case["expected"]["score"], case)
     grads = jax.jit(jax.jacrev(lambda p: js.score(rule, model, p, inputs["points"])))(params)
@@ -55,6 +91,27 @@ def test_the_positive_domain_is_the_plain_rule_in_logarithms(case):
     model, params = model_of(inputs, inputs["params"]), list(inputs["params"].values())
     got = js.score(js.Hyvarinen(js.Positive()), model, params, inputs["points"])
     assert_close(got, case["expected"]["weighted_score"], case)
+    got = js.score(
+        js.Transformed(js.Hyvarinen(), jnp.log, jnp.exp), model, params, inputs["points"]
+    )
+    assert_close(got, case["expected"]["score"], case)
+
+
+@cases("divergence")
+def test_entropy_divergence_and_metric(case):
+    inputs = case["inputs"]
+    rule = js.log_score if inputs["rule"] == "log" else generated(inputs["rule"])
+    model, truth = model_of(inputs, inputs["p"]), list(inputs["p"].values())
+    p, q = functools.partial(model, truth), functools.partial(model, inputs["q"].values())
+    over = js.Quadrature.interval(inputs["breakpoints"][0], inputs["breakpoints"][-1], 150)
+    got = {
+        "entropy": js.theory.entropy(rule, p, over),
+        "expected_score": js.theory.expected_score(rule, p, q, over),
+        "divergence": js.theory.divergence(rule, p, q, over),
+        "metric": js.theory.decision_metric(rule, model, truth, over),
+    }
+    for name, expected in case["expected"].items():
+        assert_close(got[name], expected, case)
 
 
 @cases("estimate")

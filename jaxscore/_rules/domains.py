@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool
 
 from .._types import Point
 from .guards import is_concrete
+from .surfaces import Simplex, Sphere
 
 
 class Positive(eqx.Module):
@@ -103,4 +104,4 @@ def _as_bound(bound: Any, name: str) -> Any:
     return array.astype(float) if array.ndim else float(array)
 
 
-Domain = Positive | Interval
+Domain = Positive | Interval | Sphere | Simplex

@@ -33,9 +33,8 @@ def is_concrete(*trees: Any) -> bool:
 
 
 def outside_domain(domain: Any) -> str:
-    return (
-        f"is outside the domain {domain!r}. Drop or correct it, or choose a domain that holds it."
-    )
+    remedy = getattr(domain, "_remedy", "Drop or correct it, or choose a domain that holds it.")
+    return f"is outside the domain {domain!r}. {remedy}"
 
 
 class Guard:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
@@ -17,20 +16,23 @@ from .._calculus import (
 )
 from .._types import LogDensity, Method, Point, Scalar
 from .domains import Domain
+from .functions import held
 from .guards import Guard, GuardedRule, outside_domain
+from .surfaces import Simplex, Surface
 
 
 class Hyvarinen(GuardedRule):
     """The exact Hyvärinen score, which needs no normalising constant.
 
-    S = Σᵢ [wᵢ (∂ᵢ²ℓ + ½ (∂ᵢℓ)²) + ∂ᵢwᵢ ∂ᵢℓ] for the log-density ℓ. With no `domain` and no
-    `weight`, w = 1 and S = Δℓ + ½ |∇ℓ|² (Hyvärinen 2005).
+    S = div(W∇ℓ) + ½ ∇ℓᵀW∇ℓ for the log-density ℓ, where W = diag w unless the domain is a sphere
+    or a simplex. With no `domain` and no `weight`, w = 1 and S = Δℓ + ½ |∇ℓ|² (Hyvärinen 2005).
 
     Args:
-        domain: `Positive()` or `Interval(lower, upper)`, for data with a boundary. Without one
-            such data give a biased fit.
+        domain: `Positive()`, `Interval(lower, upper)`, `Sphere()` or `Simplex()`, for data that
+            do not fill the whole space. Without one such data give a biased fit.
         weight: replaces the domain's default w. `weight(x)` is non-negative, scalar or shaped
-            like x, and should vanish on the boundary. It may depend on every coordinate.
+            like x, and should vanish on the boundary. It may depend on every coordinate. On a
+            sphere or a simplex it is scalar.
         method: how to take the Laplacian; see `laplacian`.
 
     >>> float(Hyvarinen()(lambda x: -x @ x / 2, jnp.array([1.0, 2.0])))  # −2 + 5/2
@@ -40,6 +42,7 @@ class Hyvarinen(GuardedRule):
     domain: Domain | None
     weight: Callable[[Array], ArrayLike] | None
     method: Method = eqx.field(static=True)
+    _order = 2
 
     def __init__(
         self,
@@ -50,14 +53,19 @@ class Hyvarinen(GuardedRule):
     ):
         if not isinstance(domain, Domain | None):
             raise TypeError(
-                f"`domain` must be `Positive()`, `Interval(lower, upper)` or None, got {domain!r}."
+                "`domain` must be `Positive()`, `Interval(lower, upper)`, `Sphere()`, `Simplex()` "
+                f"or None, got {domain!r}."
             )
         if weight is not None and not callable(weight):
             raise TypeError(f"`weight` must be a function of the point, got {weight!r}.")
+        if weight is None and isinstance(domain, Simplex) and domain.metric == "fisher":
+            raise ValueError(
+                "The Fisher metric leaves a boundary term, which biases the fit. Pass a `weight` "
+                "that vanishes where a part is 0, such as `jnp.prod` or `jnp.min`."
+            )
         check_method(method)
-        if weight is not None and jax.tree_util.all_leaves([weight]):
-            weight = _Function(weight)
-        self.domain, self.weight, self.method = domain, weight, method
+        self.domain, self.method = domain, method
+        self.weight = None if weight is None else held(weight, "weight", "x")
 
     def __call__(
         self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
@@ -67,7 +75,7 @@ class Hyvarinen(GuardedRule):
             guard, weights = Guard(x), None
             if self.domain is not None:
                 guard.require(self.domain._contains(x, x.shape), outside_domain(self.domain))
-            if self.domain is not None or self.weight is not None:
+            if self.weight is not None or not isinstance(self.domain, Surface | None):
                 weights = self._weights(x)
                 guard.require(
                     (weights >= 0) & jnp.isfinite(weights),
@@ -75,37 +83,35 @@ class Hyvarinen(GuardedRule):
                     "Correct `weight`, or declare the domain on which it is valid.",
                 )
 
-            each = weights if weights is not None and weights.ndim else None
-            value, grad, laplacian = derivatives(
-                scalar_valued(logdensity), x, each, method=self.method
-            )
+            logdensity = scalar_valued(logdensity)
+            if isinstance(self.domain, Surface):
+                value, score, flux = self.domain._terms(logdensity, x, self.method)
+            else:
+                each = weights if weights is not None and weights.ndim else None
+                value, flux, laplacian = derivatives(logdensity, x, each, method=self.method)
+                score = laplacian + jnp.sum(flux**2 if each is None else each * flux**2) / 2
             guard.require_density(value)
-            score = laplacian + jnp.sum(grad**2 if each is None else each * grad**2) / 2
             if weights is not None:
                 score = score if weights.ndim else weights * score
-                score = score + weight_drift(self._weights, x, grad)
+                score = score + weight_drift(self._weights, x, flux)
             return guard.finish(score)
 
     def _weights(self, x: Point) -> Array:
         if self.weight is None:
-            assert self.domain is not None
+            assert not isinstance(self.domain, Surface | None)
             return self.domain._weight(x)
         weights = jnp.asarray(self.weight(x)).astype(x.dtype)
+        if weights.ndim and isinstance(self.domain, Surface):
+            raise ValueError(
+                f"On {self.domain!r}, `weight` must return a scalar, but returned shape "
+                f"{weights.shape}. Reduce it with `jnp.prod` or `jnp.min`."
+            )
         if weights.shape not in ((), x.shape):
             raise ValueError(
                 f"`weight` must return a scalar or an array shaped like the point, {x.shape}, "
                 f"but returned shape {weights.shape}."
             )
         return weights
-
-
-class _Function(eqx.Module):
-    """A plain function as a pytree with no leaves, so that a rule can be passed into `jax.jit`."""
-
-    function: Callable[[Array], ArrayLike] = eqx.field(static=True)
-
-    def __call__(self, x: Array) -> ArrayLike:
-        return self.function(x)
 
 
 def hyvarinen_score(

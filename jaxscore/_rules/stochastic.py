@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from .._calculus import as_point, full_precision, scalar_valued
-from .._types import LogDensity, Scalar
+from .._types import LogDensity, Point, Scalar
 from .guards import Guard, GuardedRule, is_concrete
 
 
@@ -26,6 +26,7 @@ class Sliced(GuardedRule):
     """
 
     num_slices: int = eqx.field(default=1, static=True, kw_only=True)
+    _order = 2
 
     def __check_init__(self) -> None:
         if not isinstance(self.num_slices, numbers.Integral):
@@ -58,6 +59,7 @@ class Denoising(GuardedRule):
     """
 
     noise_scale: Any
+    _order = 1
 
     def __init__(self, noise_scale: ArrayLike):
         self.noise_scale = noise_scale
@@ -78,8 +80,11 @@ class Denoising(GuardedRule):
         self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
     ) -> Scalar:
         key, x = _required(key, "`Denoising` draws random noise"), as_point(x)
+        return self._given_noise(logdensity, x, jr.normal(key, x.shape, x.dtype))
+
+    def _given_noise(self, logdensity: LogDensity, x: Point, noise: Point) -> Scalar:
         guard, logdensity = Guard(x), scalar_valued(logdensity)
-        scale, noise = jnp.asarray(self.noise_scale, x.dtype), jr.normal(key, x.shape, x.dtype)
+        scale = jnp.asarray(self.noise_scale, x.dtype)
         guard.require(
             scale > jnp.finfo(x.dtype).eps * jnp.abs(x),
             f"is so large that {x.dtype} rounds its noise away. Centre the data, raise "

@@ -1,0 +1,147 @@
+"""A density normalised over a quadrature, and the scores that it is averaged against."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
+
+from .._calculus import as_point, scalar_valued
+from .._rules import Denoising, GuardedRule, Hyvarinen, Sliced, Transformed, guarded, held_rule
+from .._types import LogDensity, Rule, Scalar
+from .quadrature import Quadrature, product
+
+_DRAWS = 64
+_POINTS_AT_ONCE = 4096
+_HERMITE_NODES = {1: 32, 2: 12, 3: 6}
+
+
+class Law(NamedTuple):
+    """A normalised log-density, and the probabilities that it gives a quadrature's points.
+
+    A point of probability 0 is replaced by the likeliest, so that it cannot spoil a derivative.
+    """
+
+    logdensity: Callable[[Array], Scalar]
+    points: Shaped[Array, "num ..."]
+    log_probabilities: Float[Array, " num"]
+
+    def scores(self, rule: Rule, logdensity: LogDensity, key: Any) -> Float[Array, "num draws"]:
+        """The score at each point. Only a user's own rule is scored for several draws of noise."""
+        rule = noise_free(rule)
+        if key is None or _is_built_in(rule):
+            return at_each(lambda x: guarded(rule, logdensity, x, None), self.points)[:, None]
+
+        def of_draws(point: tuple[Array, PRNGKeyArray]) -> Float[Array, " draws"]:
+            x, key = point
+            return jax.vmap(lambda k: guarded(rule, logdensity, x, k))(
+                jax.random.split(key, _DRAWS)
+            )
+
+        return at_each(of_draws, (self.points, jax.random.split(key, len(self.points))))
+
+    def mean(self, values: Float[Array, "num draws"]) -> Float[Array, " draws"]:
+        probabilities = jnp.exp(self.log_probabilities)[:, None]
+        # An infinite score at a point of probability 0 counts for nothing.
+        return jnp.sum(probabilities * jnp.where(probabilities == 0, 0, values), 0)
+
+
+def normalised(logdensity: LogDensity, over: Quadrature) -> Law:
+    logdensity = scalar_valued(logdensity)
+    points, weights = jnp.asarray(over.points), jnp.asarray(over.weights)
+
+    def replaced(unused: Array, heights: Array) -> Array:
+        likeliest = points[jnp.argmax(jnp.where(unused, -jnp.inf, heights))]
+        return jnp.where(unused.reshape(-1, *[1] * (points.ndim - 1)), likeliest[None], points)
+
+    heights = jax.lax.stop_gradient(at_each(logdensity, points))
+    empty = (heights == -jnp.inf) | (weights == 0)
+    log_weights = jnp.log(jnp.where(empty, 1, weights)).astype(heights.dtype)
+    heights = at_each(logdensity, replaced(empty, heights))
+    # The peak comes off first, or a large constant would round the weights away.
+    peak = jax.lax.stop_gradient(jnp.max(heights))
+    masses = jnp.where(empty, -jnp.inf, heights - peak + log_weights)
+    log_total = jnp.log(jnp.sum(jnp.exp(masses)))
+    masses = masses - log_total
+    return Law(
+        lambda x: logdensity(x) - peak - log_total, replaced(jnp.exp(masses) == 0, masses), masses
+    )
+
+
+def at_each(f: Callable[[Any], Array], points: PyTree) -> Array:
+    if len(jax.tree.leaves(points)[0]) <= 2 * _POINTS_AT_ONCE:
+        return jax.vmap(f)(points)
+    return jax.lax.map(f, points, batch_size=_POINTS_AT_ONCE)
+
+
+def checked_rule(rule: Any, over: Any, key: Any) -> Rule:
+    """The rule as a pytree, once the arguments that all functions share are known to be sound."""
+    if not isinstance(over, Quadrature):
+        raise TypeError(
+            "`over` must be a `Quadrature`, such as `Quadrature.interval(lower, upper, num)` or "
+            f"`Quadrature.finite(values)`, got {type(over).__name__}."
+        )
+    if key is not None and not eqx.is_array(key):
+        raise TypeError(f"`key` must be a JAX key such as `jax.random.key(0)`, got {key!r}.")
+    return held_rule(rule)
+
+
+def as_vector(params: PyTree) -> tuple[Float[Array, " size"], Callable[[Array], PyTree]]:
+    """The entries that `fit` would estimate, in its order, and the way back to the tree."""
+
+    def as_array(leaf: Any) -> Any:
+        return jnp.asarray(leaf) if eqx.is_array(leaf) else leaf
+
+    def as_arrays(node: Any) -> Any:
+        is_number = isinstance(node, int | float) and not isinstance(node, bool)
+        return jnp.asarray(float(node)) if is_number else jax.tree.map(as_array, node)
+
+    arrays = jax.tree.map(as_arrays, params, is_leaf=lambda node: isinstance(node, eqx.Module))
+    floats, rest = eqx.partition(arrays, eqx.is_inexact_array)
+    vector, unravel = ravel_pytree(floats)
+    if not vector.size:
+        raise ValueError("`params` holds no floating-point entry to vary. Pass float arrays.")
+    return vector, lambda given: eqx.combine(unravel(given.astype(vector.dtype)), rest)
+
+
+def noise_free(rule: Rule) -> Rule:
+    """A built-in stochastic rule's expectation over its noise. Other rules are left alone."""
+    if isinstance(rule, Transformed):
+        return Transformed(noise_free(rule.rule), rule.forward, rule.inverse)
+    if isinstance(rule, Denoising):
+        return _MeanDenoising(rule)
+    return Hyvarinen() if isinstance(rule, Sliced) else rule
+
+
+class _MeanDenoising(GuardedRule):
+    rule: Denoising
+
+    def __call__(self, logdensity: LogDensity, x: Array, *, key: Any = None) -> Scalar:
+        x = as_point(x)
+        noise, weights = (jnp.asarray(part, x.dtype) for part in _normal_nodes(x.size))
+        given = functools.partial(self.rule._given_noise, logdensity, x)
+        return jnp.sum(weights * jax.vmap(given)(noise.reshape(-1, *x.shape)))
+
+
+def _normal_nodes(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """A quadrature for the standard normal law, for integrands that are even."""
+    if size in _HERMITE_NODES:
+        points, weights = product([scipy.special.roots_hermitenorm(_HERMITE_NODES[size])] * size)
+        half = len(points) // 2
+        return points[:half], weights[:half] / weights[:half].sum()
+    # A fixed sample with its covariance made exact, and with it the result for Gaussian models.
+    count = max(512, 2 * size)
+    frame = np.linalg.qr(np.random.default_rng(0).normal(size=(count, size)))[0]
+    return frame * count**0.5, np.full(count, 1 / count)
+
+
+def _is_built_in(rule: Rule) -> bool:
+    return (
+        _is_built_in(rule.rule) if isinstance(rule, Transformed) else isinstance(rule, GuardedRule)
+    )
