@@ -11,11 +11,14 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
 from .._types import Point, Scalar
-from .blocks import even_split
+from .couplings import coupling_matrix
 from .degree import polynomial_degree
-from .footprint import footprint, working_size
+from .features import feature_form
+from .footprint import footprint
+from .in_blocks import map_in_blocks
 from .laplacian import derivatives
 from .program import Program, execute, trace
+from .updates import is_regular, updated_evaluation
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -36,15 +39,13 @@ class Changes(NamedTuple):
 class DiscreteDensity:
     """A log-density that is given floats, and passes them on in the type that its model takes.
 
-    `entries` estimates the working memory of one evaluation. It is None for a model that cannot
-    be traced, which is then called point by point.
+    `_program` is None for a model that cannot be traced, which is called point by point.
     """
 
     _function: Callable[[Array], Scalar]
     _coding: Any
     dtype: Any
-    entries: float | None
-    is_quadratic: bool = False
+    _program: Program | None = None
 
     def __call__(self, x: Point) -> Scalar:
         return self._function(x.astype(self._coding)).astype(self.dtype)
@@ -59,27 +60,52 @@ class DiscreteDensity:
 
     def changes(self, x: Point, alternatives: Float[Array, "alternatives sites"]) -> Changes:
         """The effect of putting each of `alternatives` at its site, the others held still."""
-        if self.is_quadratic:
-            return self._quadratic_changes(x, alternatives)
+        x, alternatives = x.astype(self._coding), alternatives.astype(self._coding)
+        program, count = self._program, alternatives.size
+        # A model with side effects is evaluated at the neighbours themselves.
+        if program is not None and any(step.has_effects for step in program.steps):
+            program = None
+        takes_floats = jnp.issubdtype(self._coding, jnp.floating)
 
         def neighbour(number: Array) -> Point:
             here = jnp.arange(x.size) == number % x.size
             return jnp.where(here, alternatives.ravel()[number], x.ravel()).reshape(x.shape)
 
-        value = self(x)
-        values = self.evaluate(neighbour, alternatives.size, x, value).reshape(alternatives.shape)
-        return Changes(value, values - value, jnp.all(values < jnp.inf))
+        if program and takes_floats and polynomial_degree(program, [1])[0] <= 2:
+            return self._quadratic_changes(x, alternatives)
+        if program and x.size > 1 and (form := feature_form(program)):
+            value, ratios = form.changes(x, alternatives)
+        elif program and x.size > 1 and takes_floats and is_regular(program):
+            value, (at, entries) = self(x), updated_evaluation(program, x, alternatives)
+            ratios = map_in_blocks(lambda n: at(n, neighbour(n)), count, entries, value) - value
+        else:
+            value = self(x)
+            ratios = self.evaluate(neighbour, count, x, value) - value
+        ratios = ratios.astype(self.dtype).reshape(alternatives.shape)
+        return Changes(value.astype(self.dtype), ratios, jnp.all(ratios < jnp.inf))
 
     def _quadratic_changes(self, x: Point, alternatives: Array) -> Changes:
         """ℓ(x + δeᵢ) − ℓ(x) = δ ∂ᵢℓ + ½ δ² ∂ᵢ²ℓ, exactly."""
-        x, ones = x.astype(self._coding), jnp.ones(x.shape, self._coding)
-        value, grad = jax.value_and_grad(self)(x)
-        # The diagonal is the gradient of Σ wᵢ∂ᵢ²ℓ in w, which keeps the Laplacian's use of
-        # structure. It is the same at every point, so a batch needs it only once.
+        value, grad, diagonal = self._expansion(x)
+        # XLA on a CPU is several times slower to sum across an axis of length 1.
+        steps = (alternatives[0] if len(alternatives) == 1 else alternatives) - x.ravel()
+        ratios = steps * (grad.ravel() + steps * (diagonal.ravel() / 2))
+        ratios = ratios.astype(self.dtype).reshape(alternatives.shape)
+        return Changes(value.astype(self.dtype), ratios, True)
+
+    def _expansion(self, x: Point) -> tuple[Scalar, Point, Point]:
+        """ℓ, ∇ℓ and the Hessian's diagonal.
+
+        The Hessian is taken at a fixed point, so that a batch needs it only once.
+        """
+        zeros, ones = jnp.zeros(x.shape, x.dtype), jnp.ones(x.shape, x.dtype)
+        if (hessian := coupling_matrix(self, ones)) is not None:
+            constant, fields = jax.value_and_grad(self)(zeros)
+            pull = x @ hessian
+            return constant + jnp.sum(x * (fields + pull / 2)), fields + pull, jnp.diag(hessian)
+        # The gradient of Σ wᵢ∂ᵢ²ℓ in w keeps the Laplacian's use of structure, as on a lattice.
         diagonal = jax.grad(lambda weights: derivatives(self, ones, weights).laplacian)(ones)
-        steps = alternatives.astype(x.dtype) - x.ravel()
-        log_ratios = steps * (grad.ravel() + steps * (diagonal.ravel() / 2))
-        return Changes(value, log_ratios.astype(self.dtype), True)
+        return *jax.value_and_grad(self)(x), diagonal
 
     def evaluate(
         self,
@@ -88,7 +114,7 @@ class DiscreteDensity:
         valid: Point | None = None,
         like: Any = None,
     ) -> Float[Array, " count"]:
-        """ℓ at `point(0)`, `point(1)` and so on, a block at a time.
+        """ℓ at `point(0)`, `point(1)` and so on, in bounded memory.
 
         Derivatives need `valid`, a point where ℓ is finite. `like` is any value that depends on
         all that the result does.
@@ -104,21 +130,9 @@ class DiscreteDensity:
             vanishes = found == -jnp.inf
             return jnp.where(vanishes, -jnp.inf, self(jnp.where(vanishes, valid, candidate)))
 
-        if self.entries is None:
+        if (program := self._program) is None:
             return jnp.array([at(number) for number in jnp.arange(count)], self.dtype)
-        pieces, size = even_split(count, working_size() / self.entries)
-
-        def piece(start: Array | int) -> Array:
-            return jax.vmap(at)(jnp.minimum(start + jnp.arange(size), count - 1))
-
-        if pieces <= 1:
-            return piece(0)
-        # Untied, the masks of every block could be hoisted out of an enclosing loop and stored.
-        starts, _ = jax.lax.optimization_barrier(
-            (size * jnp.arange(pieces), jax.lax.stop_gradient(like))
-        )
-        # Without the checkpoint, a reverse pass would store every block.
-        return jax.lax.map(jax.checkpoint(piece), starts).ravel()[:count]  # pyright: ignore[reportPrivateImportUsage]
+        return map_in_blocks(at, count, footprint(program) + program.size(program.inputs[0]), like)
 
 
 def discrete_density(
@@ -132,25 +146,22 @@ def discrete_density(
     """
     if not whole:
         return _from_program(_trace_for_floats(f, x))
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*integer")  # `one_hot` only warns of floats.
-            return _from_program(_trace_for_floats(f, x))
-    except Exception as error:
-        refusal = f"Given a point of floats, the model raised {error!r:.300}"
-    if boolean:
+    refusals = []
+    for attempt in (_trace_for_floats, _trace_for_booleans)[: 1 + boolean]:
         try:
-            return _from_program(trace(f, jax.ShapeDtypeStruct(x.shape, bool)))
-        except Exception:
-            pass  # Whatever is wrong with the model itself comes up again below.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*integer")  # `one_hot` only warns.
+                return _from_program(attempt(f, x))
+        except Exception as error:
+            refusals.append(error)  # A fault of the model itself comes up again below.
     integer = jnp.result_type(int)
     try:
         program = trace(f, jax.ShapeDtypeStruct(x.shape, integer))
     except Exception as error:
         if isinstance(error, _NEEDS_VALUES) and not isinstance(x, Tracer):
             # Python control flow and NumPy tables work at a concrete point.
-            return DiscreteDensity(f, integer, jnp.result_type(float), None)
-        error.add_note(refusal)
+            return DiscreteDensity(f, integer, jnp.result_type(float))
+        error.add_note(f"Given a point of floats, the model raised {refusals[0]!r:.300}")
         raise
     if boolean and _inverts_integers(program):
         raise TypeError(
@@ -170,6 +181,10 @@ def _trace_for_floats(f: Callable[[Array], Scalar], x: Array) -> Program:
     if dtype == default:
         return program
     return trace(f, jax.ShapeDtypeStruct(x.shape, _at_least_single(dtype)))
+
+
+def _trace_for_booleans(f: Callable[[Array], Scalar], x: Array) -> Program:
+    return trace(f, jax.ShapeDtypeStruct(x.shape, bool))
 
 
 def _at_least_single(dtype: Any) -> Any:
@@ -196,11 +211,10 @@ def _from_program(program: Program) -> DiscreteDensity:
             steps.append(step)
         else:
             execute(step, fixed)
-    rest = program.replace(steps=tuple(steps), constants=fixed)
+    rest = program.replace(steps=tuple(steps), constants=fixed).pruned()
     return DiscreteDensity(
         lambda x: jnp.asarray(rest(x)[0]),
         program.types[point].dtype,
         _at_least_single(program.types[result].dtype),
-        footprint(program, varying) + max(program.size(point), 1),
-        program.has_kind(point, jnp.floating) and polynomial_degree(program, [1])[0] <= 2,
+        rest,
     )

@@ -31,7 +31,8 @@ class DiscreteRule(GuardedRule):
         self._check_shape(given.shape)
         # As floats, since narrowing an integer to 32 bits could turn a wrong value into a right one.
         x = jnp.asarray(given.astype(float))
-        guard = Guard(x)
+        # Under a trace there is no message to choose, and `_admits` covers NaN.
+        guard = Guard(x if is_concrete(x) else jnp.zeros(()))
         guard.require(self._admits(given), self._refusal())
         x, model = jax.lax.stop_gradient(x), scalar_valued(logdensity)
         with full_precision():

@@ -1,5 +1,6 @@
 """A user's entropy: the checks that make its rule proper, and its slope at any log ratios."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from ..._calculus import full_precision, scalar_valued
+from ..._calculus import compile_for, full_precision, scalar_valued
 from ..._calculus.wide import slope_at_exponentials
 from ..guards import is_concrete
 
@@ -67,5 +68,7 @@ def entropy_slopes(
     observed: Bool[Array, "cliques size"],
 ) -> Float[Array, " cliques"]:
     """∂H/∂aₓ in each clique, where `observed` marks x."""
-    function = scalar_valued(entropy, "`entropy`")
-    return slope_at_exponentials(function, log_weights, observed.astype(log_weights.dtype))
+    slopes = functools.partial(slope_at_exponentials, scalar_valued(entropy, "`entropy`"))
+    arguments = log_weights, observed.astype(log_weights.dtype)
+    # Outside `jit`, its hundreds of small steps would each be compiled alone.
+    return (compile_for(slopes, *arguments) if is_concrete(arguments) else slopes)(*arguments)
