@@ -7,7 +7,7 @@ Prints a Markdown table. The method is described in docs/discrete.md.
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,12 +20,18 @@ import jaxscore as js
 
 
 class Workload(NamedTuple):
-    """`changes(params, data)` is derived by hand: the log ratio for flipping each spin."""
+    """`by_hand(params, data)` is the mean score, derived for this model alone."""
 
     logdensity: Callable[..., Any]
-    changes: Callable[..., Any]
+    by_hand: Callable[..., Any]
     params: Any
     data: jax.Array
+    states: Sequence[int] = (-1, 1)
+
+
+def from_flips(changes):
+    """The mean score of spins, from the log ratio for flipping each of them."""
+    return lambda params, data: jax.nn.softplus(changes(params, data)).sum() / len(data)
 
 
 def spins(rng, *shape):
@@ -37,13 +43,14 @@ def normal(rng, *shape):
 
 
 def ising(rng, sites=100, rows=1000):
-    def changes(couplings, data):
+    @from_flips
+    def by_hand(couplings, data):
         data = data.astype(couplings.dtype)
         symmetric = (couplings + couplings.T) / 2 * (1 - jnp.eye(sites))
         return -2 * data * (data @ symmetric)
 
     return Workload(
-        lambda J, x: x @ J @ x / 2, changes, normal(rng, sites, sites), spins(rng, rows, sites)
+        lambda J, x: x @ J @ x / 2, by_hand, normal(rng, sites, sites), spins(rng, rows, sites)
     )
 
 
@@ -52,40 +59,59 @@ def lattice(rng, side=64, rows=100):
         pairs = x * (jnp.roll(x, 1, 0) + jnp.roll(x, 1, 1))
         return params["coupling"] * pairs.sum() + params["field"] * x.sum()
 
-    def changes(params, data):
+    @from_flips
+    def by_hand(params, data):
         around = sum(jnp.roll(data, step, axis) for step in (-1, 1) for axis in (1, 2))
         return -2 * data * (params["coupling"] * around + params["field"])
 
     params = {"coupling": jnp.float32(0.3), "field": jnp.float32(0.1)}
-    return Workload(logdensity, changes, params, spins(rng, rows, side, side))
+    return Workload(logdensity, by_hand, params, spins(rng, rows, side, side))
+
+
+def potts(rng, sites=50, levels=5, rows=1000):
+    size = sites * levels
+
+    def logdensity(couplings, x):
+        features = jax.nn.one_hot(x, levels).ravel()
+        return features @ couplings @ features / 2
+
+    def by_hand(couplings, data):
+        own_site = jnp.kron(jnp.eye(sites), jnp.ones((levels, levels)))
+        features = jax.nn.one_hot(data, levels)
+        pulls = features.reshape(-1, size) @ ((couplings + couplings.T) / 2 * (1 - own_site))
+        logits = (pulls + jnp.diag(couplings) / 2).reshape(features.shape)
+        return -jnp.sum(features * jax.nn.log_softmax(logits)) / len(data)
+
+    data = jnp.asarray(rng.integers(levels, size=(rows, sites)), jnp.int32)
+    return Workload(logdensity, by_hand, normal(rng, size, size), data, range(levels))
 
 
 def boltzmann(rng, sites=100, hidden=50, rows=1000):
     def logdensity(params, x):
         return params["bias"] @ x + jax.nn.softplus(x @ params["weights"]).sum()
 
-    def changes(params, data):
+    @from_flips
+    def by_hand(params, data):
         inputs = (data @ params["weights"])[:, None]
         flipped = inputs - 2 * data[..., None] * params["weights"]
         hidden = jax.nn.softplus(flipped).sum(-1) - jax.nn.softplus(inputs).sum(-1)
         return hidden - 2 * data * params["bias"]
 
     params = {"bias": normal(rng, sites), "weights": normal(rng, sites, hidden)}
-    return Workload(logdensity, changes, params, spins(rng, rows, sites))
+    return Workload(logdensity, by_hand, params, spins(rng, rows, sites))
 
 
 WORKLOADS = {
     "ising-100": ising,
     "lattice-4096": lattice,
+    "potts-50": potts,
     "rbm-100": boltzmann,
     "rbm-2000": partial(boltzmann, sites=2000, hidden=32, rows=16),
 }
 
 
 def losses(work: Workload):
-    def from_changes(changes, params, data):
-        return jax.nn.softplus(changes(params, data)).sum() / len(data)
-
+    @from_flips
     def flipping(params, data):
         def of_row(x):
             flips = (1 - 2 * jnp.eye(x.size, dtype=x.dtype)).reshape(x.size, *x.shape)
@@ -94,10 +120,11 @@ def losses(work: Workload):
 
         return jax.vmap(of_row)(data)
 
-    yield "jaxscore", partial(js.loss, js.PseudoLikelihood((-1, 1)), work.logdensity)
-    yield "by hand", partial(from_changes, work.changes)
-    if work.data.size * work.data[0].size <= 10**8:  # It holds every flipped copy at once.
-        yield "flipping", partial(from_changes, flipping)
+    yield "jaxscore", partial(js.loss, js.PseudoLikelihood(work.states), work.logdensity)
+    yield "by hand", work.by_hand
+    # Flipping holds every flipped copy at once.
+    if work.states == (-1, 1) and work.data.size * work.data[0].size <= 10**8:
+        yield "flipping", flipping
 
 
 def measure(work: Workload, rounds: int) -> dict[str, tuple[float, float]]:

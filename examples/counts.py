@@ -23,7 +23,7 @@ def conway_maxwell(params, x):
     return x * params["log_rate"] - params["decay"] * gammaln(x + 1)
 
 
-# With a = 0 every count weighs alike. The default, 2, would let the few largest ones decide.
+# The rule weighs a count by (x + 1)ᵃ, so a = 0 limits the pull of the few largest.
 result = js.fit(js.Counts(a=0), conway_maxwell, {"log_rate": 1.0, "decay": 1.0}, counts)
 print(result.summary())
 decay, error = float(result.params["decay"]), float(result.stderr["decay"])

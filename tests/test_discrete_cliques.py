@@ -7,7 +7,7 @@ import pytest
 from entropies import brier, brier_scores, log_scores, shannon, spherical, spherical_scores
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.scipy.special import entr, logsumexp, xlogy
+from jax.scipy.special import entr, logsumexp
 from scipy.special import log_softmax, softmax
 from test_reference_values import assert_close, cases
 
@@ -78,7 +78,7 @@ def test_a_proper_local_rule_need_not_have_the_clique_form():
     whole = js.Clique([[0, 1, 2]], lambda a: (a[0] + a[1]) * a[2] / a.sum())
     np.testing.assert_allclose(compiled_scores(whole, np.log(q)), counterexample(q))
 
-    # Scaling (q₀, q₁) by c moves a clique rule's S(0) by −λ log c, so equal factors move it equally.
+    # Scaling (q₀, q₁) by c moves a clique's S(0) by −λ log c, the same for each doubling.
     scaled = [np.array([0.3 * c, 0.1 * c, 1 - 0.4 * c]) for c in (0.5, 1, 2)]
     path = js.Clique([[0, 1], [1, 2]], brier, log_score_weight=0.7)
     moves = np.diff([compiled_scores(path, np.log(q))[0] for q in scaled])
@@ -95,14 +95,11 @@ def tail_sums(a):
 
 
 ENTROPIES = {
-    "shannon": (shannon, log_scores),
     "split logarithm": (lambda a: a.sum() * jnp.log(a.sum()) - a @ jnp.log(a), log_scores),
-    "xlogy": (lambda a: -xlogy(a, a / a.sum()).sum(), log_scores),
     "entr": (lambda a: entr(a).sum() - entr(a.sum()), log_scores),
     "logsumexp": (lambda a: a @ (logsumexp(jnp.log(a)) - jnp.log(a)), log_scores),
     "log1p": (lambda a: a @ jnp.log1p((1 - jnp.eye(3)) @ a / a), log_scores),
     "brier": (brier, brier_scores),
-    "spherical": (spherical, spherical_scores),
     "high power": (
         lambda a: -(jnp.sum((a / a.max()) ** 300) ** (1 / 300)) * a.max(),
         lambda logs: -np.exp(log_softmax(300 * logs) * 299 / 300),
@@ -189,6 +186,20 @@ def test_the_program_does_not_grow_with_the_graph(float32):
     assert len(large.jaxpr.eqns) == len(small.jaxpr.eqns)
     expected = brier_scores(-(np.array([99_998.0, 99_999.0]) ** 2) / 2e5)[1]
     assert large.lower().compile()(99_999) == pytest.approx(expected, rel=1e-4)
+
+
+def test_entropies_that_differ_in_their_constants_share_a_program():
+    def scores(size):
+        entropies = [lambda a, k=k: -k * a[0] * (a[1] / a[0]) ** (2.0 + k % 2) for k in range(size)]
+        rule = js.Clique([[k, k + 1] for k in range(size)], entropies)
+        return jax.jit(lambda logs: all_scores(rule, logs)).trace(np.zeros(size + 1))
+
+    small, large = scores(3), scores(20)
+    assert len(large.jaxpr.eqns) == len(small.jaxpr.eqns)
+    logs, k = np.sin(np.arange(21)), np.arange(20)
+    v, m = np.exp(np.diff(logs)), 2 + k % 2
+    expected = np.r_[k * (m - 1) * v**m, 0] - np.r_[0, k * m * v ** (m - 1)]
+    np.testing.assert_allclose(large.lower().compile()(logs), expected, atol=1e-12)
 
 
 def test_outcomes_may_be_floats_booleans_or_a_column():

@@ -1,4 +1,4 @@
-"""The rules on product spaces: their definitions, their shortcuts, and the types of their points."""
+"""The rules on product spaces: their definitions, their shortcuts, and their points' types."""
 
 import functools
 
@@ -124,8 +124,9 @@ MODELS = {
 def test_every_path_equals_the_definition(name, monkeypatch):
     (path, model), taken, states = MODELS[name], [], (-1, 0, 2)
     for label, function in SHORTCUTS.items():
+        real = getattr(differences, function)
 
-        def spy(*args, label=label, real=getattr(differences, function)):
+        def spy(*args, label=label, real=real):
             result = real(*args)
             if result is not None or label == "matrix":
                 taken.append("gradient" if result is None else label)

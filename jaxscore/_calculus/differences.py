@@ -16,15 +16,9 @@ from .degree import polynomial_degree
 from .features import feature_form
 from .footprint import footprint
 from .in_blocks import map_in_blocks
-from .laplacian import derivatives
+from .laplacian import _NEEDS_VALUES, derivatives
 from .program import Program, execute, trace
 from .updates import is_regular, updated_evaluation
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 class Changes(NamedTuple):

@@ -37,22 +37,25 @@ class FeatureForm:
         value, grads = jax.value_and_grad(lambda features: self.outer(*features)[0])(here)
         grad, start = _by_site(grads, x.size), _by_site(here, x.size)
 
-        def steps_to(states: Float[Array, " sites"]) -> Float[Array, "sites features"]:
+        def change(states: Float[Array, " sites"]) -> Float[Array, " sites"]:
             # Every site takes its alternative at once, since the features do not mix them.
-            return _by_site(self.features(states.reshape(x.shape)), x.size) - start
-
-        def of_states(states: Array) -> Array:
-            # A neighbour of zero density may have NaN derivatives, so it is never differentiated.
-            rough = jax.lax.stop_gradient(jnp.sum(grad * steps_to(states), 1))
-            steps = steps_to(jnp.where(jnp.isfinite(rough), states, x.ravel()))
-            change = jnp.sum(grad * steps, 1)
+            steps = _by_site(self.features(states.reshape(x.shape)), x.size) - start
+            result = jnp.sum(grad * steps, 1)
             if blocks is not None:
                 coupled = steps[:, : blocks.shape[1]]
-                change += jnp.einsum("if,ifg,ig->i", coupled, blocks, coupled) / 2
-            return jnp.where(jnp.isfinite(rough), change, rough)
+                result += jnp.sum(coupled * jnp.einsum("if,ifg->ig", coupled, blocks), 1) / 2
+            return result
+
+        def guarded_change(states: Array) -> Array:
+            # A neighbour of zero density may have NaN derivatives, so it is never differentiated.
+            rough = jax.lax.stop_gradient(change(states))
+            finite = jnp.isfinite(rough)
+            return jnp.where(finite, change(jnp.where(finite, states, x.ravel())), rough)
 
         blocks = self._diagonal_blocks(x.size) if self.num_coupled else None
-        return value, jax.vmap(of_states)(alternatives)
+        return value, jax.vmap(change if self.num_coupled == len(here) else guarded_change)(
+            alternatives
+        )
 
     def _diagonal_blocks(self, sites: int) -> Float[Array, "sites coupled coupled"]:
         """Hᵢᵢ for every site. It is taken at a fixed point, so a batch needs it only once."""

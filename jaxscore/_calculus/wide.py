@@ -6,7 +6,7 @@ A primitive that is not handled here runs on ordinary floats, and has only their
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.lax import stop_gradient
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._types import Scalar
+from .compiled import _describe_program
 from .primitives import CONSTANT_IN_PIECES, CUSTOM_JVP, MOVES
 from .program import CALLS, CHECKPOINTS, Program, Step, trace
 
+_INLINED = CALLS | CHECKPOINTS
 # The scale of an exact zero, and minus that of an infinity.
 _ZERO_SCALE = -1e30
 # A weight of zero stands for the limit from above, taken at exp(this × the other weights' spread).
@@ -42,23 +44,49 @@ class _Wide(NamedTuple):
         return self.mantissa * factor * factor
 
 
-def slope_at_exponentials(
-    f: Callable[[Array], Scalar],
+def slopes_at_exponentials(
+    functions: Sequence[Callable[[Array], Scalar]],
+    choices: Int[Array, " points"],
     logs: Float[Array, "points size"],
     directions: Float[Array, "points size"],
 ) -> Float[Array, " points"]:
-    """For each point, the derivative of a 1-homogeneous `f` at exp(`logs`) along a direction."""
+    """For each point, the slope of its choice of 1-homogeneous function at exp(`logs`)."""
     like = jax.ShapeDtypeStruct(logs.shape[1:], logs.dtype)
-    program = trace(lambda a, v: jax.jvp(f, (a,), (v,))[1], like, like, inline=CALLS | CHECKPOINTS)
+    # Functions that differ only in their constants, such as weighted copies, share one program.
+    alike: dict[Hashable, dict[int, Program]] = {}
+    for number, f in enumerate(functions):
+        slope = trace(lambda a, v, f=f: jax.jvp(f, (a,), (v,))[1], like, like, inline=_INLINED)
+        steps = slope.replace(literals={}, constants={})
+        alike.setdefault(_describe_program(steps) if len(functions) > 1 else 0, {})[number] = slope
 
-    def at(logs: Array, direction: Array) -> Scalar:
+    def at(choice: Array, logs: Array, direction: Array) -> Scalar:
         logs = logs - stop_gradient(jnp.max(logs))
         vanishes = logs == -jnp.inf
         spread = 1 - stop_gradient(jnp.min(jnp.where(vanishes, 0, logs)))
-        weights = _exp(jnp.where(vanishes, _VANISHING * spread, logs))
-        return _narrow(_run(program, [weights, _constant(direction)])[0]).astype(logs.dtype)
+        logs, total = jnp.where(vanishes, _VANISHING * spread, logs), jnp.zeros((), logs.dtype)
+        for group in alike.values():
+            matches = choice == np.array(list(group))
+            chosen = len(alike) == 1 or jnp.any(matches)
+            program = _select(list(group.values()), jnp.argmax(matches))
+            (slope,) = _run(program, [_exp(jnp.where(chosen, logs, 0)), _constant(direction)])
+            total += jnp.where(chosen, _narrow(slope), 0).astype(total.dtype)
+        return total
 
-    return jax.vmap(at)(logs, directions)
+    return jax.vmap(at)(choices, logs, directions)
+
+
+def _select(programs: Sequence[Program], index: Array) -> Program:
+    """One of several programs that have the same steps."""
+    first, picked = programs[0], {}
+    tables = [{**program.literals, **program.constants} for program in programs]
+    for slot in tables[0] if len(programs) > 1 else ():
+        options = [table[slot] for table in tables]
+        if any(isinstance(option, Tracer) for option in options):
+            picked[slot] = jnp.stack(options)[index]
+        elif not (np.array(options) == np.asarray(options[0])).all():
+            value = jnp.asarray(np.array(options), first.types[slot].dtype)[index]
+            picked[slot] = _constant(value) if first.has_kind(slot, jnp.floating) else value
+    return first.replace(constants={**first.constants, **picked})
 
 
 def _run(program: Program, arguments: Sequence[Any]) -> list[Any]:

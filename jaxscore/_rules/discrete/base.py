@@ -29,7 +29,7 @@ class DiscreteRule(GuardedRule):
         if not (given.dtype == bool or jnp.issubdtype(given.dtype, jnp.number)):
             raise TypeError(f"`x` must hold numbers, got {x!r}. Number the states.")
         self._check_shape(given.shape)
-        # As floats, since narrowing an integer to 32 bits could turn a wrong value into a right one.
+        # As floats, since narrowing to 32-bit integers could turn a wrong value into a right one.
         x = jnp.asarray(given.astype(float))
         # Under a trace there is no message to choose, and `_admits` covers NaN.
         guard = Guard(x if is_concrete(x) else jnp.zeros(()))

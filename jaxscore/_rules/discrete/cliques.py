@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,32 +19,47 @@ from .entropies import Entropy, checked_entropy, entropy_slopes
 
 
 class _Family(eqx.Module):
-    """Cliques of one size with one entropy, as tables, so that their number costs no code.
+    """Cliques of one size, as tables, so that their number costs no code.
 
     Outcome x is in the cliques numbered `memberships[starts[x]:starts[x + 1]]`.
     """
 
-    entropy: Entropy
+    entropies: tuple[Entropy, ...]
+    choices: Int[np.ndarray, " cliques"]
     members: Int[np.ndarray, "cliques size"]
     memberships: Int[np.ndarray, " entries"]
     starts: Int[np.ndarray, " outcomes_and_one"]
     degree: int = eqx.field(static=True)
 
-    def __init__(self, entropy: Entropy, members: np.ndarray, num_outcomes: int):
-        self.entropy, self.members = entropy, members
+    def __init__(
+        self,
+        entropies: Sequence[Entropy],
+        choices: np.ndarray,
+        members: np.ndarray,
+        num_outcomes: int,
+    ):
+        self.entropies, self.choices, self.members = tuple(entropies), choices, members
         order = np.argsort(members.ravel(), kind="stable")
         degrees = np.bincount(members.ravel(), minlength=num_outcomes)
         self.memberships = (order // members.shape[1]).astype(np.int32)
         self.starts = np.concatenate([[0], np.cumsum(degrees)]).astype(np.int32)
         self.degree = int(degrees.max())
 
-    def around(self, outcome: Array) -> tuple[Int[Array, "degree size"], Bool[Array, " degree"]]:
-        """The cliques of `outcome`, padded with copies of it, and which of them are real."""
+    def around(self, outcome: Array) -> "_Neighbourhood":
         starts = jnp.asarray(self.starts)
         places = starts[outcome] + jnp.arange(self.degree)
         real = places < starts[outcome + 1]
         numbers = jnp.asarray(self.memberships).at[places].get(mode="clip")
-        return jnp.where(real[:, None], jnp.asarray(self.members)[numbers], outcome), real
+        members = jnp.where(real[:, None], jnp.asarray(self.members)[numbers], outcome)
+        return _Neighbourhood(members, jnp.asarray(self.choices)[numbers], real)
+
+
+class _Neighbourhood(NamedTuple):
+    """The cliques of one outcome, padded with copies of it, and which of them are real."""
+
+    members: Int[Array, "degree size"]
+    choices: Int[Array, " degree"]
+    real: Bool[Array, " degree"]
 
 
 class Clique(DiscreteRule):
@@ -86,8 +101,7 @@ class Clique(DiscreteRule):
         outcomes, sizes = _read_cliques(cliques)
         self._num_outcomes = int(outcomes.max()) + 1
         self._families = tuple(
-            _Family(function, members, self._num_outcomes)
-            for function, members in _group(outcomes, sizes, entropy)
+            _Family(*group, self._num_outcomes) for group in _group(outcomes, sizes, entropy)
         )
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
@@ -114,14 +128,15 @@ class Clique(DiscreteRule):
         x = jnp.clip(jnp.nan_to_num(x), 0, self._num_outcomes - 1)
         outcome = x.reshape(()).astype(jnp.int32)
         found = [family.around(outcome) for family in self._families]
-        neighbours = jnp.concatenate([members.ravel() for members, _ in found])
+        neighbours = jnp.concatenate([near.members.ravel() for near in found])
         value, ratios = log_ratios(density, x, neighbours[:, None].astype(x.dtype), guard)
-        parts = jnp.split(ratios, np.cumsum([members.size for members, _ in found[:-1]], dtype=int))
+        parts = jnp.split(ratios, np.cumsum([near.members.size for near in found[:-1]], dtype=int))
         total = jnp.zeros_like(value)
-        for family, (members, real), part in zip(self._families, found, parts, strict=True):
-            observed = members == outcome
-            logs = jnp.where(observed, 0, part.reshape(members.shape))
-            total += jnp.sum(jnp.where(real, entropy_slopes(family.entropy, logs, observed), 0))
+        for family, near, part in zip(self._families, found, parts, strict=True):
+            observed = near.members == outcome
+            logs = jnp.where(observed, 0, part.reshape(observed.shape))
+            slopes = entropy_slopes(family.entropies, near.choices, logs, observed)
+            total += jnp.sum(jnp.where(near.real, slopes, 0))
         if self.log_score_weight:
             total += self.log_score_weight * self._log_score(density, value, x.shape, guard)
         return total
@@ -177,8 +192,8 @@ def _read_cliques(cliques: Any) -> tuple[Int[np.ndarray, " entries"], Int[np.nda
 
 def _group(
     outcomes: np.ndarray, sizes: np.ndarray, entropy: Any
-) -> Iterable[tuple[Entropy, Int[np.ndarray, "cliques size"]]]:
-    """The cliques that share a size and an entropy, with that entropy checked."""
+) -> Iterable[tuple[list[Entropy], Int[np.ndarray, " cliques"], Int[np.ndarray, "cliques size"]]]:
+    """For each size: its distinct entropies, checked; each clique's choice; and its members."""
     is_list = isinstance(entropy, list | tuple)
     entropies = entropy if is_list else [entropy] * len(sizes)
     if len(entropies) != len(sizes):
@@ -186,11 +201,14 @@ def _group(
             f"`entropy` lists {len(entropies)} functions for {len(sizes)} cliques. Pass one "
             "function for all of them, or one for each."
         )
-    groups: dict[tuple[int, int], list[int]] = {}
-    for number, kind in enumerate(zip(map(id, entropies), sizes.tolist(), strict=True)):
-        groups.setdefault(kind, []).append(number)
-    starts = np.cumsum(sizes) - sizes
-    for (_, size), numbers in groups.items():
-        name = f"`entropy[{numbers[0]}]`" if is_list else "`entropy`"
-        members = outcomes[starts[numbers, None] + np.arange(size)]
-        yield checked_entropy(entropies[numbers[0]], size, name), members
+    identities, starts = np.array([id(each) for each in entropies]), np.cumsum(sizes) - sizes
+    for size in np.unique(sizes).tolist():
+        numbers = np.flatnonzero(sizes == size)
+        _, firsts, choices = np.unique(identities[numbers], return_index=True, return_inverse=True)
+        # In order of appearance, or the program would depend on addresses in memory.
+        choices = np.argsort(np.argsort(firsts))[choices].astype(np.int32)
+        checked = [
+            checked_entropy(entropies[n], size, f"`entropy[{n}]`" if is_list else "`entropy`")
+            for n in np.sort(numbers[firsts])
+        ]
+        yield checked, choices, outcomes[starts[numbers, None] + np.arange(size)]

@@ -1,16 +1,16 @@
 """A user's entropy: the checks that make its rule proper, and its slope at any log ratios."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ..._calculus import compile_for, full_precision, scalar_valued
-from ..._calculus.wide import slope_at_exponentials
+from ..._calculus.wide import slopes_at_exponentials
 from ..guards import is_concrete
 
 Entropy = Callable[[Array], ArrayLike]
@@ -63,12 +63,14 @@ def _judge(values: np.ndarray, first: np.ndarray, second: np.ndarray, name: str)
 
 
 def entropy_slopes(
-    entropy: Entropy,
+    entropies: Sequence[Entropy],
+    choices: Int[Array, " cliques"],
     log_weights: Float[Array, "cliques size"],
     observed: Bool[Array, "cliques size"],
 ) -> Float[Array, " cliques"]:
-    """∂H/∂aₓ in each clique, where `observed` marks x."""
-    slopes = functools.partial(slope_at_exponentials, scalar_valued(entropy, "`entropy`"))
-    arguments = log_weights, observed.astype(log_weights.dtype)
+    """∂H/∂aₓ in each clique, for its choice of entropy. `observed` marks x."""
+    functions = [scalar_valued(entropy, "`entropy`") for entropy in entropies]
+    slopes = functools.partial(slopes_at_exponentials, functions)
+    arguments = choices, log_weights, observed.astype(log_weights.dtype)
     # Outside `jit`, its hundreds of small steps would each be compiled alone.
     return (compile_for(slopes, *arguments) if is_concrete(arguments) else slopes)(*arguments)

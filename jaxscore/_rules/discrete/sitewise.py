@@ -90,7 +90,8 @@ class Sitewise(_SiteRule):
         smaller, larger = jnp.pad(above, after), jnp.pad(~above, before)
         logs = jnp.select([smaller, larger], [jnp.pad(ratios, after), jnp.pad(ratios, before)])
         ranks = np.argsort(np.argsort(self.states))
-        return entropy_slopes(self.entropy, logs[ranks].T, ~(smaller | larger)[ranks].T)
+        choices = jnp.zeros(ratios.shape[1], int)
+        return entropy_slopes([self.entropy], choices, logs[ranks].T, ~(smaller | larger)[ranks].T)
 
 
 class PseudoLikelihood(_SiteRule):
