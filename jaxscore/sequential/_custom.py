@@ -1,0 +1,342 @@
+"""Any model that a quadrature can normalise, learned by natural-gradient steps."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.lax import stop_gradient
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from .._calculus import scalar_valued
+from .._rules import is_concrete
+from .._rules.functions import held
+from .._types import Model, Scalar
+from ..theory import Quadrature
+from ._family import Expansion, Family, Forecast, Past, Prior, Trouble, Vector, as_scalar_setting
+from ._numerics import Sum, inverse_root, nan_unless, real, resolution
+from ._region import EDGE_LIMIT, Region
+
+Matrix = Float[Array, "d d"]
+
+
+class _Learned(NamedTuple):
+    params: Sum
+    information: Sum  # Σ Iₙ, which is kept only with covariates.
+    slope: Sum | None  # Its derivative in the parameters, which only a prior needs.
+    trouble: Int[Array, ""]
+
+
+class _Law(NamedTuple):
+    """The model at one value of the covariates, on nodes where its density is positive."""
+
+    model: Callable[[Vector, Array], Scalar]
+    nodes: Array
+    log_weights: Float[Array, " nodes"]
+    exposed: Float[Array, " nodes"]
+    region: Region
+
+    def values(self, params: Vector) -> Array:
+        return jax.vmap(self.model, (None, 0))(params, self.nodes)
+
+    def shares(self, params: Vector) -> Array:
+        return jax.nn.softmax(self.values(params) + self.log_weights)
+
+    def density(self, params: Vector) -> Callable[[Array], Scalar]:
+        log_normaliser = jax.nn.logsumexp(self.values(params) + self.log_weights)
+        return lambda x: self.model(params, x) - log_normaliser
+
+    def scores(self, params: Vector) -> tuple[Callable[[Array], Vector], Matrix]:
+        """x ↦ s(x), and the Fisher matrix."""
+        shares, gradient = self.shares(params), jax.grad(self.model)
+        gradients = jax.vmap(gradient, (None, 0))(params, self.nodes)
+        mean = shares @ gradients
+        centred = gradients - mean
+        # A parameter that only scales the density leaves rounding errors, which must count as 0.
+        centred *= shares @ centred**2 > (32 * resolution() * mean) ** 2
+        return lambda x: gradient(params, x) - mean, centred.T * shares @ centred
+
+    def trouble(self, params: Vector) -> Int[Array, ""]:
+        shares = self.shares(params)
+        trouble = Trouble.COARSE.unless(~self.region.too_coarse(shares))
+        trouble = Trouble.EDGE.unless(self.exposed @ shares < EDGE_LIMIT, trouble)
+        return Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(shares)), trouble)
+
+
+def _first(*troubles: Array) -> Int[Array, ""]:
+    earlier, *later = troubles
+    return jnp.where(earlier != 0, earlier, _first(*later)) if later else earlier
+
+
+def _forecast(log_prob: Callable[[Array], Scalar], *troubles: Array) -> Forecast:
+    trouble = _first(*troubles)
+    return Forecast(lambda x: nan_unless(trouble == 0, log_prob(x)), trouble)
+
+
+class Custom(Family):
+    """Your own model, `logdensity(params, x)` or `logdensity(params, x, covariates)`.
+
+    It need not be normalised: the normaliser, the gradient s of the normalised log-density and
+    the Fisher matrix I come from the quadrature `over`. The pytree `params` stands for `count`
+    earlier observations, and each new one moves it by I⁻¹s/(count + t + 1). With covariates, I is
+    the mean Fisher matrix of the rows so far. It works with `PlugIn`, `SNML`, `Averaged` and
+    `Flattened`.
+
+    >>> coin = lambda p, x: x * jnp.log(p) + (1 - x) * jnp.log(1 - p)
+    >>> predictor = SNML(Custom(coin, 0.5, Quadrature.finite([0, 1]), count=2))
+    >>> round(float(predictor.params(prequential(predictor, [1, 1]).state)), 4)  # (1 + 2)/(2 + 2)
+    0.75
+    """
+
+    _needs: ClassVar[str] = ""
+
+    logdensity: Model
+    params: PyTree
+    over: Quadrature
+    count: Any
+    _region: Region = eqx.field(repr=False)
+    _counts: bool | None = eqx.field(static=True, repr=False)
+
+    def __init__(self, logdensity: Model, params: PyTree, over: Quadrature, *, count: ArrayLike):
+        if not isinstance(over, Quadrature):
+            raise TypeError(
+                "`over` must be a `Quadrature`, such as `Quadrature.interval(-10, 10, 200)` or "
+                f"`Quadrature.finite(range(50))`, got {type(over).__name__}."
+            )
+        if not callable(logdensity):
+            raise TypeError(f"`logdensity` must be a function, got {type(logdensity).__name__}.")
+        is_plain = jax.tree_util.all_leaves([logdensity])
+        self.logdensity = jax.tree_util.Partial(logdensity) if is_plain else logdensity
+        self.params, self.over = _with_float_arrays(params), over
+        self.count, self._region = as_scalar_setting(count, "count"), Region(over)
+        self._counts = bool(self._region.counting) if is_concrete(over) else None
+        floats = jax.tree.leaves(eqx.filter(self.params, eqx.is_inexact_array))
+        if not sum(leaf.size for leaf in floats):
+            raise ValueError("`params` holds nothing to estimate. Give it floats or float arrays.")
+        if is_concrete(floats) and not all(np.isfinite(leaf).all() for leaf in floats):
+            raise ValueError("`params` is not finite. Start from numbers.")
+
+    @property
+    def _discrete(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self._counts
+
+    @property
+    def _point_shape(self) -> tuple[int, ...]:
+        return self.over.points.shape[1:]
+
+    @property
+    def _width(self) -> None:
+        return None
+
+    @property
+    def _size(self) -> int:
+        return sum(a.size for a in jax.tree.leaves(eqx.filter(self.params, eqx.is_inexact_array)))
+
+    @property
+    def _name(self) -> str:
+        return f"`Custom` with {self._size} parameter{'s' * (self._size > 1)}"
+
+    def _admits(self, x: Any) -> Any:
+        return self._region.holds(x)
+
+    def _refusal(self) -> str:
+        return "is outside the quadrature `over`. Correct it, or extend the quadrature."
+
+    def _cast(self, x: Array) -> Array:
+        return self._region.cast(x)
+
+    def _flatten(self, params: Any) -> Vector:
+        own = eqx.filter(self.params, eqx.is_inexact_array)
+        if eqx.is_array(own):
+            given = real(params)
+        else:
+            given = eqx.filter(_with_float_arrays(params), eqx.is_inexact_array)
+        shapes = [jax.tree.map(np.shape, tree) for tree in (own, given)]
+        if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
+            raise ValueError(
+                f"`params` must be shaped like those given to `Custom`, {shapes[0]}, but is "
+                f"shaped {shapes[1]}."
+            )
+        return ravel_pytree(jax.tree.map(real, given))[0]
+
+    def _present(self, params: Vector) -> PyTree:
+        floats, rest = eqx.partition(self.params, eqx.is_inexact_array)
+        rest = jax.tree.map(lambda a: jnp.asarray(a) if eqx.is_array(a) else a, rest)
+        return eqx.combine(ravel_pytree(jax.tree.map(real, floats))[1](params), rest)
+
+    def _model(self, covariates: PyTree) -> Callable[[Vector, Array], Scalar]:
+        extra = () if covariates is None else (covariates,)
+        names = ("params", "x", "covariates")[: 2 + len(extra)]
+        logdensity = held(self.logdensity, "logdensity", *names)
+
+        def model(params: Vector, x: Array) -> Scalar:
+            return real(scalar_valued(lambda x: logdensity(self._present(params), x, *extra))(x))
+
+        return model
+
+    def _law(self, params: Vector, covariates: PyTree) -> _Law:
+        model, region = self._model(covariates), self._region
+        law = _Law(model, region.nodes, jnp.log(real(region.weights)), real(0), region)
+        fixed = stop_gradient(params)
+        terms = stop_gradient(law.values(fixed) + law.log_weights)
+        exposed = region.exposed(
+            lambda x: model(fixed, x),
+            jax.nn.softmax(terms),
+            lambda: law.shares(self._flatten(self.params)),
+        )
+        # A node of zero density may have NaN gradients, so a live one stands in, with no weight.
+        dead = terms == -jnp.inf
+        return law._replace(
+            nodes=law.nodes[jnp.where(dead, jnp.argmax(terms), jnp.arange(len(terms)))],
+            log_weights=jnp.where(dead, -jnp.inf, law.log_weights),
+            exposed=stop_gradient(exposed),
+        )
+
+    def _start(self, has_prior: bool) -> _Learned:
+        size = self._size
+        slope = Sum.of(jnp.zeros((size, size, size))) if has_prior else None
+        params, information = Sum.of(self._flatten(self.params)), Sum.of(jnp.zeros((size, size)))
+        return _Learned(params, information, slope, jnp.zeros((), jnp.int8))
+
+    def _pooled(self, past: Past, fisher: Matrix) -> Matrix:
+        """J after the next row. The `count` earlier rows are taken to be like the later ones."""
+        if past.covariates is not None:
+            fisher = (past.stats.information.value + fisher) / (past.t + 1)
+        return (self.count + past.t + 1) * fisher
+
+    def _absorb(self, past: Past, x: Array) -> _Learned:
+        params, information, slope, earlier = past.stats
+        law = self._law(params.value, past.covariates)
+        score, fisher = law.scores(params.value)
+        pooled = self._pooled(past, fisher)
+        root, regular = inverse_root(pooled)
+        if past.covariates is not None:
+            # Too few rows leave J singular. But s is in its range, so a small ridge settles the step.
+            diagonal = jnp.where(jnp.diag(pooled) > 0, jnp.diag(pooled), 1)
+            ridge = jnp.where(regular, 0, resolution() ** 0.5) * jnp.diag(diagonal)
+            root, regular = inverse_root(pooled + ridge)
+            information = information.plus(fisher)
+            if slope is not None:
+                slope = slope.plus(jax.jacfwd(lambda p: law.scores(p)[1])(params.value))
+        moved = params.plus(root @ (score(x) @ root))
+        trouble = _first(
+            earlier,
+            law.trouble(params.value),
+            Trouble.SINGULAR.unless(regular),
+            Trouble.NO_DENSITY.unless(jnp.all(jnp.isfinite(law.model(params.value, x) + score(x)))),
+            law.trouble(moved.value),
+        )
+        return _Learned(moved, information, slope, trouble)
+
+    def _failure(self, stats: PyTree) -> Int[Array, ""]:
+        return stats.trouble
+
+    def _estimate(self, past: Past) -> Vector:
+        return nan_unless(past.stats.trouble == 0, past.stats.params.value)
+
+    def _plug_in(self, past: Past) -> Forecast:
+        params = past.stats.params.value
+        law = self._law(params, past.covariates)
+        return _forecast(law.density(params), past.stats.trouble, law.trouble(params))
+
+    def _snml(self, past: Past, prior: Prior) -> Forecast:
+        params = past.stats.params.value
+        law = self._law(params, past.covariates)
+        score, fisher = law.scores(params)
+        root, regular = inverse_root(self._pooled(past, fisher))
+        log_jeffreys = None if prior is None else self._jeffreys_near(past, law)
+
+        def trial(x: Array) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
+            moved = params + root @ (score(x) @ root)
+            log_weight, shares = law.density(moved)(x), law.shares(moved)
+            if prior is not None and log_jeffreys is not None:
+                log_weight += 2 * (prior(moved) - log_jeffreys(moved))
+            return log_weight, law.exposed @ shares, law.region.too_coarse(shares)
+
+        batch = max(2**20 // (len(law.nodes) * (1 if prior is None else self._size)), 1)
+        log_weights, edges, coarse = jax.lax.map(trial, law.nodes, batch_size=batch)
+        log_normaliser = jax.nn.logsumexp(log_weights + law.log_weights)
+        shares = jnp.exp(log_weights + law.log_weights - log_normaliser)
+        return _forecast(
+            lambda x: trial(x)[0] - log_normaliser,
+            past.stats.trouble,
+            law.trouble(params),
+            Trouble.SINGULAR.unless(regular),
+            Trouble.TRIAL_STEP.unless(jnp.isfinite(log_normaliser)),
+            Trouble.EDGE.unless((law.exposed + edges) @ shares < EDGE_LIMIT),
+            Trouble.COARSE.unless(shares @ coarse < EDGE_LIMIT),
+        )
+
+    def _expansion(self, past: Past) -> Expansion:
+        params = past.stats.params.value
+        law = self._law(params, past.covariates)
+        score, fisher = law.scores(params)
+        root, regular = inverse_root(self._pooled(past, fisher) - fisher)
+        shares = law.shares(params)
+        norms = jnp.sum((jax.vmap(score)(law.nodes) @ root) ** 2, 1)
+
+        def terms(x: Array) -> tuple[Scalar, Vector]:
+            white = score(x) @ root
+            return (white @ white - shares @ norms) / 2, root @ white
+
+        plug_in = _forecast(
+            law.density(params),
+            past.stats.trouble,
+            law.trouble(params),
+            Trouble.SINGULAR.unless(regular),
+        )
+        return Expansion(plug_in, params, terms)
+
+    def _jeffreys_near(self, past: Past, law: _Law) -> Callable[[Vector], Scalar]:
+        """½ log det J. Past rows are not kept, so their part is linear around the estimate."""
+
+        def own(params: Vector) -> Matrix:
+            return law.scores(params)[1]
+
+        if past.covariates is None:
+            return lambda params: jnp.linalg.slogdet(own(params))[1] / 2
+        estimate, information, slope, _ = past.stats
+        if slope is None:
+            raise ValueError(
+                "This state was begun without `log_prior`, and lacks what a prior needs from the "
+                "past covariates. Begin with this predictor's own `init()`."
+            )
+        slopes = slope.value + jax.jacfwd(own)(estimate.value)
+        root, _ = inverse_root(information.value + own(estimate.value))
+        gradient = jnp.einsum("ij,ijk->k", root @ root.T, slopes) / 2
+        return lambda params: gradient @ (params - estimate.value)
+
+    def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
+        return self._jeffreys_near(past, self._law(params, past.covariates))(params)
+
+    def _obstacle(self, predictor: str, has_prior: bool) -> str:
+        return (
+            "it needs the likelihood of the whole past, which natural-gradient steps do not keep. "
+            "Use `Averaged` or `Flattened`."
+        )
+
+    def _trouble_at(self, params: Vector, covariates: PyTree) -> Int[Array, ""]:
+        return self._law(params, covariates).trouble(params)
+
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+        return self._law(params, covariates).density(params)(x)
+
+    def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
+        law = self._law(truth, covariates)
+        return law.shares(truth) @ jax.vmap(law.density(params))(law.nodes)
+
+    def _fisher(self, params: Vector, covariates: PyTree) -> Matrix:
+        return self._law(params, covariates).scores(params)[1]
+
+
+def _with_float_arrays(params: PyTree) -> PyTree:
+    """Python numbers are estimated, except inside an Equinox module, where they are settings."""
+
+    def convert(node: Any) -> Any:
+        is_number = isinstance(node, int | float) and not isinstance(node, bool)
+        return np.asarray(node, float) if is_number else node
+
+    return jax.tree.map(convert, params, is_leaf=lambda node: isinstance(node, eqx.Module))

@@ -1,0 +1,84 @@
+"""Σ aaᵀ over a stream of rows a, held as UᵀDU with U unit upper triangular.
+
+A row is absorbed by Givens rotations without square roots (Gentleman 1973), so the condition
+number is never squared. If the first column is constant, its step is Welford's running mean.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from ._numerics import Sum, by_precision, derivatives_of, real, resolution
+
+Row = Float[Array, " n"]
+
+
+class Factor(NamedTuple):
+    """`upper` is U without its diagonal.
+
+    The rotations have no derivative while the rows are too few to fix U. So they carry none, and
+    `shadow`, which is always 0, carries those of Σ aaᵀ instead.
+    """
+
+    pivots: Sum
+    upper: Sum
+    shadow: Float[Array, "n n"]
+
+    @classmethod
+    def empty(cls, size: int) -> "Factor":
+        square = real(jnp.zeros((size, size)))
+        return cls(Sum.of(jnp.zeros(size)), Sum.of(square), square)
+
+    def absorb(self, row: Row) -> "Factor":
+        fixed, columns = stop_gradient(row), jnp.arange(len(row))
+        shadow = self.shadow + jnp.outer(row, row - fixed) + jnp.outer(row - fixed, fixed)
+
+        def rotate(carry: tuple[Row, Array], old: tuple[Array, Sum, Sum]):
+            (x, weight), (i, pivot, upper) = carry, old
+            is_rounding = (pivot.high == 0) & (jnp.abs(x[i]) <= resolution() * jnp.abs(fixed[i]))
+            lead = jnp.where(is_rounding, 0, x[i])
+            grown = pivot.plus(weight * lead * lead)
+            divisor = jnp.where(grown.high > 0, grown.high, 1)
+            cos, sin = jnp.where(grown.high > 0, pivot.high / divisor, 1), weight * lead / divisor
+            x = jnp.where(columns > i, x, 0)
+            rest = x - lead * upper.high - lead * upper.low
+            # An increment is the more accurate form, unless it would cancel most of the old row.
+            forms = upper.plus(sin * rest), Sum.of(cos * upper.value + sin * x)
+            upper = jax.tree.map(lambda a, b: jnp.where(cos > 0.25, a, b), *forms)
+            return (rest, weight * cos), (grown, upper)
+
+        old = stop_gradient((columns, self.pivots, self.upper))
+        return Factor(*jax.lax.scan(rotate, (fixed, real(1)), old)[1], shadow)
+
+    @property
+    def unit(self) -> Float[Array, "n n"]:
+        return self.upper.value + jnp.eye(len(self.shadow))
+
+    def differentiable(self) -> "Factor":
+        """The same factor with its derivatives, which exist if only the last pivot may be 0."""
+        unit, pivots = self.unit, self.pivots.value
+        half = solve_triangular(unit, self.shadow, trans="T")
+        inner = jnp.diag(pivots.at[-1].add(1)) + solve_triangular(unit, half.T, trans="T")
+        lower = jnp.linalg.cholesky(inner)
+        pivots, upper = jnp.diag(lower) ** 2, jnp.triu((lower / jnp.diag(lower)).T @ unit, 1)
+        return self._replace(
+            pivots=self.pivots._replace(low=self.pivots.low + derivatives_of(pivots)),
+            upper=self.upper._replace(low=self.upper.low + derivatives_of(upper)),
+        )
+
+    def innovations(self, row: Row) -> Row:
+        """U⁻ᵀ row: what is left of each entry after least squares on those before it."""
+        centred = row - row[0] * self.upper.high[0] - row[0] * self.upper.low[0]
+        return solve_triangular(
+            self.upper.value.at[0].set(0), centred, trans="T", unit_diagonal=True
+        )
+
+    def independent(self) -> Bool[Array, " n"]:
+        """Whether each column differs by more than rounding from a mix of those before it."""
+        squares, pivots = self.unit**2, self.pivots.value
+        noise = (by_precision(2, 256) * resolution()) ** 2 * pivots @ squares @ squares
+        return pivots > noise

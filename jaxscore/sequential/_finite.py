@@ -1,0 +1,299 @@
+"""Families on the outcomes 0, …, k − 1, which need only a count of each."""
+
+import math
+import os
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Array, Bool, Int, PyTree
+
+from .._types import Scalar
+from ._family import Expansion, Family, Forecast, Past, Prior, Vector, check_size
+from ._numerics import (
+    by_precision,
+    deviance,
+    limit_at_zero,
+    log_or_minus_inf,
+    log_range,
+    nan_unless,
+    real,
+    resolution,
+)
+from ._priors import continued, posterior_outcomes, times
+
+
+class Outcomes(Family):
+    """A family whose points are the integers 0, …, k − 1."""
+
+    _discrete: ClassVar[bool | None] = True
+
+    @property
+    def _outcomes(self) -> int:
+        return 2
+
+    def _admits(self, x: Any) -> Any:
+        return (x >= 0) & (x < self._outcomes) & (x % 1 == 0)
+
+    def _refusal(self) -> str:
+        return f"is not an outcome. Code the outcomes as the integers 0 to {self._outcomes - 1}."
+
+    def _cast(self, x: Array) -> Array:
+        return x.astype(int)
+
+
+class Finite(Outcomes):
+    """The parameters are the probabilities of all outcomes but one, which is implied."""
+
+    _needs: ClassVar[str] = (
+        "The estimate needs one observation, and is on the boundary until every outcome is seen."
+    )
+
+    @property
+    def _implied(self) -> int:
+        return self._outcomes - 1
+
+    @property
+    def _size(self) -> int:
+        return self._outcomes - 1
+
+    def _start(self, has_prior: bool) -> PyTree:
+        return jnp.zeros(self._outcomes, int)
+
+    def _absorb(self, past: Past, x: Array) -> PyTree:
+        return past.stats + (jnp.arange(self._outcomes) == x)
+
+    def _tally(self, past: Past) -> tuple[Array, Scalar]:
+        """The counts that bear on the next outcome, and their total: NaN if there are none such."""
+        return past.stats, past.t
+
+    def _free(self, entries: Array) -> Array:
+        return entries[..., :-1] if self._implied else entries[..., 1:]
+
+    def _completed(self, free: Array, implied: Any) -> Array:
+        return jnp.insert(free, self._implied, implied)
+
+    def _estimate(self, past: Past) -> Vector:
+        return self._free(real(past.stats)) / past.t
+
+    def _additive(self, past: Past, pseudocount: Any) -> Forecast:
+        counts, t = self._tally(past)
+        extra = real(pseudocount)
+        total = t + (jnp.sum(extra) if extra.ndim else self._outcomes * extra)
+
+        def log_prob(x: Array) -> Scalar:
+            weight = _entry(counts, x) + (_entry(extra, x) if extra.ndim else extra)
+            return log_or_minus_inf(weight / total)
+
+        return Forecast(log_prob)
+
+    def _plug_in(self, past: Past) -> Forecast:
+        return self._additive(past, 0)
+
+    def _snml(self, past: Past, prior: Prior) -> Forecast:
+        if prior is None:
+            return self._additive(past, 1)
+        return self._weighted(past, prior, 2, jnp.zeros(self._outcomes))
+
+    def _joint(self, past: Past, prior: Prior) -> Forecast:
+        # (n + 1)ⁿ⁺¹/nⁿ is SNML's n + 1, times (1 + 1/n)ⁿ.
+        counts = real(self._tally(past)[0])
+        return self._weighted(past, prior, 1, counts * jnp.log1p(1 / jnp.maximum(counts, 1)))
+
+    def _weighted(self, past: Past, prior: Prior, power: int, log_factors: Array) -> Forecast:
+        counts, t = self._tally(past)
+
+        def log_beta(y: Array) -> Scalar:
+            shares = real(counts + (jnp.arange(self._outcomes) == y)) / (t + 1)
+
+            def nudged(small: Any) -> Scalar:
+                # Only the implied probability is found by a subtraction, which needs a margin.
+                smalls = self._completed(jnp.full(self._size, small * resolution()), small)
+                p = jnp.where(shares == 0, smalls, shares)
+                return self._log_beta(past, prior, self._free(p / jnp.sum(p)))
+
+            return limit_at_zero(nudged, by_precision(1e-3, 1e-7))
+
+        weights = jnp.log1p(real(counts)) + log_factors
+        if prior is not None:
+            weights += power * jax.lax.map(log_beta, jnp.arange(self._outcomes), batch_size=256)
+        total = jax.nn.logsumexp(weights)
+        return Forecast(lambda x: nan_unless(jnp.isfinite(total + t), _entry(weights, x) - total))
+
+    def _expansion(self, past: Past) -> Expansion:
+        counts, t = self._tally(past)
+        shares = real(counts) / t
+
+        def terms(x: Array) -> tuple[Scalar, Vector]:
+            excess = (1 / _entry(shares, x) - self._outcomes) / (2 * t)
+            step = self._free((jnp.arange(self._outcomes) == x) - shares) / t
+            return nan_unless(jnp.all(counts > 0), excess), step
+
+        return Expansion(self._plug_in(past), self._free(shares), terms)
+
+    def _bayes(self, past: Past, prior: Prior) -> Forecast:
+        if prior is None:
+            return self._additive(past, 0.5)
+        counts, t = self._tally(past)
+        counts = real(counts)
+        smoothed = counts + 1
+        scale = jnp.linalg.cholesky(
+            jnp.diag(1 / self._free(smoothed)) + 1 / smoothed[self._implied]
+        )
+        floor = self._completed(jnp.full(self._size, -log_range()), math.log(resolution()) * 2 / 3)
+
+        def log_shares(z: Vector) -> Array:
+            logits = jnp.log(smoothed / jnp.max(smoothed)) + self._completed(scale @ z, 0)
+            return jax.nn.log_softmax(logits)
+
+        def prior_of_logits(logits: Array) -> Scalar:
+            logs = jax.nn.log_softmax(logits)
+            return prior(self._free(jnp.exp(logs))) + jnp.sum(logs)
+
+        def log_posterior(z: Vector) -> Scalar:
+            logs = log_shares(z)
+            likelihood = -jnp.sum(deviance(counts, t * jnp.exp(logs)))
+            nearest = jnp.maximum(logs, stop_gradient(floor))
+            return times(likelihood, continued(prior_of_logits, logs, nearest)) + 0 * t
+
+        return posterior_outcomes(
+            log_posterior, lambda z, x: _entry(log_shares(z), x), self._size, self._outcomes
+        )
+
+    def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
+        reason = super()._obstacle(predictor, has_prior)
+        return reason and f"{reason} `Additive` is exactly Bayes for any Dirichlet prior."
+
+    def _shares(self, params: Vector) -> Array:
+        return self._completed(params, 1 - jnp.sum(params))
+
+    def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
+        return -jnp.sum(jnp.log(self._shares(params))) / 2
+
+    def _contains(self, params: Vector) -> Bool[Array, ""]:
+        return jnp.all(self._shares(params) > 0)
+
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+        return jnp.log(_entry(self._shares(params), x))
+
+    def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
+        return self._shares(truth) @ jnp.log(self._shares(params))
+
+
+def _entry(array: Array, index: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+class Bernoulli(Finite):
+    """Outcomes 0 and 1, with P(1) = p. The parameter is p.
+
+    >>> predictor = PlugIn(Bernoulli())
+    >>> float(predictor.params(prequential(predictor, [1, 0, 0, 0]).state))
+    0.25
+    """
+
+    @property
+    def _implied(self) -> int:
+        return 0
+
+
+class Categorical(Finite):
+    """Outcomes 0, …, k − 1, with P(i) = pᵢ. The parameters are the first k − 1 probabilities.
+
+    >>> predictor = SNML(Categorical(3))
+    >>> predictor.params(prequential(predictor, [0, 2, 1, 0]).state).tolist()
+    [0.5, 0.25]
+    """
+
+    k: int = eqx.field(static=True)
+
+    def __init__(self, k: int):
+        self.k = check_size(k, "k", 2)
+
+    @property
+    def _outcomes(self) -> int:
+        return self.k
+
+    @property
+    def _name(self) -> str:
+        return f"`Categorical({self.k})`"
+
+
+class _Chain(NamedTuple):
+    """The current row is kept apart: reading the table before writing it would force a copy."""
+
+    table: Int[Array, "contexts k"]
+    context: Int[Array, ""]
+    row: Int[Array, " k"]
+
+
+class Markov(Finite):
+    """A chain on 0, …, k − 1, with one categorical law for each context of `order` outcomes.
+
+    Each context counts its own t, and the first `order` outcomes have no prediction. The
+    parameters are the first k − 1 probabilities of each context in turn, where contexts are
+    numbered in base k with the oldest outcome first. `log_prior` and the geometry take the
+    parameters of one context, and the prior is the same for each, independently.
+
+    >>> run = prequential(Additive(Markov(2), 1), [0, 1, 0, 1])
+    >>> np.exp(-run.losses).round(3)
+    array([  nan, 0.5  , 0.5  , 0.667], dtype=float32)
+    """
+
+    _needs: ClassVar[str] = (
+        "Each context needs one observation for its own estimate, which is on the boundary until "
+        "every outcome has followed that context."
+    )
+
+    k: int = eqx.field(static=True)
+    order: int = eqx.field(static=True)
+
+    def __init__(self, k: int, *, order: int = 1):
+        self.k, self.order = check_size(k, "k", 2), check_size(order, "order", 0)
+        digits = (self.order + 1) * math.log10(self.k)
+        width = jnp.result_type(int).itemsize
+        # A run holds up to three tables: its input, its result, and one that it works on.
+        most = min(2**31 - 1, _physical_memory() / (4 * width))
+        if digits > math.log10(most):
+            cells = float(self.k) ** (self.order + 1) if digits < 300 else math.inf
+            raise ValueError(
+                f"{self._name} needs a table of {self.k}^{self.order + 1} = {cells:.3g} counts, "
+                f"which is {cells * width / 2**30:.4g} GiB. The limit here is "
+                f"{most * width / 2**30:.3g} GiB. Lower `order`, or merge outcomes to lower `k`."
+            )
+
+    @property
+    def _outcomes(self) -> int:
+        return self.k
+
+    @property
+    def _name(self) -> str:
+        return f"`Markov({self.k}, order={self.order})`"
+
+    def _start(self, has_prior: bool) -> _Chain:
+        table = jnp.zeros((self.k**self.order, self.k), int)
+        return _Chain(table, jnp.zeros((), int), jnp.zeros(self.k, int))
+
+    def _absorb(self, past: Past, x: Array) -> _Chain:
+        table, context, row = past.stats
+        row += (jnp.arange(self.k) == x) & (past.count >= self.order)
+        table = jax.lax.dynamic_update_index_in_dim(table, row, context, 0)
+        context = (context * self.k + x) % len(table)
+        return _Chain(table, context, _entry(table, context))
+
+    def _tally(self, past: Past) -> tuple[Array, Scalar]:
+        row = past.stats.row
+        return row, nan_unless(past.count >= self.order, real(jnp.sum(row)))
+
+    def _estimate(self, past: Past) -> Vector:
+        table = past.stats.table
+        return (self._free(real(table)) / real(jnp.sum(table, 1, keepdims=True))).ravel()
+
+
+def _physical_memory() -> float:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return 16 * 2**30  # Windows does not say.

@@ -1,0 +1,263 @@
+"""The Fisher geometry of a family, and the posterior means that follow from it.
+
+With C(θ, θ′) the mean of log p(x | θ′) under θ, the Fisher matrix is ∂ᵢ∂′ⱼC, the mixture and
+exponential connections are ∂ᵢ∂ⱼ∂′ₖC and ∂′ᵢ∂′ⱼ∂ₖC, and the skewness is their difference.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from .._rules import is_concrete
+from .._rules.functions import held
+from .._types import Scalar
+from ._custom import Custom
+from ._family import ADVICE, Family, Trouble, Vector, as_scalar_setting, check_family
+from ._inputs import Steps, read_covariates, read_step, read_steps, stacked, whole
+from ._numerics import inverse_root, nan_unless, real
+from ._predictors import LogPrior, flat_prior
+from ._running import run
+
+
+class _Point(NamedTuple):
+    """A family at some parameters. Everything is a mean over the rows of `covariates`."""
+
+    family: Family
+    params: Vector
+    covariates: PyTree
+
+    def over_rows(self, function: Callable[[PyTree], Any]) -> Any:
+        if self.covariates is None:
+            return function(None)[None]
+        return jax.vmap(function)(self.covariates)
+
+    def cross(self, truth: Vector, params: Vector) -> Scalar:
+        return self.over_rows(lambda row: self.family._mean_log_density(truth, params, row)).mean()
+
+    def fisher(self) -> Float[Array, "d d"]:
+        return self.over_rows(lambda row: self.family._fisher(self.params, row)).mean(0)
+
+    def connections(self, root: Float[Array, "d d"]) -> tuple[Vector, Vector]:
+        """The traces Iⁱʲ Γᵢⱼₖ of the mixture and exponential connections, without a d³ tensor."""
+        at = self.params
+        mixture = jax.grad(lambda b: _trace(lambda a: self.cross(a, b), at, root))(at)
+        exponential = jax.grad(lambda a: _trace(lambda b: self.cross(a, b), at, root))(at)
+        return mixture, exponential
+
+
+def _trace(function: Callable[[Vector], Any], at: Vector, root: Float[Array, "d d"]) -> Any:
+    """tr(I⁻¹∇²f), as second derivatives along the columns of a root of I⁻¹."""
+
+    def along(u: Vector) -> Any:
+        return jax.jvp(lambda p: jax.jvp(function, (p,), (u,))[1], (at,), (u,))[1]
+
+    return jax.tree.map(lambda a: a.sum(0), jax.vmap(along, 1)(root))
+
+
+def _evaluate(
+    compute: Callable[..., Any],
+    family: Family,
+    params: Any,
+    covariates: PyTree,
+    *extra: Any,
+    functions: Any = None,
+    inverts: bool = True,
+) -> Any:
+    vector = family._flatten(params)
+    opaque = isinstance(family, Custom) or functions is not None
+    owner = family, _Task(compute, inverts), functions
+    result, trouble = run(_guarded, owner, vector, covariates, *extra, opaque=opaque)
+    if is_concrete(trouble) and trouble:
+        reason = ADVICE[Trouble(int(trouble))]
+        if trouble == Trouble.DOMAIN:
+            reason = "`params` is not finite, or not in the interior of the model's domain"
+        if trouble == Trouble.SINGULAR and covariates is not None:
+            reason += ". One row rarely does: stack them all in `covariates`"
+        raise ValueError(f"The geometry of {family._name} is undefined here, because {reason}.")
+    given = [a.dtype for a in jax.tree.leaves(params) if eqx.is_inexact_array(a)]
+    dtype = jnp.result_type(jnp.float32, *given) if given else vector.dtype
+    return jax.tree.map(lambda a: a.astype(dtype), result)
+
+
+class _Task(eqx.Module):
+    compute: Callable[..., Any] = eqx.field(static=True)
+    inverts: bool = eqx.field(static=True)
+
+
+def _guarded(owner: Any, params: Vector, covariates: PyTree, *extra: Any) -> tuple[Any, Array]:
+    family, task, functions = owner
+    point = _Point(family, params, jax.tree.map(jnp.asarray, covariates))
+    if family._width:
+        point = point._replace(covariates=real(covariates))
+    root, regular = inverse_root(point.fisher())
+    trouble = jnp.max(point.over_rows(lambda row: family._trouble_at(params, row)))
+    trouble = Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(params)), trouble)
+    if task.inverts:
+        trouble = jnp.where(trouble == 0, Trouble.SINGULAR.unless(regular), trouble)
+    result = task.compute(point, root, *extra, *(functions or ()))
+    return jax.tree.map(lambda a: nan_unless(trouble == 0, a), result), trouble
+
+
+def _name(row: int) -> str:
+    return f"In row {row}"
+
+
+def _is_one_row(family: Family, params: Any, covariates: PyTree) -> bool:
+    check_family(family)
+    if covariates is None or family._width == 0:
+        return True
+    if not isinstance(family, Custom):
+        return np.ndim(whole(covariates)) < 2 and not (
+            family._width == 1 and np.size(whole(covariates)) > 1
+        )
+    # Only the model knows the shape of a row: it is one if the model takes it and gives a scalar.
+    rows = read_covariates(family, stacked(covariates), _name)
+    try:
+        jax.eval_shape(
+            lambda rows: family._model(jax.tree.map(lambda a: a[0], rows))(
+                family._flatten(params), family._region.nodes[0]
+            ),
+            rows,
+        )
+    except (TypeError, ValueError):
+        return any(leaf.ndim == 1 for leaf in jax.tree.leaves(rows))
+    return True
+
+
+def _rows(family: Family, params: Any, covariates: PyTree) -> PyTree:
+    if _is_one_row(family, params, covariates) and covariates is not None:
+        covariates = stacked(whole(covariates) if family._width else covariates)
+    return read_covariates(family, covariates, _name)
+
+
+def _like_params(family: Family, vector: Vector) -> PyTree:
+    return jax.tree.map(
+        lambda a: a.astype(vector.dtype) if eqx.is_inexact_array(a) else a, family._present(vector)
+    )
+
+
+def fisher(family: Family, params: Any, *, covariates: PyTree = None) -> Float[Array, "d d"]:
+    """The Fisher matrix of one observation, I = E[ssᵀ], where s = ∇ log p(x | params).
+
+    `covariates` is one row, or many, over which the geometry is averaged. The order of the
+    entries is that of the family's parameters, or of `ravel_pytree` for `Custom`.
+
+    >>> fisher(Normal(), [0.0, 2.0]).tolist()  # 1/v and 1/2v²
+    [[0.5, 0.0], [0.0, 0.125]]
+    """
+    return _evaluate(_fisher, family, params, _rows(family, params, covariates), inverts=False)
+
+
+def _fisher(point: _Point, root: Array) -> Array:
+    return point.fisher()
+
+
+def skewness(family: Family, params: Any, *, covariates: PyTree = None) -> Float[Array, "d d d"]:
+    """The skewness tensor of one observation, Tᵢⱼₖ = E[sᵢsⱼsₖ], as for `fisher`.
+
+    >>> skewness(Poisson(), 2.0).tolist()  # 1/rate²
+    [[[0.25]]]
+    """
+    return _evaluate(_skewness, family, params, _rows(family, params, covariates), inverts=False)
+
+
+def _skewness(point: _Point, root: Array) -> Array:
+    def connection(once: int, twice: int) -> Array:
+        third = jax.jacfwd(jax.jacfwd(jax.grad(point.cross, once), twice), twice)
+        return third(point.params, point.params)
+
+    return connection(1, 0) - connection(0, 1)
+
+
+def shift(family: Family, params: Any, *, covariates: PyTree = None) -> PyTree:
+    """The vector field Vⁱ = ¼ Iⁱʲ Tⱼₖₗ Iᵏˡ, shaped like `params`.
+
+    Under Jeffreys' prior the posterior mean of a mean parameter is the estimate plus 2V/t.
+
+    >>> round(float(shift(Bernoulli(), 0.3)), 4)  # (1 − 2p)/4
+    0.1
+    """
+    return _like_params(
+        family, _evaluate(_shift, family, params, _rows(family, params, covariates))
+    )
+
+
+def _shift(point: _Point, root: Array) -> Vector:
+    mixture, exponential = point.connections(root)
+    return root @ ((mixture - exponential) @ root) / 4
+
+
+def natural_gradient(
+    family: Family, params: Any, x: ArrayLike, *, covariates: PyTree = None
+) -> PyTree:
+    """I⁻¹s for the point `x`, shaped like `params`. After t observations, step by this/(t + 1).
+
+    With many rows of `covariates`, `x` has a point for each, and s is their mean.
+
+    >>> round(float(natural_gradient(Poisson(), 2.0, 5)), 4)  # x − rate
+    3.0
+    """
+    read = read_step if _is_one_row(family, params, covariates) else read_steps
+    steps = read(family, x, covariates, _name)
+    return _like_params(
+        family, _evaluate(_natural_gradient, family, params, steps.covariates, steps)
+    )
+
+
+def _natural_gradient(point: _Point, root: Array, steps: Steps) -> Vector:
+    rows, ok = steps.checked(point.family)
+    scores = jax.vmap(jax.grad(point.family._log_density), (None, 0, 0))(point.params, *rows)
+    return nan_unless(jnp.all(ok), root @ (scores.mean(0) @ root))
+
+
+def posterior_mean(
+    family: Family,
+    params: Any,
+    f: Callable[[Any], Any],
+    count: ArrayLike,
+    *,
+    log_prior: LogPrior | None = None,
+    covariates: PyTree = None,
+) -> PyTree:
+    """E[f(θ) | data] to O(1/t²), from the estimate `params` and the number t = `count` alone.
+
+    It is f + (V·∇f + ½ Δf + ∇fᵀI⁻¹∇log β)/t, where V is `shift`, Δ is the Laplacian of the Fisher
+    metric, and β is the ratio of `log_prior` to Jeffreys' prior. f may return any pytree of
+    arrays. The order of the error holds for exponential families.
+
+    >>> round(float(posterior_mean(Bernoulli(), 0.3, lambda p: p, 100)), 4)  # p + (½ − p)/t
+    0.302
+    """
+    rows, count = _rows(family, params, covariates), as_scalar_setting(count, "count")
+    log_prior = None if log_prior is None else held(log_prior, "log_prior", "params")
+    functions = held(f, "f", "params"), log_prior
+    return _evaluate(_posterior_mean, family, params, rows, count, functions=functions)
+
+
+def _posterior_mean(point: _Point, root: Array, count: Any, f: Any, log_prior: Any) -> PyTree:
+    def function(params: Vector) -> PyTree:
+        return jax.tree.map(real, f(point.family._present(params)))
+
+    mixture, exponential = point.connections(root)
+    # V and the Laplacian's first-order part add up to this.
+    drift, allowed = -exponential / 2, True
+    if (prior := flat_prior(point.family, log_prior)) is not None:
+
+        def log_beta(params: Vector) -> Scalar:
+            information = point._replace(params=params).fisher()
+            return prior(params) - jnp.linalg.slogdet(information)[1] / 2
+
+        value, pull = jax.value_and_grad(log_beta)(point.params)
+        drift, allowed = drift + pull, jnp.isfinite(value)
+    value, slope = jax.jvp(function, (point.params,), (root @ (drift @ root),))
+    return jax.tree.map(
+        lambda value, slope, curve: nan_unless(allowed, value + (slope + curve / 2) / count),
+        value,
+        slope,
+        _trace(function, point.params, root),
+    )

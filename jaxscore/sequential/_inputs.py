@@ -1,0 +1,153 @@
+"""Read points and covariates. Bad values raise where concrete, and are flagged where traced."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PyTree
+
+from .._estimation.arrays import as_array
+from .._estimation.rows import is_list_of_numbers
+from .._rules import is_concrete
+from ._family import Family
+from ._numerics import real
+
+# Names a row in a message, from its position.
+Namer = Callable[[int], str]
+_NOT_FINITE = "is not finite. Drop or impute it."
+
+
+class Steps(NamedTuple):
+    """Points and their covariates, stacked along axis 0, with shapes that suit the family."""
+
+    points: Any
+    covariates: PyTree
+
+    def result_type(self) -> Any:
+        """The inputs' precision, but no less than float32."""
+        floats = [a for a in jax.tree.leaves(self) if jnp.issubdtype(a.dtype, jnp.floating)]
+        return jnp.result_type(jnp.float32, *(a.dtype for a in floats)) if floats else real(0).dtype
+
+    def checked(self, family: Family) -> tuple["Steps", Bool[Array, " rows"]]:
+        """The rows in the family's types, and which of them are valid."""
+        points = widened(jnp.asarray(self.points))
+        ok = _each_row(jnp.isfinite(points)) & _each_row(family._admits(points))
+        for leaf in jax.tree.leaves(self.covariates):
+            ok &= _each_row(jnp.isfinite(leaf))
+
+        def converted(leaf: Any) -> Array:
+            # A model of the user's own may index with its integer covariates.
+            keep = family._width is None and not jnp.issubdtype(leaf.dtype, jnp.floating)
+            return jnp.asarray(leaf) if keep else real(leaf)
+
+        return Steps(family._cast(points), jax.tree.map(converted, self.covariates)), ok
+
+
+def widened(points: Any) -> Any:
+    """Points in a type that can be compared with the number of outcomes without wrapping round."""
+    if points.dtype.kind in "biu" and points.dtype.itemsize < 4:
+        return points.astype(np.int32)
+    return points if points.dtype.kind == "i" else points.astype(jnp.result_type(float))
+
+
+def _each_row(ok: Any) -> Any:
+    return ok.all(tuple(range(1, ok.ndim))) if np.ndim(ok) > 1 else ok
+
+
+def stacked(value: Any) -> Any:
+    """One point, or one row of covariates, as a stack of one."""
+
+    def stack(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array | np.ndarray):
+            return leaf[None]
+        return [leaf] if isinstance(leaf, list | tuple) else np.asarray(leaf)[None]
+
+    return jax.tree.map(stack, value, is_leaf=is_list_of_numbers)
+
+
+def read_step(family: Family, x: Any, covariates: PyTree, name: Namer) -> Steps:
+    if family._width and covariates is not None:
+        covariates = whole(covariates)
+    return read_steps(family, stacked(whole(x)), stacked(covariates), name, "`x`")
+
+
+def whole(value: Any) -> Any:
+    """A nested sequence as one array, rather than as a pytree of numbers."""
+    if isinstance(value, jax.Array | dict):
+        return value
+    return np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+
+
+def read_steps(
+    family: Family, data: Any, covariates: PyTree, name: Namer, label: str = "`data`"
+) -> Steps:
+    points = _shaped(_array(data, label, name), family._point_shape, label, family, name)
+    if not len(points):
+        raise ValueError(f"{label} is empty. Pass at least one point.")
+    covariates = read_covariates(family, covariates, name)
+    for leaf in jax.tree.leaves(covariates):
+        if len(leaf) != len(points):
+            raise ValueError(
+                f"`covariates` has {len(leaf)} rows but {label} has {len(points)}. "
+                "Give one for each point, along axis 0."
+            )
+    if is_concrete(points):
+        values = widened(np.asarray(points))
+        require(np.isfinite(values), values, label, _NOT_FINITE, name)
+        if is_concrete(admitted := family._admits(values)) and not np.all(admitted):
+            require(np.asarray(admitted), values, label, family._refusal(), name)
+    return Steps(points, covariates)
+
+
+def read_covariates(family: Family, covariates: PyTree, name: Namer) -> PyTree:
+    label = "`covariates`"
+    if family._width is None:
+        covariates = jax.tree.map(
+            lambda leaf: _array(leaf, label, name), covariates, is_leaf=is_list_of_numbers
+        )
+    elif family._width == 0 and covariates is not None:
+        raise ValueError(f"{family._name} takes no covariates. Use a regression, or `Custom`.")
+    elif family._width:
+        if covariates is None:
+            raise ValueError(f"{family._name} needs `covariates`: {family._width} for each point.")
+        covariates = _shaped(_array(covariates, label, name), (family._width,), label, family, name)
+    for leaf in jax.tree.leaves(covariates):
+        if is_concrete(leaf):
+            require(np.isfinite(leaf), leaf, label, _NOT_FINITE, name)
+    return covariates
+
+
+def _array(value: Any, label: str, name: Namer) -> Any:
+    try:
+        array = as_array(value, label)
+    except ValueError:
+        for row, item in enumerate(value if isinstance(value, list | tuple) else ()):
+            if np.shape(item) != np.shape(value[0]):
+                raise ValueError(
+                    f"{name(row)}: {label} has shape {np.shape(item)}, but the first row has "
+                    f"shape {np.shape(value[0])}. Give them all one shape."
+                ) from None
+        raise
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{label} is complex. Pass real numbers.")
+    return array
+
+
+def _shaped(array: Any, shape: tuple[int, ...], label: str, family: Family, name: Namer) -> Any:
+    # A lone number and a row of one cannot be mistaken for each other's meaning.
+    if array.shape[1:] == shape or {array.shape[1:], shape} == {(), (1,)} or not len(array):
+        return array.reshape(len(array), *shape)
+    raise ValueError(
+        f"{name(0)}: {label} has shape {array.shape[1:]}, but {family._name} takes shape {shape} "
+        "for each step. Correct its width, or use `jax.vmap` for many points or streams."
+    )
+
+
+def require(ok: Any, array: Any, label: str, reason: str, name: Namer) -> None:
+    bad = np.flatnonzero(~_each_row(ok))
+    if len(bad):
+        shown = np.array2string(np.asarray(array)[bad[0]], threshold=8, max_line_width=200)
+        others = f" This holds for {len(bad)} steps in all." if len(bad) > 1 else ""
+        raise ValueError(f"{name(int(bad[0]))}: {label} ({shown}) {reason}{others}")

@@ -1,0 +1,200 @@
+"""Integrals and sums of a function given by its logarithm. Each is NaN unless it converged."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import stop_gradient
+from jax.nn import logsumexp
+from jaxtyping import Array, Float
+
+from .._types import Scalar
+from ..theory.quadrature import product
+from ._numerics import by_precision, derivatives_of, nan_unless, real
+
+MOST_DIMENSIONS = 2
+_NODES = 33
+_NEGLIGIBLE = 45.0
+
+
+class _Panels(NamedTuple):
+    """Boxes that tile the domain. `mass`, `error` and `edge` are logarithms."""
+
+    corners: Float[Array, "panels 2 dim"]
+    terms: Float[Array, "panels nodes"]
+    mass: Float[Array, " panels"]
+    error: Float[Array, "panels dim"]
+    edge: Float[Array, " panels"]
+
+
+def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
+    """log ∫ f over the line or the plane. It is quickest if f is near 0, with a width near 1.
+
+    Adaptive Clenshaw-Curtis in v, where z = sinh(sinh v), so that polynomial tails are covered.
+    Its nodes include the ends of each panel, so a narrow peak on a border is seen from both sides.
+    """
+    reach, capacity = by_precision(3.5, 4.0), 64 * dim
+    target = by_precision(1e-4, 1e-10 if dim == 1 else 1e-7)
+    fine, coarse = _clenshaw_curtis(_NODES), np.zeros(_NODES)
+    coarse[::2] = _clenshaw_curtis(_NODES // 2 + 1)[1]
+    unit, weights = product([fine] * dim)
+    excess = [
+        weights - product([(fine[0], coarse) if b == a else fine for b in range(dim)])[1]
+        for a in range(dim)
+    ]
+
+    def integrand(v: Array) -> Array:
+        return log_f(jnp.sinh(jnp.sinh(v))) + jnp.sum(jnp.log(jnp.cosh(jnp.sinh(v)) * jnp.cosh(v)))
+
+    def nodes(corners: Array) -> tuple[Array, Array]:
+        lower, upper = corners
+        return lower + (upper - lower) * real(unit), jnp.sum(jnp.log(upper - lower))
+
+    def measure(corners: Array) -> _Panels:
+        points, log_volume = nodes(corners)
+        values = stop_gradient(jax.vmap(integrand)(points))
+        peak = jnp.max(values)
+        scaled = jnp.exp(values - jnp.where(peak == -jnp.inf, 0, peak))
+        error = jnp.log(jnp.abs(real(np.stack(excess)) @ scaled)) + peak
+        grid = values.reshape((_NODES,) * dim)
+        hidden = jnp.stack([_hidden_peak(jnp.moveaxis(grid, a, 0)) for a in range(dim)])
+        outermost = jnp.max(jnp.abs(points), 1) > reach * 0.999
+        return _Panels(
+            corners,
+            values + log_volume + real(np.log(weights)),
+            jnp.log(real(weights) @ scaled) + peak + log_volume,
+            jnp.maximum(error, hidden) + log_volume,
+            jnp.max(jnp.where(outermost, values, -jnp.inf)),
+        )
+
+    def unfinished(carry: tuple[_Panels, Array]) -> Array:
+        panels, size = carry
+        return (size < capacity) & (
+            logsumexp(panels.error) > logsumexp(panels.mass) + np.log(target)
+        )
+
+    def split_worst(carry: tuple[_Panels, Array]) -> tuple[_Panels, Array]:
+        panels, size = carry
+        worst, axis = jnp.divmod(jnp.argmax(panels.error), dim)
+        lower, upper = panels.corners[worst]
+        middle, along = (lower + upper) / 2, jnp.arange(dim) == axis
+        halves = [
+            [lower, jnp.where(along, middle, upper)],
+            [jnp.where(along, middle, lower), upper],
+        ]
+        new, places = jax.vmap(measure)(jnp.array(halves)), jnp.array([worst, size])
+        return jax.tree.map(lambda old, new: old.at[places].set(new), panels, new), size + 1
+
+    panels, size = _first_panels(reach, dim, capacity)
+    panels, _ = jax.lax.while_loop(unfinished, split_worst, (panels, jnp.array(size)))
+    total = logsumexp(panels.mass)
+    doubt = jnp.maximum(logsumexp(panels.error), jnp.max(panels.edge)) - total
+
+    # Derivatives reuse the nodes. Far ones may overflow, so the heaviest stands in for them.
+    heaviest = jnp.argmax(panels.mass)
+    safe = nodes(panels.corners[heaviest])[0][jnp.argmax(panels.terms[heaviest])]
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def share(panel: _Panels) -> Array:
+        counts = panel.terms > total - _NEGLIGIBLE
+        values = jax.vmap(integrand)(jnp.where(counts[:, None], nodes(panel.corners)[0], safe))
+        return jnp.sum(jnp.exp(panel.terms - total + (values - stop_gradient(values))))
+
+    total = total + derivatives_of(jnp.log(jnp.sum(jax.lax.map(share, panels))))
+    return nan_unless(jnp.isfinite(total) & (doubt < np.log(_tolerance())), total)
+
+
+def log_integral_near_normal(log_f: Callable[[Array], Array], dim: int) -> Scalar:
+    """`log_integral`, for a costly f: the trapezoid rule is tried first, on far fewer nodes."""
+    steps = np.linspace(-12, 12, 49)
+    nodes, weights = product([(5 * np.sinh(steps / 5), np.cosh(steps / 5) / 2)] * dim)
+
+    def terms() -> Array:
+        return jax.vmap(log_f)(real(nodes)) + real(np.log(weights))
+
+    values = stop_gradient(terms()).reshape((len(steps),) * dim)
+    total, doubt = logsumexp(values), real(0)
+    for axis in range(dim):
+        along = jnp.moveaxis(values, axis, 0) - total
+        shares = jnp.exp(along)
+        doubt += jnp.abs(shares[::2].sum() - shares[1::2].sum()) + jnp.exp(_hidden_peak(along))
+        doubt += 1e4 * (shares[0] + shares[-1]).sum()
+    return jax.lax.cond(
+        doubt < by_precision(1e-4, 1e-6),
+        lambda: total + derivatives_of(logsumexp(terms())),
+        lambda: log_integral(log_f, dim),
+    )
+
+
+def _tolerance() -> float:
+    return by_precision(2e-3, 1e-5)
+
+
+@functools.cache
+def _clenshaw_curtis(num: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights on [0, 1], which integrate the Chebyshev polynomials exactly."""
+    nodes, moments = -np.cos(np.linspace(0, np.pi, num)), np.zeros(num)
+    moments[::2] = 1 / (1 - np.arange(0, num, 2) ** 2)
+    basis = np.polynomial.chebyshev.chebvander(nodes, num - 1)
+    return (nodes + 1) / 2, np.linalg.solve(basis.T, moments)
+
+
+def _first_panels(reach: float, dim: int, capacity: int) -> tuple[_Panels, int]:
+    """Panels not yet measured, whose error is so large that each is split along the first axis."""
+    cuts = [np.linspace(-reach, reach, 5 if axis else 3) for axis in range(dim)]
+    boxes = np.array(list(itertools.product(*map(itertools.pairwise, cuts)))).swapaxes(1, 2)
+    corners = np.resize(boxes, (capacity, 2, dim))
+    error = np.full((capacity, dim), -np.inf)
+    error[: len(boxes), 0] = np.inf
+    empty = real(jnp.full(capacity, -jnp.inf))
+    terms = real(jnp.full((capacity, _NODES**dim), -jnp.inf))
+    return _Panels(real(corners), terms, empty, real(error), empty), len(boxes)
+
+
+def _hidden_peak(values: Array) -> Array:
+    """How high log f may rise unseen between the nodes along axis 0, were it a parabola."""
+    rise = jnp.diff(values, axis=0, prepend=values[:1], append=values[-1:])
+    is_top = (rise[:-1] >= 0) & (rise[1:] <= 0)
+    rise = jnp.where(jnp.isfinite(rise), rise, 0)
+    drop = jnp.maximum(rise[:-1], -rise[1:])
+    return jnp.max(jnp.where(is_top & (drop > 8), values + drop / 6, -jnp.inf))
+
+
+def log_sum_over_counts(
+    log_f: Callable[[Array], Array], mean: Array, spread: Array, *, search: bool
+) -> Scalar:
+    """log Σ f(y) over y = 0, 1, 2, …, for f near `mean` or, with `search`, anywhere.
+
+    A wide f is smooth, so every n-th term gives its sum to rounding error.
+    """
+    size = 512 if search else 256
+    mean, spread = stop_gradient((mean, spread))
+
+    def between(lower: Array, upper: Array) -> Array:
+        lower = jnp.floor(jnp.maximum(lower, 0))
+        stride = jnp.maximum(jnp.ceil((upper - lower) / (size - 1)), 1)
+        return lower + stride * real(jnp.arange(size))
+
+    def narrow(_: Array, grid: Array) -> Array:
+        values = stop_gradient(jax.vmap(log_f)(grid))
+        kept = jnp.arange(size)
+        counts = values > jnp.max(values) - _NEGLIGIBLE
+        counts |= values == jnp.max(values)
+        first, last = jnp.min(jnp.where(counts, kept, size)), jnp.max(jnp.where(counts, kept, 0))
+        return between(grid[jnp.maximum(first - 1, 0)], grid[jnp.minimum(last + 1, size - 1)])
+
+    if search:
+        wide = mean + (spread + 1) * real(np.sinh(np.linspace(-14, 14, size)))
+        grid = jax.lax.fori_loop(0, 3, narrow, jnp.round(jnp.maximum(wide, 0)))
+    else:
+        grid = between(mean - 12 * spread, mean + 12 * spread + 50)
+    values, stride = jax.vmap(log_f)(grid), (grid[-1] - grid[0]) / (size - 1)
+    total = logsumexp(values)
+    shares = jnp.exp(values - total)
+    aliasing = jnp.abs(jnp.sum(shares[::2] - shares[1::2])) + shares[0]
+    doubt = size * shares[-1] + jnp.where(stride > 1, aliasing, 0)
+    return nan_unless(jnp.isfinite(total) & (doubt < _tolerance()), total + jnp.log(stride))

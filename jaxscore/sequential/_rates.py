@@ -1,0 +1,232 @@
+"""The Poisson and exponential families, which need only the sum of the observations."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Array, Bool, PyTree
+
+from .._types import Scalar
+from ._family import Expansion, Family, Forecast, Past, Prior, Vector
+from ._integrals import log_integral, log_sum_over_counts
+from ._numerics import (
+    Sum,
+    deviance,
+    limit_at_zero,
+    log_gamma_kernel,
+    log_poisson_peak,
+    log_range,
+    nan_unless,
+)
+from ._priors import posterior_predictive, prior_in_logarithm, times
+
+
+class _Rate(Family):
+    """The likelihood is a gamma kernel in the rate: rateˢʰᵃᵖᵉ exp(−exposure · rate)."""
+
+    def _start(self, has_prior: bool) -> Sum:
+        return Sum.of(0)
+
+    def _absorb(self, past: Past, x: Array) -> Sum:
+        return past.stats.plus(x)
+
+    def _kernel(self, past: Past) -> tuple[Scalar, Scalar]:
+        """The shape and the exposure."""
+        raise NotImplementedError
+
+    def _estimate(self, past: Past) -> Vector:
+        shape, exposure = self._kernel(past)
+        return nan_unless(exposure > 0, shape / exposure)[None]
+
+    def _contains(self, params: Vector) -> Bool[Array, ""]:
+        return params[0] > 0
+
+    def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
+        raise NotImplementedError
+
+    def _integrated(self, past: Past, prior: Any) -> Forecast:
+        shape, exposure = self._kernel(past)
+        centre = stop_gradient(jnp.maximum(shape, 1) / jnp.where(exposure > 0, exposure, 1))
+        scale = stop_gradient((shape + 1) ** -0.5)
+
+        def log_posterior(z: Vector) -> Scalar:
+            likelihood = log_gamma_kernel(shape, exposure * centre, scale * z[0])
+            return likelihood + prior_in_logarithm(prior, jnp.log(centre) + scale * z)
+
+        def log_prob(z: Vector, x: Array) -> Scalar:
+            return self._at_log_rate(jnp.log(centre) + scale * z[0], x)
+
+        return posterior_predictive(log_posterior, log_prob, 1)
+
+
+def _log_poisson(x: Array, rate: Array, gap: Array | None = None) -> Array:
+    return log_poisson_peak(x) - deviance(x, rate, gap)
+
+
+class Poisson(_Rate):
+    """Counts, with P(x) = rateˣ exp(−rate)/x!. The parameter is the rate.
+
+    >>> predictor = SNML(Poisson())
+    >>> float(predictor.params(prequential(predictor, [2, 0, 3, 1, 4]).state))
+    2.0
+    """
+
+    _discrete: ClassVar[bool | None] = True
+    _needs: ClassVar[str] = (
+        "The estimate needs one observation, and is on the boundary while every count is 0."
+    )
+
+    def _admits(self, x: Any) -> Any:
+        return (x >= 0) & (x % 1 == 0)
+
+    def _refusal(self) -> str:
+        return "is not a count. `Poisson` takes the non-negative integers: drop or correct it."
+
+    def _kernel(self, past: Past) -> tuple[Scalar, Scalar]:
+        return past.stats.value, past.t
+
+    def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
+        return _log_poisson(x, jnp.exp(jnp.minimum(log_rate, log_range())))
+
+    def _plug_in(self, past: Past) -> Forecast:
+        (rate,) = self._estimate(past)
+        return Forecast(lambda x: nan_unless(past.count > 0, _log_poisson(x, rate)))
+
+    def _refit(self, past: Past, x: Array) -> tuple[Scalar, Scalar]:
+        """The estimate with x appended, and x minus that."""
+        total, t = self._kernel(past)
+        return (total + x) / (t + 1), (t * x - total) / (t + 1)
+
+    def _snml(self, past: Past, prior: Prior) -> Forecast:
+        def log_weight(x: Array) -> Scalar:
+            return _log_poisson(x, *self._refit(past, x))
+
+        if prior is not None:
+            return self._normalised(past, log_weight, prior, 2)
+        return Forecast(lambda x: nan_unless(past.count > 0, log_weight(x) - jnp.log1p(1 / past.t)))
+
+    def _joint(self, past: Past, prior: Prior) -> Forecast:
+        total, t = self._kernel(past)
+
+        def log_weight(x: Array) -> Scalar:
+            rate, gap = self._refit(past, x)
+            return _log_poisson(x, rate, gap) - deviance(total, t * rate, -gap)
+
+        return self._normalised(past, log_weight, prior, 1)
+
+    def _normalised(self, past: Past, log_weight: Any, prior: Prior, power: int) -> Forecast:
+        def weighted(x: Array) -> Scalar:
+            if prior is None:
+                return log_weight(x)
+            rate, _ = self._refit(past, x)
+
+            def nudged(small: Any) -> Scalar:
+                return self._log_beta(past, prior, jnp.where(rate == 0, small, rate)[None])
+
+            return log_weight(x) + power * limit_at_zero(nudged, 1e-15)
+
+        total, t = past.stats.value, jnp.maximum(past.t, 1)
+        spread = jnp.sqrt(total * (t + 1)) / t
+        normaliser = log_sum_over_counts(weighted, total / t, spread, search=prior is not None)
+        defined = (past.count > 0) | (prior is not None)
+        return Forecast(lambda x: nan_unless(defined, weighted(x) - normaliser))
+
+    def _expansion(self, past: Past) -> Expansion:
+        params = self._estimate(past)
+
+        def terms(x: Array) -> tuple[Scalar, Vector]:
+            excess = ((x - params[0]) ** 2 / params[0] - 1) / (2 * past.t)
+            return nan_unless(params[0] > 0, excess), (x - params) / past.t
+
+        return Expansion(self._plug_in(past), params, terms)
+
+    def _bayes(self, past: Past, prior: Prior) -> Forecast:
+        if prior is not None:
+            return self._integrated(past, prior)
+        size, t = past.stats.value + 0.5, past.t
+
+        def log_prob(x: Array) -> Scalar:
+            # The negative binomial, as Poisson terms that each stay small (Loader 2000).
+            both, gap = size + x, (t * x - size) / (t + 1)
+            parts = _log_poisson(x, both / (t + 1), gap) + _log_poisson(
+                size, both * t / (t + 1), -gap
+            )
+            return nan_unless(t > 0, parts - log_poisson_peak(both) + jnp.log(size / both))
+
+        return Forecast(log_prob)
+
+    def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
+        return -jnp.log(params[0]) / 2
+
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+        return x * jnp.log(params[0]) - params[0]
+
+    def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
+        return self._log_density(params, truth[0], covariates)
+
+
+class Exponential(_Rate):
+    """Waiting times x ≥ 0, with density rate · exp(−rate · x). The parameter is the rate.
+
+    >>> predictor = JointSNML(Exponential())
+    >>> float(predictor.params(prequential(predictor, [1.0, 3.0]).state))
+    0.5
+    """
+
+    _has_snml: ClassVar[bool] = False
+    _needs: ClassVar[str] = "The estimate needs one positive observation."
+
+    def _admits(self, x: Any) -> Any:
+        return x >= 0
+
+    def _refusal(self) -> str:
+        return "is negative. `Exponential` takes non-negative values: drop or correct it."
+
+    def _kernel(self, past: Past) -> tuple[Scalar, Scalar]:
+        return past.t, past.stats.value
+
+    def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
+        return log_rate - x * jnp.exp(jnp.minimum(log_rate, log_range()))
+
+    def _plug_in(self, past: Past) -> Forecast:
+        params = self._estimate(past)
+        return Forecast(lambda x: self._log_density(params, x, None))
+
+    def _expansion(self, past: Past) -> Expansion:
+        params = self._estimate(past)
+
+        def terms(x: Array) -> tuple[Scalar, Vector]:
+            gap = 1 - params[0] * x
+            return (gap**2 - 1) / (2 * past.t), params * gap / past.t
+
+        return Expansion(self._plug_in(past), params, terms)
+
+    def _joint(self, past: Past, prior: Prior) -> Forecast:
+        (rate,), total, t = self._estimate(past), past.stats.value, past.t
+
+        def log_weight(x: Array) -> Scalar:
+            lomax = jnp.log(rate) - (t + 1) * jnp.log1p(x / total)
+            return times(lomax, self._log_beta(past, prior, (t + 1) / (total + x)[None]))
+
+        if prior is None:
+            return Forecast(log_weight)
+        mean = stop_gradient(1 / rate)
+
+        def on_the_line(z: Vector) -> Scalar:
+            x = mean * jnp.exp(jnp.arcsinh(z[0]))
+            return log_weight(x) + jnp.log(x) - jnp.log1p(z[0] ** 2) / 2
+
+        normaliser = log_integral(on_the_line, 1)
+        return Forecast(lambda x: log_weight(x) - normaliser)
+
+    def _bayes(self, past: Past, prior: Prior) -> Forecast:
+        return self._joint(past, None) if prior is None else self._integrated(past, prior)
+
+    def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
+        return -jnp.log(params[0])
+
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+        return jnp.log(params[0]) - params[0] * x
+
+    def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
+        return self._log_density(params, 1 / truth[0], covariates)
