@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxscore as js
+from jaxscore._calculus import polynomial_degree, trace
 
 KEY = jr.key(0)
 PRECISION = np.array([[2.0, 0.6], [0.6, 1.0]])
@@ -19,6 +20,22 @@ RULES = {
     "weight": js.Hyvarinen(weight=lambda x: 1 + x @ x),
     "sliced": js.Sliced(num_slices=2),
     "denoising": js.Denoising(0.1),
+    "riemannian": js.Riemannian(lambda x: 1 + x**2),
+    "second-order": js.SecondOrder(lambda x, u: jnp.sum(jnp.cosh(u))),
+    "transformed": js.Transformed(js.Hyvarinen(), jnp.log, jnp.exp),
+}
+# Each with a point that it can score. All are quadratic in the parameters of a linear model.
+QUADRATIC = {
+    "sphere": (js.Hyvarinen(js.Sphere()), [0.6, 0.8]),
+    "aitchison": (js.Hyvarinen(js.Simplex()), [0.3, 0.7]),
+    "fisher": (js.Hyvarinen(js.Simplex(metric="fisher"), weight=jnp.min), [0.3, 0.7]),
+    "diagonal-metric": (RULES["riemannian"], X),
+    "full-metric": (js.Riemannian(lambda x: jnp.outer(x, x) + jnp.eye(2, dtype=x.dtype)), X),
+    "separable": (js.SecondOrder(lambda x, u: jnp.sum(x * u**2)), X),
+    "coupled": (js.SecondOrder(lambda x, u: u @ u + (x @ u) ** 2), X),
+    "generated": (js.Generated(lambda x, q0, q1: q1**2 / (2 * q0), order=2), 0.3),
+    "elementwise": (RULES["transformed"], X),
+    "triangular": (js.Transformed(js.Hyvarinen(), jnp.cumsum, lambda y: y.at[1].add(-y[0])), X),
 }
 every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 
@@ -80,6 +97,18 @@ def test_rules_keep_float32_under_strict_promotion(rule):
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert jax.eval_shape(score, X.astype(np.float32)).dtype == np.float32
+
+
+@pytest.mark.parametrize(("rule", "x"), QUADRATIC.values(), ids=QUADRATIC)
+def test_quadratic_objectives_are_provable_in_float32_with_the_rule_as_an_argument(rule, x):
+    def score(theta, rule):
+        model = lambda x: jnp.sum(theta[0] * x**2 + theta[1] * jnp.log(x))  # noqa: E731
+        return jax.jit(lambda rule: rule(model, np.float32(x)))(rule)
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        program = trace(lambda theta: score(theta, rule), np.ones(2, np.float32))
+    assert program.types[program.outputs[0]].dtype == np.float32
+    assert polynomial_degree(program, [1]) == [2]
 
 
 @settings(max_examples=25)

@@ -112,7 +112,7 @@ class Generated(GuardedRule):
         # A first look, at arbitrary points. Each point that is scored is checked too.
         with jax.ensure_compile_time_eval():
             holds = jax.vmap(self._is_homogeneous)(jnp.array([-1.3, 0.4, 2.7]))
-        if is_concrete(holds) and not np.all(holds):
+        if is_concrete(holds) and not np.asarray(holds).all():
             raise ValueError(_NOT_HOMOGENEOUS)
 
     @property

@@ -90,6 +90,12 @@ class Hyvarinen(GuardedRule):
                 each = weights if weights is not None and weights.ndim else None
                 value, flux, laplacian = derivatives(logdensity, x, each, method=self.method)
                 score = laplacian + jnp.sum(flux**2 if each is None else each * flux**2) / 2
+            if isinstance(self.domain, Simplex):
+                guard.require(
+                    jnp.isfinite(value) | (x > 0),
+                    "has a part of 0, where the log-density is not finite. Leave such rows out "
+                    "with `weights`, or use a model that allows zeros.",
+                )
             guard.require_density(value)
             if weights is not None:
                 score = score if weights.ndim else weights * score

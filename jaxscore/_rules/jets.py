@@ -15,14 +15,15 @@ Jet = Sequence[Scalar]
 
 def jet_of(f: Callable[[Array], Scalar], x: Scalar, order: int) -> list[Scalar]:
     """f and its first `order` derivatives at `x`."""
-    if order < 2:
-        return list(jax.value_and_grad(f)(x)) if order else [f(x)]
+    if order == 0:
+        return [f(x)]
 
     def highest_and_all(x: Scalar) -> tuple[Scalar, list[Scalar]]:
         lower = jet_of(f, x, order - 1)
         return lower[-1], lower
 
-    _, highest, lower = jax.jvp(highest_and_all, (x,), (jnp.ones_like(x),), has_aux=True)
+    # Reverse mode allows a `custom_vjp`, and at high orders it makes the shorter program.
+    highest, lower = jax.grad(highest_and_all, has_aux=True)(x)
     return [*lower, highest]
 
 

@@ -91,9 +91,11 @@ class Transformed(GuardedRule):
             raise ValueError(
                 f"`inverse(forward(x))` has shape {back.shape}, but x has shape {x.shape}."
             )
-        # Rounding y alone moves its preimage by eps × spread.
-        rounding = 16 * float(jnp.finfo(x.dtype).eps) * (1 + jnp.nan_to_num(jnp.abs(spread)))
-        return jnp.abs(back - x) <= 1e-3 * jnp.max(jnp.abs(x)) + 1e-6 + rounding
+        # A relative error in y moves its preimage by that multiple of `spread`.
+        sizes = jnp.abs(x) + 1e-2 * jnp.nan_to_num(jnp.abs(spread))
+        if not acts_on_each_entry(self._inverse, y):
+            sizes = jnp.max(sizes)
+        return jnp.abs(back - x) <= 1e-3 * sizes + 16 * float(jnp.finfo(x.dtype).eps) * (1 + sizes)
 
     def _log_stretch(self, y: Point) -> Scalar:
         """The logarithm of the volume around x for each unit of volume around y."""

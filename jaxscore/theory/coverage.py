@@ -82,10 +82,11 @@ class _Axis:
 class Coverage(NamedTuple):
     """What a quadrature misses of one density. Arrays are indexed by axis and bound."""
 
-    outside: Float[np.ndarray, "axes 2"]  # The share of the mass that lies beyond the bound.
+    outside: Float[np.ndarray, "axes 2"]  # The mass beyond the bound, over the mass within.
     decays: Bool[np.ndarray, "axes 2"]  # If not, the formula cannot be a density out there.
     reach: Float[np.ndarray, "axes 2"]  # How far the support goes on, up to half the width.
     is_resolved: bool
+    peak: float  # The highest normalised log-density.
 
 
 class Survey:
@@ -126,8 +127,8 @@ class Survey:
     @np.errstate(all="ignore")
     def coverage(self, heights: Any) -> Coverage:
         # The clip stands in for +inf, which would turn a weight of 0 into NaN.
-        masses = np.minimum(np.asarray(heights, float), 1e300) + self._log_weights
-        own, *pieces = np.split(masses, self._ends[:-1])
+        heights = np.minimum(np.asarray(heights, float), 1e300)
+        own, *pieces = np.split(heights + self._log_weights, self._ends[:-1])
         total = _log_sum(own)
         is_resolved = self.is_sum or len(own) < 8 or own.max() - total < np.log(0.6)
         outside, decays, reach = np.zeros((3, len(self._axes), 2))
@@ -138,11 +139,12 @@ class Survey:
                 distances = np.abs(axis.beyond(side, self._depth)[0] - axis.bounds[side])
                 layers = _log_sum(sides[side].reshape(len(distances), -1), 1)
                 near, far = _log_sum(layers), _log_sum(sides[2 + side])
-                outside[number, side] = 1 / (1 + np.exp(total - near))
+                outside[number, side] = np.exp(min(near - total, 100))
                 decays[number, side] = far + np.log(100 * axis.horizon) < near
                 supported = np.logical_and.accumulate(layers > -np.inf)
                 reach[number, side] = min(distances[supported].max(initial=0), axis.width / 2)
-        return Coverage(outside, decays > 0, reach, bool(is_resolved))
+        peak = np.max(heights[: len(own)]) - total
+        return Coverage(outside, decays > 0, reach, bool(is_resolved), float(peak))
 
     def complaint(self, coverage: Coverage, name: str) -> str | None:
         """What to tell the user, if the quadrature visibly misses mass."""
@@ -152,11 +154,12 @@ class Survey:
             axis = self._axes[number]
             bound = axis.nodes[-side] if axis.counts else np.round(axis.bounds[side], 9) + 0
             where = f" in entry {number}" if self._like.ndim > 1 else ""
+            percent = float(f"{100 * missed.sum() / (1 + missed.sum()):.2g}")
             return (
-                f"The quadrature misses about {100 * missed.max():.2g}% of the mass of {name}, "
-                f"which lies {('below', 'above')[side]} {bound:.4g}{where}. The result is for the "
-                "truncated law. Widen the quadrature or, if the support ends there, have the "
-                "log-density return -inf beyond it."
+                f"The quadrature misses about {percent:g}% of the mass of {name}, such as that "
+                f"{('below', 'above')[side]} {bound:.4g}{where}. The result is for the truncated "
+                "law. Widen the quadrature or, if the support ends there, have the log-density "
+                "return -inf beyond it."
             )
         if not coverage.is_resolved:
             return (
@@ -207,8 +210,8 @@ def _axes_of(points: np.ndarray, weights: np.ndarray, is_sum: bool) -> list[_Axi
 
 def _continuous_axis(nodes: np.ndarray, shares: np.ndarray) -> _Axis:
     # A rule that integrates 1, x and x² reveals its bounds: they are those of a uniform law.
-    middle = shares @ nodes
-    width = np.sqrt(12 * shares @ (nodes - middle) ** 2)
+    middle = float(shares @ nodes)
+    width = float(12 * shares @ (nodes - middle) ** 2) ** 0.5
     lower, weights = middle - width / 2, shares * width
     drift = lower + np.cumsum(weights) - weights / 2 - nodes
     if np.all(np.abs(drift) <= 0.6 * weights):
@@ -228,4 +231,6 @@ def _support_of(rule: Rule) -> Callable[[Array], Any]:
 
 
 def _log_sum(masses: np.ndarray, axis: int | None = None) -> Any:
-    return np.logaddexp.reduce(masses, axis)
+    # SciPy's `logsumexp` is several times slower, and a search calls this thousands of times.
+    peak = np.maximum(masses.max(axis, keepdims=True), -1e300)
+    return np.log(np.exp(masses - peak).sum(axis)) + peak.squeeze(axis)

@@ -124,7 +124,7 @@ def Lambda(phi: Callable[..., ArrayLike], *, order: int | None = None) -> Local:
     )
 
 
-def _local(f: Any, order: int | None) -> Local:
+def _local(f: Callable[..., Any], order: int | None) -> Local:
     if not callable(f):
         raise TypeError(f"An operator acts on a function `f(x, l0, l1, …)`, got {f!r}.")
     if order is None and isinstance(f, Local):

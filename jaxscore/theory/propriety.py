@@ -79,8 +79,8 @@ def check_propriety(
 
     def search_in(x64: bool) -> tuple[_Search, float, np.ndarray]:
         with jax.enable_x64(x64), full_precision():
-            widened = jax.tree.map(_widened, (params, over)) if x64 else (params, over)
-            search = _Search(rule, logdensity, *widened, key)
+            start, points = jax.tree.map(_widened, (params, over)) if x64 else (params, over)
+            search = _Search(rule, logdensity, start, points, key)
             return search, *search.run(rng)
 
     try:
@@ -125,6 +125,9 @@ class _Search:
         # Where the start has died away the support goes on, and so must every member's density.
         self._is_open = coverage.decays & (coverage.outside <= VISIBLE_MASS)
         self._improved = self._survey.improved(np.where(self._is_open, coverage.reach, 0))
+        # With no better quadrature to ask, a singular density shows only by its height.
+        self._is_on_trust = self._improved is None and not self._survey.is_sum
+        self._highest_peak = coverage.peak + np.log(8) if self._is_on_trust else np.inf
 
     def run(self, rng: np.random.Generator) -> tuple[float, np.ndarray]:
         """The lowest divergence that is confirmed, and its pair of parameter vectors."""
@@ -170,10 +173,11 @@ class _Search:
         return (self._start + np.cumsum(moves, 1)).astype(sizes.dtype), units
 
     def _holds(self, coverage: Coverage) -> bool:
-        return coverage.is_resolved and bool(coverage.outside[self._is_open].sum() <= VISIBLE_MASS)
+        is_inside = bool(coverage.outside[self._is_open].sum() <= VISIBLE_MASS)
+        return is_inside and coverage.is_resolved and coverage.peak <= self._highest_peak
 
     def _confirms(self, pair: np.ndarray, divergence: float, halves: np.ndarray) -> bool:
-        if self._improved is None and not self._survey.is_sum and not np.all(halves < 0):
+        if self._is_on_trust and not np.all(halves < 0):
             return False
         second = self._second_opinion(pair, self._improved or self._over)
         return bool(second.divergence < min(0.9 * divergence, -second.margin))
