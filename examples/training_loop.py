@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
+from matplotlib.figure import Figure
 
 import jaxscore as js
 
@@ -52,3 +53,8 @@ for number, key in enumerate(step_keys):
 test = draw(test_key, 20_000)
 learned, best = loss(network, test), js.loss(js.Hyvarinen(), true_logdensity, None, test)
 print(f"held-out score {learned:.2f}; the true density scores {best:.2f}")
+
+figure = Figure(figsize=(5.8, 4.8), layout="constrained")
+axes = js.plot.density(logdensity, network, test[:500], ax=figure.subplots())
+axes.set(title="A neural energy for a ring", aspect="equal")
+figure.savefig("ring.png", dpi=130)

@@ -232,3 +232,8 @@ def test_stochastic_rules_traces_and_bad_rows_are_refused():
         jax.jit(lambda strength: of_location(strengths=strength))(1.0)
     with pytest.raises(ValueError, match="Row 1"):
         js.fit_path(RULE, lambda a, x: a * jnp.log(x), 1.0, [1.0, -1.0], penalized=1)
+
+
+def test_it_runs_the_checks_of_fit():
+    with pytest.raises(ValueError, match="smooth"):
+        js.fit_path(RULE, lambda a, x: -a * jnp.abs(x), 1.0, [-2.0, -1.0, 0.5, 3.0], penalized=1)

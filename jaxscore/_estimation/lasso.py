@@ -192,7 +192,7 @@ class Lasso:
                 change = self._times(search)
             if self._is_flat(search, change):
                 return self._search(point, search, change)
-            length = -(slope @ search) / (search @ change)
+            length = -float(slope @ search) / float(search @ change)
             if self.rise(point, length * search, length * change) > 0:
                 return self._search(point, search, change)
             point, last = point.moved(search, change, length), (search, change)

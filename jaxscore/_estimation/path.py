@@ -1,7 +1,9 @@
 """`fit_path`: ℓ1-penalised fits over a range of strengths, each started from the one before."""
 
+import contextlib
 import dataclasses
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,20 +13,15 @@ from jaxtyping import Bool, Float, PyTree
 
 from .._rules import is_concrete
 from .._types import Model, Rule
-from .derivatives import Derivatives
-from .doubts import warn
-from .monitor import Monitor
-from .objective import Iterate, Objective, Problem, precise_objective
+from .checks import Checks
+from .objective import Problem, precise_objective
 from .parameters import Parameters, Vector, leaf_name
-from .proximal import PROHIBITIVE, ProximalNewton, Solution, penalized_value
+from .resolution import warn_if_already_rounded
 from .result import FitError
 from .rows import read_rows
 from .scoring import Scorer, check_count
-
-_NUM_STRENGTHS = 50
-_MOST_FAILURES_IN_A_ROW = 3
-
-PerStrength = Float[np.ndarray, " strengths"]
+from .sharding import to_host
+from .tracking import PerStrength, Tracker
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -103,23 +100,19 @@ def fit_path(
         raise TypeError("`fit_path` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
     check_count(max_steps, "max_steps")
     given = None if strengths is None else _read_strengths(strengths)
-    scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
-    multipliers, frozen_penalty = _read_multipliers(penalized, params, parameters)
-    with jax.enable_x64(True):
-        rows = read_rows(rule, data, covariates, weights)
-    problem = Problem(scorer, parameters, rows, None, None, None)
-
-    try:
-        with precise_objective(problem) as objective:
-            tracker = _Tracker(objective, multipliers, max_steps)
-            strengths, solutions = tracker.follow(given, progress)
-    except ValueError as error:
-        if "`key=" in str(error):
-            raise ValueError(
-                "`fit_path` needs a deterministic rule, but this one draws random numbers. Use "
-                "`Hyvarinen`, or wrap the rule in a function that gives it a fixed key."
-            ) from error
-        raise
+    # The fit places its own arrays, so a mesh that the user has set must not.
+    with jax.set_mesh(None):
+        params, inputs = to_host((params, (data, covariates, weights)))
+        scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
+        multipliers, frozen_penalty = _read_multipliers(penalized, params, parameters)
+        with jax.enable_x64(True):
+            problem = Problem(scorer, parameters, read_rows(rule, *inputs), None, None, None)
+            warn_if_already_rounded(*inputs[:2])
+        with _without_a_key(), precise_objective(problem) as objective:
+            tracker = Tracker(objective, multipliers, max_steps)
+            first = tracker.begin(must_be_sparse=given is None)
+            Checks(problem, data)
+            strengths, solutions = tracker.follow(first, given, progress)
 
     estimates = np.stack([solution.iterate.at for solution in solutions])
     scores = np.array([solution.iterate.value for solution in solutions])
@@ -142,129 +135,18 @@ def fit_path(
     return result
 
 
-class _Tracker:
-    """Follows the solution as the strength falls."""
-
-    def __init__(self, objective: Objective, multipliers: Vector, max_steps: int | None):
-        self._objective, self._multipliers = objective, multipliers
-        self._problem, self._penalized = objective.problem, multipliers > 0
-        derivatives = Derivatives(objective)
-        self._evaluate, self._solver = derivatives.evaluate, ProximalNewton(derivatives, max_steps)
-        self._reached: list[tuple[float, Iterate]] = []
-
-    def follow(
-        self, given: PerStrength | None, progress: bool | None
-    ) -> tuple[PerStrength, list[Solution]]:
-        with Monitor(progress, _NUM_STRENGTHS if given is None else len(given)) as monitor:
-            first = self._first_solution(must_be_sparse=given is None)
-            strengths = self._choose_strengths(first.iterate) if given is None else given
-            if given is None and first.failure:
-                return strengths[:1], [first]
-            found: dict[float, Solution] = {}
-            latest, failures = first, 0
-            for strength in np.sort(strengths)[::-1]:
-                # An objective with no minimum has none under a weaker penalty either.
-                hopeless = latest.is_unbounded or failures == _MOST_FAILURES_IN_A_ROW
-                if strength not in found and not hopeless:
-                    latest = self._solve(strength, first.iterate)
-                    failures = failures + 1 if latest.failure else 0
-                found[strength] = latest
-                monitor.record([penalized_value(latest.iterate, strength * self._multipliers)])
-        if given is None and latest.is_unbounded and self._reached:
-            strengths = strengths[strengths >= self._reached[-1][0]]
-            warn(f"The path ends at strength {strengths[-1]:.6g}. Below it {latest.failure}.")
-        self._warn_if_undetermined()
-        return strengths, [found[strength] for strength in strengths]
-
-    def _first_solution(self, must_be_sparse: bool) -> Solution:
-        """The fit with every penalised entry 0 if that is wanted, and otherwise the given start."""
-        objective, start = self._objective, self._problem.parameters.start
-        # The start of a quadratic objective cannot choose between minima, so the best is used.
-        if must_be_sparse or objective.is_quadratic:
-            sparse = self._evaluate(np.where(self._penalized, 0, start))
-            if sparse.is_finite():
-                found = self._solver.solve(sparse, PROHIBITIVE * self._penalized)
-                return found if must_be_sparse or found.is_unbounded else Solution(found.iterate)
-        if not (iterate := self._evaluate(start)).is_finite():
-            self._problem.scorer.explain(
-                objective.params(start), self._problem.rows, None, finite=True
-            )
-            raise ValueError(
-                "Every row has a finite score at the starting parameters, but the gradient is not "
-                "finite. Start away from points where the model has no derivative."
-            )
-        if must_be_sparse:
-            raise ValueError(
-                "The score or its gradient is not finite when every penalised parameter is 0, so "
-                "there is no largest strength to begin from. Leave out of `penalized` whatever "
-                "cannot be 0, such as a scale or the diagonal of a precision, or pass `strengths`."
-            )
-        return Solution(iterate)
-
-    def _choose_strengths(self, sparse: Iterate) -> PerStrength:
-        largest = np.max(np.abs(sparse.grad[self._penalized]) / self._multipliers[self._penalized])
-        if largest == 0:
-            raise ValueError(
-                "With every penalised parameter 0 the score has no slope in any of them, so no "
-                "strength would move them. This happens when they enter as products, like the "
-                "loadings of a factor model. Pass `strengths`, and start them away from 0."
-            )
-        many_rows = len(self._problem.rows.used()) > len(sparse.at)
-        return largest * np.geomspace(1, 1e-3 if many_rows else 1e-2, _NUM_STRENGTHS)
-
-    def _solve(self, strength: float, first: Iterate) -> Solution:
-        thresholds = strength * self._multipliers
-        start = self._predict(strength) if self._reached else first
-        found = self._solver.solve(start, thresholds)
-        if (revived := self._revive(found.iterate)) is not None:
-            other = self._solver.solve(revived, thresholds)
-            values = (penalized_value(each.iterate, thresholds) for each in (other, found))
-            if not other.failure and (found.failure or next(values) < next(values)):
-                found = other
-        if found.is_unbounded:
-            return dataclasses.replace(
-                found, iterate=self._reached[-1][1] if self._reached else first
-            )
-        if not found.failure:
-            self._reached.append((strength, found.iterate))
-        return found
-
-    def _predict(self, strength: float) -> Iterate:
-        """Continue the line through the last two solutions, if that improves on the last."""
-        near, last = self._reached[-1]
-        if len(self._reached) < 2:
-            return last
-        far, before = self._reached[-2]
-        reach = min((near - strength) / (far - near), 3)
-        step = reach * (last.at - before.at)
-        if self._objective.is_quadratic:
-            grad = last.grad + reach * (last.grad - before.grad)
-            guess = Iterate(last.at + step, last.value + (last.grad + grad) @ step / 2, grad)
-        else:
-            crossed = self._penalized & (last.at * (last.at + step) <= 0)
-            guess = self._evaluate(np.where(crossed, 0, last.at + step))
-        thresholds = strength * self._multipliers
-        lower = penalized_value(guess, thresholds) < penalized_value(last, thresholds)
-        return guess if guess.is_finite() and lower else last
-
-    def _revive(self, iterate: Iterate) -> Iterate | None:
-        """A second start for entries at 0 with no slope, which no weaker penalty would release."""
-        start = self._problem.parameters.start
-        stuck = self._penalized & (iterate.at == 0) & (iterate.grad == 0) & (start != 0)
-        if self._objective.is_quadratic or not stuck.any():
-            return None
-        revived = self._evaluate(np.where(stuck, start, iterate.at))
-        return revived if revived.is_finite() and revived.value != iterate.value else None
-
-    def _warn_if_undetermined(self) -> None:
-        if not self._reached:
-            return
-        if len(loose := self._solver.undetermined(self._reached[-1][1], ~self._penalized)):
-            warn(
-                f"The data do not determine {self._problem.parameters.describe(loose)}: other "
-                "values score just as well. A constant term or a redundant parameter can be "
-                "removed, `frozen` or `penalized`."
-            )
+@contextlib.contextmanager
+def _without_a_key() -> Iterator[None]:
+    """A stochastic rule asks for `key=`, which `fit_path` does not take."""
+    try:
+        yield
+    except ValueError as error:
+        if "`key=" not in str(error):
+            raise
+        raise ValueError(
+            "`fit_path` needs a deterministic rule, but this one draws random numbers. Use "
+            "`Hyvarinen`, or wrap the rule in a function that gives it a fixed key."
+        ) from error
 
 
 def _read_strengths(strengths: Any) -> PerStrength:
@@ -310,8 +192,8 @@ def _read_multipliers(
             "`fit`."
         )
     whole = Parameters(parameters.floats)
-    at_zero = np.abs(whole.start) @ whole.ravel(tree) - np.abs(parameters.start) @ multipliers
-    return multipliers, float(at_zero) if whole.size > parameters.size else 0.0
+    held = np.abs(whole.start) @ whole.ravel(tree) - np.abs(parameters.start) @ multipliers
+    return multipliers, float(held) if whole.size > parameters.size else 0.0
 
 
 def _spread(penalized: PyTree, params: PyTree) -> PyTree:
