@@ -214,7 +214,7 @@ class Custom(Family):
         pooled = self._pooled(past, fisher)
         root, regular = inverse_root(pooled)
         if past.covariates is not None:
-            # Too few rows leave J singular. But s is in its range, so a small ridge settles the step.
+            # Too few rows leave J singular, but s is in its range: a small ridge settles the step.
             diagonal = jnp.where(jnp.diag(pooled) > 0, jnp.diag(pooled), 1)
             ridge = jnp.where(regular, 0, resolution() ** 0.5) * jnp.diag(diagonal)
             root, regular = inverse_root(pooled + ridge)

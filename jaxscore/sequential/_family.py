@@ -37,7 +37,7 @@ class Trouble(enum.IntEnum):
 
 ADVICE = {
     Trouble.DOMAIN: "the parameters are outside the model's domain, where its log-density is not "
-    "finite. Use unconstrained parameters such as logarithms, or raise `count` to shorten the steps",
+    "finite. Use unconstrained parameters such as logarithms, or raise `count` for shorter steps",
     Trouble.SINGULAR: "the Fisher matrix is singular or not finite. Remove any redundant "
     "parameter, and check that the covariates seen determine the rest",
     Trouble.EDGE: "the edge of the quadrature holds too much of a normaliser. Widen it. If the "

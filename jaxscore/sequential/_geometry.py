@@ -243,7 +243,7 @@ def _posterior_mean(point: _Point, root: Array, count: Any, f: Any, log_prior: A
     def function(params: Vector) -> PyTree:
         return jax.tree.map(real, f(point.family._present(params)))
 
-    mixture, exponential = point.connections(root)
+    _, exponential = point.connections(root)
     # V and the Laplacian's first-order part add up to this.
     drift, allowed = -exponential / 2, True
     if (prior := flat_prior(point.family, log_prior)) is not None:

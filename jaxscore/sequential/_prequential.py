@@ -164,7 +164,7 @@ def _scored(rule: Rule, family: Family, forecast: Forecast, x: Array, count: Arr
 
 
 def _doubt(predictor: Predictor, result: Run, troubles: Any, rule: Rule) -> str | None:
-    """What to say about the first undefined step that counts, or about a last update that failed."""
+    """What to say about the first undefined step that counts, or a last update that failed."""
     family, size = predictor.family, len(result.losses)
     failure = family._failure(result.state._stats)
     if not np.isnan(result.total):

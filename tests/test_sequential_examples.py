@@ -1,0 +1,37 @@
+"""The examples of sequential prediction."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.stats
+
+
+@pytest.fixture
+def example(float32, tmp_path, monkeypatch):
+    def run(name):
+        monkeypatch.chdir(tmp_path)
+        found = runpy.run_path(str(Path(__file__).parent.parent / "examples" / f"{name}.py"))
+        assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+        return found
+
+    return run
+
+
+def test_the_corrected_predictors_track_bayes_on_a_count_series(example):
+    found = example("count_series")
+    counts, t = found["counts"].to_numpy(), np.arange(1, 100)
+    bayes = -scipy.stats.nbinom.logpmf(counts[1:], np.cumsum(counts)[:-1] + 0.5, t / (t + 1)).sum()
+    regrets = {label: float(run.total) - bayes for label, run in found["runs"].items()}
+    assert abs(regrets["Bayes"]) < 1e-3 and regrets["PlugIn"] > 1
+    assert all(abs(regrets[label]) < 0.5 for label in ("Averaged", "Flattened", "JointSNML"))
+
+
+def test_sunspots_need_about_nine_lags(example):
+    assert example("sunspots")["best"] in (8, 9)
+
+
+def test_the_errors_fall_at_the_stated_rates(example):
+    slopes = example("convergence")["slopes"]
+    np.testing.assert_allclose(list(slopes.values()), [-1, -1, -2, -2, -2], atol=0.05)
