@@ -141,6 +141,13 @@ def test_an_entropy_s_gradient_is_right_near_and_far(name):
         np.testing.assert_allclose(slope, (ahead - behind) / 2e-4, rtol=1e-6, atol=1e-7)
 
 
+def test_beyond_the_range_of_an_unlisted_primitive_the_score_is_nan_not_wrong():
+    rule = js.Clique([[0, 1]], lambda a: a[0] * jnp.tanh(a[1] / a[0]))
+    # The true score of outcome 0 is 1, from 1 − tanh² = 0 times a ratio that overflows.
+    found = compiled_scores(rule, np.array([0.0, 1000.0]))[0]
+    assert np.isnan(found) or found == pytest.approx(1)
+
+
 def test_higher_derivatives_hold_far_out_in_float32(float32):
     rule = js.Clique([[0, 1, 2]], shannon)
 

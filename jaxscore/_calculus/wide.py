@@ -38,10 +38,14 @@ class _Wide(NamedTuple):
         return self.mantissa * jnp.exp(self.scale - scale)
 
     def narrowed(self) -> Array:
-        # Two finite factors, so that a mantissa of 0 stays 0 and any other overflows honestly.
-        limit = math.log(jnp.finfo(self.scale.dtype).max) - 1
-        factor = jnp.exp(jnp.minimum(self.scale / 2, limit))
-        return self.mantissa * factor * factor
+        # Two factors, since a small mantissa may bring a large scale back into range.
+        factor = jnp.exp(self.scale / 2)
+        return self.checked().mantissa * factor * factor
+
+    def checked(self) -> "_Wide":
+        """NaN for a zero times an overflow, which may hide a number of any size."""
+        lost = (self.mantissa == 0) & (self.scale > math.log(jnp.finfo(self.scale.dtype).max))
+        return _Wide(jnp.where(lost, jnp.nan, self.mantissa), self.scale)
 
 
 def slopes_at_exponentials(
@@ -123,7 +127,9 @@ def _run(program: Program, arguments: Sequence[Any]) -> list[Any]:
 
 def _is_smooth(body: Program) -> bool:
     """Whether a function with a custom derivative, such as `xlogy`, can do without it."""
-    return {step.name for step in body.all_steps()}.isdisjoint(
+    names = {step.name for step in body.all_steps()}
+    # The maximum in `softmax` or `logsumexp` is only a shift, which cancels.
+    return names >= {"reduce_max", "exp", "reduce_sum"} or names.isdisjoint(
         CONSTANT_IN_PIECES | {"abs", "clamp", "max", "min", "reduce_max", "reduce_min"}
     )
 
@@ -234,7 +240,7 @@ def _dot(step: Step, left: _Wide, right: _Wide) -> list[_Wide]:
         return _Wide(*(jnp.expand_dims(part.transpose(order), tuple(new)) for part in value))
 
     left, right = aligned(left, 0), aligned(right, 1)
-    terms = _Wide(left.mantissa * right.mantissa, left.scale + right.scale)
+    terms = _Wide(left.mantissa * right.mantissa, left.scale + right.scale).checked()
     return _sum(terms, range(terms.scale.ndim - len(contracting[0]), terms.scale.ndim))
 
 
@@ -265,13 +271,13 @@ _FORMS: dict[str, Callable[..., Sequence[Any]]] = {
     **dict.fromkeys(["max", "min"], _extreme_of_two),
     "abs": lambda step, a: [_Wide(jnp.abs(a.mantissa), a.scale)],
     "cumsum": _cumsum,
-    "div": lambda step, a, b: [_Wide(a.mantissa / b.mantissa, a.scale - b.scale)],
+    "div": lambda step, a, b: [_Wide(a.mantissa / b.mantissa, a.scale - b.scale).checked()],
     "dot_general": _dot,
     "exp": lambda step, a: [_exp(a.narrowed())],
     "is_finite": _of_mantissa_alone,
     "log": lambda step, a: [_plain(_log(a))],
     "log1p": _log1p,
-    "mul": lambda step, a, b: [_Wide(a.mantissa * b.mantissa, a.scale + b.scale)],
+    "mul": lambda step, a, b: [_Wide(a.mantissa * b.mantissa, a.scale + b.scale).checked()],
     "neg": lambda step, a: [_Wide(-a.mantissa, a.scale)],
     "pow": _pow,
     "reduce_max": lambda step, a: _extreme(a, step.params["axes"], True),
