@@ -5,6 +5,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ["MPLBACKEND"] = "Agg"
 jax.config.update("jax_enable_x64", True)
 # The suite's time goes to compiling small programs, which gain nothing from optimisation.
 jax.config.update("jax_disable_most_optimizations", True)

@@ -55,19 +55,35 @@ def test_the_public_signatures(name):
     assert str(inspect.Signature(plain)) == SIGNATURES[name]
 
 
-@pytest.mark.parametrize("name", js.__all__)
+MODULES = js, js.plot, js.sequential, js.theory
+PUBLIC = {
+    f"{module.__name__}.{name}": (module, getattr(module, name))
+    for module in MODULES
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_examples(name, float32):
-    names = {"jax": jax, "jnp": jnp, **vars(js)}
+    module, public = PUBLIC[name]
+    names = {"jax": jax, "jnp": jnp, "np": np, **vars(js), **vars(module)}
     runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(getattr(js, name), name, module=False, globs=names):
+    for test in doctest.DocTestFinder().find(public, name, module=False, globs=names):
         runner.run(test)
     assert runner.tries
     assert not runner.failures
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/scoring.md", "docs/fitting.md"])
-def test_pages_print_what_they_show(page, float32, capsys):
-    text, names = (ROOT / page).read_text(encoding="utf-8"), {}
+PAGES = {
+    page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+@pytest.mark.parametrize("page", sorted(name for name in PAGES if "```python" in PAGES[name]))
+def test_pages_print_what_they_show(page, float32, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = PAGES[page], {}
     examples = re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.DOTALL)
     assert examples
     for code, output in examples:

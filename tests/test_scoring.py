@@ -1,7 +1,6 @@
 """`score` and `loss`: inputs, chunks, transformations and compilation."""
 
 import gc
-import re
 from functools import partial
 
 import equinox as eqx
@@ -294,27 +293,6 @@ def test_calls_outside_jit_neither_recompile_nor_go_stale(compilations):
         np.testing.assert_allclose(js.score(RULE, model, scale, DATA), expected)
         counts.append(len(compilations))
     assert counts[1] == counts[0]
-
-
-def lowered_products(rule):
-    def model(weight, x):
-        return jnp.sum(jax.nn.softplus(weight @ jnp.tanh(weight @ x)))
-
-    step = jax.value_and_grad(partial(js.loss, rule, model, key=jr.key(0), chunk_size=3))
-    text = jax.export.export(jax.jit(step), platforms=["cuda"])(np.eye(2), DATA).mlir_module()
-    return re.findall(r"stablehlo\.dot_general.*", text)
-
-
-@pytest.mark.parametrize("rule", [RULE, js.Sliced(), js.Denoising(0.1), js.log_score])
-def test_every_product_is_lowered_for_cuda_at_full_precision(rule, float32):
-    products = lowered_products(rule)
-    assert products
-    assert all("HIGHEST, HIGHEST" in product for product in products)
-
-
-def test_a_precision_that_the_user_chose_is_kept(float32):
-    with jax.default_matmul_precision("high"):
-        assert all("HIGH, HIGH" in product for product in lowered_products(RULE))
 
 
 def test_a_long_float32_mean_keeps_its_digits(float32):

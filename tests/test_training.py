@@ -37,11 +37,13 @@ def test_gradient_descent_follows_its_closed_form():
     [
         optax.lbfgs(),
         optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(10)),
+        optax.lookahead(optax.sgd(0.5), 3, 0.5),
+        optax.contrib.sophia(0.1, b1=0.5, gamma=1.0, weight_decay=0),
         optax.MultiSteps(optax.sgd(0.5), 2),
         optax.inject_hyperparams(optax.sgd)(0.5),
         optax.chain(optax.clip(1), optax.adam(optax.cosine_decay_schedule(0.3, 300))),
     ],
-    ids=["lbfgs", "line search", "accumulated", "injected", "chained"],
+    ids=["lbfgs", "line search", "lookahead", "sophia", "accumulated", "injected", "chained"],
 )
 def test_any_optimiser_reaches_the_mean_and_gets_its_standard_error(optimizer, float32):
     result = fit(optimizer=optimizer, max_steps=300)
@@ -99,7 +101,8 @@ def test_validation_stops_early_and_returns_the_best_parameters(validation):
 
 
 def test_validation_with_the_default_solver_keeps_the_best_step():
-    result = js.fit(RULE, lambda p, x: location(jnp.exp(p), x), 0.0, SAMPLE, validation=[1.0])
+    with pytest.warns(UserWarning, match="No step improved"):
+        result = js.fit(RULE, lambda p, x: location(jnp.exp(p), x), 0.0, SAMPLE, validation=[1.0])
     assert (result.params, result.stderr) == (0, None)
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._calculus import even_split, full_precision, stage, working_size
 from .._types import Scalar
+from .sharding import count_shards, row_type
 
 # Takes one row of a pytree of arrays, and the row's number.
 RowFunction = Callable[[PyTree, Array], Array]
@@ -22,6 +23,7 @@ def map_rows(
 ) -> Float[Array, "rows ..."]:
     """Every row's result."""
     loop, shared, arrays = _prepare(of_row, rows, chunk_size)
+    arrays = loop.by_shard(arrays)
 
     def of_piece(piece: Array | int) -> Array:
         return loop.evaluate(shared, loop.slice(arrays, piece), piece)
@@ -29,8 +31,10 @@ def map_rows(
     if loop.count == 1:
         return of_piece(0)
     results = jax.lax.map(_checkpoint(of_piece), loop.pieces())
-    whole, last = results[:-1].reshape(-1, *results.shape[2:]), results[-1, loop.overlap :]
-    return jnp.concatenate([whole, last])
+    rest = results.shape[2:]
+    results = results.reshape(loop.count, loop.shards, loop.size, *rest).swapaxes(0, 1)
+    whole, last = results[:, :-1].reshape(loop.shards, -1, *rest), results[:, -1, loop.overlap :]
+    return jnp.concatenate([whole, last], 1).reshape(-1, *rest)
 
 
 def average_rows(
@@ -38,9 +42,9 @@ def average_rows(
 ) -> Scalar:
     """Σ share × result, with equal shares by default. Its gradient is added up chunk by chunk."""
     loop, shared, arrays = _prepare(of_row, rows, chunk_size)
-    weighted = arrays, None if shares is None else jnp.asarray(shares)
+    weighted = loop.by_shard((arrays, None if shares is None else jnp.asarray(shares)))
     if loop.count == 1:
-        return loop.sum_piece(shared, weighted, 0)
+        return loop.sum_piece(shared, loop.slice(weighted, 0), 0)
 
     # Reverse mode over a loop would keep every chunk's residuals, or compute them twice.
     # Unlike a `custom_vjp`, this leaves forward mode and higher derivatives working.
@@ -53,11 +57,11 @@ def _prepare(
     of_row: RowFunction, rows: PyTree, chunk_size: int | None
 ) -> tuple["_Loop", list[Array], list[Array]]:
     arrays, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, rows))
-    length = len(arrays[0])
+    shards, are_devices = count_shards(arrays)
+    length = len(arrays[0]) // shards
 
     def types(*leading: int) -> list[Any]:
-        described = [*((array.shape[1:], array.dtype) for array in arrays), ((), jnp.int32)]
-        return [jax.ShapeDtypeStruct((*leading, *shape), dtype) for shape, dtype in described]
+        return [*(row_type(a, leading) for a in arrays), jax.ShapeDtypeStruct(leading, jnp.int32)]
 
     staged = stage(lambda row: of_row(jax.tree.unflatten(tree, row[:-1]), row[-1]), types())
     if chunk_size is None:
@@ -65,21 +69,26 @@ def _prepare(
         # rows to be worth that.
         entries = max(working_size(), 2 * sum(jnp.size(value) for value in staged.shared))
         chunk_size = int(entries / staged.row_entries)
-        if length <= 2 * chunk_size:
-            chunk_size = length  # Two chunks do not repay the cost of a loop.
-    count, size = even_split(length, chunk_size)
-    return _Loop(staged.for_chunks(types(size)), length, count, size), staged.shared, arrays
+        if length * (1 if are_devices else shards) <= 2 * chunk_size:
+            chunk_size = length * shards  # Two chunks do not repay the cost of a loop.
+    count, size = even_split(length, chunk_size if are_devices else chunk_size / shards)
+    if count == 1:
+        length, size, shards = length * shards, size * shards, 1
+    loop = _Loop(staged.for_chunks(types(shards * size)), shards, length, count, size)
+    return loop, staged.shared, arrays
 
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
     """`count` chunks of one `size`, so that there is one compilation.
 
-    The last may overlap the one before it, which needs no padded copy and invents no rows.
-    This holds no arrays, because compiled programs that refer to it are cached.
+    Each of the `shards` runs of `length` rows gives `size` rows to a chunk, so that rows on
+    different devices stay there. The last chunk may overlap the one before it, which needs no
+    padded copy and invents no rows. This holds no arrays, because cached programs refer to it.
     """
 
     of_chunk: Callable[..., Array]
+    shards: int
     length: int
     count: int
     size: int
@@ -94,8 +103,25 @@ class _Loop:
     def slice(self, rows: PyTree, piece: Any) -> PyTree:
         if self.count == 1:
             return rows
-        take = functools.partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
-        return jax.tree.map(lambda array: take(array, self._start(piece), self.size), rows)
+
+        def take(array: Array) -> Array:
+            part = jax.lax.dynamic_slice_in_dim(
+                array, self._start(piece), self.size, self._axis, allow_negative_indices=False
+            )
+            return part.reshape(self.shards * self.size, *array.shape[self._axis + 1 :])
+
+        return jax.tree.map(take, rows)
+
+    def by_shard(self, rows: PyTree) -> PyTree:
+        if self.shards == 1:
+            return rows
+        return jax.tree.map(
+            lambda a: a.reshape(self.shards, len(a) // self.shards, *a.shape[1:]), rows
+        )
+
+    @property
+    def _axis(self) -> int:
+        return int(self.shards > 1)
 
     def evaluate(self, shared: Sequence[Array], chunk: Sequence[Array], piece: Any) -> Array:
         return self.of_chunk(shared, [*chunk, self._numbers(piece)])
@@ -107,9 +133,9 @@ class _Loop:
         results = results if results.dtype.itemsize >= 4 else results.astype(jnp.float32)
         # Rows that do not count are masked, since a zero share would turn +inf into NaN.
         if self.overlap:
-            results = jnp.where(self._numbers(piece) >= piece * self.size, results, 0)
+            results = jnp.where(self._places(piece) >= piece * self.size, results, 0)
         if shares is None:
-            return jnp.sum(results) / self.length
+            return jnp.sum(results) / (self.shards * self.length)
         return jnp.sum(jnp.where(shares != 0, results, 0) * shares.astype(results.dtype))
 
     def total(self, shared: list[Array], weighted: PyTree) -> Scalar:
@@ -133,7 +159,8 @@ class _Loop:
                 return self.sum_piece(shared, chunk, piece)
 
             def put_back(array: Array, old: Array, new: Array) -> Array:
-                return jax.lax.dynamic_update_slice_in_dim(array, old + new, self._start(piece), 0)
+                update, start = self.by_shard(old + new), self._start(piece)
+                return jax.lax.dynamic_update_slice_in_dim(array, update, start, self._axis)
 
             value, (of_shared, of_chunk) = jax.value_and_grad(of_moving)(moving(at))
             of_rows = jax.tree.map(put_back, grads[1], self.slice(grads[1], piece), of_chunk)
@@ -151,8 +178,16 @@ class _Loop:
         start = piece * self.size
         return jnp.minimum(start, self.length - self.size) if self.overlap else start
 
+    def _places(self, piece: Any) -> Array:
+        """Where in its shard each row of a chunk lies."""
+        offsets = jnp.arange(self.shards * self.size, dtype=jnp.int32)
+        return self._start(piece) + (offsets % self.size if self.shards > 1 else offsets)
+
     def _numbers(self, piece: Any) -> Array:
-        return self._start(piece) + jnp.arange(self.size, dtype=jnp.int32)
+        if self.shards == 1:
+            return self._places(piece)
+        shard = jnp.arange(self.shards * self.size, dtype=jnp.int32) // self.size
+        return shard * self.length + self._places(piece)
 
 
 def _is_perturbed(tangent: Any) -> bool:

@@ -23,16 +23,17 @@ class Direction(NamedTuple):
 class DenseCurvature:
     """The Hessian's eigenvectors, after scaling its diagonal to 1 so that units do not matter."""
 
-    def __init__(self, hessian: Matrix, eps: float):
+    def __init__(self, hessian: Matrix, eps: float, varies: bool):
+        """`varies` says that the Hessian depends on the parameters, and so on their rounding."""
         self.diagonal = np.abs(np.diagonal(hessian))
-        self._eps = eps
+        self._eps, self._varies = eps, varies
         self._scale = 1 / np.sqrt(np.where(self.diagonal > 0, self.diagonal, 1))
         self._values, self._vectors = scipy.linalg.eigh(
             self._scale[:, None] * hessian * self._scale
         )
         self._top = max(np.abs(self._values).max(), 1.0)
         # Rounding leaves a singular Hessian with eigenvalues of a few eps, of either sign.
-        self._flat = np.abs(self._values) <= 20 * eps * self._top
+        self._flat = np.abs(self._values) <= max(20 * eps, 1e-12 * varies) * self._top
         self._downward = ~self._flat & (self._values < 0)
 
     @property
@@ -42,13 +43,18 @@ class DenseCurvature:
     def solve(self, grad: Vector, magnitude: float) -> Direction:
         """`magnitude` is the size of the objective's terms, which sets the gradient's noise."""
         slopes = self._vectors.T @ (self._scale * grad)
-        sloping = self._flat & (np.abs(slopes) > np.sqrt(self._eps * magnitude))
+        # Beside a curved valley of equal minima, such as the rotations of a factor, the zero
+        # eigenvalues are off by about the gradient. Another step will tell what they are.
+        slack = 10 * np.linalg.norm(slopes) / np.sqrt(magnitude) if self._varies else 0
+        unsure = ~self._flat & (np.abs(self._values) < slack * self._top) & (slack < 1e-3)
+        flat, downward = self._flat | (unsure & self._downward), self._downward & ~unsure
+        sloping = flat & (np.abs(slopes) > np.sqrt(self._eps * magnitude))
         # Absolute eigenvalues turn a saddle into descent. The line search trims the rest.
-        curvatures = np.where(self._flat, np.sqrt(self._eps) * self._top, np.abs(self._values))
-        moves = np.where(self._flat & ~sloping, 0, -slopes / curvatures)
-        if not (escaping := sloping | self._downward).any():
-            return Direction(self._unscaled(moves))
-        if self._downward[0] and slopes[0] ** 2 <= self._eps * magnitude:
+        curvatures = np.where(flat, np.sqrt(self._eps) * self._top, np.abs(self._values))
+        moves = np.where(flat & ~sloping, 0, -slopes / curvatures)
+        if not (escaping := sloping | downward).any():
+            return Direction(self._unscaled(moves), is_accurate=not unsure.any())
+        if downward[0] and slopes[0] ** 2 <= self._eps * magnitude:
             # At the saddle itself the gradient points nowhere.
             moves[0] = np.copysign(np.sqrt((magnitude or 1) / curvatures[0]), moves[0])
         return Direction(self._unscaled(moves), self._vectors @ np.where(escaping, moves, 0))
@@ -59,6 +65,13 @@ class DenseCurvature:
     def undetermined(self) -> Bool[np.ndarray, " free"]:
         """The parameters that can change, together, while the objective does not."""
         return np.sum(self._vectors[:, self._flat] ** 2, 1) > np.sqrt(self._eps)
+
+    def loose_directions(self) -> Float[np.ndarray, "free loose"]:
+        """The directions along which the objective does not change."""
+        return (self._scale * self.undetermined())[:, None] * self._vectors[:, self._flat]
+
+    def loose_part(self, move: Vector) -> Vector:
+        return self.loose_directions() @ (self._vectors[:, self._flat].T @ (move / self._scale))
 
     def inverse(self) -> Matrix:
         """A generalised inverse, which is right for the parameters that are determined."""
@@ -136,7 +149,7 @@ class IterativeCurvature:
         if self._scale is not known:
             return self.undetermined()
         lost = np.abs(found.step - probe) / (1 if known is None else known)
-        return (lost > 0.05) & found.is_accurate
+        return (lost > 1e-3) & found.is_accurate
 
 
 Curvature = DenseCurvature | IterativeCurvature

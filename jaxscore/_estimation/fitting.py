@@ -1,27 +1,28 @@
 """`fit`: check the request, choose a solver, and assemble the result."""
 
 import contextlib
-import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
-import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from .._rules import is_concrete
 from .._types import Model, Rule
-from .curvature import Curvature, DenseCurvature
-from .doubts import warn
-from .monitor import Monitor, Outcome
-from .objective import Objective, Problem, precise_objective
+from .checkpoint import Checkpoint
+from .monitor import Monitor
+from .objective import Problem
 from .parameters import Parameters
-from .result import FitError, FitResult, standard_errors
-from .rows import Rows, read_rows
-from .sandwich import Sandwich, sandwich
+from .processes import choose_devices, shared_inputs
+from .resolution import warn_if_already_rounded, warn_if_narrowing_loses
+from .result import FitError, FitResult
+from .rows import read_rows
+from .run import Run
+from .sandwich import read_dependence
 from .scoring import Scorer, check_count, check_key
-from .solvers import FEW_PARAMETERS, Solver
+from .sharding import to_host
 from .training import Trainer, default_optimizer
 from .validation import split_rows
 
@@ -44,6 +45,10 @@ def fit(
     penalty: Callable[[PyTree], Any] | None = None,
     frozen: PyTree = None,
     covariance: bool | Literal["auto"] = "auto",
+    clusters: Any = None,
+    lags: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    mesh: jax.sharding.Mesh | None = None,
     progress: bool | None = None,
     check: bool = True,
     throw: bool = True,
@@ -65,8 +70,13 @@ def fit(
         frozen: a prefix of `params` with True, or a boolean mask, for what is to stay as given.
         covariance: whether to compute standard errors. "auto" does for an unpenalised
             full-batch fit of up to 500 parameters that ends at a minimum.
+        clusters: a label for each row. Standard errors then allow any dependence within a label.
+        lags: for a series, how many neighbours of a row they allow it to depend on.
+        checkpoint: a file in which to save progress. If it exists, the fit resumes from it.
+        mesh: the devices, in any number of processes, over which to split the rows.
         progress: whether to show a bar. By default a long fit does, in a terminal or notebook.
-        check: whether to warn of parameters that the data do not determine.
+        check: whether to look for what makes a fit wrong in silence, such as kinks, edges in
+            the data, ties, overfitting, growing tails and undetermined parameters.
         throw: if False, a failed fit returns its last result instead of raising `FitError`.
 
     >>> normal = lambda p, x: -p["precision"] * (x - p["mean"]) ** 2 / 2
@@ -78,23 +88,37 @@ def fit(
         raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
     trains = _check_solver_settings(optimizer, batch_size, max_steps)
     check_key(key)
-    scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
-    _check_covariance_setting(covariance, parameters)
-    with contextlib.nullcontext() if trains else jax.enable_x64(True):
-        whole = read_rows(rule, data, covariates, weights)
-        problem = Problem(
-            scorer, parameters, *split_rows(rule, whole, validation, key), key, penalty
-        )
+    devices = choose_devices(mesh, data)
+    # The fit places its own arrays, so a mesh that the user has set must not.
+    with jax.set_mesh(None):
+        given, params, key = to_host(((data, covariates, weights, clusters), params, key))
+        scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
+        _check_covariance_setting(covariance, parameters)
+        validation = to_host(validation)
+        if devices.spans_processes:
+            original = data, covariates, weights, clusters
+            given, validation = shared_inputs(original, given, validation, parameters.start, key)
+        with contextlib.nullcontext() if trains else jax.enable_x64(True):
+            whole = read_rows(rule, *given[:3])
+            split = split_rows(rule, whole, validation, key)
+            if check:
+                warn_if_narrowing_loses(*given[:2], floats_only=not getattr(rule, "_order", 0))
+                warn_if_already_rounded(*given[:2])
+        dependence = read_dependence(given[3], lags, whole).select(split.kept)
+        problem = Problem(scorer, parameters, split.training, split.held_out, key, penalty, devices)
 
-    with Monitor(progress, max_steps if trains else None) as monitor:
-        run = _Run(problem, whole, monitor, covariance, check)
-        if trains:
-            assert max_steps is not None
-            optimizer = default_optimizer(max_steps) if optimizer is None else optimizer
-            run.train(Trainer(problem, optimizer, batch_size, max_steps))
-        else:
-            run.solve(max_steps)
-    result = run.result()
+        with (
+            Monitor(progress, max_steps if trains else None) as monitor,
+            Checkpoint(checkpoint, problem, monitor) as saver,
+        ):
+            run = Run(problem, whole, data, dependence, monitor, saver, covariance, check)
+            if trains:
+                assert max_steps is not None
+                optimizer = default_optimizer(max_steps) if optimizer is None else optimizer
+                run.train(Trainer(problem, optimizer, batch_size, max_steps))
+            else:
+                run.solve(max_steps)
+        result = run.result()
     if throw and not result.converged:
         raise FitError(f"The fit did not converge: {run.outcome.account}.", result)
     return result
@@ -125,116 +149,4 @@ def _check_covariance_setting(covariance: Any, parameters: Parameters) -> None:
             f"The covariance of {parameters.size:,} parameters takes "
             f"{8 * parameters.size**2 / 1e9:,.1f} GB, and several times that to compute. Pass "
             f"`covariance=False`, or freeze all but {_MOST_PARAMETERS_FOR_COVARIANCE:,}."
-        )
-
-
-@dataclasses.dataclass
-class _Run:
-    """A fit in progress. `whole` is the data as given, whose row numbers the user knows."""
-
-    problem: Problem
-    whole: Rows
-    monitor: Monitor
-    covariance: bool | Literal["auto"]
-    check: bool
-    outcome: Outcome = dataclasses.field(init=False)
-    mean_score: float = dataclasses.field(init=False)
-    sandwich: Sandwich | None = None
-    why_no_covariance: str = ""
-
-    def solve(self, max_steps: int | None) -> None:
-        with precise_objective(self.problem) as objective:
-            start = objective.evaluate(self.problem.parameters.start)
-            held_out = 0 if objective.held_out is None else objective.held_out_score(start.at)
-            if not (start.is_finite() and np.isfinite(held_out)):
-                self._refuse_start(objective.params(start.at))
-            solver = Solver(objective, self.monitor, max_steps)
-            self.outcome = solver.run(start)
-            at = self.outcome.at
-            penalty = self.problem.penalty and self.problem.penalty_of(objective.params(at))
-            self.mean_score = objective.evaluate(at).value - float(penalty or 0)
-            curvature = solver.curvature
-            if self._wants_covariance(full_batch=True):
-                curvature = self._find_covariance(objective, curvature)
-            self._warn_if_undetermined(curvature)
-
-    def train(self, trainer: Trainer) -> None:
-        parameters = self.problem.parameters
-        if not trainer.starts_finite():
-            self._refuse_start(parameters.like_input(parameters.start))
-        self.outcome = trainer.run(self.monitor)
-        self.mean_score = trainer.mean_score(self.outcome.at)
-        if self._wants_covariance(trainer.is_full_batch):
-            with precise_objective(self.problem) as objective:
-                self._warn_if_undetermined(self._find_covariance(objective, None))
-
-    def _refuse_start(self, params: PyTree) -> None:
-        problem = self.problem
-        for rows, name in ((self.whole, "`data`"), (problem.held_out, "`validation`")):
-            if rows is not None:
-                problem.scorer.explain(params, rows, problem.key, name, finite=True)
-        raise ValueError(
-            "Every row has a finite score at the starting parameters, but the objective or its "
-            "gradient is not finite. Start away from points where the model or the penalty has "
-            "no derivative, such as a norm or a square root at 0."
-        )
-
-    def _wants_covariance(self, full_batch: bool) -> bool:
-        automatic = self.covariance == "auto"
-        obstacles = {
-            "the fit failed": self.outcome.failure,
-            "`covariance` is False": self.covariance is False,
-            f"`covariance=True` is needed for over {FEW_PARAMETERS} parameters": automatic
-            and self.problem.parameters.size > FEW_PARAMETERS,
-            "`covariance=True` is needed with a penalty, minibatches or early stopping": automatic
-            and (self.problem.penalty or not full_batch or self.outcome.stopped_early),
-        }
-        self.why_no_covariance = next((why for why, holds in obstacles.items() if holds), "")
-        return not self.why_no_covariance
-
-    def _find_covariance(self, objective: Objective, known: Curvature | None) -> Curvature | None:
-        """The sandwich describes a minimum, so it is withheld from a point that is not one."""
-        at, curvature = self.outcome.at, known
-        if not isinstance(curvature, DenseCurvature):
-            hessian = objective.hessian(at)
-            finite = np.isfinite(hessian).all()
-            curvature = DenseCurvature(hessian, objective.eps) if finite else None
-        if curvature is not None and curvature.is_convex:
-            found = sandwich(objective, at, curvature)
-            distance = np.abs(curvature.inverse() @ objective.evaluate(at).grad)
-            if known is not None or not np.any(distance > standard_errors(found.covariance) / 2):
-                self.sandwich = found
-                return curvature
-        self.why_no_covariance = (
-            "the parameters are not at a minimum of the score. Train for longer, or pass them "
-            "to `fit` again with no `optimizer`, `batch_size` or `validation`"
-        )
-        if self.covariance is True:
-            warn(f"There are no standard errors, because {self.why_no_covariance}.")
-        return None
-
-    def _warn_if_undetermined(self, curvature: Curvature | None) -> None:
-        if self.check and curvature and len(loose := np.flatnonzero(curvature.undetermined())):
-            warn(
-                f"The data do not determine {self.problem.parameters.describe(loose)}: other "
-                "values score just as well. A constant term or a redundant parameter, such as "
-                "both triangles of a symmetric matrix, can be removed or `frozen`."
-            )
-
-    def result(self) -> FitResult:
-        parameters, found = self.problem.parameters, self.sandwich
-        return FitResult(
-            params=parameters.like_input(self.outcome.at),
-            stderr=found and parameters.like_input(standard_errors(found.covariance), 0),
-            estimate=self.outcome.at,
-            covariance=None if found is None else found.covariance,
-            mean_score=self.mean_score,
-            criterion=None if found is None else self.mean_score + found.optimism,
-            converged=not self.outcome.failure,
-            num_steps=self.monitor.steps,
-            history=np.array(self.monitor.history),
-            _parameters=parameters,
-            _num_rows=len(self.problem.rows.used()),
-            _account=self.outcome.account,
-            _why_no_covariance=self.why_no_covariance,
         )

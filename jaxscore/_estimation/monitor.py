@@ -4,6 +4,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tqdm import tqdm
 
@@ -11,6 +12,7 @@ from .parameters import Vector
 
 _SECONDS_BEFORE_BAR = 2.0
 _PATIENCE = 10
+_SAVED = ("best_score", "best_step", "has_passed_best", "_checks_since_best")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Monitor:
         self.history: list[float] = []
         self.best: Vector | None = None
         self.best_score, self.best_step = math.inf, 0
+        self.has_passed_best = False
         self._checks_since_best = 0
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self._bar = tqdm(
@@ -58,12 +61,23 @@ class Monitor:
             self._bar.set_postfix_str(f"objective {values[-1]:.5g}{held_out}", refresh=False)
         self._bar.update(len(values))
 
+    def state(self) -> dict[str, Any]:
+        """All but the history and the best parameters, for a checkpoint."""
+        return {name.lstrip("_"): getattr(self, name) for name in ("steps", *_SAVED)}
+
+    def restore(self, state: dict[str, Any], history: Any, best: Vector | None) -> None:
+        for name in _SAVED:
+            setattr(self, name, state[name.lstrip("_")])
+        self.best = best
+        self.record(history)
+
     def should_stop(self, held_out_score: float, parameters: Callable[[], Vector]) -> bool:
         """Note a held-out score. True once it has not improved for long enough."""
         self._checks_since_best += 1
         if held_out_score < self.best_score:
             self.best, self.best_score, self.best_step = parameters(), held_out_score, self.steps
             self._checks_since_best = 0
+        self.has_passed_best = held_out_score - self.best_score > 1e-6 * abs(self.best_score)
         # Progress slows as a run goes on, so patience grows with it.
         return self._checks_since_best >= _PATIENCE and self.steps >= 1.25 * self.best_step
 

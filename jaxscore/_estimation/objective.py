@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from .._calculus import (
     coarsest_resolution,
     compile_for,
+    draws_in_64_bits,
     even_split,
     full_precision,
     polynomial_degree,
@@ -22,9 +23,12 @@ from .._calculus import (
     working_size,
 )
 from .._types import Scalar
+from .arrays import piece_bytes
 from .chunks import map_rows
+from .curvature import DenseCurvature
 from .doubts import warn
 from .parameters import Parameters, Vector
+from .pieces import Devices, Piece, Pieces
 from .rows import Rows
 from .scoring import Scorer, row_key
 
@@ -39,6 +43,7 @@ class Problem:
     held_out: Rows | None
     key: Any
     penalty: Callable[[PyTree], Any] | None
+    devices: Devices = dataclasses.field(default_factory=Devices)
 
     def penalty_of(self, params: PyTree) -> Any:
         with full_precision():
@@ -59,34 +64,52 @@ class Objective:
 
     def __init__(self, problem: Problem, dtype: Any):
         self.problem, self.dtype = problem, dtype
-        self.rows, self.held_out = _on_device((problem.rows, problem.held_out), dtype)
+        self._pieces = Pieces(problem.rows, problem.devices, dtype)
         parameters = problem.parameters
         self.start = parameters.start.astype(dtype)
 
-        def of_first_row(arrays: list[Array]) -> tuple[Scalar, Any]:
+        def of_first_row(arrays: list[Array], key: Any) -> tuple[Scalar, Any]:
             params = parameters.combine(parameters.from_arrays(arrays, dtype))
-            x, covariates, _ = self.rows.take(0)
-            score = problem.scorer.of_row(params, x, covariates, problem.key)
+            x, covariates, _ = jax.tree.map(jnp.asarray, self._pieces.read(0))
+            score = problem.scorer.of_row(params, x, covariates, key)
             return score, jnp.asarray(problem.penalty_of(params))
 
         def quadratic_in(degrees: Iterable[float]) -> bool:
-            return max(polynomial_degree(program, list(degrees))) <= 2
+            return max(polynomial_degree(program, [*degrees, *[0] * len(keys)])) <= 2
 
         arrays = [np.zeros(shape, dtype) for _, shape, _ in parameters.free_arrays()]
-        program = trace(of_first_row, arrays)
+        program = trace(of_first_row, arrays, problem.key)
+        estimated, keys = program.inputs[: len(arrays)], program.inputs[len(arrays) :]
         self.is_quadratic = quadratic_in([1] * len(arrays))
         self.is_quadratic_in_each_array = all(map(quadratic_in, np.eye(len(arrays))))
-        self.eps = coarsest_resolution(program)
+        self.eps = coarsest_resolution(program, estimated)
+        self.model_draws_in_64_bits = draws_in_64_bits(program, keys)
 
     def params(self, vector: Any) -> PyTree:
         parameters = self.problem.parameters
         return parameters.combine(parameters.unravel(jnp.asarray(vector, self.dtype)))
 
-    def value(self, vector: Float[Array, " free"]) -> Scalar:
-        """The objective, for tracing."""
-        params, problem = self.params(vector), self.problem
-        total = problem.scorer.mean(params, self.rows, problem.key) + problem.penalty_of(params)
-        return total.astype(self.dtype)
+    def compile_sum(self, fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+        """Compile `fn(value, *arguments)`, which is linear in `value`, the objective's function."""
+        problem = self.problem
+
+        def value(piece: Piece, vector: Float[Array, " free"]) -> Scalar:
+            params = self.params(vector)
+            penalty = problem.penalty_of(params) / self._pieces.count
+            return (problem.scorer.share_of(params, piece, problem.key) + penalty).astype(
+                self.dtype
+            )
+
+        return self._pieces.compile_sum(
+            lambda piece, *arguments: fn(functools.partial(value, piece), *arguments), *examples
+        )
+
+    def penalty(self, at: Vector) -> Iterate:
+        if self.problem.penalty is None:
+            return Iterate(at, 0.0, np.zeros_like(at))
+        of_vector = jax.value_and_grad(lambda v: self.problem.penalty_of(self.params(v)))
+        value, grad = compile_for(of_vector, self.start)(at.astype(self.dtype))
+        return Iterate(at, float(value), np.asarray(grad, float))
 
     def evaluate(self, at: Vector) -> Iterate:
         at = at.astype(self.dtype).astype(float)
@@ -99,17 +122,20 @@ class Objective:
         whole[block] = direction
         return np.asarray(self._second_order(at, whole)[1][1], float)[block]
 
-    def hessian(self, at: Vector, block: slice = slice(None)) -> Float[np.ndarray, "block block"]:
+    def dense_curvature(self, at: Vector, block: slice = slice(None)) -> DenseCurvature | None:
+        """The whole Hessian in the entries `block`, or None if it is not finite."""
         columns = np.stack([self.hessian_product(at, block, u) for u in np.eye(len(at[block]))])
-        return (columns + columns.T) / 2
+        if not np.isfinite(columns).all():
+            return None
+        return DenseCurvature((columns + columns.T) / 2, self.eps, varies=not self.is_quadratic)
 
     @functools.cached_property
     def _second_order(self) -> Callable[[Vector, Vector], Any]:
         # One program serves values, gradients and Hessians, since compiling outweighs running.
-        def derivatives(at: Array, direction: Array) -> Any:
-            return jax.jvp(jax.value_and_grad(self.value), (at,), (direction,))
+        def derivatives(value: Any, at: Array, direction: Array) -> Any:
+            return jax.jvp(jax.value_and_grad(value), (at,), (direction,))
 
-        compiled = compile_for(derivatives, self.start, self.start)
+        compiled = self.compile_sum(derivatives, self.start, self.start)
         return lambda *vectors: compiled(*(vector.astype(self.dtype) for vector in vectors))
 
     def held_out_score(self, at: Vector) -> float:
@@ -117,39 +143,60 @@ class Objective:
 
     @functools.cached_property
     def _held_out_score(self) -> Callable[[Vector], Scalar]:
-        scorer, rows, key = self.problem.scorer, self.held_out, self.problem.key
-        return compile_for(lambda at: scorer.mean(self.params(at), rows, key), self.start)
+        problem = self.problem
+        assert problem.held_out is not None
+        return Pieces(problem.held_out, problem.devices, self.dtype).compile_sum(
+            lambda piece, at: problem.scorer.share_of(self.params(at), piece, problem.key),
+            self.start,
+        )
 
-    def row_gradients(self, at: Vector) -> Iterator[tuple[slice, Float[np.ndarray, "rows free"]]]:
-        """The gradient of each row's score, a block of rows at a time."""
-        problem, length = self.problem, self.rows.size
-        _, size = even_split(length, working_size() / len(at))
+    def row_terms(
+        self, at: Vector, order: Int[np.ndarray, " rows"] | None
+    ) -> Iterator[tuple[Int[np.ndarray, " block"], Float[np.ndarray, "block free"]]]:
+        """Blocks of row numbers, in `order`, and each row's share times its centred gradient."""
+        problem, devices, length = self.problem, self.problem.devices, self.problem.rows.size
+        most = min(working_size() / 4 / len(at), piece_bytes() / problem.rows.bytes_each)
+        size = devices.rounded_up(even_split(length, most)[1])
+        mean = self.evaluate(at).grad - self.penalty(at).grad
 
-        def of_block(vector: Array, start: Array) -> Array:
-            def of_row(row: Any, number: Array) -> Array:
-                score, key = problem.scorer.of_row, row_key(problem.key, start + number)
+        def of_block(vector: Array, block: PyTree) -> Array:
+            def of_row(row: Any, _: Array) -> Array:
+                score, key = problem.scorer.of_row, row_key(problem.key, row[2])
                 return jax.grad(lambda v: score(self.params(v), row[0], row[1], key))(vector)
 
-            rows = self.rows.data, self.rows.covariates
-            block = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), rows)
             with full_precision():
                 return map_rows(of_row, block)
 
-        compiled = compile_for(of_block, self.start, np.int32(0))
+        def read(index: np.ndarray, part: slice) -> PyTree:
+            return *self._pieces.read(index[part])[:2], index[part].astype(np.int32)
+
+        compiled = None
         for first in range(0, length, size):
-            start = min(first, length - size)
-            grads = np.asarray(compiled(at.astype(self.dtype), np.int32(start)), float)
-            yield slice(first, start + size), grads[first - start :]
+            index = np.minimum(np.arange(first, first + size), length - 1)
+            index = index if order is None else order[index]
+            block = devices.split(functools.partial(read, index), size)
+            compiled = compiled or devices.compile(of_block, self.start, block)
+            grads = np.asarray(compiled(at.astype(self.dtype), block), float)[: length - first]
+            index = index[: len(grads)]
+            yield index, self._pieces.shares(index)[:, None] * (grads - mean)
 
 
 @contextlib.contextmanager
 def precise_objective(problem: Problem) -> Iterator[Objective]:
     """The objective in float64, whatever JAX's flag says, or in float32 if the model insists."""
+    user_has_x64 = jax.enable_x64.value
     with jax.enable_x64(True):
         try:
             objective, refusal = Objective(problem, np.float64), None
         except TypeError as error:
-            objective, refusal = None, str(error).splitlines()[0]
+            objective = None
+            refusal = (
+                f"does not run in float64 ({str(error).splitlines()[0]}). Cast the arrays that it "
+                "closes over to `x.dtype`"
+            )
+        if objective is not None and objective.model_draws_in_64_bits and not user_has_x64:
+            objective = None
+            refusal = "draws random numbers, which differ in float64. Draw them outside the model"
         if objective is not None:
             if objective.eps > np.finfo(float).eps:
                 warn(
@@ -160,16 +207,5 @@ def precise_objective(problem: Problem) -> Iterator[Objective]:
             return
     with jax.enable_x64(False):
         objective = Objective(problem, np.float32)
-        warn(
-            f"The model does not run in float64 ({refusal}), so the fit uses float32. For more "
-            "digits, cast the arrays that it closes over to `x.dtype`."
-        )
+        warn(f"The fit uses float32, because the model {refusal} for more digits.")
         yield objective
-
-
-def _on_device(tree: PyTree, dtype: Any) -> PyTree:
-    return jax.tree.map(lambda a: jnp.asarray(a, dtype if _is_float(a) else None), tree)
-
-
-def _is_float(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)

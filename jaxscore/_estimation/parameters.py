@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 Vector = Float[np.ndarray, " free"]
 
@@ -19,6 +19,12 @@ class Parameters:
     """
 
     def __init__(self, params: PyTree, frozen: PyTree = None):
+        for path, leaf in jax.tree.leaves_with_path(params):
+            if hasattr(leaf, "to_numpy"):
+                raise TypeError(
+                    f"`{leaf_name(path)}` is a {type(leaf).__name__}, which would not be "
+                    "estimated. Pass its `.to_numpy()`."
+                )
         estimated = jax.tree.map(_is_estimated, params, is_leaf=_is_module)
         floats, self._rest = eqx.partition(params, estimated)
         self.floats = jax.tree.map(_as_float_array, floats)
@@ -29,7 +35,7 @@ class Parameters:
                 "are Python numbers inside an Equinox module: make them float arrays."
             )
         self._masks = _frozen_masks(frozen, params, estimated)
-        self._free = np.flatnonzero(~np.concatenate([mask.ravel() for mask in self._masks]))
+        self._free = np.flatnonzero(~self.is_frozen)
         if not len(self._free):
             raise ValueError("`frozen` covers every parameter. Leave at least one free.")
         self._all = np.concatenate([leaf.ravel().astype(float) for leaf in self._leaves])
@@ -37,6 +43,19 @@ class Parameters:
         self.size = len(self._free)
         if len(bad := np.flatnonzero(~np.isfinite(self.start))):
             raise ValueError(f"`params` is not finite at {self.describe(bad)}. Start from numbers.")
+
+    def nudged(self) -> Vector:
+        """A fixed point near the start, without the zeros and symmetries that starts often have."""
+        pattern = np.sin(np.arange(1.0, self.size + 1) ** 2 % 1009) / 2 + 1
+        return self.start + np.where(self.start == 0, 1, self.start) * pattern / 16
+
+    @property
+    def is_frozen(self) -> Bool[np.ndarray, " entries"]:
+        return np.concatenate([mask.ravel() for mask in self._masks])
+
+    def with_frozen(self, is_frozen: Bool[np.ndarray, " entries"]) -> "Parameters":
+        masks = eqx.combine(self._split(is_frozen, np), jax.tree.map(lambda _: False, self._rest))
+        return Parameters(eqx.combine(self.floats, self._rest), masks)
 
     def combine(self, floats: PyTree) -> PyTree:
         """A whole parameter tree, for the model."""
@@ -67,6 +86,9 @@ class Parameters:
 
     def like_input(self, vector: Vector, frozen_value: float | None = None) -> PyTree:
         """A tree like the user's, of JAX arrays in the precision that they gave."""
+        return eqx.combine(self.floats_at(vector, frozen_value), self._rest)
+
+    def floats_at(self, vector: Vector, frozen_value: float | None = None) -> PyTree:
         whole = self._all.copy() if frozen_value is None else np.full_like(self._all, frozen_value)
         whole[self._free] = vector
 
@@ -74,7 +96,7 @@ class Parameters:
             with np.errstate(over="ignore"):
                 return jnp.asarray(array.astype(jax.dtypes.canonicalize_dtype(like.dtype)))
 
-        return eqx.combine(jax.tree.map(convert, self._split(whole, np), self.floats), self._rest)
+        return jax.tree.map(convert, self._split(whole, np), self.floats)
 
     def _split(self, whole: Any, xp: Any) -> PyTree:
         parts = xp.split(whole, np.cumsum([leaf.size for leaf in self._leaves])[:-1])
@@ -103,6 +125,10 @@ class Parameters:
         return [
             (leaf_name(path), leaf.shape, slice(a, b)) for (path, leaf), a, b in leaves if a < b
         ]
+
+    def free_leaves(self) -> list[np.ndarray]:
+        pairs = zip(self._leaves, self._masks, strict=True)
+        return [leaf for leaf, mask in pairs if not mask.all()]
 
     def passed_through(self) -> list[str]:
         """The names of arrays that are not estimated, which a user may have meant to be."""

@@ -1,13 +1,33 @@
 """What `fit` returns, and what it raises."""
 
 import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jaxtyping import Float, PyTree
 
-from .parameters import Parameters
+from .._calculus import full_precision
+from . import archive
+from .parameters import Parameters, Vector
+from .sandwich import Sandwich
 from .solvers import FEW_PARAMETERS
+
+_FACTS = ("mean_score", "converged", "num_steps", "num_rows", "account", "why_no_covariance")
+
+
+class Bounds(NamedTuple):
+    lower: PyTree
+    upper: PyTree
+
+
+class Derived(NamedTuple):
+    value: PyTree
+    stderr: PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +65,113 @@ class FitResult:
     _num_rows: int
     _account: str
     _why_no_covariance: str
+    _sandwich: Sandwich | None
+
+    def confidence_interval(self, level: float = 0.95) -> Bounds:
+        """The pair `(lower, upper)` of trees like `params`: θ̂ ∓ Φ⁻¹((1 + level)/2) stderr.
+
+        >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
+        >>> print("{:.3f} to {:.3f}".format(*result.confidence_interval(0.9)))
+        1.837 to 4.163
+        """
+        if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+            raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, got {level!r}.")
+        margin = scipy.special.ndtri((1 + float(level)) / 2) * standard_errors(
+            self._required_sandwich().covariance
+        )
+        return Bounds(*(self._parameters.like_input(self.estimate + m) for m in (-margin, margin)))
+
+    def derived(self, fn: Callable[[PyTree], PyTree]) -> Derived:
+        """The pair `(value, stderr)` for `fn(params)`, by the delta method: stderr² = gᵀ Cov g.
+
+        `fn` returns an array or a tree of them, and g is its gradient. The results are NumPy
+        float64. A quantity that the data do not determine has a standard error of NaN.
+
+        >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
+        >>> print("{:.1f} ± {:.3f}".format(*result.derived(lambda mean: mean**2)))
+        9.0 ± 4.243
+        """
+        found, parameters = self._required_sandwich(), self._parameters
+
+        def twice(vector: Any) -> PyTree:
+            value = fn(parameters.combine(parameters.unravel(vector)))
+            return (jax.tree.map(lambda a: jnp.asarray(a) * jnp.ones((), vector.dtype), value),) * 2
+
+        def differentiate(in_float64: bool) -> PyTree:
+            with jax.enable_x64(in_float64), full_precision():
+                both = jax.jacrev(twice, has_aux=True)(jnp.asarray(self.estimate))
+                return jax.tree.map(lambda array: np.asarray(array, float), both)
+
+        try:
+            gradients, values = differentiate(True)
+        except TypeError:
+            gradients, values = differentiate(False)  # As for a model that refuses float64.
+
+        def stderr(gradient: np.ndarray) -> Any:
+            variances = found.variances(gradient.reshape(-1, len(self.estimate)))
+            return np.sqrt(variances).reshape(gradient.shape[:-1])[()]
+
+        return Derived(jax.tree.map(lambda a: a[()], values), jax.tree.map(stderr, gradients))
+
+    def _required_sandwich(self) -> Sandwich:
+        if self._sandwich is None:
+            raise ValueError(f"This fit has no standard errors: {self._why_no_covariance}.")
+        return self._sandwich
+
+    def save(self, path: archive.FilePath) -> None:
+        """Write the result to exactly `path`. A failed save leaves an earlier file there whole.
+
+        >>> import tempfile
+        >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result.save(f"{folder}/mean.npz")
+        ...     print(FitResult.load(f"{folder}/mean.npz", like=0.0).params)
+        2.0
+        """
+        entries, arrays = archive.pack(self.params, "params")
+        arrays |= {"estimate": self.estimate, "history": self.history}
+        arrays |= {"frozen": self._parameters.is_frozen}
+        header: dict[str, Any] = {"params": entries, "sandwich": None}
+        header |= {name: getattr(self, name if name in _PUBLIC else f"_{name}") for name in _FACTS}
+        header["num_free"] = len(self.estimate)
+        if (found := self._sandwich) is not None:
+            header["sandwich"] = {"optimism": found.optimism, "num_loose": found.loose.shape[1]}
+            arrays |= {"covariance": found.generalised, "loose": found.loose}
+        archive.write(path, "result", header, arrays)
+
+    @classmethod
+    def load(cls, path: archive.FilePath, like: PyTree) -> "FitResult":
+        """Read what `save` wrote. `like` is parameters of the same model, with any values.
+
+        A file that is damaged, newer than this version or from another model raises `ValueError`.
+        """
+
+        def refusal(why: str) -> archive.Mismatch:
+            return archive.Mismatch(
+                f"{path} holds another model than `like`: {why}. Pass parameters with the "
+                "structure and shapes of those that were fitted."
+            )
+
+        def expect(header: archive.Header) -> archive.Shapes:
+            shapes = archive.shapes_like(header["params"], like, "params", refusal)
+            floats = (e for e in header["params"] if "float" in e.get("dtype", ""))
+            entries, free = sum(int(np.prod(e["shape"])) for e in floats), header["num_free"]
+            free = min(free, entries)
+            shapes |= {"estimate": (free,), "frozen": (entries,), "history": (header["num_steps"],)}
+            if header["sandwich"]:
+                loose = min(header["sandwich"]["num_loose"], free)
+                shapes |= {"covariance": (free, free), "loose": (free, loose)}
+            return shapes
+
+        header, arrays = archive.read(path, "result", expect)
+        saved = archive.unpack(header["params"], arrays, like, "params")
+        found = header["sandwich"] and Sandwich(
+            arrays["covariance"], header["sandwich"]["optimism"], arrays["loose"]
+        )
+        parameters = Parameters(saved).with_frozen(arrays["frozen"])
+        facts = {name: header[name] for name in _FACTS}
+        result = assemble(parameters, arrays["estimate"], found, arrays["history"], **facts)
+        return dataclasses.replace(result, params=jax.tree.map(_on_device_if_exact, saved))
 
     def summary(self) -> str:
         """A table of each parameter's estimate, standard error and 95% interval θ̂ ± 1.96 se.
@@ -103,6 +230,35 @@ class FitResult:
         )
 
 
+_PUBLIC = {field.name for field in dataclasses.fields(FitResult)}
+
+
+def assemble(
+    parameters: Parameters, at: Vector, found: Sandwich | None, history: Any, **facts: Any
+) -> FitResult:
+    """A result, given its `_FACTS`."""
+    covariance = None if found is None else found.covariance
+    return FitResult(
+        params=parameters.like_input(at),
+        stderr=None
+        if covariance is None
+        else parameters.like_input(standard_errors(covariance), 0),
+        estimate=at,
+        covariance=covariance,
+        criterion=None if found is None else facts["mean_score"] + found.optimism,
+        history=np.array(history, float),
+        _parameters=parameters,
+        _sandwich=found,
+        **{name if name in _PUBLIC else f"_{name}": facts[name] for name in _FACTS},
+    )
+
+
+def _on_device_if_exact(leaf: Any) -> Any:
+    """With x64 off, a 64-bit array stays in NumPy rather than lose digits."""
+    fits = isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
+    return jnp.asarray(leaf) if fits and leaf.dtype.kind not in "SU" else leaf
+
+
 class FitError(RuntimeError):
     """A fit failed. `result` holds its last good parameters, with `converged` False.
 
@@ -113,7 +269,7 @@ class FitError(RuntimeError):
     False
     """
 
-    def __init__(self, message: str, result: FitResult):
+    def __init__(self, message: str, result: Any):
         super().__init__(message, result)
         self.result = result
 

@@ -1,5 +1,6 @@
 """`score` and `loss`: a rule applied to every row of a data set."""
 
+import contextlib
 import dataclasses
 import inspect
 import numbers
@@ -16,7 +17,10 @@ from .._calculus import compile_for, full_precision
 from .._rules import BadPoint, Hyvarinen, guarded, hyvarinen_score, is_concrete
 from .._types import Model, Rule, Scalar
 from .chunks import RowFunction, average_rows, map_rows
+from .pieces import Piece, Pieces
+from .resolution import warn_if_narrowing_loses
 from .rows import Rows, read_rows, row_error
+from .sharding import is_spread, to_host, with_automatic_axes
 
 
 def score(
@@ -36,6 +40,7 @@ def score(
         logdensity: `logdensity(params, x)`, or `logdensity(params, x, covariates)`, for one point.
         params: any pytree, an Equinox or Flax module included.
         data: points stacked along axis 0: an array, a list, or a pandas or polars object.
+            A memory-mapped array is read in pieces, and a sharded one stays sharded.
         covariates: a pytree of arrays with one row for each point.
         key: needed by stochastic rules. Row i uses `jax.random.fold_in(key, i)`.
         chunk_size: the most rows to evaluate at once. By default it suits the model and device.
@@ -47,7 +52,7 @@ def score(
     [-1.0, 1.0]
     """
     scorer = Scorer(rule, logdensity, chunk_size)
-    return _evaluate(scorer, scorer.each, params, read_rows(rule, data, covariates), key)
+    return _evaluate(scorer, params, (data, covariates, None), key, each=True)
 
 
 def loss(
@@ -72,7 +77,7 @@ def loss(
     -2.0
     """
     scorer = Scorer(rule, logdensity, chunk_size)
-    return _evaluate(scorer, scorer.mean, params, read_rows(rule, data, covariates, weights), key)
+    return _evaluate(scorer, params, (data, covariates, weights), key, each=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,26 +104,45 @@ class Scorer:
             result *= jnp.where(jnp.all(jnp.isfinite(leaf)), 1, jnp.nan).astype(result.dtype)
         return result
 
-    def each(self, params: PyTree, rows: Rows, key: Any) -> Float[Array, " rows"]:
+    def each(
+        self, params: PyTree, rows: Rows, key: Any, first: Any = None
+    ) -> Float[Array, " rows"]:
         with full_precision():
-            return map_rows(self._numbered(params, key), rows[:2], self.chunk_size)
+            return map_rows(self._numbered(params, key, first), rows[:2], self.chunk_size)
 
     def mean(self, params: PyTree, rows: Rows, key: Any) -> Scalar:
         shares = None if rows.weights is None else rows.weights / jnp.sum(rows.weights)
-        return self.weighted_sum(params, rows, key, shares)
+        return self.share_of(params, Piece(rows._replace(weights=shares)), key)
 
-    def weighted_sum(self, params: PyTree, rows: Rows, key: Any, shares: Any) -> Scalar:
+    def share_of(self, params: PyTree, piece: Piece, key: Any) -> Scalar:
+        """What one piece adds to the mean score."""
+        rows, of_row = piece.rows, self._numbered(params, key, piece.first)
         with full_precision():
-            return average_rows(self._numbered(params, key), rows[:2], shares, self.chunk_size)
+            return average_rows(of_row, rows[:2], rows.weights, self.chunk_size)
 
-    def _numbered(self, params: PyTree, key: Any) -> RowFunction:
-        return lambda row, number: self.of_row(params, row[0], row[1], row_key(key, number))
+    def over_pieces(self, params: PyTree, rows: Rows, key: Any, *, each: bool) -> Any:
+        """Each score or their mean, for concrete parameters and rows on the host."""
+        pieces, params = Pieces(rows), _with_jax_arrays(params)
+        if not each:
+            return pieces.compile_sum(lambda piece: self.share_of(params, piece, key))()
+        scores = pieces.compile_each(lambda piece: self.each(params, piece.rows, key, piece.first))
+        found = list(scores())
+        if not is_concrete(found):
+            return jnp.concatenate(found)[: rows.size]
+        return np.concatenate(found)[: rows.size]
+
+    def _numbered(self, params: PyTree, key: Any, first: Any) -> RowFunction:
+        def of_row(row: PyTree, number: Array) -> Scalar:
+            number = number if first is None else first + number
+            return self.of_row(params, row[0], row[1], row_key(key, number))
+
+        return of_row
 
     def explain(
         self, params: PyTree, rows: Rows, key: Any, name: str = "`data`", *, finite: bool = False
     ) -> None:
         """Raise an error for the first row that scores NaN or, with `finite`, infinity."""
-        scores = np.asarray(run_compiled(self.each, params, rows, key))[rows.used()]
+        scores = self.over_pieces(params, rows, key, each=True)[rows.used()]
         bad = rows.used()[~np.isfinite(scores) if finite else np.isnan(scores)]
         if not len(bad):
             return
@@ -171,16 +195,27 @@ def _check_call(function: Any, name: str, *arguments: str, **keywords: Any) -> N
         ) from None
 
 
-def _evaluate(
-    scorer: Scorer, method: Callable[..., Array], params: PyTree, rows: Rows, key: Any
-) -> Array:
+def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Any, *, each: bool) -> Array:
+    """`given` is the data, the covariates and the weights."""
     check_key(key)
-    if not is_concrete(params, rows, key):
-        return method(_with_jax_arrays(params), rows, key)
-    result = run_compiled(method, params, rows, key)
-    if is_concrete(result) and np.isnan(result).any():
-        scorer.explain(params, rows, key)
-    return result
+
+    def evaluate(inputs: PyTree) -> Array:
+        params, given, key = inputs
+        rows, method = read_rows(scorer.rule, *given), scorer.each if each else scorer.mean
+        warn_if_narrowing_loses(given[0], given[1], floats_only=True)
+        if not is_concrete(params, rows, key):
+            return method(_with_jax_arrays(params), rows.loaded(), key)
+        if rows.is_stored:
+            result = jnp.asarray(scorer.over_pieces(params, rows, key, each=each))
+        else:
+            result = run_compiled(method, params, rows, key)
+        if is_concrete(result) and (jnp if is_spread(result) else np).isnan(result).any():
+            with jax.set_mesh(None) if is_spread(result) else contextlib.nullcontext():
+                params, given = to_host((params, given))
+                scorer.explain(params, read_rows(scorer.rule, *given), key)
+        return result
+
+    return with_automatic_axes(evaluate, (params, given, key), given[0] if each else None)
 
 
 def run_compiled(method: Callable[..., Array], params: PyTree, rows: Rows, key: Any) -> Array:

@@ -4,17 +4,17 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array
 
 from .._calculus import compile_for
+from .checkpoint import Checkpoint
 from .curvature import Curvature, DenseCurvature, IterativeCurvature
 from .doubts import warn
 from .monitor import Monitor, Outcome
 from .objective import Iterate, Objective
 from .parameters import Vector
+from .searches import halving_search, keeps_falling, wolfe_search
 
 # Up to this many parameters, the Hessian is formed and standard errors are on by default.
 FEW_PARAMETERS = 500
@@ -30,8 +30,11 @@ class _StopEarly(Exception):
 class Solver:
     """One run. After a success, `curvature` is the Hessian at the optimum."""
 
-    def __init__(self, objective: Objective, monitor: Monitor, max_steps: int | None):
-        self._objective, self._monitor = objective, monitor
+    def __init__(
+        self, objective: Objective, monitor: Monitor, checkpoint: Checkpoint, max_steps: int | None
+    ):
+        self._objective, self._monitor, self._checkpoint = objective, monitor, checkpoint
+        self._validates = objective.problem.held_out is not None
         self._few = len(objective.start) <= FEW_PARAMETERS
         self._max_steps = max_steps or self._default_steps()
         self._describe = objective.problem.parameters.describe
@@ -51,18 +54,41 @@ class Solver:
 
     def run(self, start: Iterate) -> Outcome:
         objective, monitor = self._objective, self._monitor
-        self._first_value = start.value
+        self._start = start
         try:
-            self._validate(start)
             # The solvers look at every overflow and NaN themselves.
             with np.errstate(all="ignore"):
-                outcome = self._newton(start if objective.is_quadratic else self._approach(start))
+                outcome = self._resume() or self._begin(start)
         except _StopEarly:
             outcome = None
-        if outcome is not None and (objective.held_out is None or objective.is_quadratic):
+        if outcome is not None and (not self._validates or objective.is_quadratic):
             return outcome
+        if outcome is not None and outcome.failure and not monitor.has_passed_best:
+            return outcome  # The held-out score was running away too.
         self.curvature = None
         return monitor.best_outcome(self._name)
+
+    def _begin(self, start: Iterate) -> Outcome:
+        self._validate(start)
+        return self._newton(start if self._objective.is_quadratic else self._approach(start))
+
+    def _resume(self) -> Outcome | None:
+        if not self._checkpoint:
+            return None
+        objective = self._objective
+        like = {"at": self._start.at, "memory": self._empty_memory()}
+        settings = {"solver": "default", "dtypes": [np.dtype(objective.dtype).name]}
+        saved = self._checkpoint.resume(like, settings, lambda at: objective.evaluate(at).value)
+        if saved is None:
+            return None
+        (state, notes), current = saved, objective.evaluate(saved[0]["at"])
+        self._name = notes.pop("solver")
+        if "memory" in state:
+            return self._newton(self._lbfgs(current, state["memory"]))
+        return self._newton(current, **notes)
+
+    def _offer(self, state: dict[str, Any], **notes: Any) -> None:
+        self._checkpoint.offer(state, solver=self._name, **notes)
 
     def _advance(self, iterate: Iterate) -> None:
         if self._objective.is_quadratic and self._monitor.steps:
@@ -73,7 +99,7 @@ class Solver:
 
     def _validate(self, iterate: Iterate) -> None:
         objective = self._objective
-        if objective.held_out is None:
+        if not self._validates:
             return
         if self._monitor.should_stop(objective.held_out_score(iterate.at), lambda: iterate.at):
             raise _StopEarly
@@ -81,7 +107,7 @@ class Solver:
     def _approach(self, current: Iterate) -> Iterate:
         """Get near the optimum. It is `_newton` that decides whether one was reached."""
         objective = self._objective
-        if objective.is_quadratic_in_each_array and objective.held_out is None:
+        if objective.is_quadratic_in_each_array and not self._validates:
             # These sweeps are exact, and for a mean and a precision two of them are the answer.
             for _ in range(min(3, self._max_steps // 2)):
                 earlier, current = current, self._sweep_arrays(current)
@@ -90,28 +116,20 @@ class Solver:
                     return current
         return self._lbfgs(current)
 
-    def _lbfgs(self, current: Iterate) -> Iterate:
-        objective, optimizer = self._objective, optax.lbfgs()
+    def _lbfgs(self, current: Iterate, memory: Any = None) -> Iterate:
+        """optax gives the directions. The search runs here, since the data may come in pieces."""
+        objective, transform = self._objective, optax.scale_by_lbfgs()
         self._name = "L-BFGS and Newton's method"
-
-        def step(at: Array, value: Array, grad: Array, state: Any) -> Any:
-            update, state = optimizer.update(
-                grad, state, at, value=value, grad=grad, value_fn=objective.value
-            )
-            found = (optax.tree.get(state, name) for name in ("value", "grad"))
-            return optax.apply_updates(at, update), *found, _strongly_typed(state)
-
-        carry: Any = [np.asarray(part, objective.dtype) for part in current]
-        carry.append(
-            compile_for(lambda at: _strongly_typed(optimizer.init(at)), carry[0])(carry[0])
-        )
-        compiled = compile_for(step, *carry)
+        memory = self._empty_memory() if memory is None else memory
+        update = compile_for(transform.update, objective.start, memory, objective.start)
         reserved = min(_NEWTON_STEPS_IF_MANY, self._max_steps // 2)
         limit = min(self._max_steps - reserved, _LBFGS_STEPS_IF_FEW if self._few else np.inf)
         while self._monitor.steps < limit:
-            carry = compiled(*carry)
-            new = Iterate(np.asarray(carry[0], float), float(carry[1]), np.asarray(carry[2], float))
-            if not (new.is_finite() and new.value < current.value):
+            self._offer({"at": current.at, "memory": memory})
+            grad, at = (part.astype(objective.dtype) for part in (current.grad, current.at))
+            ascent, memory = update(grad, memory, at)
+            new = wolfe_search(objective, current, -np.asarray(ascent, float))
+            if new is None:
                 break
             gain, current = current.value - new.value, new
             self._advance(current)
@@ -119,16 +137,23 @@ class Solver:
                 break
         return current
 
-    def _newton(self, current: Iterate) -> Outcome:
+    def _empty_memory(self) -> Any:
+        types = jax.eval_shape(optax.scale_by_lbfgs().init, self._objective.start)
+        return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types)
+
+    def _newton(
+        self, current: Iterate, first: int = 0, smallest: float = np.inf, stalls: int = 0
+    ) -> Outcome:
         objective, quadratic = self._objective, self._objective.is_quadratic
-        remaining = self._max_steps - self._monitor.steps
+        remaining = self._max_steps - self._monitor.steps + first
         if quadratic or not self._few:
             remaining = (
                 _NEWTON_STEPS_IF_MANY if quadratic else min(remaining, _NEWTON_STEPS_IF_MANY)
             )
-        smallest, stalls = np.inf, 0
-        for taken in range(remaining + 1):
-            if not (quadratic and self._few and taken):
+        sizes = step = np.ones_like(current.at)
+        for taken in range(first, remaining + 1):
+            self._offer({"at": current.at}, first=taken, smallest=float(smallest), stalls=stalls)
+            if not (quadratic and self._few and taken > first):
                 self.curvature = self._curvature_at(current.at)
             if (curvature := self.curvature) is None:
                 return self._failed(current, "the score's Hessian in the parameters is not finite")
@@ -145,24 +170,33 @@ class Solver:
             unseen = -current.grad @ step <= 100 * objective.eps * magnitude
             stalls = stalls + 1 if unseen and sizes.max() > smallest / 2 else 0
             smallest = min(smallest, sizes.max()) if unseen else np.inf
-            if stalls >= 3 and settled and sizes.max() <= self._loose:
+            if (
+                stalls >= 3
+                and (settled or (self._few and escape is None))
+                and sizes.max() <= self._loose
+            ):
                 return self._converged_roughly(current, sizes)
             if stalls >= 3:
                 return self._failed(
                     current,
-                    f"the score has stopped changing but {self._largest(sizes)} has not. Its best "
-                    "value may be infinite, or lost in rounding: fix or penalise it, or centre "
+                    f"the score has stopped changing but {self._largest(sizes)} has not. There may "
+                    "be no finite estimate, or it is lost in rounding: add a `penalty`, or centre "
                     "and scale the data",
+                    step,
                 )
             if taken == remaining or (quadratic and not is_accurate):
                 break
-            found = self._search(current, step, trusted=bool(settled and (unseen or quadratic)))
+            found = halving_search(
+                objective, current, step, trusted=bool(escape is None and (unseen or quadratic))
+            )
             if found is None:
                 return self._failed(
                     current,
                     f"no step in {self._largest(sizes)} lowers the score and keeps the "
                     "log-density finite. Keep the parameters valid by construction, with `exp` "
-                    "for a positive one, or start nearer the data",
+                    "for a positive one, or start nearer the data. A neural network, or a penalty "
+                    "with kinks, needs an `optimizer`",
+                    step,
                 )
             if self._few and not quadratic and not unseen and taken % 4 == 3:
                 found = self._sweep_arrays(found)
@@ -172,6 +206,7 @@ class Solver:
             f"it was still moving after {self._monitor.steps} steps. Centre and scale the data, "
             "start nearer to it, or raise `max_steps`. A neural network has no optimum to reach: "
             "train it with `optimizer` and `validation`",
+            step,
         )
 
     def _sweep_arrays(self, current: Iterate) -> Iterate:
@@ -188,39 +223,35 @@ class Solver:
             step = np.zeros_like(current.at)
             step[place], escape, _ = curvature.solve(current.grad[place], abs(current.value))
             if escape is None:
-                current = self._search(current, step, trusted=False) or current
+                current = halving_search(self._objective, current, step, trusted=False) or current
         return current
 
     def _curvature_at(self, at: Vector, block: slice = slice(None)) -> Curvature | None:
         objective = self._objective
         if len(at[block]) <= FEW_PARAMETERS:
-            hessian = objective.hessian(at, block)
-            return DenseCurvature(hessian, objective.eps) if np.isfinite(hessian).all() else None
+            return objective.dense_curvature(at, block)
         product = functools.partial(objective.hessian_product, at, block)
         most = 4 * len(at) if objective.is_quadratic_in_each_array else 500
         return IterativeCurvature(product, at[block], objective.eps, most)
 
-    def _search(self, current: Iterate, step: Vector, trusted: bool) -> Iterate | None:
-        """Halve the step until it lowers the objective or, if it is trusted, keeps it finite."""
-        for halvings in range(60):
-            move = step / 2**halvings
-            trial = self._objective.evaluate(current.at + move)
-            lower = trial.value < current.value + 1e-4 * min(current.grad @ move, 0)
-            if trial.is_finite() and (trusted or lower):
-                return trial
-            if self._objective.is_quadratic:
-                break  # The only minimum is where the log-density is not finite.
-        return None
-
     def _converged(self, current: Iterate, step: Vector) -> Outcome:
         if self._objective.is_quadratic and not self._monitor.steps:
             self._advance(current)
-        if isinstance(self.curvature, DenseCurvature) and not self.curvature.diagonal.any():
-            return self._failed(
-                current,
-                "the score does not depend on the parameters here. Either they only set the "
-                "normalising constant, or the density is flat at the data: start nearer to it",
-            )
+        if isinstance(self.curvature, DenseCurvature):
+            loose = self.curvature.undetermined()
+            # With no curvature a parameter has no scale of its own to judge its slope by.
+            gains = np.abs(current.grad * current.at) * loose
+            if gains.max() > self._loose * max(abs(current.value), abs(self._start.value)):
+                return self._unbounded(current, gains)
+            drift = self.curvature.loose_part(current.at - self._start.at)
+            if not self._objective.is_quadratic and keeps_falling(self._objective, current, drift):
+                return self._failed(current, self._infinite(drift))
+            if not self.curvature.diagonal.any():
+                return self._failed(
+                    current,
+                    "the score does not depend on the parameters here. Either they only set the "
+                    "normalising constant, or the density is flat at the data: start nearer to it",
+                )
         return Outcome(current.at + step, f"converged by {self._name}")
 
     def _converged_roughly(self, current: Iterate, sizes: Vector) -> Outcome:
@@ -234,25 +265,29 @@ class Solver:
     def _unbounded(self, current: Iterate, escape: Vector) -> Outcome:
         return self._failed(
             current,
-            f"the score falls without limit along {self._largest(np.abs(escape))}, so it has no "
-            "minimum that this precision can find. Look for constant or duplicated columns, too "
-            "few rows, or data far from 0 for their spread; or add a `penalty`",
+            f"the score falls without limit along {self._largest(np.abs(escape))}, which the data "
+            "do not determine in this precision. Look for constant or duplicated columns, too few "
+            "rows, or data far from 0 for their spread, which need centring; or add a `penalty`",
         )
 
-    def _failed(self, current: Iterate, reason: str) -> Outcome:
-        self.curvature = None
-        scale = max(abs(self._first_value), *map(abs, self._monitor.history), 0)
-        if not self._objective.is_quadratic and 1e-6 * scale > abs(current.value):
-            reason += ". The score has slid to 0, that of a flat density, so start nearer the data"
+    def _infinite(self, direction: Vector) -> str:
+        return (
+            "there is no finite estimate: the score keeps falling as "
+            f"{self._largest(np.abs(direction))} runs off to infinity, as it does when variables "
+            "always agree or a value never occurs. Add a `penalty`, such as a small sum of squares"
+        )
+
+    def _failed(self, current: Iterate, reason: str, step: Vector | None = None) -> Outcome:
+        """`step` is where the solver would have gone next."""
+        self.curvature, objective = None, self._objective
+        if step is not None and step.any() and not objective.is_quadratic:
+            travelled = np.abs(current.at - self._start.at).max()
+            if keeps_falling(objective, current, step * travelled / np.abs(step).max()):
+                reason = self._infinite(step)
         return Outcome(current.at, reason, failure=True)
 
     def _largest(self, sizes: Vector) -> str:
         return self._describe(np.flatnonzero(~(sizes < sizes.max() / 3)))
-
-
-def _strongly_typed(tree: Any) -> Any:
-    # A state that starts weakly typed and does not stay so would compile twice.
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), tree)
 
 
 def _magnitude(current: Iterate, curvature: Curvature) -> float:

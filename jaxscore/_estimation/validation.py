@@ -2,18 +2,27 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
+from .batches import shuffler
 from .rows import Rows, read_rows
-from .training import shuffler
 
 
-def split_rows(rule: Any, rows: Rows, validation: Any, key: Any) -> tuple[Rows, Rows | None]:
+class Split(NamedTuple):
+    """`kept` numbers the training rows among those given, unless they are all of them."""
+
+    training: Rows
+    held_out: Rows | None
+    kept: Int[np.ndarray, " rows"] | None = None
+
+
+def split_rows(rule: Any, rows: Rows, validation: Any, key: Any) -> Split:
     if validation is None:
-        return rows, None
+        return Split(rows, None)
     if isinstance(validation, numbers.Real):
         return _split_at_random(rows, float(validation), key)
     given = dict(validation) if isinstance(validation, Mapping) else {"data": validation}
@@ -31,10 +40,10 @@ def split_rows(rule: Any, rows: Rows, validation: Any, key: Any) -> tuple[Rows, 
                 f"{shapes[1]}. Pass a fraction, rows like `data`, or a dict of `data`, "
                 "`covariates` and `weights`."
             )
-    return rows, held_out
+    return Split(rows, held_out)
 
 
-def _split_at_random(rows: Rows, fraction: float, key: Any) -> tuple[Rows, Rows]:
+def _split_at_random(rows: Rows, fraction: float, key: Any) -> Split:
     if not 0 < fraction < 1:
         raise ValueError(f"A `validation` fraction must lie between 0 and 1, got {fraction}.")
     order = shuffler(key, 1).permutation(rows.used())
@@ -44,4 +53,5 @@ def _split_at_random(rows: Rows, fraction: float, key: Any) -> tuple[Rows, Rows]
             f"`validation={fraction}` holds out {count} of {len(order)} rows. Choose a fraction "
             "that leaves some on each side."
         )
-    return rows.take(np.sort(order[count:])), rows.take(np.sort(order[:count]))
+    kept = np.sort(order[count:])
+    return Split(rows.select(kept), rows.select(np.sort(order[:count])), kept)

@@ -1,0 +1,131 @@
+"""Checks that need four devices. `test_scale.py` runs this file in one process, and in two."""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import conftest  # noqa: F401
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+import jaxscore as js
+from jaxscore._estimation import arrays, pieces
+
+RULE, RNG = js.Hyvarinen(), np.random.default_rng(0)
+DATA, WEIGHTS = RNG.normal(1, 2, (63, 2)), RNG.uniform(size=63) * (np.arange(63) % 5 > 0)
+CLUSTERS = np.array(list("abcdefg"))[np.arange(63) % 7]
+
+
+def location(mean, x):
+    return -jnp.sum((x - mean) ** 2) / 2
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 2), ("a", "b"), axis_types=(kind, kind))
+
+
+def sharded_inputs_stay_sharded(kind):
+    rows = NamedSharding(mesh_of(kind), jax.P(("a", "b")))
+    data, weights = (jax.device_put(array[:60], rows) for array in (DATA, WEIGHTS))
+    expected = np.sum((DATA[:60] - 1) ** 2, 1) / 2 - 2
+
+    def both(mean, data, weights):
+        def loss(mean):
+            return js.loss(RULE, location, mean, data, weights=weights, chunk_size=4)
+
+        return js.score(RULE, location, mean, data, chunk_size=4), jax.value_and_grad(loss)(mean)
+
+    calls = [(jax.jit(both), data, weights), (both, data, weights)]
+    if kind == AxisType.Auto and jax.process_count() == 1:
+        calls.append((jax.jit(both, in_shardings=(None, rows, rows)), DATA[:60], WEIGHTS[:60]))
+    for call, *inputs in calls:
+        scores, (loss, grad) = call(np.ones(2), *inputs)
+        assert scores.sharding.is_equivalent_to(rows, 1)
+        for shard in scores.addressable_shards:
+            np.testing.assert_allclose(shard.data, expected[shard.index])
+        np.testing.assert_allclose(loss, np.average(expected, weights=WEIGHTS[:60]))
+        np.testing.assert_allclose(grad, 1 - np.average(DATA[:60], 0, WEIGHTS[:60]))
+        if call is not both:
+            program = call.lower(np.ones(2), *inputs).compile().as_text()
+            assert not re.findall("all-gather|all-to-all|collective-permute", program)
+
+    with jax.set_mesh(rows.mesh):
+        noisy = js.score(js.Denoising(1.0), location, 0.0, data, key=jr.key(1), chunk_size=4)
+        with pytest.raises(ValueError, match="Row 41 of `data`"):
+            broken = np.where(np.arange(60)[:, None] == 41, np.inf, DATA[:60])
+            js.loss(RULE, location, 0.0, jax.device_put(broken, rows))
+    noise = jax.vmap(lambda i: jr.normal(jr.fold_in(jr.key(1), i), (2,)))(np.arange(60))
+    expected = np.sum(DATA[:60] ** 2 - np.asarray(noise) ** 2, 1) / 2
+    for shard in noisy.addressable_shards:
+        np.testing.assert_allclose(shard.data, expected[shard.index])
+
+
+def a_loss_inside_shard_map():
+    def local(mean, data):
+        return jax.lax.pmean(js.loss(RULE, location, mean, data, chunk_size=4), ("a", "b"))
+
+    specs = {"in_specs": (jax.P(), jax.P(("a", "b"))), "out_specs": jax.P()}
+    total = jax.shard_map(local, mesh=mesh_of(AxisType.Auto), **specs)
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(np.zeros(2), DATA[:60]), -DATA[:60].mean(0))
+
+
+def fits_equal_those_on_one_device(folder):
+    mesh, start = mesh_of(AxisType.Explicit), np.zeros(2)
+    mean = np.average(DATA, 0, WEIGHTS)
+    terms = WEIGHTS[:, None] * (DATA - mean) / WEIGHTS.sum()
+    covariance = terms.T @ (CLUSTERS[:, None] == CLUSTERS) @ terms
+    own = [slice(None)] if jax.process_count() == 1 else [slice(40), slice(40, None)]
+    for rows in (slice(None), own[jax.process_index()]):
+        options = {"weights": WEIGHTS[rows], "clusters": CLUSTERS[rows], "mesh": mesh}
+        result = js.fit(RULE, location, start, DATA[rows], **options)
+        np.testing.assert_allclose(result.estimate, mean)
+        np.testing.assert_allclose(result.covariance, covariance)
+    spread = jax.device_put(DATA[:60], NamedSharding(mesh, jax.P(("a", "b"))))
+    with jax.set_mesh(mesh):
+        np.testing.assert_allclose(js.fit(RULE, location, start, spread).params, DATA[:60].mean(0))
+
+    arguments = js.Denoising(0.5), location, start, DATA
+    options = {"optimizer": optax.adam(0.1), "batch_size": 10, "key": jr.key(0), "validation": 0.2}
+    alone = js.fit(*arguments, **options, max_steps=12)
+    for steps in (6, 12):
+        split = js.fit(*arguments, **options, max_steps=steps, mesh=mesh, checkpoint=folder / "fit")
+    np.testing.assert_allclose(split.history, alone.history)
+    np.testing.assert_allclose(split.estimate, alone.estimate)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(arrays, "_stays_on_host", lambda array, _: array.ndim == 2)
+        patch.setattr(pieces, "piece_bytes", lambda: 100)
+        np.testing.assert_allclose(
+            js.fit(RULE, location, start, DATA, mesh=mesh).params, DATA.mean(0)
+        )
+    if jax.process_count() > 1:
+        with pytest.raises(ValueError, match="one seed"):
+            js.fit(RULE, location, start + jax.process_index(), DATA, mesh=mesh)
+
+
+if __name__ == "__main__":
+    folder, *cluster = sys.argv[1:] or [tempfile.mkdtemp()]
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2 if cluster else 4)
+    if cluster:
+        address, number = cluster
+        jax.distributed.initialize(
+            address,
+            num_processes=2,
+            process_id=int(number),
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+            initialization_timeout=120,
+        )
+    sharded_inputs_stay_sharded(AxisType.Auto)
+    if not cluster:
+        sharded_inputs_stay_sharded(AxisType.Explicit)
+        a_loss_inside_shard_map()
+    fits_equal_those_on_one_device(Path(folder))
+    print("all equal")
