@@ -47,7 +47,7 @@ def install(extra: str) -> None:
     print(f"Installing jaxscore[{extra}] into {ENVIRONMENT} ...", flush=True)
     if not PYTHON.with_stem("pip").exists():
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    python("-m", "pip", "install", "--quiet", "--no-compile", "--editable", f".[{extra}]")
+    python("-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
     stamp.write_text(wanted)
 
 

@@ -1,6 +1,7 @@
 """The public names and signatures, and every example in the docstrings, docs and `examples/`."""
 
 import doctest
+import functools
 import inspect
 import re
 import runpy
@@ -17,44 +18,6 @@ import scipy.ndimage
 import jaxscore as js
 
 ROOT = Path(__file__).parent.parent
-SIGNATURES = {
-    "Denoising": "(noise_scale)",
-    "FitError": "(message, result)",
-    "Hyvarinen": "(domain=None, *, weight=None, method='auto')",
-    "Interval": "(lower, upper)",
-    "Positive": "()",
-    "Sliced": "(*, num_slices=1)",
-    "fit": "(rule, logdensity, params, data, *, covariates=None, weights=None, key=None, "
-    "optimizer=None, batch_size=None, max_steps=None, validation=None, penalty=None, frozen=None, "
-    "covariance='auto', progress=None, check=True, throw=True)",
-    "hyvarinen_score": "(logdensity, x, *, key=None)",
-    "laplacian": "(f, x, *, method='auto')",
-    "log_score": "(logdensity, x, *, key=None)",
-    "loss": "(rule, logdensity, params, data, *, covariates=None, weights=None, key=None, "
-    "chunk_size=None)",
-    "score": "(rule, logdensity, params, data, *, covariates=None, key=None, chunk_size=None)",
-}
-
-
-def test_the_public_names():
-    assert set(js.__all__) == {*SIGNATURES, "FitResult"}
-    assert {name for name in dir(js) if name[0] != "_"} == set(js.__all__)
-    members = {*js.FitResult.__annotations__, *dir(js.FitResult)}
-    assert " ".join(sorted(name for name in members if name[0] != "_")) == (
-        "converged covariance criterion estimate history mean_score num_steps params stderr summary"
-    )
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_the_public_signatures(name):
-    public = getattr(js, name)
-    parameters = inspect.signature(
-        public.__init__ if inspect.isclass(public) else public
-    ).parameters
-    plain = [p.replace(annotation=p.empty) for p in parameters.values() if p.name != "self"]
-    assert str(inspect.Signature(plain)) == SIGNATURES[name]
-
-
 MODULES = js, js.plot, js.sequential, js.theory
 PUBLIC = {
     f"{module.__name__}.{name}": (module, getattr(module, name))
@@ -62,6 +25,34 @@ PUBLIC = {
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
 }
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(plain)))
+
+
+def interface():
+    """A line for each public name, and for each public member of a class."""
+    for name, (_, public) in PUBLIC.items():
+        if not inspect.isclass(public):
+            yield name + signature(public)
+            continue
+        # Results are returned, not made, so their constructors are not part of the interface.
+        is_result = issubclass(public, tuple) or name.endswith("Result")
+        yield name + ("" if is_result else signature(public.__init__))
+        fields = getattr(public, "__dataclass_fields__", ())
+        inherited = dir(next(b for b in (tuple, Exception, object) if issubclass(public, b)))
+        for member in sorted({*dir(public), *fields} - {*inherited}):
+            if member[0] != "_":
+                value = getattr(public, member, None)
+                yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
+
+
+def test_the_public_names_and_signatures():
+    assert list(interface()) == (ROOT / "tests/interface.txt").read_text().splitlines()
+    assert {name for name in dir(js) if name[0] != "_"} == set(js.__all__)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -99,13 +90,16 @@ def test_importing_changes_no_setting():
 def test_the_quick_start_beats_the_gaussian_and_finds_both_modes(float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = runpy.run_path(str(ROOT / "examples/quickstart.py"))
-    gains, density = found["gains"], found["density"]
+    grid = np.stack(np.meshgrid(np.linspace(0.8, 5.9, 200), np.linspace(35, 103, 200)), -1)
+    logdensity = functools.partial(found["in_minutes"], found["trained"].params)
+    gains, density = found["gains"], np.exp(jax.jit(jax.vmap(jax.vmap(logdensity)))(grid))
     assert gains.mean() > 2 * gains.std() / len(gains) ** 0.5
     peaks = (density == scipy.ndimage.maximum_filter(density, 40)) & (density > density.max() / 5)
-    np.testing.assert_allclose(np.sort(found["lengths"][peaks]), [2.0, 4.4], atol=0.3)
+    np.testing.assert_allclose(np.sort(grid[peaks, 0]), [2.0, 4.4], atol=0.3)
     assert (tmp_path / "faithful.png").stat().st_size > 10_000
 
 
-def test_the_training_loop_nears_the_true_density(float32):
+def test_the_training_loop_nears_the_true_density(float32, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     found = runpy.run_path(str(ROOT / "examples/training_loop.py"))
     assert abs(found["learned"] - found["best"]) < 0.15

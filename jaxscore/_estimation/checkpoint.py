@@ -41,8 +41,10 @@ class Checkpoint:
     def __enter__(self) -> "Checkpoint":
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         self._save()
+        if self and error is None and self._problem.devices.spans_processes:
+            agree(())  # Wait for the writer, so that every process returns to a whole file.
 
     def resume(
         self,
