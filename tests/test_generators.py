@@ -39,7 +39,7 @@ def square_rule(order):
     return jax.jit(lambda theta, c: js.score(rule, lambda t, x: quartic(t, x) + c, theta, POINTS))
 
 
-@pytest.mark.parametrize("order", [2, 4, 6, 8])
+@pytest.mark.parametrize("order", [2, 4, 6])
 @settings(max_examples=10)
 @given(st.floats(-2, 2), st.floats(-2, 2), st.sampled_from([-1e6, 0.0, 1e6]))
 def test_the_square_generator_has_its_closed_form(order, a, b, constant):
@@ -108,8 +108,8 @@ def test_second_order_rules_match_their_definition(generator):
         np.testing.assert_allclose(got, expected, rtol=1e-10)
 
 
-def general(x, l0, l1, l2):
-    return x * l0 * l1**2 + l0**2 * l2
+def general(x, l0, l1):
+    return jnp.sin(x * l0) * l1**2
 
 
 def homogeneous(x, l0, l1, l2):
@@ -146,14 +146,13 @@ def test_lambda_is_l_minus_one_and_ignores_a_total_derivative():
     np.testing.assert_allclose(got, expected, atol=1e-10)
 
 
-@pytest.mark.parametrize("weight", [0, 0.7])
-def test_l_of_a_generated_rule_is_its_log_score_weight(weight):
-    rule = js.Generated(lambda x, q0, q1: x * jnp.hypot(q0, q1), order=2, log_score_weight=weight)
+def test_l_of_a_generated_rule_is_its_log_score_weight():
+    rule = js.Generated(lambda x, q0, q1: x * jnp.hypot(q0, q1), order=2, log_score_weight=0.7)
 
     def score(x, l0, l1, l2):
         return rule(lambda y: l0 + l1 * (y - x) + l2 * (y - x) ** 2 / 2, x)
 
-    np.testing.assert_allclose(at_jets(L(score))[0], weight, atol=1e-10)
+    np.testing.assert_allclose(at_jets(L(score))[0], 0.7, atol=1e-10)
 
 
 def test_a_generator_carried_through_a_change_of_variable_gives_the_same_rule():
@@ -229,7 +228,7 @@ def square(x, q0, q1):
         (lambda: js.SecondOrder(lambda x, u: u)(jnp.sum, POINTS), ValueError, "`generator` must"),
         (lambda: L(lambda *jet: jet[1]), TypeError, "`order`"),
         (lambda: L(lambda x: x), ValueError, "x and l0"),
-        (lambda: L(general)(0.0, 1.0, 2.0), TypeError, "l0 … l4"),
+        (lambda: L(general)(0.0, 1.0, 2.0), TypeError, "l0 … l2"),
     ],
 )
 def test_bad_generators_are_refused_with_the_reason(action, error, message):

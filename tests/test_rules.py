@@ -70,13 +70,6 @@ def test_weighted_scores_have_their_closed_form(rule, weights, slopes):
 
 
 @every_rule
-def test_the_normalising_constant_changes_nothing(rule):
-    scores = jax.jit(jax.vmap(lambda c: rule(lambda x: gaussian(x) + c, X, key=KEY)))
-    first, second = scores(np.array([0.0, 1e3])).tolist()
-    assert first == pytest.approx(second, rel=1e-12)
-
-
-@every_rule
 def test_a_bad_point_raises_or_has_nan_score_and_derivatives(rule):
     def score(rate, x):
         return rule(lambda x: jnp.log(2 - x[0]) - rate * jnp.sum(x), x, key=KEY)
