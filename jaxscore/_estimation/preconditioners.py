@@ -42,7 +42,7 @@ class Dense:
         self._factored: tuple[bytes, float] | None = None
 
     def times(self, vector: Vector) -> Vector:
-        return self._matrix @ vector + self._ridge * vector
+        return np.einsum("ij,j", self._matrix, vector) + self._ridge * vector
 
     def solve(self, face: Mask, target: Vector, damping: float) -> Vector:
         """Invert the block `face`, with `damping` added to its diagonal. The rest is 0."""
@@ -67,7 +67,9 @@ class LowRank:
         values, vectors, bulk = _outliers(lambda v: product(v / scale) / scale, size, eps)
         columns = vectors.T * np.sqrt(values - bulk)
         # What the outliers leave is nearly diagonal, so its row norms are a better scale.
-        rest = _row_norms(lambda v: product(v / scale) / scale - columns @ (v @ columns), size, 0)
+        rest = _row_norms(
+            lambda v: product(v / scale) / scale - _there_and_back(columns, v), size, 0
+        )
         rest = np.clip(rest, bulk / 10, bulk * 10)
         self.scale = scale * np.sqrt(rest)
         self._columns = np.ascontiguousarray(columns / np.sqrt(rest)[:, None])
@@ -76,25 +78,33 @@ class LowRank:
         self._damping: float | None = None
 
     def times(self, vector: Vector) -> Vector:
-        return vector + self._columns @ (vector @ self._columns)
+        return vector + _there_and_back(self._columns, vector)
 
     def solve(self, face: Mask, target: Vector, damping: float) -> Vector:
         """As for `Dense`, by Woodbury's identity. Only the entries that changed cost anything."""
         if (changed := face != self._face).any() or damping != self._damping:
             rows = self._columns[changed]
-            self._gram += rows.T * np.where(face[changed], 1, -1) @ rows
+            self._gram += np.einsum("ij,ik->jk", rows, np.where(face[changed, None], rows, -rows))
             core = self._gram + (1 + damping) * np.eye(len(self._gram))
             self._factor, self._face, self._damping = np.linalg.cholesky(core), face.copy(), damping
         target = np.where(face, target, 0)
-        along = _solve_factored(self._factor, target @ self._columns)
-        return np.where(face, target - self._columns @ along, 0) / (1 + damping)
+        along = _solve_factored(self._factor, np.einsum("i,ij", target, self._columns))
+        return np.where(face, target - np.einsum("ij,j", self._columns, along), 0) / (1 + damping)
 
 
 Preconditioner = Dense | LowRank
 
 
+def _there_and_back(columns: Float[np.ndarray, "free rank"], vector: Vector) -> Vector:
+    # Here and above, `einsum` keeps clear of BLAS, whose idle threads spin against XLA's.
+    return np.einsum("ij,j", columns, np.einsum("i,ij", vector, columns))
+
+
 def _solve_factored(lower: Float[np.ndarray, "n n"], target: Vector) -> Vector:
-    return scipy.linalg.cho_solve((lower.T, False), target, check_finite=False)
+    if not len(target):
+        return target
+    solve = scipy.linalg.get_blas_funcs("trsv", (lower,))
+    return solve(lower.T, solve(lower.T, target, trans=1))  # pyright: ignore[reportCallIssue]
 
 
 def _fill_gaps(scale: Vector, eps: float) -> Vector:
@@ -134,8 +144,7 @@ def _outliers(
     basis, diagonal, beside = np.empty((most, size)), [], []
 
     def remainder(vector: Vector) -> Vector:
-        known = basis[: len(diagonal)]
-        return vector - (known @ vector) @ known
+        return vector - _there_and_back(basis[: len(diagonal)].T, vector)
 
     # A start in the Hessian's range keeps the symmetries of a redundant parameterisation.
     vector, top = product(rng.normal(size=size)), 0.0
