@@ -29,11 +29,12 @@ def ising(params, x):
 
 rule = js.PseudoLikelihood((-1, 1))
 start = {"fields": np.zeros(len(questions)), "edges": np.zeros(len(first))}
-path = js.fit_path(rule, ising, start, train, penalized={"fields": False, "edges": True})
+penalized, strengths = {"fields": False, "edges": True}, np.geomspace(1.2, 0.02, 20)
+path = js.fit_path(rule, ising, start, train, penalized=penalized, strengths=strengths)
 
 # Take the sparsest graph that gains, on held-out rows, four fifths of what the best one does.
 scores = np.asarray(jax.vmap(lambda params: js.loss(rule, ising, params, test))(path.params))
-gains = scores[0] - scores
+gains = scores[0] - scores  # The first graph is empty.
 chosen = np.argmax(gains >= 0.8 * gains.max())
 edges = np.asarray(path.params["edges"])[chosen]
 kept, same_trait = edges != 0, first // 5 == second // 5
