@@ -4,6 +4,8 @@ python run.py quickstart        fit Old Faithful and save a picture
 python run.py test [OPTIONS]    run the tests; OPTIONS go to pytest
 python run.py benchmark [NAME]  time a training step against its peers
 python run.py lint              run ruff and pyright
+
+Set JAXSCORE_VENV to keep another environment, for another Python, beside that one.
 """
 
 import hashlib
@@ -14,7 +16,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-ENVIRONMENT = ROOT / ".venv"
+ENVIRONMENT = ROOT / os.getenv("JAXSCORE_VENV", ".venv")
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 # The extra that each task needs, and what it then runs with the environment's Python.

@@ -7,7 +7,6 @@ Prints a Markdown table, with the number of programs compiled after each model's
 
 import argparse
 import itertools
-import time
 
 import jax
 import jax.numpy as jnp
@@ -65,9 +64,7 @@ def main() -> None:
     options, events = parser.parse_args(), []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
 
-    print(
-        "| model | coverage of each parameter | recompilations | each fit |\n" + "| --- " * 4 + "|"
-    )
+    print("| model | coverage of each parameter | recompilations |\n" + "| --- " * 3 + "|")
     for name, (rule, logdensity, truth, draw) in MODELS.items():
         rng, truth, held = np.random.default_rng(0), np.array(truth, float), []
         for number in range(options.fits):
@@ -76,11 +73,9 @@ def main() -> None:
             held.append((lower < truth) & (truth < upper))
             if number == 0:
                 events.clear()
-                began = time.perf_counter()
-        seconds = (time.perf_counter() - began) / max(options.fits - 1, 1)
         compiled = sum(event.endswith("backend_compile_duration") for event in events)
         shares = ", ".join(f"{share:.1%}" for share in np.mean(held, 0))
-        print(f"| {name} | {shares} | {compiled} | {seconds * 1e3:.0f} ms |", flush=True)
+        print(f"| {name} | {shares} | {compiled} |", flush=True)
 
 
 if __name__ == "__main__":

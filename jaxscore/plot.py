@@ -295,5 +295,6 @@ def _axes(ax: "Axes | None") -> "Axes":
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("`jaxscore.plot` needs matplotlib: `pip install matplotlib`.") from error
+        message = "`jaxscore.plot` needs matplotlib: `pip install matplotlib`."
+        raise ModuleNotFoundError(message, name="matplotlib") from error
     return pyplot.subplots(layout="constrained")[1]

@@ -3,7 +3,7 @@ from importlib.metadata import version
 
 import jax
 import pytest
-from hypothesis import HealthCheck, settings
+from optional import PACKAGES, holds_missing, hypothesis
 
 os.environ["MPLBACKEND"] = "Agg"
 jax.config.update("jax_enable_x64", True)
@@ -12,14 +12,32 @@ jax.config.update("jax_disable_most_optimizations", True)
 if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if not holds_missing(hypothesis):
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Skip a test whose parameters, example or page need an optional package that is missing."""
+    if holds_missing(item.funcargs):
+        pytest.skip("an optional package is not installed")
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in PACKAGES:
+            raise
+        pytest.skip(f"{error.name} is not installed")
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__}"
 
 
 @pytest.fixture

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
-import pandas as pd
 import pytest
+from optional import load
 
 import jaxscore as js
 from jaxscore._estimation.checks import shapes
 
+pd = load("pandas")
 pytestmark = pytest.mark.usefixtures("float32")
 RULE, POSITIVE = js.Hyvarinen(), js.Hyvarinen(js.Positive())
 START = {"linear": 0.0, "precision": 1.0}

@@ -5,9 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from entropies import brier, brier_scores, log_scores, shannon, spherical, spherical_scores
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax.scipy.special import entr, logsumexp
+from optional import given, settings, st
 from scipy.special import log_softmax, softmax
 from test_reference_values import assert_close, cases
 

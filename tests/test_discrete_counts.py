@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax.scipy.special import gammaln
+from optional import given, settings, st
 from scipy.special import softmax
 from test_reference_values import assert_close, cases
 

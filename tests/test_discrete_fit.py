@@ -5,14 +5,15 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.optimize
 from entropies import brier
+from optional import load
 from scipy.special import expit, gammaln
 
 import jaxscore as js
 
+pd = load("pandas")
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 

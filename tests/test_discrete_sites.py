@@ -16,8 +16,7 @@ from entropies import (
     spherical,
     spherical_scores,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from optional import given, settings, st
 from scipy.special import expit, softmax
 from test_reference_values import assert_close, cases, model_of
 

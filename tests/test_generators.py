@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.polynomial import Polynomial
+from optional import given, settings, st
 
 import jaxscore as js
 from jaxscore.theory import D, L, Lambda

@@ -2,16 +2,15 @@
 
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.stats
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from optional import given, load, settings, st
 
 import jaxscore as js
 from jaxscore._estimation import objective
 
+pd = load("pandas")
 RULE = js.Hyvarinen()
 RNG = np.random.default_rng(5)
 DESIGN = np.column_stack([np.ones(90), RNG.normal(size=90)])

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.optimize
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from optional import given, settings, st
 
 from jaxscore._estimation.lasso import Lasso, NoMinimum, Point
 from jaxscore._estimation.preconditioners import Dense, LowRank

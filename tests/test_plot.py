@@ -8,14 +8,15 @@ from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.special
 import scipy.stats
-from matplotlib.figure import Figure
+from optional import load
 
 import jaxscore as js
 
+pd = load("pandas")
+Figure = load("matplotlib.figure").Figure
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 

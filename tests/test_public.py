@@ -58,6 +58,8 @@ def test_the_public_names_and_signatures():
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_examples(name, float32):
     module, public = PUBLIC[name]
+    if module is js.plot:
+        pytest.importorskip("matplotlib")
     names = {"jax": jax, "jnp": jnp, "np": np, **vars(js), **vars(module)}
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(public, name, module=False, globs=names):

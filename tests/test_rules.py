@@ -3,8 +3,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from optional import given, settings, st
 
 import jaxscore as js
 from jaxscore._calculus import polynomial_degree, trace

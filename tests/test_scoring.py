@@ -4,22 +4,23 @@ import gc
 from functools import partial
 
 import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
-import pandas as pd
-import polars as pl
 import pytest
 from definition import hessian_score
 from densities import true_reverse
-from flax import nnx
 from jax.flatten_util import ravel_pytree
+from optional import load
 
 import jaxscore as js
 
+pd = load("pandas")
+pl = load("polars")
+nn = load("flax.linen")
+nnx = load("flax.nnx")
 RULE = js.Hyvarinen()
 RNG = np.random.default_rng(1)
 DATA = RNG.normal(size=(7, 2))

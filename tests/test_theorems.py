@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax.scipy.special import gammaln
+from optional import given, settings, st
 from spaces import SIMPLEX, SPHERE
 
 import jaxscore as js

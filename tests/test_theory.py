@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax.scipy.special import gammaln
+from optional import given, settings, st
 from spaces import SIMPLEX
 
 import jaxscore as js

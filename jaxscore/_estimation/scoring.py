@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._calculus import compile_for, full_precision
 from .._rules import BadPoint, Hyvarinen, guarded, hyvarinen_score, is_concrete
+from .._rules.functions import check_call
 from .._types import Model, Rule, Scalar
 from .chunks import RowFunction, average_rows, map_rows
 from .pieces import Piece, Pieces
@@ -92,12 +92,14 @@ class Scorer:
         if isinstance(self.rule, type):
             name = self.rule.__name__
             raise TypeError(f"`rule` is the class `{name}`. Pass an instance: `{name}(...)`.")
-        _check_call(self.rule, "rule", "logdensity", "x", key=None)
+        check_call(self.rule, "rule", "logdensity", "x", key=None)
         check_count(self.chunk_size, "chunk_size")
 
     def of_row(self, params: PyTree, x: Array, covariates: PyTree, key: Any) -> Scalar:
         extra = () if covariates is None else (covariates,)
-        _check_call(self.logdensity, "logdensity", *("params", "x", "covariates")[: 2 + len(extra)])
+        arguments = ("params", "x", "covariates")[: 2 + len(extra)]
+        hint = " A model takes a third argument exactly when `covariates` are given."
+        check_call(self.logdensity, "logdensity", *arguments, hint=hint)
         rule = Hyvarinen() if self.rule is hyvarinen_score else self.rule
         result = guarded(rule, lambda x: self.logdensity(params, x, *extra), x, key)
         for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(covariates)):
@@ -175,24 +177,6 @@ def check_count(value: Any, name: str) -> None:
         raise TypeError(f"`{name}` must be a Python integer, got {value!r}.")
     if value < 1:
         raise ValueError(f"`{name}` must be at least 1, got {value}.")
-
-
-def _check_call(function: Any, name: str, *arguments: str, **keywords: Any) -> None:
-    expected = f"{name}({', '.join([*arguments, *(f'{word}=...' for word in keywords)])})"
-    if not callable(function):
-        raise TypeError(f"`{name}` must be a function `{expected}`, got {type(function).__name__}.")
-    try:
-        signature = inspect.signature(function, follow_wrapped=False)
-    except ValueError:
-        return  # Some built-in callables do not say what they take.
-    try:
-        signature.bind(*arguments, **keywords)
-    except TypeError as error:
-        hint = " A model takes a third argument exactly when `covariates` are given."
-        raise TypeError(
-            f"`{name}` is called as `{expected}`, which it does not accept: {error}."
-            + (hint if name == "logdensity" else "")
-        ) from None
 
 
 def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Any, *, each: bool) -> Array:

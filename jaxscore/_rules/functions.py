@@ -25,16 +25,20 @@ class _Function(eqx.Module):
 
 def held(function: Any, name: str, *arguments: str, **keywords: Any) -> Callable[..., Any]:
     """`function` as a field of a rule, once it is known to take these arguments."""
+    check_call(function, name, *arguments, **keywords)
+    return _Function(function) if jax.tree_util.all_leaves([function]) else function
+
+
+def check_call(function: Any, name: str, *arguments: str, hint: str = "", **keywords: Any) -> None:
     expected = f"{name}({', '.join([*arguments, *(f'{word}=...' for word in keywords)])})"
     if not callable(function):
-        raise TypeError(f"`{name}` must be a function `{expected}`, got {function!r}.")
+        raise TypeError(f"`{name}` must be a function `{expected}`, got {type(function).__name__}.")
     try:
         inspect.signature(function, follow_wrapped=False).bind(*arguments, **keywords)
     except ValueError:
         pass  # Some built-in callables do not say what they take.
     except TypeError as error:
-        raise TypeError(f"`{name}` must accept the call `{expected}`: {error}.") from None
-    return _Function(function) if jax.tree_util.all_leaves([function]) else function
+        raise TypeError(f"`{name}` must accept the call `{expected}`: {error}.{hint}") from None
 
 
 def acts_on_each_entry(function: Callable[[Array], Array], x: Array) -> bool:
