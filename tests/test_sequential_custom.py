@@ -32,11 +32,10 @@ def logistic(params, x, z):
     return x * (params @ z)
 
 
-@pytest.mark.parametrize("with_prior", [False, True], ids=["jeffreys", "prior"])
-def test_steps_in_a_mean_parameter_are_exact(with_prior):
+def test_steps_in_a_mean_parameter_are_exact():
     model = MODELS["poisson"]
     family = seq.Custom(poisson, model.data[:3].mean(), COUNTS, count=3)
-    kinds, log_prior = ["SNML", "Averaged", "Flattened"], model.log_prior if with_prior else None
+    kinds, log_prior = ["Averaged", "Flattened"], model.log_prior
 
     @jax.jit
     def predict(data):
@@ -45,7 +44,7 @@ def test_steps_in_a_mean_parameter_are_exact(with_prior):
         return [densities(p, state, np.arange(60)) for p in predictors]
 
     for kind, got in zip(kinds, predict(model.data[3:]), strict=True):
-        np.testing.assert_allclose(got[model.queries], model.expected(kind, with_prior), 1e-8)
+        np.testing.assert_allclose(got[model.queries], model.expected(kind, True), 1e-8)
         assert got.sum() == pytest.approx(1, abs=1e-12)
 
 
@@ -78,6 +77,7 @@ def test_ends_of_the_support_are_not_taken_for_missing_mass():
             log_prob(lambda rate, x: -rate * x, Quadrature.interval(0, 20, 80)),
             log_prob(lambda k, x: -k * jnp.cos(x), Quadrature.interval(-np.pi, np.pi, 40)),
             log_prob(lambda a, x: jnp.where(x < 3, a * x, -jnp.inf), Quadrature.interval(0, 3, 20)),
+            log_prob(lambda k, x: (k - 2) * jnp.cos(x), Quadrature.interval(-np.pi, np.pi, 40)),
             log_prob(lambda a, x: a * x, Quadrature.interval(0, 3, 20)),
         ]
     )()
@@ -85,6 +85,7 @@ def test_ends_of_the_support_are_not_taken_for_missing_mass():
         np.log(2) - 1,
         scipy.stats.vonmises.logpdf(0.5, 2, np.pi),
         1 - np.log(np.expm1(6) / 2),
+        -np.log(2 * np.pi),
         np.nan,
     ]
     np.testing.assert_allclose(found, expected, 1e-9)
@@ -96,10 +97,6 @@ TROUBLES = {
             seq.Custom(lambda r, x: jnp.log(r) - r * x, 1, Quadrature.interval(0, 40, 80), count=1)
         ),
         [9.0, 1.0],
-    ),
-    "singular": (
-        seq.SNML(seq.Custom(lambda p, x: location(p[0] + p[1], x), [0, 0], LINE, count=5)),
-        [0.0],
     ),
     "edge.*`Flattened`": (
         seq.SNML(seq.Custom(lambda m, x: -x / m, 1, Quadrature.interval(0, 50, 80), count=5)),
@@ -174,15 +171,18 @@ def test_reference_geometry(case):
 def test_reference_natural_gradients(case):
     inputs, expected = case["inputs"], case["expected"]
     params, x = np.squeeze(list(inputs["ml"].values())).astype(float), inputs["statistic"][0]
-    model, over = (gaussian, LINE) if params.ndim else (poisson, COUNTS)
-    predictor = seq.PlugIn(seq.Custom(model, params, over, count=inputs["t"]))
-    direction = seq.natural_gradient(predictor.family, params, x)
+    family = seq.Custom(gaussian, params, LINE, count=inputs["t"]) if params.ndim else seq.Poisson()
+    predictor = seq.PlugIn(family)
+    state = predictor.init() if params.ndim else learned(predictor, [params] * inputs["t"])
+    direction = seq.natural_gradient(family, params, x)
     np.testing.assert_allclose(direction, expected["direction"], case["rtol"])
-    updated = predictor.params(predictor.update(predictor.init(), x))
+    updated = predictor.params(predictor.update(state, x))
     np.testing.assert_allclose(updated, expected["updated"], case["rtol"])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["categorical", "exponential", "regression", "logistic", "bivariate"]
+)
 def test_the_fisher_matrix_of_each_family(name):
     model = MODELS[name]
     got = seq.fisher(

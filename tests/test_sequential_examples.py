@@ -29,7 +29,7 @@ def test_the_corrected_predictors_track_bayes_on_a_count_series(example):
 
 
 def test_sunspots_need_about_nine_lags(example):
-    assert example("sunspots")["best"] in (8, 9)
+    assert example("sunspots")["best"] == 9
 
 
 def test_the_errors_fall_at_the_stated_rates(example):

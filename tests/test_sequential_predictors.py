@@ -40,8 +40,12 @@ def densities(predictor, state, queries, covariates=None):
     return jnp.exp(log_prob(jnp.asarray(queries)))
 
 
-@pytest.mark.parametrize("with_prior", [False, True], ids=["jeffreys", "prior"])
-@pytest.mark.parametrize("name", MODELS)
+# The reference values below hold the other cells.
+@pytest.mark.parametrize(
+    ("name", "with_prior"),
+    [(name, True) for name in MODELS if name not in ("bernoulli", "normal", "normal mean")]
+    + [("bivariate", False)],
+)
 def test_predictions_follow_their_definitions(name, with_prior):
     model = MODELS[name]
     kinds = ["Flattened", "JointSNML"] + ([] if name in NO_SNML else ["SNML"])

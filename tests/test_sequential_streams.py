@@ -156,6 +156,15 @@ def test_totals_have_derivatives_although_early_steps_are_undefined():
     assert curvature == pytest.approx((above - 2 * value + below) / h**2, rel=1e-4)
 
 
+def test_mixed_derivatives_pass_through_the_scan():
+    def total(variance, first):
+        predictor = seq.PlugIn(seq.LinearRegression(1, variance=variance))
+        return seq.prequential(predictor, [first, 5.0], covariates=[1, 2]).total
+
+    # The total is (5 − 2·first)²/2v + ½ log 2πv.
+    assert jax.jit(jax.grad(jax.grad(total), 1))(1.0, 1.0) == pytest.approx(6)
+
+
 def test_integrals_have_derivatives_in_the_prior():
     def total(b):
         predictor = seq.Bayes(seq.Exponential(), log_prior=lambda rate: -b * rate)

@@ -54,7 +54,7 @@ class Past(NamedTuple):
     """All that a prediction may depend on: statistics, their count, and the next covariates."""
 
     stats: PyTree
-    count: Int[Array, ""]
+    count: Int[Array, ""]  # pyright: ignore[reportIncompatibleMethodOverride]
     covariates: PyTree = None
 
     @property

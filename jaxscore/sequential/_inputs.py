@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from .._estimation.arrays import as_array
+from .._estimation.arrays import Stored, as_array
 from .._estimation.rows import is_list_of_numbers
 from .._rules import is_concrete
 from ._family import Family
-from ._numerics import real
+from ._numerics import derivatives_of, nan_unless, real
 
 # Names a row in a message, from its position.
 Namer = Callable[[int], str]
@@ -25,10 +25,15 @@ class Steps(NamedTuple):
     points: Any
     covariates: PyTree
 
-    def result_type(self) -> Any:
-        """The inputs' precision, but no less than float32."""
+    def spoiled_unless(self, ok: Bool[Array, " rows"], values: Array) -> Array:
+        """A value for each row, in the inputs' precision: NaN with NaN derivatives unless `ok`."""
         floats = [a for a in jax.tree.leaves(self) if jnp.issubdtype(a.dtype, jnp.floating)]
-        return jnp.result_type(jnp.float32, *(a.dtype for a in floats)) if floats else real(0).dtype
+        if not floats:
+            return nan_unless(ok, values)
+        # A value that was looked up in a table would otherwise have derivatives of 0.
+        link = sum(jnp.sin(a).reshape(len(a), -1).sum(1) for a in floats)
+        values = nan_unless(ok, values + derivatives_of(jnp.where(ok, 0, link)))
+        return values.astype(jnp.result_type(jnp.float32, *(a.dtype for a in floats)))
 
     def checked(self, family: Family) -> tuple["Steps", Bool[Array, " rows"]]:
         """The rows in the family's types, and which of them are valid."""
@@ -132,7 +137,7 @@ def _array(value: Any, label: str, name: Namer) -> Any:
         raise
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{label} is complex. Pass real numbers.")
-    return array
+    return array[:] if isinstance(array, Stored) else array
 
 
 def _shaped(array: Any, shape: tuple[int, ...], label: str, family: Family, name: Namer) -> Any:

@@ -130,7 +130,9 @@ class LogisticRegression(Outcomes):
     def _width(self) -> int:
         return self.num_features
 
-    _size = _width
+    @property
+    def _size(self) -> int:
+        return self.num_features
 
     @property
     def _capacity(self) -> int:

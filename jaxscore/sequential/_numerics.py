@@ -1,5 +1,6 @@
 """Arithmetic that stays accurate over long float32 streams, and the handling of NaN."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -64,15 +65,23 @@ def log_or_minus_inf(value: Array) -> Array:
     return jnp.where(value == 0, -jnp.inf, jnp.log(jnp.where(value == 0, 1, value)))
 
 
-@jax.custom_jvp
 def derivatives_of(value: Array) -> Array:
     """Zero, with every derivative of `value`, which is computed only when they are needed."""
+    # Differentiating a scan strips custom rules from its body, except inside a checkpoint. And an
+    # enclosing custom rule, as in `prequential`, strips one checkpoint.
+    shield = functools.partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    return shield(shield(_zero))(value)
+
+
+@jax.custom_jvp
+def _zero(value: Array) -> Array:
     return jnp.zeros_like(value)
 
 
-@derivatives_of.defjvp
-def _derivatives_of_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return derivatives_of(*primals), tangents[0]
+@_zero.defjvp
+def _zero_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (value,) = primals
+    return jnp.where(jnp.isfinite(value), value - jax.lax.stop_gradient(value), 0), tangents[0]
 
 
 def limit_at_zero(log_f: Callable[[float], Array], small: float) -> Array:

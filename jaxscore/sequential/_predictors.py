@@ -108,19 +108,11 @@ def check_room(family: Family, state: State, steps: int, name: Namer) -> None:
         )
 
 
-def undefined_unless(ok: Array, value: Scalar, inputs: PyTree) -> Scalar:
-    """`value` if it is a valid log-density. Otherwise NaN, with NaN derivatives in `inputs`."""
-    ok &= value < jnp.inf
-    # A value that was looked up in a table would have derivatives of 0.
-    floats = filter(eqx.is_inexact_array, jax.tree.leaves(inputs))
-    link = sum(jnp.sum(jnp.sin(leaf - jax.lax.stop_gradient(leaf))) for leaf in floats)
-    return nan_unless(ok, value + jnp.where(ok, 0, link))
-
-
 def _log_prob(predictor: Predictor, state: State, step: Steps) -> Scalar:
     (x, covariates), ok = jax.tree.map(lambda a: a[0], step.checked(predictor.family))
     value = predictor._forecast(Past(state._stats, state.count, covariates)).log_prob(x)
-    return undefined_unless(ok & state._valid, value, step).astype(step.result_type())
+    ok &= state._valid & (value < jnp.inf)
+    return step.spoiled_unless(ok[None], value[None])[0]
 
 
 def _update(family: Family, state: State, step: Steps) -> State:
@@ -170,7 +162,7 @@ class Additive(Predictor):
     [0.5, 0.75]
     """
 
-    family: Finite
+    family: Finite  # pyright: ignore[reportIncompatibleVariableOverride]
     pseudocount: Any
 
     def __init__(self, family: Family, pseudocount: ArrayLike):

@@ -1,6 +1,5 @@
 """Predict each point of a stream from those before it, in one compiled scan."""
 
-import numbers
 import warnings
 from typing import Any
 
@@ -84,11 +83,12 @@ def _name(row: int) -> str:
 
 
 def _check_start(start: Any, size: int) -> None:
-    is_index = isinstance(start, numbers.Integral) and not isinstance(start, bool)
-    is_index |= eqx.is_array(start) and start.shape == () and start.dtype.kind in "iu"
-    if start is not None and not is_index:
+    if start is None:
+        return
+    given = np.asarray(start) if is_concrete(start) else start
+    if given.shape or given.dtype.kind not in "iu":
         raise TypeError(f"`start` must be an integer, got {start!r}.")
-    if start is not None and is_concrete(start) and not 0 <= start <= size:
+    if is_concrete(start) and not 0 <= start <= size:
         raise ValueError(f"`start` must be between 0 and {size}, the number of steps, got {start}.")
 
 
@@ -139,8 +139,8 @@ def _scan(
     # A row past the capacity can still be predicted, but not learned.
     first_bad = jnp.min(jnp.where(ok, size, index))
     room = family._capacity - state.count
-    usable = state._valid & (index < first_bad) & (index <= room) & (losses > -jnp.inf)
-    losses = jnp.where(usable, losses, jnp.nan).astype(steps.result_type())
+    intact = state._valid & (index < first_bad) & (index <= room)
+    losses = steps.spoiled_unless(intact, jnp.where(losses == -jnp.inf, jnp.nan, losses))
     start = jnp.argmax(~jnp.isnan(losses)) if start is None else jnp.asarray(start)
     total = jnp.sum(jnp.where(index >= start, losses, 0))
     total = nan_unless(~jnp.isnan(total) & (start >= 0) & (start <= size), total)

@@ -117,7 +117,8 @@ class Region(eqx.Module):
         probes = flat[np.linspace(0, len(flat) - 1, 7).astype(int)]
         here, shifted = at(probes), at(probes + (axes * length)[:, None])
         tolerance = 1e-3 * jnp.ptp(here) + 16 * resolution() * jnp.max(jnp.abs(here))
-        periodic = jnp.all(jnp.abs(shifted - here) < tolerance, 1) & ~self.counting
+        repeats = jnp.all(jnp.abs(shifted - here) <= tolerance, 1) & jnp.isfinite(tolerance)
+        periodic = repeats & ~self.counting
         is_open = self.may_be_open & jnp.isfinite(outside) & ~jnp.tile(periodic, 2)
         # JAX clamps an index past the end of a table, which repeats the last entry.
         cut_off = (exposure @ first_shares() < EDGE_LIMIT) & (outside != at(heaviest))
