@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from interpreter import interpret
 
 import jaxscore as js
 
@@ -30,10 +31,10 @@ def assert_matches_definition(model, params, x, weight=None, order=2):
             return score(lambda x: model(params, x), x)
 
         if order == 0:
-            return [jax.jit(of_params)(params)]
+            return interpret(of_params, params)
         first = jax.value_and_grad(of_params)
         both = first if order == 1 else lambda p: jax.jvp(first, (p,), (direction,))
-        return jax.tree.leaves(jax.jit(both)(params))
+        return interpret(both, params)
 
     expected = derivatives(lambda f, x: hessian_score(f, x, weight))
     for got, wanted in zip(derivatives(rule), expected, strict=True):

@@ -186,6 +186,8 @@ DENSITIES = {
     ),
     "stop gradient": lambda p, x: bend(x * lax.stop_gradient(jnp.sin(x)) + p @ x),
     "masked logits": lambda p, x: jax.nn.logsumexp(jnp.where(p[0] > 0, p @ x, -jnp.inf)),
+    "weighted logsumexp": lambda p, x: bend(special.logsumexp(p * x, 1, b=jnp.exp(p @ x))),
+    "masked softmax": lambda p, x: bend(jax.nn.softmax(p @ x, where=p[0] > 0)),
     "jit": lambda p, x: bend(jax.jit(jnp.sin)(p @ jax.jit(jnp.sin)(x))),
     "remat": lambda p, x: bend(jax.checkpoint(lambda x: jnp.tanh(p @ x))(x**2)),
     "scan": lambda p, x: bend(lax.scan(lambda h, row: (jnp.tanh(h * row + x), h), x, p)[1]),
@@ -194,6 +196,9 @@ DENSITIES = {
     ),
     "scan with softplus": lambda p, x: bend(
         lax.fori_loop(0, 3, lambda _, h: jax.nn.softplus(p @ h), x)
+    ),
+    "scan with a branch not taken": lambda p, x: bend(
+        lax.map(lambda a: lax.cond(a > 0, jnp.sqrt, jnp.sin, a), p @ x)
     ),
     "cond": lambda p, x: bend(lax.cond(x[0] > 0, lambda a: jnp.sin(p @ a), jnp.exp, p @ x)),
     "switch": lambda p, x: lax.switch(jnp.argmax(x) % 2, [bend, lambda a: a @ p @ a], x**2),

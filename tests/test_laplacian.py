@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import nn
 
 import jaxscore as js
-from jaxscore._calculus import blocks, sweep
+from jaxscore._calculus import blocks, colouring, strategy
 
 RNG = np.random.default_rng(0)
 PARAMS = RNG.normal(size=(6, 6)) * 0.4
@@ -30,10 +30,18 @@ def test_weighted_score(name):
 
 @pytest.mark.parametrize("name", list(DENSITIES)[2::9])
 def test_directions_taken_in_blocks(name, monkeypatch):
-    monkeypatch.setattr(sweep, "working_size", lambda: 0)
+    monkeypatch.setattr(strategy, "working_size", lambda: 0)
     # Two blocks of 3 would divide evenly; one of 4 leaves a remainder.
     monkeypatch.setattr(blocks, "even_split", lambda count, largest: (2, 4))
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), uneven_weight, 1)
+
+
+@pytest.mark.parametrize("name", list(DENSITIES)[20::3])
+def test_colours_and_hubs_where_they_do_not_pay(name, monkeypatch):
+    monkeypatch.setattr(strategy, "_allowance", lambda: -1)
+    monkeypatch.setattr(colouring, "_FEWEST_COORDINATES", 0)
+    monkeypatch.setattr(colouring, "_LARGEST_SHARE", 100)
+    assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), order=0)
 
 
 def test_an_elementwise_chain_too_long_to_fuse():
@@ -89,7 +97,7 @@ def random_density(seed, length):
     return model
 
 
-# Second derivatives of a Hessian take long to compile, so the longer functions check the value.
+# Second derivatives of a Hessian take long to trace, so the longer functions check the value.
 @pytest.mark.parametrize(("length", "order"), [(3, 2), (9, 0)])
 @settings(max_examples=12)
 @given(seed=st.integers(0, 2**32), weight=st.sampled_from([None, uneven_weight]))

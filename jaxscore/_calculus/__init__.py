@@ -12,6 +12,7 @@ from .laplacian import (
     scalar_valued,
     weight_drift,
 )
+from .plan import is_elementwise
 from .precision import coarsest_resolution, draws_in_64_bits, full_precision
 from .program import trace
 from .staging import Staged, stage
@@ -26,6 +27,7 @@ __all__ = [
     "draws_in_64_bits",
     "even_split",
     "full_precision",
+    "is_elementwise",
     "laplacian",
     "polynomial_degree",
     "scalar_valued",

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from .._types import Point, Scalar
 from .footprint import footprint, working_size
-from .program import Program
+from .program import Program, trace
+from .rewrites import with_fast_products_and_sums
 
 BlockSum = Callable[[Float[Array, "block *shape"], Float[Array, " block"] | None], Scalar]
 
@@ -36,13 +37,33 @@ def sum_over_directions(
 
     if pieces <= 1:
         return piece(0)
+    return jnp.sum(_map_pieces(piece, pieces, size, like))
+
+
+def map_unit_vectors(
+    of_unit: Callable[[Array], Array], count: int, like: Point, entries_each: float
+) -> Float[Array, "count ..."]:
+    """`of_unit` at each unit vector of length `count`. `like` depends on all that it does."""
+    pieces, size = even_split(count, working_size() / max(entries_each, 1))
+
+    def piece(start: Array | int) -> Array:
+        return jax.vmap(of_unit)(jax.nn.one_hot(start + jnp.arange(size), count, dtype=like.dtype))
+
+    if pieces <= 1:
+        return piece(0)[:count]
+    results = _map_pieces(piece, pieces, size, like)
+    return results.reshape(pieces * size, *results.shape[2:])[:count]
+
+
+def _map_pieces(piece: Callable[[Array], Array], pieces: int, size: int, like: Array) -> Array:
     # JAX hoists whatever is invariant out of an enclosing loop, and would store the unit vectors
     # of every block. Tying them to `like` prevents that.
     starts, _ = jax.lax.optimization_barrier(
         (size * jnp.arange(pieces), jax.lax.stop_gradient(like))
     )
+    program = with_fast_products_and_sums(trace(piece, starts[0]))
     # Without the checkpoint, a reverse pass would store every block.
-    return jnp.sum(jax.lax.map(jax.checkpoint(piece), starts))  # pyright: ignore[reportPrivateImportUsage]
+    return jax.lax.map(jax.checkpoint(lambda start: program(start)[0]), starts)  # pyright: ignore[reportPrivateImportUsage]
 
 
 def weighted_trace(

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from .loops import carried_inputs
 from .primitives import LINEAR, PRODUCTS
 from .program import CALLS, CHECKPOINTS, Program, Step
 
@@ -54,8 +55,8 @@ def _step_degrees(program: Program, step: Step, given: list[float]) -> list[floa
         degree = max(given)
     elif name == "square":
         degree = 2 * given[0]
-    elif name == "integer_pow" and step.params["y"] > 0:
-        degree = step.params["y"] * given[0]
+    elif name == "integer_pow" and step.params["y"] >= 0:
+        degree = step.params["y"] and step.params["y"] * given[0]
     elif name == "pow" and _is_natural(literal):
         degree = int(literal) * given[0]  # pyright: ignore[reportArgumentType]
     else:
@@ -73,14 +74,8 @@ def _is_natural(value: Any) -> bool:
 
 def _scan_degrees(program: Program, step: Step, given: list[float]) -> list[float]:
     (body,) = step.subprograms()
-
-    def unstacked(outer: Sequence[int], inner: Sequence[int]) -> int:
-        return sum(program.shape(a) == body.shape(b) for a, b in zip(outer, inner, strict=True))
-
-    # The carry is the end of the unstacked inputs and the start of the outputs. Shapes tell
-    # where it lies in every JAX version; the step's parameters do not.
-    count, stop = unstacked(step.outputs, body.outputs), unstacked(step.inputs, body.inputs)
-    carry = slice(stop - count, stop)
+    carry = carried_inputs(program, step, body)
+    count = carry.stop - carry.start
     for _ in range(count + 2):
         results = polynomial_degree(body, given)
         raised = list(map(max, given[carry], results[:count]))

@@ -1,40 +1,54 @@
 """Jacobians in factored form, and their inner products.
 
 The Jacobian of a value has one row for each direction in x. It is held as a sum of terms, each
-`scale * basis`. Elementwise steps change only the scale, which is the size of the value.
+`scale * basis`. Elementwise steps change only the scale, which is the size of the value. A basis
+has length 1 along each axis where the value was broadcast.
 
 Nothing here sees a batch. Under `vmap`, whatever does not depend on the point is computed once
 for all points. The `shared` flags predict that; a wrong one costs time, not accuracy.
 """
 
+import abc
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int
 
 Shape = tuple[int, ...]
+# Copies entries to new places, and fills the rest with zeros. It takes any dtype.
+Move = Callable[[Array], Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Selection:
     """Each entry moves along the one direction `index`, or along none where that is -1.
 
-    `in_order` says that this is the identity: `index` counts through all the directions.
+    `distinct` says that `index` names no direction twice, and `in_order` that it counts through
+    them all.
     """
 
     index: Int[Array, "*shape"]
     shared: bool
+    distinct: bool = False
     in_order: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.index.shape
+
+    def moved(self, move: Move) -> "Selection":
+        return Selection(move(self.index + 1) - 1, self.shared)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dense:
-    """A table of rows. Its other axes have length 1 where the value was broadcast.
+    """A table of rows.
 
     With `stretch`, row i is to be multiplied by `stretch[i]`. With `span`, the rows are
     derivatives in the entries of an earlier, narrower value, whose own Jacobian is `span`.
@@ -56,8 +70,35 @@ class Dense:
     def with_rows(self, rows: Array, shared: bool = True) -> "Dense":
         return dataclasses.replace(self, rows=rows, shared=self.shared and shared)
 
+    def moved(self, move: Move) -> "Dense":
+        return self.with_rows(jax.vmap(move)(self.rows))
 
-Basis = Selection | Dense
+
+class Implicit(abc.ABC):
+    """A basis that knows some of its inner products without being written out."""
+
+    shared: bool
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> Shape: ...
+
+    @abc.abstractmethod
+    def moved(self, move: Move) -> "Implicit": ...
+
+    def moved_with_axes(self, move: Move, places: Sequence[int | None]) -> "Implicit":
+        """The same, for a move that keeps each axis whole at its place, unless that is None."""
+        return self.moved(move)
+
+    @abc.abstractmethod
+    def written_out(self, directions: "Directions") -> "Jacobian": ...
+
+    @abc.abstractmethod
+    def inner(self, other: "Basis", directions: "Directions") -> Array | None:
+        """None if it must be written out first."""
+
+
+Basis = Selection | Dense | Implicit
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -101,10 +142,24 @@ def scaled(jacobian: Jacobian, slope: Array, fixed: bool) -> Jacobian:
     return tuple(Term(t.basis, product(t.scale, slope), t.fixed and fixed) for t in jacobian)
 
 
-class Directions:
-    """The directions that rows refer to, their weights in the Laplacian, and a memory allowance."""
+def scale_of(term: Term, like: Any) -> Array:
+    return jnp.ones(like.shape, like.dtype) if term.scale is None else term.scale
 
-    def __init__(self, count: int, weights: Array | None, allowance: float = math.inf):
+
+class Directions:
+    """The directions that rows refer to, their weights in the Laplacian, and a memory allowance.
+
+    `on_waste` is called before a table is built that is mostly zeros. It may raise to prevent that.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        weights: Array | None,
+        allowance: float = math.inf,
+        on_waste: Callable[[], None] = lambda: None,
+    ):
+        self.on_waste = on_waste
         self.count = count
         self.weights = weights
         self._allowance = allowance
@@ -112,6 +167,30 @@ class Directions:
         self._basis_inner = functools.cache(self._basis_inner)
         self._gram = functools.cache(self._gram)
         self.collapse = functools.cache(self.collapse)
+        self.written_out = functools.cache(self.written_out)
+
+    def weights_of(self, selection: Selection) -> Array | None:
+        if self.weights is None:
+            return None
+        if selection.in_order:
+            return self.weights.reshape(selection.shape)
+        return self.weights[jnp.maximum(selection.index, 0)]
+
+    def written_out(self, basis: Implicit) -> Jacobian:
+        return basis.written_out(self)
+
+    def explicit(self, jacobian: Jacobian, shape: Shape) -> Jacobian:
+        """The same Jacobian, in selections and tables alone."""
+        terms: list[Term] = []
+        for term in jacobian:
+            if not isinstance(term.basis, Implicit):
+                terms.append(term)
+                continue
+            for part in self.explicit(self.written_out(term.basis), term.basis.shape):
+                scale = product(part.scale, term.scale)
+                scale = None if scale is None else jnp.broadcast_to(scale, shape)
+                terms.append(Term(part.basis, scale, part.fixed and term.fixed))
+        return tuple(terms)
 
     def reserve(self, entries: float, shared: bool) -> None:
         # A shared table is stored once for all the points of a chunk.
@@ -124,7 +203,7 @@ class Directions:
         groups: dict[Any, list[Term]] = {}
         for term in terms:
             identity = isinstance(term.basis, Selection) and term.basis.in_order
-            groups.setdefault(term.basis.index.shape if identity else term.basis, []).append(term)  # pyright: ignore[reportAttributeAccessIssue]
+            groups.setdefault(term.basis.shape if identity else term.basis, []).append(term)
         merged = tuple(_merge(group, shape) for group in groups.values())
 
         tables = [t for t in merged if isinstance(t.basis, Dense) and t.basis.shape == shape]
@@ -135,8 +214,11 @@ class Directions:
 
     def collapse(self, jacobian: Jacobian, shape: Shape) -> Dense:
         """One table of full shape. It stays relative to a span if all the terms allow that."""
+        jacobian = self.explicit(jacobian, shape)
         shared = all(term.shared for term in jacobian)
         bases = [term.basis for term in jacobian]
+        if math.prod(shape) > MOST_TERMS and any(isinstance(b, Selection) for b in bases):
+            self.on_waste()
         span = next((b.span for b in bases if isinstance(b, Dense) and b.span is not None), None)
         if not all(b is span or (isinstance(b, Dense) and b.span is span) for b in bases):
             span = None
@@ -148,12 +230,15 @@ class Directions:
 
     def table(self, jacobian: Jacobian, like: Any) -> Inexact[Array, "rows *shape"]:
         """The plain Jacobian of a value with the shape and dtype of `like`."""
+        if not jacobian:
+            return jnp.zeros((self.count, *like.shape), like.dtype)
         return self._rows(self.collapse(jacobian, like.shape), None).astype(like.dtype)
 
     def _rows(self, basis: Basis, span: Dense | None) -> Array:
         """The rows of `basis`, relative to `span` or else to x."""
         if isinstance(basis, Selection):
             return along_rows(jnp.arange(self.count), basis.index.ndim + 1) == basis.index
+        assert isinstance(basis, Dense)
         if basis is span:
             return jnp.eye(basis.size, dtype=basis.rows.dtype).reshape(-1, *basis.shape)
         if span is None:
@@ -172,6 +257,8 @@ class Directions:
 
     def inner(self, left: Jacobian, right: Jacobian, coefficient: Array | None = None) -> Array:
         """Σᵢ wᵢ leftᵢ rightᵢ over the directions i, entry by entry, times `coefficient`."""
+        if not left or not right:
+            return jnp.asarray(0.0)
         if left is right:
             pairs = [
                 (a, b, 2 if a is not b else None) for i, a in enumerate(left) for b in left[i:]
@@ -184,6 +271,13 @@ class Directions:
         )
 
     def _basis_inner(self, a: Basis, b: Basis) -> Array:
+        for one, other in ((a, b), (b, a)):
+            if isinstance(one, Implicit) and (known := one.inner(other, self)) is not None:
+                return known
+        if isinstance(a, Implicit):
+            return self.inner(self.written_out(a), (Term(b),))
+        if isinstance(b, Implicit):
+            return self.inner((Term(a),), self.written_out(b))
         if isinstance(b, Selection):
             return self._selection_inner(b, a)
         if isinstance(a, Selection):
@@ -199,16 +293,22 @@ class Directions:
             return jnp.tensordot(weights, products, 1)
         return jnp.sum(along_rows(weights, products.ndim) * products, 0)
 
-    def _selection_inner(self, selection: Selection, other: Basis) -> Array:
+    def _selection_inner(self, selection: Selection, other: Selection | Dense) -> Array:
         index = selection.index
         position = jnp.maximum(index, 0)
-        if isinstance(other, Selection):
-            weights, entries = self.weights, (index == other.index) & (index >= 0)
+        if other is selection and selection.in_order:
+            weights, entries = self.weights, jnp.broadcast_to(1.0, index.shape)
+        elif isinstance(other, Selection):
+            weights = self.weights
+            entries = jnp.where((index == other.index) & (index >= 0), 1.0, 0.0)
         else:
             other = self.expand(other)
             weights = product(self.weights, other.stretch)
-            picked = jnp.take_along_axis(other.rows, position[None], 0, mode="clip")[0]
-            entries = jnp.where(index >= 0, picked, 0)
+            if selection.in_order and other.size == 1:
+                entries = other.rows.reshape(index.shape)
+            else:
+                picked = jnp.take_along_axis(other.rows, position[None], 0, mode="clip")[0]
+                entries = jnp.where(index >= 0, picked, 0)
         if weights is None:
             return entries
         return entries * (weights.reshape(index.shape) if selection.in_order else weights[position])

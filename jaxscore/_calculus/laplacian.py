@@ -10,12 +10,15 @@ from jaxtyping import Array, ArrayLike
 
 from .._types import LogDensity, Method, Point, Scalar
 from .blocks import weighted_trace
+from .convolutions import with_convolutions_as_products
+from .loops import without_needless_loops
 from .plan import Unsupported, is_elementwise, make_plan
 from .precision import full_precision
 from .primitives import CUSTOM_VJP
-from .program import CALLS, CHECKPOINTS, Program, trace
-from .sweep import structured_derivatives
+from .program import CALLS, CHECKPOINTS, NORMALISERS, Program, trace
+from .strategy import structured_derivatives
 
+_INLINED = CALLS | CHECKPOINTS | NORMALISERS
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -90,12 +93,15 @@ def derivatives(
     if method == "hessian" or x.size == 0:
         return _by_definition(f, x, weights)
     try:
-        program = trace(f, x, inline=CALLS | CHECKPOINTS)
+        program = trace(f, x, inline=_INLINED)
     except _NEEDS_VALUES:
         # Python control flow on x cannot be traced, but can be differentiated at a concrete x.
         return _by_definition(f, x, weights)
+    opened = program
+    while (unlooped := without_needless_loops(opened)) is not None:
+        opened = trace(unlooped, x, inline=_INLINED)
     try:
-        plan = make_plan(program)
+        plan = make_plan(with_convolutions_as_products(opened))
     except Unsupported:
         return _by_products(f, x, weights, program)
     # The user's function is traced by now; these settings cover only our own arithmetic.

@@ -1,6 +1,6 @@
 """Carry a factored Jacobian through a linear step, keeping as much of its form as possible."""
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .images import Image, is_distinct, prefix_image, scatter_image, squared_map
 from .jacobian import (
     MOST_TERMS,
     Dense,
@@ -19,12 +20,17 @@ from .jacobian import (
     Term,
     along_rows,
     product,
+    scale_of,
 )
+from .moves import broadcast, push_move, with_new_axes
 from .plan import Node
 from .primitives import MOVES
+from .products import Dot, scatter_rows
 from .program import Slot
+from .slabs import gather_slabs, slabs, slabs_of_identity
 
-_RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
+# Each entry of the operand enters each entry of the result at most once.
+_SQUARABLE = frozenset({"conv_general_dilated", "dot_general", "reduce_sum", "reduce_window_sum"})
 
 
 def push_linear(
@@ -35,20 +41,26 @@ def push_linear(
     products_left: int,
 ) -> list[Jacobian]:
     """The Jacobians of the outputs. `products_left` counts matrix products from this step on."""
-    name, operand = node.step.name, values[node.inputs[0]]
+    name, params, operand = node.step.name, node.step.params, values[node.inputs[0]]
+    if not any(jacobians):
+        return [()] * len(node.outputs)
     if name == "broadcast_in_dim":
-        return [broadcast(jacobians[0], operand.shape, **_broadcast_arguments(node))]
+        axes = params["broadcast_dimensions"]
+        return [broadcast(jacobians[0], operand.shape, params["shape"], axes)]
     if name in MOVES:
-        return _move(node, values, jacobians, directions)
-    if name == "reduce_sum":
-        return [_sum(jacobians[0], operand, tuple(node.step.params["axes"]), directions)]
-    if len(jacobians) == 1 and len(node.outputs) == 1:
-        return [(Term(_map(node, values, jacobians[0], directions, products_left)),)]
+        return push_move(node, values, jacobians, directions)
+    if name == "scatter-add" and (kept := _segment_sum(node, values, jacobians, directions)):
+        return [kept]
+    if len(jacobians) > 1 or len(node.outputs) > 1:
+        return _through_tables(node, values, jacobians, directions)
 
-    shared = node.fixed and all(map(_is_shared, jacobians))
-    directions.reserve(directions.count * sum(values[s].size for s in node.outputs), shared)
-    tables = [directions.table(j, values[s]) for j, s in zip(jacobians, node.inputs, strict=True)]
-    return [(Term(Dense(rows, shared)),) for rows in push_tables(node, values, tables)]
+    def write_out(jacobian: Jacobian) -> Jacobian:
+        jacobian = directions.explicit(jacobian, operand.shape)
+        if name == "reduce_sum":
+            return _sum(jacobian, operand, tuple(params["axes"]), directions)
+        return (Term(_map(node, values, jacobian, directions, products_left)),)
+
+    return [_keep_form(node, values, jacobians[0], directions, write_out)]
 
 
 def push_tables(node: Node, values: dict[Slot, Any], tables: Sequence[Array]) -> list[Array]:
@@ -57,101 +69,123 @@ def push_tables(node: Node, values: dict[Slot, Any], tables: Sequence[Array]) ->
     return jax.vmap(lambda *rows: jax.jvp(function, primals, list(rows))[1])(*tables)
 
 
+def _through_tables(
+    node: Node, values: dict[Slot, Any], jacobians: Sequence[Jacobian], directions: Directions
+) -> list[Jacobian]:
+    shared = node.fixed and all(map(_is_shared, jacobians))
+    tables = [directions.table(j, values[s]) for j, s in zip(jacobians, node.inputs, strict=True)]
+    directions.reserve(directions.count * sum(values[s].size for s in node.outputs), shared)
+    return [(Term(Dense(rows, shared)),) for rows in push_tables(node, values, tables)]
+
+
 def _is_shared(jacobian: Jacobian) -> bool:
     return all(t.shared and getattr(t.basis, "stretch", None) is None for t in jacobian)
 
 
-def _broadcast_arguments(node: Node) -> dict[str, Shape]:
-    return {"shape": node.step.params["shape"], "axes": node.step.params["broadcast_dimensions"]}
+def _segment_sum(
+    node: Node, values: dict[Slot, Any], jacobians: Sequence[Jacobian], directions: Directions
+) -> Jacobian | None:
+    operand, _, updates = node.step.inputs
+    given = dict(zip(node.inputs, jacobians, strict=True))
+    terms = given.get(updates, ())
+    if (
+        operand == updates
+        or not terms
+        or not all(isinstance(term.basis, Selection) for term in terms)
+    ):
+        return None
+    if directions.count <= MOST_TERMS * len(terms) or not _is_real(node, values):
+        return None  # A table is then cheaper than a sort.
+
+    def write_out() -> Jacobian:
+        directions.on_waste()
+        only = [terms if slot == updates else () for slot in node.inputs]
+        return _through_tables(node, values, only, directions)[0]
+
+    image = Term(scatter_image(node, values, terms, directions, write_out))
+    return directions.add([*given.get(operand, ()), image], values[operand].shape)
 
 
-def broadcast(jacobian: Jacobian, old: Shape, shape: Shape, axes: Sequence[int]) -> Jacobian:
-    """The Jacobian of a value whose axes become `axes` of `shape`. No table is copied."""
-    if old == shape and tuple(axes) == tuple(range(len(shape))):
-        return jacobian
+def _is_real(node: Node, values: dict[Slot, Any]) -> bool:
+    """Whether all its operands and results are real, and none is empty."""
+    arrays = [jnp.asarray(values[slot]) for slot in (*node.step.inputs, *node.outputs)]
+    return all(array.size and not jnp.iscomplexobj(array) for array in arrays)
 
-    def spread(array: Array) -> Array:
-        return jax.lax.broadcast_in_dim(array, shape, tuple(axes))
+
+def _keep_form(
+    node: Node,
+    values: dict[Slot, Any],
+    jacobian: Jacobian,
+    directions: Directions,
+    write_out: Callable[[Jacobian], Jacobian],
+) -> Jacobian:
+    """A map of one operand. Only the terms for which nothing better is known are written out."""
+    name, operand, result = node.step.name, values[node.inputs[0]], values[node.outputs[0]]
+    if not _is_real(node, values):
+        return write_out(jacobian)
+    dot = Dot(node, values) if name == "dot_general" else None
+    places: list[int | None] | None = dot.places if dot else None
+    if name == "reduce_sum":
+        kept = [axis for axis in range(operand.ndim) if axis not in node.step.params["axes"]]
+        places = [kept.index(axis) if axis in kept else None for axis in range(operand.ndim)]
+
+    tables, others = gather_slabs(jacobian, operand) if places else ({}, jacobian)
+    narrow = [term for term in others if _is_constant_where_summed(term, places)]
+    rest = [term for term in others if term not in narrow]
+    if dot and not all(isinstance(term.basis, Selection) for term in rest):
+        return write_out(jacobian)  # A table must go through the product in any case.
+    if dot and dot.places.count(None) > 1 and any(dot.places[axis] is None for axis in tables):
+        return write_out(jacobian)
+
+    def apply(array: Array) -> Array:
+        return node.function(values)(array.astype(operand.dtype))[0]
+
+    def of_slabs(rows: Array, axis: int, shared: bool, squares: Array | None = None) -> Term:
+        assert places is not None
+        place, shared = places[axis], shared and node.fixed
+        if place is not None:
+            rows = dot(rows) if dot else jax.vmap(apply)(rows)
+            return Term(slabs(rows, place, shared, directions, squares))
+        directions.reserve(directions.count * result.size, shared)
+        if dot:
+            return Term(Dense(dot.of_slabs(rows), shared))
+        summed = [a + 1 for a, place in enumerate(places) if place is None and a != axis]
+        rows = jnp.moveaxis(jnp.sum(rows, summed, keepdims=True), axis + 1, 0)
+        return Term(Dense(rows.reshape(directions.count, *result.shape), shared))
 
     terms = []
-    for term in jacobian:
-        basis = term.basis
-        if isinstance(basis, Selection):
-            in_order = basis.in_order and math.prod(shape) == math.prod(old)
-            basis = Selection(spread(basis.index), basis.shared, in_order and _is_sorted(axes))
-        else:
-            lengths = dict(zip(axes, basis.shape, strict=True))
-            narrow = (len(basis.rows), *(lengths.get(axis, 1) for axis in range(len(shape))))
-            rows = jax.lax.broadcast_in_dim(basis.rows, narrow, (0, *(a + 1 for a in axes)))
-            basis = basis.with_rows(rows)
-        terms.append(Term(basis, None if term.scale is None else spread(term.scale), term.fixed))
-    return tuple(terms)
+    for axis, (rows, shared) in tables.items():
+        directions.reserve(len(rows) * result.size, shared)
+        terms.append(of_slabs(rows, axis, shared))
+    for term in narrow:
+        basis = with_new_axes(term.basis, places or (), result.ndim)
+        terms.append(Term(basis, apply(scale_of(term, operand)), term.fixed and node.fixed))
+    if name == "cumsum":
+        for term in [term for term in rest if is_distinct(term, operand.shape)]:
+            later = functools.partial(write_out, (term,))
+            terms.append(Term(prefix_image(node, values, term, directions, later)))
+            rest.remove(term)
+
+    if dot:
+        spreads = not dot.contracts_everything
+    else:
+        few = operand.size <= MOST_TERMS * result.size and name == "reduce_sum"
+        spreads = name in _SQUARABLE and result.size > 1 and not few
+    if spreads and len(rest) == 1 and is_distinct(term := rest[0], operand.shape):
+        squares, shared = squared_map(node, values, term, directions), node.fixed and term.shared
+        cut = slabs_of_identity(term, operand, places) if places else None
+        image = Image(squares, functools.partial(write_out, (term,)), shared)
+        terms.append(of_slabs(*cut, shared, squares) if cut else Term(image))
+    elif rest:
+        terms += write_out(tuple(rest))
+    return directions.add(terms, result.shape)
 
 
-def _is_sorted(axes: Sequence[int]) -> bool:
-    return list(axes) == sorted(axes)
-
-
-def _move(
-    node: Node, values: dict[Slot, Any], jacobians: Sequence[Jacobian], directions: Directions
-) -> list[Jacobian]:
-    """Slices, gathers, concatenations and the like act on scales and bases separately."""
-    step = node.step
-    overrides = {"fill_value": 0} if step.name == "gather" else {}
-    reshapes = step.name in _RESHAPES and step.params.get("dimensions") in (None, ())
-    reshapes = reshapes or step.name == "squeeze"
-
-    def move(arrays: dict[Slot, Array]) -> list[Array]:
-        """Apply the step with zeros for every floating-point operand that is not given."""
-        dtype = jnp.result_type(*arrays.values())
-
-        def operand(slot: Slot) -> Any:
-            value = values[slot]
-            if slot in arrays:
-                return jnp.broadcast_to(arrays[slot], value.shape).astype(dtype)
-            inexact = jnp.issubdtype(jnp.result_type(value), jnp.inexact)
-            return jnp.zeros(jnp.shape(value), dtype) if inexact else value
-
-        results = step.run(*map(operand, step.inputs), **overrides)
-        return [results[step.outputs.index(slot)] for slot in node.outputs]
-
-    outputs: list[list[Term]] = [[] for _ in node.outputs]
-    for group in _alike_terms(dict(zip(node.inputs, jacobians, strict=True))):
-        bases: dict[Slot, Any] = {slot: term.basis for slot, term in group.items()}
-        first = next(iter(bases.values()))
-        shared = node.fixed and all(basis.shared for basis in bases.values())
-        if isinstance(first, Selection):
-            # Shifted by one, so that the zeros which a step fills in mean "no direction".
-            indices = move({slot: basis.index + 1 for slot, basis in bases.items()})
-            moved = [Selection(i - 1, shared, first.in_order and reshapes) for i in indices]
-        else:
-            directions.reserve(len(first.rows) * sum(values[s].size for s in node.outputs), shared)
-            tables = jax.vmap(move)({slot: basis.rows for slot, basis in bases.items()})
-            moved = [first.with_rows(rows, shared) for rows in tables]
-        scales: Sequence[Any] = [None] * len(moved)
-        if any(term.scale is not None for term in group.values()):
-            scales = move({s: _scale_of(term, values[s]) for s, term in group.items()})
-        fixed = node.fixed and all(term.fixed for term in group.values())
-        for terms, basis, scale in zip(outputs, moved, scales, strict=True):
-            terms.append(Term(basis, scale, fixed))
-    shapes = [values[slot].shape for slot in node.outputs]
-    return [directions.add(terms, shape) for terms, shape in zip(outputs, shapes, strict=True)]
-
-
-def _scale_of(term: Term, like: Any) -> Array:
-    return jnp.ones(like.shape, like.dtype) if term.scale is None else term.scale
-
-
-def _alike_terms(jacobians: dict[Slot, Jacobian]) -> list[dict[Slot, Term]]:
-    """Group terms that can share one output term, taking at most one from each operand."""
-    groups: dict[Any, dict[Slot, Term]] = {}
-    for slot, jacobian in jacobians.items():
-        for term in jacobian:
-            basis = term.basis
-            form = (basis.span, id(basis.stretch)) if isinstance(basis, Dense) else None
-            free = next(n for n in itertools.count() if slot not in groups.get((form, n), ()))
-            groups.setdefault((form, free), {})[slot] = term
-    return list(groups.values())
+def _is_constant_where_summed(term: Term, places: Sequence[int | None] | None) -> bool:
+    """Then the step maps only the term's scale."""
+    return places is not None and all(
+        length == 1 for length, place in zip(term.basis.shape, places, strict=True) if place is None
+    )
 
 
 def _sum(jacobian: Jacobian, operand: Any, axes: Shape, directions: Directions) -> Jacobian:
@@ -161,22 +195,31 @@ def _sum(jacobian: Jacobian, operand: Any, axes: Shape, directions: Directions) 
     length = math.prod(operand.shape[axis] for axis in axes)
 
     def gathered(array: Array) -> Array:
-        return jnp.transpose(array, (*axes, *kept)).reshape(length, *shape)
+        lengths = [array.shape[axis] for axis in kept]
+        array = jnp.transpose(array, (*axes, *kept))
+        whole = [*(operand.shape[axis] for axis in axes), *lengths]
+        return jnp.broadcast_to(array, whole).reshape(length, *lengths)
 
     terms = []
     for term in jacobian:
-        basis, scale = term.basis, _scale_of(term, operand)
+        basis, scale = term.basis, scale_of(term, operand)
         if isinstance(basis, Dense):
             directions.reserve(len(basis.rows) * math.prod(shape), term.shared)
             terms.append(Term(basis.with_rows(_sum_rows(basis, scale, axes), term.fixed)))
-        elif kept and 0 < length * len(jacobian) <= MOST_TERMS:
+            continue
+        assert isinstance(basis, Selection)
+        if kept and 0 < length * len(jacobian) <= MOST_TERMS:
             pieces = zip(gathered(basis.index), gathered(scale), strict=True)
             terms += [Term(Selection(i, basis.shared), s, term.fixed) for i, s in pieces]
-        elif basis.in_order and not kept:
-            terms.append(Term(Dense(scale.reshape(-1), term.shared)))
+        elif basis.in_order and all(basis.shape[axis] == 1 for axis in kept):
+            summed = jnp.sum(scale, [a for a in axes if basis.shape[a] == 1], keepdims=True)
+            rows = jnp.transpose(summed, (*sorted(axes), *kept)).reshape(directions.count, *shape)
+            terms.append(Term(Dense(rows, term.shared)))
         else:
+            if directions.count > 2 * length:
+                directions.on_waste()
             directions.reserve(directions.count * math.prod(shape), term.shared)
-            rows = _scatter(gathered(basis.index), gathered(scale), directions.count)
+            rows = scatter_rows(gathered(basis.index), gathered(scale), directions.count)
             terms.append(Term(Dense(rows, term.shared)))
     return directions.add(terms, shape)
 
@@ -191,13 +234,6 @@ def _sum_rows(basis: Dense, scale: Array, axes: Shape) -> Array:
     return jnp.sum(basis.rows * scale, [axis + 1 for axis in axes])
 
 
-def _scatter(index: Array, entries: Array, count: int) -> Array:
-    """Add `entries[k, p, ...]` into `rows[index[k, p], p, ...]`, for any positions p."""
-    positions = jnp.indices(index.shape, sparse=True)[1:]
-    rows = jnp.zeros((count, *entries.shape[1:]), entries.dtype)
-    return rows.at[jnp.where(index < 0, count, index), *positions].add(entries, mode="drop")
-
-
 def _map(
     node: Node,
     values: dict[Slot, Any],
@@ -207,7 +243,7 @@ def _map(
 ) -> Dense:
     """A linear map of one operand: a matrix product, a convolution, a cumulative sum."""
     operand, result = values[node.inputs[0]], values[node.outputs[0]]
-    dot = _Dot(node, values) if node.step.name == "dot_general" else None
+    dot = Dot(node, values) if node.step.name == "dot_general" else None
     apply: Callable[[Array], Array] = dot or (
         lambda rows: push_tables(node, values, [rows.astype(operand.dtype)])[0]
     )
@@ -215,11 +251,18 @@ def _map(
     def of_identity() -> Array:
         if dot and dot.contracts_everything:
             return dot.of_identity()
+        if operand.size == directions.count:
+            directions.on_waste()
         directions.reserve(operand.size * (operand.size + result.size), node.fixed)
         return apply(jnp.eye(operand.size, dtype=operand.dtype).reshape(-1, *operand.shape))
 
     term, basis = jacobian[0], jacobian[0].basis
-    if len(jacobian) == 1 and isinstance(basis, Selection) and basis.in_order:
+    identity = len(jacobian) == 1 and isinstance(basis, Selection) and basis.in_order
+    if identity and basis.shape != operand.shape:
+        if dot and term.fixed and dot.contracts_just(basis.shape):
+            directions.reserve(directions.count * result.size, node.fixed)
+            return Dense(dot.of_copies(term), node.fixed)
+    elif identity:
         if term.scale is None or not term.fixed:
             stretch = None if term.scale is None else term.scale.reshape(-1)
             return Dense(of_identity(), node.fixed, stretch)
@@ -234,12 +277,14 @@ def _map(
         if narrow or (basis.shape == operand.shape and 2 * result.size <= directions.count):
             directions.reserve(operand.size * result.size, shared=False)
             # Formed with the rows last, as the Gram product takes them: the transposes cancel.
-            columns = jnp.moveaxis(of_identity(), 0, -1) * _scale_of(term, operand).reshape(-1)
+            columns = jnp.moveaxis(of_identity(), 0, -1) * scale_of(term, operand).reshape(-1)
             relative = Dense(jnp.moveaxis(columns, -1, 0), shared=False, span=basis)
             return relative if narrow else directions.expand(relative)
 
     shared = node.fixed and _is_shared(jacobian)
     if dot and all(isinstance(term.basis, Selection) for term in jacobian):
+        if directions.count > 2 * dot.length:
+            directions.on_waste()
         directions.reserve(max(directions.count, dot.length) * result.size, shared)
         return Dense(dot.of_selections(jacobian, directions.count), shared)
     table = directions.collapse(jacobian, operand.shape)
@@ -256,70 +301,3 @@ def _span_pays(basis: Dense, directions: Directions, products_left: int) -> bool
     own_gram = directions.weights is not None or basis.stretch is not None
     relative = (2 * products_left - 1) * basis.size + own_gram * directions.count
     return relative < products_left * directions.count
-
-
-class _Dot:
-    """A matrix product, as a map of one operand's Jacobian."""
-
-    def __init__(self, node: Node, values: dict[Slot, Any]):
-        side = node.step.inputs.index(node.inputs[0])
-        contracting, batch = node.step.params["dimension_numbers"]
-        self._operand = values[node.inputs[0]]
-        self._matrix = jnp.asarray(values[node.step.inputs[1 - side]])
-        self._dtype = values[node.outputs[0]].dtype
-        self._precision = node.step.params["precision"]
-        self._axes = _Axes(self._operand.ndim, contracting[side], batch[side])
-        self._matrix_axes = _Axes(self._matrix.ndim, contracting[1 - side], batch[1 - side])
-        self._swapped = side == 1
-        self.length = math.prod(self._operand.shape[axis] for axis in self._axes.contracting)
-        self.contracts_everything = not self._axes.batch and not self._axes.free
-
-    def __call__(self, rows: Array) -> Array:
-        # The table goes on the left whichever side its value was on, so that it needs no transpose.
-        axes, matrix_axes = self._axes, self._matrix_axes
-        numbers = (
-            ([axis + 1 for axis in axes.contracting], matrix_axes.contracting),
-            ([axis + 1 for axis in axes.batch], matrix_axes.batch),
-        )
-        rows, matrix = rows.astype(self._dtype), self._matrix.astype(self._dtype)
-        result = jax.lax.dot_general(rows, matrix, numbers, self._precision)
-        return self._in_output_order(jnp.moveaxis(result, len(axes.batch), 0))
-
-    def of_identity(self) -> Array:
-        pairs = sorted(zip(self._axes.contracting, self._matrix_axes.contracting, strict=True))
-        matrix = jnp.transpose(self._matrix, [axis for _, axis in pairs] + self._matrix_axes.free)
-        return matrix.reshape(self.length, *matrix.shape[len(pairs) :]).astype(self._dtype)
-
-    def of_selections(self, jacobian: Jacobian, count: int) -> Array:
-        """Add each row of the matrix into the direction that its entry selects."""
-        axes = self._axes
-        matrix = self._matrix_axes.contracted_first(self._matrix)
-        first_free = 1 + len(axes.batch)
-        matrix = jnp.expand_dims(matrix, range(first_free, first_free + len(axes.free)))
-        trailing = range(-len(self._matrix_axes.free), 0)
-        indices, entries = [], []
-        for term in jacobian:
-            assert isinstance(term.basis, Selection)
-            scale = axes.contracted_first(_scale_of(term, self._operand))
-            indices.append(axes.contracted_first(term.basis.index))
-            entries.append(jnp.expand_dims(scale, trailing) * matrix)
-        rows = _scatter(jnp.concatenate(indices), jnp.concatenate(entries), count)
-        return self._in_output_order(rows.astype(self._dtype))
-
-    def _in_output_order(self, rows: Array) -> Array:
-        if not self._swapped:
-            return rows
-        start, free = 1 + len(self._axes.batch), len(self._axes.free)
-        return jnp.moveaxis(rows, range(start, start + free), range(rows.ndim - free, rows.ndim))
-
-
-class _Axes:
-    def __init__(self, ndim: int, contracting: Sequence[int], batch: Sequence[int]):
-        self.contracting, self.batch = list(contracting), list(batch)
-        self.free = [axis for axis in range(ndim) if axis not in (*contracting, *batch)]
-
-    def contracted_first(self, array: Array) -> Array:
-        """Reorder as (all contracted axes in one, batch axes, free axes)."""
-        array = jnp.transpose(array, self.contracting + self.batch + self.free)
-        count = len(self.contracting)
-        return array.reshape(math.prod(array.shape[:count]), *array.shape[count:])

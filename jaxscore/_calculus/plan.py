@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from . import primitives
 from .primitives import CUSTOM_JVP, CUSTOM_VJP
-from .program import Program, Slot, Step, trace
+from .program import SHIFT, Program, Slot, Step, trace
 
 
 class Unsupported(Exception):
@@ -56,13 +56,28 @@ class Node:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`needed` holds the values whose Jacobian reaches a curved node; no other is formed.
-    `gaps` holds those that may have entries which do not depend on x at all."""
+    """`gaps` holds the values that may have entries which do not depend on x at all."""
 
     program: Program
     nodes: tuple[Node, ...]
-    needed: frozenset[Slot]
     gaps: frozenset[Slot]
+
+    def needed(self, counted: Collection[Node], given: Collection[Slot] = ()) -> set[Slot]:
+        """The values whose Jacobians reach the nodes `counted`, back as far as those `given`."""
+        needed: set[Slot] = set()
+        for node in reversed(self.nodes):
+            if node in counted or any(s in needed and s not in given for s in node.outputs):
+                needed.update(node.inputs)
+        return needed
+
+    def is_aligned(self, node: Node) -> bool:
+        """Whether a node is a sum of products of corresponding entries of two arrays."""
+        if node.kind is not Kind.BILINEAR:
+            return False
+        contracting, batch = node.step.params["dimension_numbers"]
+        left, right = map(self.program.shape, node.step.inputs)
+        orders = {(*batch[side], *contracting[side]) for side in (0, 1)}
+        return left == right and orders == {tuple(range(len(left)))}
 
 
 def make_plan(program: Program) -> Plan:
@@ -75,15 +90,12 @@ def make_plan(program: Program) -> Plan:
     steps = tuple(nodes[step].step if step in nodes else step for step in program.steps)
 
     reaching, kept = set(program.outputs), []
-    needed: set[Slot] = set()
     for node in reversed(nodes.values()):
         if outputs := tuple(slot for slot in node.outputs if slot in reaching):
             kept.append(dataclasses.replace(node, outputs=outputs))
             reaching.update(node.inputs)
-            if node.curved or not needed.isdisjoint(outputs):
-                needed.update(node.inputs)
     kept.reverse()
-    return Plan(program.replace(steps=steps).pruned(), tuple(kept), frozenset(needed), _gaps(kept))
+    return Plan(program.replace(steps=steps).pruned(), tuple(kept), _gaps(kept))
 
 
 def _split_outputs(program: Program, step: Step) -> list[Step]:
@@ -105,7 +117,7 @@ def _find_nodes(program: Program) -> dict[Step, Node]:
     for step in program.steps:
         inputs = tuple(dict.fromkeys(slot for slot in step.inputs if slot in active))
         outputs = tuple(slot for slot in step.outputs if program.has_kind(slot, jnp.inexact))
-        if inputs and outputs and step.name not in primitives.CONSTANT_IN_PIECES:
+        if inputs and outputs and step.name not in {SHIFT, *primitives.CONSTANT_IN_PIECES}:
             node = Node(step, Kind.OPAQUE, inputs, outputs, curved=True, fixed=False)
             nodes[step] = _classify(program, node, varying)
             active.update(outputs)
@@ -126,8 +138,8 @@ def _classify(program: Program, node: Node, varying: set[Slot]) -> Node:
     real = _is_real(program, node)
     if real and name in primitives.ELEMENTWISE:
         kind, affine = Kind.ELEMENTWISE, affine or name in primitives.PIECEWISE_LINEAR
-    elif affine:
-        kind = Kind.LINEAR
+    elif affine or (real and name in primitives.EXTREMES):
+        kind, affine = Kind.LINEAR, True
     else:
         kind = Kind.BILINEAR if real and name == "dot_general" else Kind.OPAQUE
     return dataclasses.replace(

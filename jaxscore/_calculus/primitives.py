@@ -36,6 +36,9 @@ _LINEAR = """
 # Linear in all their floating-point operands at once.
 LINEAR = SUMS | MOVES | {*_LINEAR.split()}
 
+# Each output entry is whichever operand entry is largest or smallest, so they have no curvature.
+EXTREMES = frozenset({"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"})
+
 # Linear in each of two operands.
 PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "mul"})
 

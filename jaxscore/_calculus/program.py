@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,10 @@ Slot = int
 
 CALLS = frozenset({"jit", "closed_call", "core_call"})
 CHECKPOINTS = frozenset({"remat2", "checkpoint"})
+# Later versions of JAX give these a `custom_jvp` that equals the derivative of the body.
+NORMALISERS = frozenset({"_logsumexp_impl", "_softmax"})
+# A maximum that only guards against overflow: the result does not depend on it.
+SHIFT = "shift"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -147,6 +152,10 @@ def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
             name, inputs = eqn.primitive.name, tuple(map(read, eqn.invars))
             if name in inline:
                 outputs = splice(eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), inputs)
+            elif _jax_function_name(eqn) in inline:
+                start = len(steps)
+                outputs = splice(eqn.params["call_jaxpr"], inputs)
+                steps[start:] = map(_with_maximum_as_shift, steps[start:])
             else:
                 outputs = tuple(map(new_slot, eqn.outvars))
                 run = partial(_bind, eqn)
@@ -157,6 +166,21 @@ def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
     inputs = tuple(map(new_slot, getattr(jaxpr, "jaxpr", jaxpr).invars))
     outputs = splice(jaxpr, inputs)
     return Program(tuple(steps), inputs, outputs, constants, literals, types)
+
+
+def _jax_function_name(eqn: JaxprEqn) -> str | None:
+    """The name of the function that a `custom_jvp` call wraps, if it is one of JAX's own."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return None
+    body = eqn.params["call_jaxpr"]
+    name, _, place = getattr(body, "jaxpr", body).debug_info.func_src_info.partition(" at ")
+    return name if place.startswith(os.path.dirname(jax.__file__) + os.sep) else None
+
+
+def _with_maximum_as_shift(step: Step) -> Step:
+    if step.name != "reduce_max":
+        return step
+    return dataclasses.replace(step, name=SHIFT, run=lambda a: step.run(jax.lax.stop_gradient(a)))
 
 
 def _bind(eqn: JaxprEqn, *args: Any, **overrides: Any) -> Sequence[Any]:

@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jaxtyping import Array, Float
 
+from .convolutions import with_convolutions_as_products
 from .footprint import footprint
 from .program import Program, Slot, Step, trace
+from .rewrites import with_fast_products_and_sums, with_late_broadcasts
 
 # Storing these would cost more than repeating them.
 _FREE = frozenset({"broadcast_in_dim", "iota"})
@@ -34,9 +35,7 @@ class Staged:
             return self._program(*shared, *row)[0]
 
         batched = trace(jax.vmap(of_row, (None, 0)), self.shared, list(chunk))
-        batched = batched.replace(
-            steps=tuple(_as_matrix_product(batched, s) for s in batched.steps)
-        )
+        batched = with_fast_products_and_sums(batched)
         return lambda shared, rows: batched(*shared, *rows)[0]
 
 
@@ -46,6 +45,11 @@ def stage(of_row: Callable[[list[Array]], Array], row: Sequence[Any]) -> Staged:
     Everything it closes over, integer tracers included, ends up in `shared`.
     """
     program = trace(of_row, list(row))
+    if any(step.name == "conv_general_dilated" for step in program.steps):
+        # Traced again, so that the estimate of memory sees the patches.
+        restated = with_convolutions_as_products(program)
+        program = trace(lambda row: restated(*row), list(row))
+    program = with_late_broadcasts(program)
     per_row = program.descendants(program.inputs)
     once = tuple(s for s in program.steps if per_row.isdisjoint(s.outputs) and not s.has_effects)
     stored = {
@@ -82,23 +86,3 @@ def _with_row_operand_first(program: Program, step: Step, per_row: set[Slot]) ->
     return dataclasses.replace(
         step, inputs=step.inputs[::-1], run=functools.partial(step.run, **swapped)
     )
-
-
-def _as_matrix_product(program: Program, step: Step) -> Step:
-    """Restate a product of (rows, directions, width) by a matrix as a two-dimensional one.
-
-    Otherwise XLA copies the large operand, transposed, to form the matrix's gradient.
-    """
-    if step.name != "dot_general" or step.params.get("out_sharding") is not None:
-        return step
-    (contracting, other), batch = step.params["dimension_numbers"]
-    shape = program.shape(step.inputs[0])
-    if any(batch) or len(shape) < 3 or tuple(contracting) != (len(shape) - 1,):
-        return step
-    multiply = functools.partial(step.run, dimension_numbers=(((1,), other), batch))
-
-    def run(left: Array, right: Array) -> list[Array]:
-        (result,) = multiply(left.reshape(math.prod(shape[:-1]), shape[-1]), right)
-        return [result.reshape(program.shape(step.outputs[0]))]
-
-    return dataclasses.replace(step, run=run)

@@ -7,9 +7,10 @@ recursion with its linear part transposed: the reverse pass for ∇f already yie
 only Jacobians travel forward, and only as far as the last curved step.
 """
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,69 +18,55 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._types import Point, Scalar
-from .blocks import sum_over_directions
 from .elementwise import Curvatures, Elementwise
-from .footprint import interior, working_size
+from .footprint import interior
 from .jacobian import (
     Dense,
     Directions,
     Jacobian,
-    Selection,
     Term,
-    TooLarge,
     along_rows,
     product,
     scaled,
     total,
 )
-from .linear import broadcast, push_linear, push_tables
+from .linear import push_linear, push_tables
+from .moves import broadcast
 from .plan import Kind, Node, Plan
 from .program import Slot, execute
+from .slabs import cross_share
 
 # `jax.hessian` is a derivative of a derivative. The two passes see the same Jacobian, and the pair
 # holds one object twice, except after a custom rule that may disagree with its function.
 Sides = tuple[Jacobian, Jacobian]
 
 
-def structured_derivatives(
-    plan: Plan, x: Point, weights: Point | None
-) -> tuple[Scalar, Point, Scalar]:
-    """The value, the gradient and Σᵢ wᵢ ∂ᵢ²f."""
-    sweep = _Sweep(plan, x)
-    flat_weights = None if weights is None else weights.reshape(-1)
-    try:
-        identity = Selection(jnp.arange(x.size).reshape(x.shape), shared=True, in_order=True)
-        directions = Directions(x.size, flat_weights, allowance=4 * working_size())
-        laplacian = sweep.laplacian(Term(identity), directions)
-    except TooLarge:
-
-        def of_block(rows: Array, block_weights: Array | None) -> Scalar:
-            seed = Term(Dense(rows, shared=True))
-            return sweep.laplacian(seed, Directions(len(rows), block_weights))
-
-        laplacian = sum_over_directions(
-            of_block, sweep.grad, flat_weights, sweep.entries_per_direction()
-        )
-    return sweep.value, sweep.grad, laplacian
-
-
-class _Sweep:
+class Sweep:
     """One forward and one reverse pass at a point, and then the Laplacian along any directions."""
 
     def __init__(self, plan: Plan, x: Point):
         self.plan, self.x = plan, x
         self.values = plan.program.initial_values(x)
         self.elementwise: dict[Node, Elementwise] = {}
-        self.adjoints: dict[Slot, Array] = {}
-        pullbacks = self._forward()
-        self.value = jnp.asarray(self.values[plan.program.outputs[0]])
-        self.adjoints[plan.program.outputs[0]] = jnp.ones_like(self.value)
-        for node in reversed(plan.nodes):
-            cotangents = pullbacks[node]([self.adjoints[slot] for slot in node.outputs])
-            for slot, cotangent in zip(node.inputs, cotangents, strict=True):
-                earlier = self.adjoints.get(slot)
-                self.adjoints[slot] = cotangent if earlier is None else earlier + cotangent
-        self.grad = self.adjoints.get(plan.program.inputs[0], jnp.zeros_like(x))
+        self._pullbacks = self._forward()
+        (self.point,), (output,) = plan.program.inputs, plan.program.outputs
+        self.value = jnp.asarray(self.values[output])
+        self.adjoints = self.pull_back({output: jnp.ones_like(self.value)})
+        self.grad = self.adjoints.get(self.point, jnp.zeros_like(x))
+
+    def pull_back(self, cotangents: Mapping[Slot, Array]) -> dict[Slot, Array]:
+        """The gradient of Σ ⟨cotangent, its value⟩ in every value that it depends on."""
+        adjoints = dict(cotangents)
+        for node in reversed(self.plan.nodes):
+            if adjoints.keys().isdisjoint(node.outputs):
+                continue
+            given = [
+                adjoints[s] if s in adjoints else jnp.zeros_like(self.values[s])
+                for s in node.outputs
+            ]
+            for slot, cotangent in zip(node.inputs, self._pullbacks[node](given), strict=True):
+                adjoints[slot] = adjoints[slot] + cotangent if slot in adjoints else cotangent
+        return adjoints
 
     def _forward(self) -> dict[Node, Callable[[list[Array]], Sequence[Array]]]:
         nodes, values, pullbacks = {node.step: node for node in self.plan.nodes}, self.values, {}
@@ -99,45 +86,59 @@ class _Sweep:
             values.update(zip(node.outputs, results, strict=True))
         return pullbacks
 
-    def entries_per_direction(self) -> float:
-        program = self.plan.program
-        inside = sum(self._interior(node) for node in self.plan.nodes)
-        return inside + sum(map(program.size, self.plan.needed))
+    def entries_per_direction(self, counted: Collection[Node], given: Collection[Slot]) -> float:
+        needed = self.plan.needed(counted, given)
+        inside = sum(self._interior(n) for n in self.plan.nodes if needed.issuperset(n.inputs))
+        return inside + sum(map(self.plan.program.size, needed))
 
     def _interior(self, node: Node) -> float:
         return interior(self.plan.program, node.step, node.inputs)
 
-    def laplacian(self, seed: Term, directions: Directions) -> Scalar:
-        plan = self.plan
-        jacobians: dict[Slot, Sides] = {plan.program.inputs[0]: _same((seed,))}
-        wanted = {node: not plan.needed.isdisjoint(node.outputs) for node in plan.nodes}
+    def shares(
+        self, counted: Collection[Node], seeds: Mapping[Slot, Sides], directions: Directions
+    ) -> Iterator[tuple[Node, list[Array]]]:
+        """Each counted node, with arrays that sum to its share of the Laplacian.
+
+        `seeds` gives the Jacobian of x, and of any value that is to be treated as an input too.
+        """
+        plan, jacobians = self.plan, dict(seeds)
+        needed = plan.needed(counted, seeds).difference(seeds)
+        wanted = {node: not needed.isdisjoint(node.outputs) for node in plan.nodes}
         products_left = sum(wanted[node] and _is_matrix_product(node) for node in plan.nodes)
-        shares: list[Array] = []
         for node in plan.nodes:
-            if not node.curved and not wanted[node]:
+            if node not in counted and not wanted[node]:
                 continue
             sides = [jacobians[slot] for slot in node.inputs]
-            if node.kind is Kind.LINEAR:
+            if not any(map(any, sides)):
+                share, outputs = [], [same(())] * len(node.outputs)
+            elif node.kind is Kind.LINEAR:
                 push = functools.partial(push_linear, node, self.values)
                 left = max(products_left, 1)
-                outputs = _on_both_sides(lambda js: push(js, directions, left), sides)  # noqa: B023
+                share, outputs = [], _on_both_sides(lambda js: push(js, directions, left), sides)  # noqa: B023
                 products_left -= _is_matrix_product(node)
+            elif node.kind is Kind.ELEMENTWISE:
+                visit = self._visit_elementwise
+                share, outputs = visit(node, sides, directions, node in counted, wanted[node])
+            elif node not in counted:
+                carry = self._push_product if node.kind is Kind.BILINEAR else self._push_dense
+                share, outputs = [], carry(node, sides, directions)
             else:
-                visit = {
-                    Kind.ELEMENTWISE: self._visit_elementwise,
-                    Kind.BILINEAR: self._visit_bilinear,
-                    Kind.OPAQUE: self._visit_opaque,
-                }[node.kind]
+                visit = self._visit_bilinear if node.kind is Kind.BILINEAR else self._visit_opaque
                 share, outputs = visit(node, sides, directions, wanted[node])
-                shares += share
-            jacobians.update(zip(node.outputs, outputs, strict=False))
+            for slot, pair in zip(node.outputs, outputs, strict=False):
+                jacobians.setdefault(slot, pair)
+            if node in counted:
+                yield node, share
+
+    def add_up(self, shares: Iterable[tuple[Node, list[Array]]]) -> Scalar:
+        arrays = [array for _, share in shares for array in share]
         # Arrays of one shape are added before they are summed, which compiles to fewer kernels.
-        shapes = dict.fromkeys(share.shape for share in shares)
-        sums = (jnp.sum(total(s for s in shares if s.shape == shape)) for shape in shapes)
-        return total(sums).astype(self.x.dtype) if shares else jnp.zeros((), self.x.dtype)
+        shapes = dict.fromkeys(array.shape for array in arrays)
+        sums = (jnp.sum(total(a for a in arrays if a.shape == shape)) for shape in shapes)
+        return total(sums).astype(self.x.dtype) if arrays else jnp.zeros((), self.x.dtype)
 
     def _visit_elementwise(
-        self, node: Node, sides: list[Sides], directions: Directions, wanted: bool
+        self, node: Node, sides: list[Sides], directions: Directions, counted: bool, wanted: bool
     ) -> tuple[list[Array], list[Sides]]:
         local, shape = self.elementwise[node], self.elementwise[node].value.shape
         for position, slot in enumerate(node.inputs):
@@ -163,6 +164,7 @@ class _Sweep:
             shares = [
                 directions.inner(sides[a][0], sides[b][1], curvature)
                 for (a, b), curvature in curvatures.items()
+                if counted and sides[a][0] and sides[b][1]
             ]
         if not wanted:
             return shares, []
@@ -181,23 +183,43 @@ class _Sweep:
     ) -> tuple[list[Array], list[Sides]]:
         (output,), (first, second) = node.outputs, node.step.inputs
         a, b = (sides[node.inputs.index(slot)] for slot in (first, second))
-        (contracting, batch), adjoint = node.step.params["dimension_numbers"], self.adjoints[output]
-        axes = (*batch[0], *contracting[0])
-        aligned = axes == (*batch[1], *contracting[1]) == tuple(range(self.values[first].ndim))
-        aligned = aligned and self.values[first].shape == self.values[second].shape
+        (contracting, _), adjoint = node.step.params["dimension_numbers"], self.adjoints[output]
 
         def cross(left: Jacobian, right: Jacobian) -> Scalar:
-            if aligned:
+            if not left or not right:
+                return jnp.zeros((), adjoint.dtype)
+            if self.plan.is_aligned(node):
                 coefficient = adjoint.reshape(adjoint.shape + (1,) * len(contracting[0]))
                 products = directions.inner(left, right, coefficient)
                 return jnp.sum(jnp.broadcast_to(products, self.values[first].shape))
+            share = cross_share(node, self.values, adjoint, (left, right), directions)
+            if share is not None:
+                return share
             tables = map(directions.table, (left, right), (self.values[first], self.values[second]))
             directions.reserve(directions.count * adjoint.size, shared=False)
             return _weighted_sum(jax.vmap(node.step.run)(*tables)[0] * adjoint, directions)
 
         one_sided = a[0] is a[1] and b[0] is b[1]
         shares = [2 * cross(a[0], b[0])] if one_sided else [cross(a[0], b[1]), cross(a[1], b[0])]
-        return shares, self._push_dense(node, sides, directions) if wanted else []
+        return shares, self._push_product(node, sides, directions) if wanted else []
+
+    def _push_product(self, node: Node, sides: list[Sides], directions: Directions) -> list[Sides]:
+        """The product rule: a linear map of each operand, with the other held still."""
+
+        def push(jacobians: Sequence[Jacobian]) -> list[Jacobian]:
+            terms: list[Term] = []
+            for side, slot in enumerate(node.step.inputs):
+                # Fresh slots keep the operands apart when they are one value.
+                step = dataclasses.replace(node.step, inputs=(-1, -2))
+                values = dict(zip(step.inputs, map(self.values.get, node.step.inputs), strict=True))
+                values[node.outputs[0]] = result
+                linear = dataclasses.replace(node, step=step, inputs=(step.inputs[side],))
+                jacobian = jacobians[node.inputs.index(slot)]
+                terms += push_linear(linear, values, [jacobian], directions, 1)[0]
+            return [directions.add(terms, result.shape)]
+
+        result = self.values[node.outputs[0]]
+        return _on_both_sides(push, sides)
 
     def _visit_opaque(
         self, node: Node, sides: list[Sides], directions: Directions, wanted: bool
@@ -221,11 +243,13 @@ class _Sweep:
             for rows, changes in zip(inner, products, strict=True)
         ]
         if all(left is right for left, right in sides):
-            return shares, [_same(_dense(rows)) for rows in tangents]
+            return shares, [same(_dense(rows)) for rows in tangents]
         return shares, self._push_dense(node, sides, directions) if wanted else []
 
     def _push_dense(self, node: Node, sides: list[Sides], directions: Directions) -> list[Sides]:
         def push(jacobians: Sequence[Jacobian]) -> list[Jacobian]:
+            if not any(jacobians):
+                return [()] * len(node.outputs)
             size = sum(self.values[slot].size for slot in node.outputs)
             directions.reserve(directions.count * size, shared=False)
             tables = map(directions.table, jacobians, (self.values[s] for s in node.inputs))
@@ -255,7 +279,7 @@ def _dense(rows: Array) -> Jacobian:
     return (Term(Dense(rows, shared=False)),)
 
 
-def _same(jacobian: Jacobian) -> Sides:
+def same(jacobian: Jacobian) -> Sides:
     return jacobian, jacobian
 
 
@@ -264,5 +288,5 @@ def _on_both_sides(
 ) -> list[Sides]:
     inner, outer = zip(*sides, strict=True)
     if all(left is right for left, right in sides):
-        return list(map(_same, push(inner)))
+        return list(map(same, push(inner)))
     return list(zip(push(inner), push(outer), strict=True))

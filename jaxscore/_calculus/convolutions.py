@@ -1,0 +1,82 @@
+"""Restate convolutions as matrix products on a CPU.
+
+XLA's CPU backend has a fast convolution only for one layout, and converts to it only outside
+loops. The derivatives of a convolution are in other layouts, so inside a loop over chunks they
+would run an order of magnitude slower.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .program import Program, Step
+
+# Each tap along an axis is a slice to compile.
+_MOST_TAPS = 32
+
+
+def with_convolutions_as_products(program: Program) -> Program:
+    """The same steps, with the same names and settings, run another way where that is faster."""
+    if jax.default_backend() != "cpu":
+        return program
+    return program.replace(
+        steps=tuple(
+            dataclasses.replace(step, run=functools.partial(_convolve, **step.params))
+            if _suits(program, step)
+            else step
+            for step in program.steps
+        )
+    )
+
+
+def _suits(program: Program, step: Step) -> bool:
+    if step.name != "conv_general_dilated" or step.params["batch_group_count"] > 1:
+        return False
+    shape = program.shape(step.inputs[1])
+    taps = sum(shape[axis] for axis in step.params["dimension_numbers"].rhs_spec[2:])
+    filled = all(map(program.size, (*step.inputs, *step.outputs)))
+    return filled and taps <= _MOST_TAPS and step.params.get("out_sharding") is None
+
+
+def _convolve(image: Array, kernel: Array, **params: Any) -> list[Array]:
+    layouts, groups = params["dimension_numbers"], params["feature_group_count"]
+    (batch, channel, *space), (produced, consumed, *window) = layouts[:2]
+    kernel = jnp.transpose(kernel, (*window[::-1], consumed, produced))
+    patches = jnp.transpose(image, (batch, *space, channel))
+    padding = [
+        (low, high, spacing - 1)
+        for (low, high), spacing in zip(params["padding"], params["lhs_dilation"], strict=True)
+    ]
+    patches = jax.lax.pad(patches, jnp.zeros((), patches.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
+    if groups > 1:
+        patches = patches.reshape(*patches.shape[:-1], groups, -1)
+
+    # One axis at a time takes as many slices as the window's sides add up to, not multiply to.
+    settings = zip(
+        kernel.shape[-3::-1], params["window_strides"], params["rhs_dilation"], strict=True
+    )
+    for axis, (taps, stride, dilation) in enumerate(settings, 1):
+        reach = patches.shape[axis] - dilation * (taps - 1)
+        shifted = [
+            jax.lax.slice_in_dim(patches, start, start + reach, stride, axis)
+            for start in range(0, dilation * taps, dilation)
+        ]
+        patches = jnp.concatenate(shifted, -1)
+
+    matrix = kernel.reshape(-1, kernel.shape[-1])
+    options = {key: params[key] for key in ("precision", "preferred_element_type")}
+    if groups > 1:
+        matrix = matrix.reshape(len(matrix), groups, -1)
+        result = jnp.einsum("...gi,igo->...go", patches, matrix, **options)
+        result = result.reshape(*result.shape[:-2], -1)
+    else:
+        result = jax.lax.dot_general(
+            patches, matrix, (((patches.ndim - 1,), (0,)), ((), ())), **options
+        )
+    batch, channel, *space = layouts[2]
+    return [jnp.transpose(result, np.argsort([batch, *space, channel]).tolist())]

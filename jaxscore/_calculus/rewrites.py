@@ -1,0 +1,167 @@
+"""Restate steps so that they, and their derivatives in the parameters, compile to better code."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jaxtyping import Array
+
+from .program import Program, Slot, Step
+
+# These take operands that are scalars, or that have length 1 along some axes.
+_BROADCASTING = frozenset({"add", "add_any", "div", "mul", "sub"})
+_UNARY = frozenset({"convert_element_type", "integer_pow", "neg", "square"})
+# Below this many entries in its result, XLA's own sum is fast enough.
+_LARGE_RESULT = 1024
+
+
+def with_late_broadcasts(program: Program) -> Program:
+    """Do arithmetic on broadcast values before they are broadcast.
+
+    A coupling that every site of a lattice shares then stays one number, and so does its gradient.
+    """
+    types, steps = list(program.types), []
+    narrow: dict[Slot, Slot] = {}
+
+    def emit(step: Step, like: Slot, shape: Sequence[int]) -> Slot:
+        types.append(ShapedArray(tuple(shape), types[like].dtype))
+        steps.append(dataclasses.replace(step, outputs=(len(types) - 1,)))
+        return len(types) - 1
+
+    for step in program.steps:
+        if step.name == "broadcast_in_dim" and _is_plain(program, step):
+            source, shape = narrow.get(step.inputs[0], step.inputs[0]), step.params["shape"]
+            if types[source].shape:
+                axes = step.params["broadcast_dimensions"]
+                lengths = dict(zip(axes, types[source].shape, strict=True))
+                shape = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
+                run = functools.partial(step.run, shape=shape)
+                source = emit(dataclasses.replace(step, inputs=(source,), run=run), source, shape)
+            narrow[step.outputs[0]] = source
+        elif (
+            step.name in _BROADCASTING | _UNARY
+            and not narrow.keys().isdisjoint(step.inputs)
+            and _is_plain(program, step)
+        ):
+            (output,), inputs = step.outputs, tuple(narrow.get(s, s) for s in step.inputs)
+            run = step.run if step.name != "add_any" else lambda a, b: [jax.lax.add(a, b)]
+            step = dataclasses.replace(step, inputs=inputs, run=run)
+            shape, whole = (
+                np.broadcast_shapes(*(types[s].shape for s in inputs)),
+                types[output].shape,
+            )
+            if shape != whole:
+                narrow[output] = emit(step, output, shape)
+                spread = functools.partial(_spread, shape=whole)
+                params = {"shape": whole, "broadcast_dimensions": tuple(range(len(shape)))}
+                step = Step("broadcast_in_dim", params, (narrow[output],), (output,), spread)
+        steps.append(step)
+    return program.replace(steps=tuple(steps), types=types).pruned()
+
+
+def _spread(array: Array, shape: tuple[int, ...]) -> list[Array]:
+    return [jax.lax.broadcast_in_dim(array, shape, range(jnp.ndim(array)))]
+
+
+def _is_plain(program: Program, step: Step) -> bool:
+    """Whether its result is floating-point, and not split between devices."""
+    (output,) = step.outputs
+    split = any(any(program.types[slot].sharding.spec) for slot in (*step.inputs, output))
+    return program.has_kind(output, jnp.floating) and not split
+
+
+def with_fast_products_and_sums(program: Program) -> Program:
+    rewrites = [_as_matrix_product]
+    if jax.default_backend() == "cpu":
+        rewrites += [_sum_by_product, _broadcast_by_product]
+    steps = program.steps
+    for rewrite in rewrites:
+        steps = tuple(rewrite(program, step) for step in steps)
+    return program.replace(steps=steps)
+
+
+def _as_matrix_product(program: Program, step: Step) -> Step:
+    """Restate a product of (rows, directions, width) by a matrix as a two-dimensional one.
+
+    Otherwise XLA copies the large operand, transposed, to form the matrix's gradient.
+    """
+    if step.name != "dot_general" or step.params.get("out_sharding") is not None:
+        return step
+    (contracting, other), batch = step.params["dimension_numbers"]
+    shape = program.shape(step.inputs[0])
+    if any(batch) or len(shape) < 3 or tuple(contracting) != (len(shape) - 1,):
+        return step
+    multiply = functools.partial(step.run, dimension_numbers=(((1,), other), batch))
+
+    def run(left: Array, right: Array) -> list[Array]:
+        (result,) = multiply(left.reshape(math.prod(shape[:-1]), shape[-1]), right)
+        return [result.reshape(program.shape(step.outputs[0]))]
+
+    return dataclasses.replace(step, run=run)
+
+
+def _leading_axis(narrow: Sequence[int], shape: Sequence[int]) -> int | None:
+    """The first axis of `shape` that is longer than 1, if `narrow` is large and lacks it."""
+    axis = next((axis for axis, length in enumerate(shape) if length > 1), None)
+    lacks = axis is not None and len(narrow) == len(shape) and narrow[axis] == 1
+    return axis if lacks and math.prod(narrow) >= _LARGE_RESULT else None
+
+
+def _sum_by_product(program: Program, step: Step) -> Step:
+    """On a CPU, XLA adds up a product along its first axis ten times as slowly as along another.
+
+    A product with a vector of ones does the same at full speed.
+    """
+    if step.name != "reduce_sum" or not _is_plain(program, step):
+        return step
+    shape, axes = program.shape(step.inputs[0]), step.params["axes"]
+    axis = _leading_axis([1 if a in axes else n for a, n in enumerate(shape)], shape)
+    if axis is None or program.types[step.inputs[0]].dtype.itemsize < 4:
+        return step
+
+    def run(array: Array) -> Sequence[Array]:
+        summed = jnp.ones(shape[axis], array.dtype) @ array.reshape(shape[axis], -1)
+        return step.run(summed.reshape(*shape[:axis], 1, *shape[axis + 1 :]))
+
+    return dataclasses.replace(step, run=_at_full_precision(run))
+
+
+def _broadcast_by_product(program: Program, step: Step) -> Step:
+    """The same for a broadcast, whose transpose is such a sum."""
+    if step.name not in ("mul", "div", "broadcast_in_dim") or not _is_plain(program, step):
+        return step
+    shape, shapes = program.shape(step.outputs[0]), [program.shape(s) for s in step.inputs]
+    if step.name == "broadcast_in_dim":
+        places = step.params["broadcast_dimensions"]
+        lengths = dict(zip(places, shapes[0], strict=True))
+        ordered = list(places) == sorted(places)
+        shapes = [tuple(lengths.get(axis, 1) for axis in range(len(shape))) if ordered else ()]
+    axes = [_leading_axis(narrow, shape) for narrow in shapes]
+    if all(axis is None for axis in axes) or program.types[step.outputs[0]].dtype.itemsize < 4:
+        return step
+
+    def repeated(array: Array, narrow: tuple[int, ...], axis: int | None) -> Array:
+        if axis is None:
+            return array
+        copies = jnp.tensordot(jnp.ones(shape[axis], array.dtype), array.ravel(), 0)
+        return copies.reshape(*narrow[:axis], shape[axis], *narrow[axis + 1 :])
+
+    def run(*operands: Array) -> Sequence[Array]:
+        arrays = list(map(repeated, operands, shapes, axes))
+        return _spread(arrays[0], shape) if step.name == "broadcast_in_dim" else step.run(*arrays)
+
+    return dataclasses.replace(step, run=_at_full_precision(run))
+
+
+def _at_full_precision(run: Callable[..., Any]) -> Callable[..., Any]:
+    def exact(*operands: Array) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return run(*operands)
+
+    return exact
