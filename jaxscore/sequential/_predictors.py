@@ -162,7 +162,7 @@ class Additive(Predictor):
     [0.5, 0.75]
     """
 
-    family: Finite  # pyright: ignore[reportIncompatibleVariableOverride]
+    family: Finite
     pseudocount: Any
 
     def __init__(self, family: Family, pseudocount: ArrayLike):
@@ -172,7 +172,7 @@ class Additive(Predictor):
                 f"`Additive` smooths the counts of `Bernoulli`, `Categorical` or `Markov`, not "
                 f"{family._name}. Use a predictor that takes `log_prior`."
             )
-        self.family = family
+        self.family = family  # pyright: ignore[reportIncompatibleVariableOverride]
         self.pseudocount = as_setting(pseudocount, "pseudocount", may_vanish=True)
         if jnp.shape(self.pseudocount) not in ((), (family._outcomes,)):
             raise ValueError(
