@@ -17,8 +17,9 @@ from .program import Program, Slot, Step
 # These take operands that are scalars, or that have length 1 along some axes.
 _BROADCASTING = frozenset({"add", "add_any", "div", "mul", "sub"})
 _UNARY = frozenset({"convert_element_type", "integer_pow", "neg", "square"})
-# Below this many entries in its result, XLA's own sum is fast enough.
+# XLA's own sum is slow only where it adds a few large arrays.
 _LARGE_RESULT = 1024
+_SHORT_AXIS = 32
 
 
 def with_late_broadcasts(program: Program) -> Program:
@@ -107,10 +108,11 @@ def _as_matrix_product(program: Program, step: Step) -> Step:
 
 
 def _leading_axis(narrow: Sequence[int], shape: Sequence[int]) -> int | None:
-    """The first axis of `shape` that is longer than 1, if `narrow` is large and lacks it."""
+    """The first axis of `shape` longer than 1, if it is short and a large `narrow` lacks it."""
     axis = next((axis for axis, length in enumerate(shape) if length > 1), None)
-    lacks = axis is not None and len(narrow) == len(shape) and narrow[axis] == 1
-    return axis if lacks and math.prod(narrow) >= _LARGE_RESULT else None
+    if axis is None or len(narrow) != len(shape) or narrow[axis] > 1:
+        return None
+    return axis if shape[axis] <= _SHORT_AXIS and math.prod(narrow) >= _LARGE_RESULT else None
 
 
 def _sum_by_product(program: Program, step: Step) -> Step:
