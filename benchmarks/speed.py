@@ -1,127 +1,214 @@
-"""Time one training step on the exact Hyvärinen score: its mean and the parameter gradient.
+"""Time the exact Hyvärinen score, with and without its parameter gradient, against its peers.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--skip hessian]
+    python benchmarks/speed.py [WORKLOAD ...] [--all] [--skip PEER ...] [--torch [PYTHON]]
 
-Prints a Markdown table. The method is described in docs/speed.md.
+Prints Markdown tables. With no workload named, it also draws docs/speed.png. The method is
+described in docs/speed.md. It needs no network, and skips what needs a package that is missing.
 """
 
 import argparse
+import collections
+import importlib.util
+import json
 import logging
-import time
+import subprocess
+import sys
+import tempfile
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
 
-import folx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
-from workloads import UNSTRUCTURED, WORKLOADS, Workload
+from methods import PEERS, Measurement, fastest_calls, matrix_product_rate, measure
+from workloads import COMPARED, LARGE, UNSTRUCTURED, WORKLOADS
 
 import jaxscore as js
 
-PEERS = ("hessian", "folx", "by hand")
+HERE = Path(__file__).resolve().parent
+NETWORKS = ("mlp-2", "mlp-64", "mlp-784", "experts")
+Results = dict[str, dict[str, Measurement]]
 
 
-class Measurement(NamedTuple):
-    seconds: float
-    compile_seconds: float
-    megabytes: float
+def build(name: str):
+    return WORKLOADS[name](np.random.default_rng(0))
 
 
-def training_step(score, chunk_size=None):
-    step = jax.value_and_grad(lambda params, data: jax.vmap(score, (None, 0))(params, data).mean())
-
-    def in_chunks(params, data):
-        chunks = data.reshape(-1, chunk_size, *data.shape[1:])
-
-        def add(total, rows):
-            return jax.tree.map(lambda a, b: a + b / len(chunks), total, step(params, rows)), None
-
-        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, (0.0, params)), chunks)[0]
-
-    return in_chunks if chunk_size else step
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
 
 
-def variants(work: Workload):
-    """Pairs of a method's name and one way to run it. Each method counts at its fastest."""
-
-    def from_laplacian(laplacian, params, x):
-        return laplacian(params, x) + jnp.sum(jax.grad(work.logdensity, 1)(params, x) ** 2) / 2
-
-    def hessian_trace(params, x):
-        return jnp.trace(jax.hessian(work.logdensity, 1)(params, x))
-
-    def from_folx(sparsity, params, x):
-        result = folx.forward_laplacian(partial(work.logdensity, params), sparsity)(x)
-        return result.laplacian + jnp.sum(result.jacobian.dense_array**2) / 2
-
-    yield "jaxscore", jax.value_and_grad(partial(js.loss, js.Hyvarinen(), work.logdensity))
-    yield "hessian", training_step(partial(from_laplacian, hessian_trace))
-    for sparsity in (0, 6):
-        yield "folx", training_step(partial(from_folx, sparsity))
-    for chunk_size in (None, 32, 128) if work.laplacian else ():
-        if (chunk_size or 0) < len(work.data):
-            yield "by hand", training_step(partial(from_laplacian, work.laplacian), chunk_size)
+def print_heading(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
 
 
-def measure(work: Workload, skip, rounds: int) -> dict[str, Measurement]:
-    arguments, runs = (work.params, work.data), []
-    for name, step in variants(work):
-        if name not in skip:
-            jax.clear_caches()  # Or the first method would trace the model for the others.
-            began = time.perf_counter()
-            runs.append(
-                (name, jax.jit(step).lower(*arguments).compile(), time.perf_counter() - began)
-            )
-
-    ours = runs[0][1](*arguments)
-    for name, compiled, _ in runs[1:]:
-        for mine, theirs in zip(ours, compiled(*arguments), strict=True):
-            mine, theirs = ravel_pytree(mine)[0], ravel_pytree(theirs)[0]
-            if not jnp.linalg.norm(mine - theirs) < 1e-3 * jnp.linalg.norm(theirs):
-                raise AssertionError(f"jaxscore disagrees with {name}")
-
-    # Interleaved, so that a slow spell of the machine falls on every method alike.
-    best: dict[str, Measurement] = {}
-    for _ in range(rounds):
-        for name, compiled, _ in runs:
-            # A method's compile time is the least of its variants', to be fair to the peers.
-            compile_seconds = min(seconds for other, _, seconds in runs if other == name)
-            megabytes = compiled.memory_analysis().temp_size_in_bytes / 1e6
-            deadline = time.perf_counter() + 0.1
-            while (began := time.perf_counter()) < deadline:
-                jax.block_until_ready(compiled(*arguments))
-                found = Measurement(time.perf_counter() - began, compile_seconds, megabytes)
-                best[name] = min(best.get(name, found), found)
-    return best
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
-def main() -> None:
+def ratio(found: dict[str, Measurement], peer: str) -> str:
+    if peer not in found:
+        return ""
+    times = found[peer].seconds / found["jaxscore"].seconds
+    return f"{times:.0f}x" if times >= 100 else f"{times:#.3g}x"
+
+
+def peers_to_skip(name: str, skip: list[str]) -> set[str]:
+    unfit = {"hessian", "folx"} if name in LARGE else {"folx"} if name in UNSTRUCTURED else set()
+    return unfit.union(skip)
+
+
+def print_omitted(omitted: dict[str, list[str]]) -> None:
+    for reason, names in omitted.items():
+        print(f"\nA setting of folx {reason}, and is left out, on: {', '.join(names)}.")
+
+
+def training_table(names: list[str], skip: list[str], rounds: int) -> Results:
+    peers = (f"vs {peer}" for peer in PEERS)
+    print_heading("One training step:", "workload", "ms", *peers, "compile (s)", "peak memory (MB)")
+    results, omitted = {}, collections.defaultdict(list)
+    for name in names:
+        found, left_out = measure(build(name), peers_to_skip(name, skip), rounds)
+        results[name] = found
+        for reason in left_out:
+            omitted[reason].append(name)
+        shown = [found["jaxscore"], *[found[p] for p in ("folx", "hessian") if p in found][:1]]
+        print_row(
+            name,
+            milliseconds(shown[0].seconds),
+            *(ratio(found, peer) for peer in PEERS),
+            " / ".join(f"{method.compile_seconds:.1f}" for method in shown),
+            " / ".join(f"{method.megabytes:.0f}" for method in shown),
+        )
+    print_omitted(omitted)
+    if "mlp-64" in results:
+        best, own = matrix_product_rate(rounds), build("mlp-64").flops
+        own /= results["mlp-64"]["jaxscore"].seconds
+        print(
+            f"\n`mlp-64` does its matrix products at {own / 1e9:.0f} GFLOP/s over the whole step, "
+            f"{own / best:.0%} of the {best / 1e9:.0f} GFLOP/s of a large square product."
+        )
+    return results
+
+
+def evaluation_table(names: list[str], skip: list[str], rounds: int) -> None:
+    print_heading("The score alone, with no gradient:", "workload", "ms", "vs folx", "vs by hand")
+    omitted = collections.defaultdict(list)
+    for name in names:
+        found, left_out = measure(build(name), {"hessian", *skip}, rounds, gradient=False)
+        for reason in left_out:
+            omitted[reason].append(name)
+        cells = (ratio(found, peer) for peer in ("folx", "by hand"))
+        print_row(name, milliseconds(found["jaxscore"].seconds), *cells)
+    print_omitted(omitted)
+
+
+def torch_table(names: list[str], python: str, rounds: int) -> None:
+    """The PyTorch libraries run in a process of their own, which may be another environment."""
+    rules = {"exact": js.Hyvarinen(), "sliced": js.Sliced(), "denoising": js.Denoising(0.1)}
+    headed = False
+    for name in names:
+        work = build(name)
+        with tempfile.TemporaryDirectory() as folder:
+            np.savez(file := Path(folder, "model.npz"), work.data, *jax.tree.leaves(work.params))
+            command = [python, HERE / "torch_peers.py", file, str(rounds)]
+            theirs = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        if not theirs:
+            print(f"\nNeither torchebm nor ebmkit is installed for {python}, so they are skipped.")
+            return
+        if not headed:
+            columns = (f"vs {library}" for library in theirs)
+            print_heading("One training step, against PyTorch:", "workload", "rule", "ms", *columns)
+            headed = True
+        for label, rule in rules.items():
+            step = jax.jit(jax.value_and_grad(partial(js.loss, rule, work.logdensity)))
+            call = partial(step, work.params, work.data, key=jax.random.key(0))
+            value, found = float(call()[0]), [steps[label] for steps in theirs.values()]
+            if label == "exact" and not np.allclose([f["loss"] for f in found], value, rtol=1e-3):
+                raise AssertionError(f"jaxscore disagrees with one of {', '.join(theirs)}")
+            (seconds,) = fastest_calls([call], rounds)
+            cells = (f"{f['seconds'] / seconds:.2f}x" for f in found)
+            print_row(name, label, milliseconds(seconds), *cells)
+
+
+def draw_chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = [name for name, found in results.items() if {"folx", "hessian"} & found.keys()]
+    figure = Figure(figsize=(7.5, 1.3 + 0.34 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    styles = {"hessian": ("s", "#999999"), "folx": ("o", "#d55e00"), "by hand": ("D", "#0072b2")}
+    for peer, (marker, colour) in styles.items():
+        rows = [row for row, name in enumerate(names) if peer in results[name]]
+        times = [
+            results[names[r]][peer].seconds / results[names[r]]["jaxscore"].seconds for r in rows
+        ]
+        if rows:
+            label = "trace of jax.hessian" if peer == "hessian" else peer
+            axes.scatter(times, rows, marker=marker, color=colour, label=label, zorder=3)
+    axes.axvline(1, color="black", linewidth=1.2, label="jaxscore")
+    axes.set(
+        xscale="log", yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5)
+    )
+    axes.set_xlabel(f"time of one training step, relative to jaxscore ({device()})")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.grid(color="#e5e5e5")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def device() -> str:
+    return jax.devices()[0].device_kind
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
-    parser.add_argument("--skip", nargs="+", default=[], choices=PEERS)
+    parser.add_argument("--all", action="store_true", help="add other activations and eqx.nn.MLP")
+    parser.add_argument("--skip", nargs="+", default=[], choices=[*PEERS, "evaluation"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="where to save the chart")
+    parser.add_argument(
+        "--torch",
+        nargs="?",
+        const=sys.executable,
+        metavar="PYTHON",
+        help="also time torchebm and ebmkit, with the interpreter that has them",
+    )
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(WORKLOADS)}")
-    logging.disable(logging.WARNING)  # folx reports each time that it goes dense.
-    warm_up = WORKLOADS["mlp-2"](np.random.default_rng(0))
-    measure(warm_up._replace(data=warm_up.data[:2]), {"hessian", "by hand"}, rounds=0)
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not options.workloads:
+        options.workloads = list(WORKLOADS if options.all else COMPARED | LARGE | UNSTRUCTURED)
+        options.chart = options.chart or HERE.parent / "docs" / "speed.png"
+    return options
 
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    columns = ["workload", "step (ms)", *(f"vs {peer}" for peer in PEERS), "compile", "memory"]
-    print("|", " | ".join(columns), "|\n" + "| --- " * len(columns) + "|")
-    for name in options.workloads or WORKLOADS:
-        skip = {*options.skip, *(["folx"] if name in UNSTRUCTURED else [])}
-        found = measure(WORKLOADS[name](np.random.default_rng(0)), skip, options.rounds)
-        ours = found["jaxscore"]
-        peer = found.get("folx", found.get("hessian", ours))
-        cells = [name, f"{ours.seconds * 1e3:.1f}"]
-        cells += [f"{found[p].seconds / ours.seconds:.2f}x" if p in found else "" for p in PEERS]
-        cells.append(f"{ours.compile_seconds:.1f} s / {peer.compile_seconds:.1f} s")
-        cells.append(f"{ours.megabytes:.0f} MB / {peer.megabytes:.0f} MB")
-        print("|", " | ".join(cells), "|", flush=True)
+
+def main() -> None:
+    options = parse_options()
+    names, skip, rounds = options.workloads, options.skip, options.rounds
+    logging.disable(logging.WARNING)  # folx reports each time that it goes dense.
+    # jaxscore's products are at full precision on every device, so its peers' must be too.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    print(f"JAX {jax.__version__} on {device()}")
+    if not importlib.util.find_spec("folx"):
+        print("folx is not installed, so it is skipped.")
+    warm_up = build("experts")
+    measure(warm_up._replace(data=warm_up.data[:2]), {"hessian", "by hand", *skip}, rounds=1)
+
+    results = training_table(names, skip, rounds)
+    if options.chart and not importlib.util.find_spec("matplotlib"):
+        print("matplotlib is not installed, so the chart is skipped.")
+    elif options.chart:
+        draw_chart(results, options.chart)
+    if "evaluation" not in skip and (compared := [name for name in names if name in COMPARED]):
+        evaluation_table(compared, skip, rounds)
+    if options.torch:
+        torch_table([name for name in names if name in NETWORKS], options.torch, rounds)
 
 
 if __name__ == "__main__":
