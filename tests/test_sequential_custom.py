@@ -52,9 +52,12 @@ def test_a_conditional_model_nears_the_refitted_one():
     rng = np.random.default_rng(1)
     rows = np.stack([np.ones(1500), rng.normal(size=1500)], 1)
     data = rng.random(1500) < scipy.special.expit(rows @ [0.5, -1])
+    # Two first rows that are small and close, with opposite outcomes, must not ruin the slope.
+    rows[:2, 1], data[:2] = [0.001, 0.002], [False, True]
     family = seq.Custom(logistic, jnp.zeros(2), Quadrature.finite([0, 1]), count=3)
     predictor = seq.Flattened(family, log_prior=lambda params: -params @ params)
     run = seq.prequential(predictor, data, covariates=rows, start=20)
+    assert np.isnan(run.losses[0]) and np.max(run.losses[20:]) < 6
     estimate, z = np.asarray(predictor.params(run.state)), np.array([1.0, 2.0])
     np.testing.assert_allclose(estimate, logistic_fit(data, rows), atol=0.02)
 
@@ -102,7 +105,7 @@ TROUBLES = {
         seq.SNML(seq.Custom(lambda m, x: -x / m, 1, Quadrature.interval(0, 50, 80), count=5)),
         [1.0],
     ),
-    "edge": (
+    "overshoot.*raise `count`": (
         seq.SNML(seq.Custom(lambda a, x: poisson(jnp.exp(a), x), 0.7, COUNTS, count=5)),
         [2],
     ),

@@ -5,17 +5,17 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.stats
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from optional import given, load, settings, st
 from scipy.special import gammaln
 from sequential_definitions import MODELS, REALS, ROWS
 from test_sequential_predictors import densities, learned
 
 import jaxscore as js
 import jaxscore.sequential as seq
+
+pd = load("pandas")
 
 
 def test_bernoulli_snml_is_laplaces_rule_and_bayes_under_a_uniform_prior():
@@ -33,7 +33,7 @@ def test_a_chains_code_length_is_its_dirichlet_evidence(data, a):
     rows = gammaln(3 * a) - gammaln(counts.sum(2) + 3 * a)
     evidence = rows.sum() + np.sum(gammaln(counts + a) - gammaln(a))
     predictor = seq.Additive(seq.Markov(3, order=2), a)
-    run = seq.prequential(predictor, data)
+    run = seq.prequential(predictor, bytes(data))
     assert run.start == 2 and run.total == pytest.approx(-evidence)
     with np.errstate(invalid="ignore"):
         shares = counts / counts.sum(2, keepdims=True)

@@ -27,6 +27,7 @@ class _Learned(NamedTuple):
     params: Sum
     information: Sum  # Σ Iₙ, which is kept only with covariates.
     slope: Sum | None  # Its derivative in the parameters, which only a prior needs.
+    initial: Sum  # Σ Iₙ at the starting parameters.
     trouble: Int[Array, ""]
 
 
@@ -81,9 +82,9 @@ class Custom(Family):
 
     It need not be normalised: the normaliser, the gradient s of the normalised log-density and
     the Fisher matrix I come from the quadrature `over`. The pytree `params` stands for `count`
-    earlier observations, and each new one moves it by I⁻¹s/(count + t + 1). With covariates, I is
-    the mean Fisher matrix of the rows so far. It works with `PlugIn`, `SNML`, `Averaged` and
-    `Flattened`.
+    earlier observations, and each new one moves it by I⁻¹s/(count + t + 1). With covariates, the
+    step is J⁻¹s, where J sums the Fisher matrices of all those rows. It works with `PlugIn`,
+    `SNML`, `Averaged` and `Flattened`.
 
     >>> coin = lambda p, x: x * jnp.log(p) + (1 - x) * jnp.log(1 - p)
     >>> predictor = SNML(Custom(coin, 0.5, Quadrature.finite([0, 1]), count=2))
@@ -199,19 +200,45 @@ class Custom(Family):
         size = self._size
         slope = Sum.of(jnp.zeros((size, size, size))) if has_prior else None
         params, information = Sum.of(self._flatten(self.params)), Sum.of(jnp.zeros((size, size)))
-        return _Learned(params, information, slope, jnp.zeros((), jnp.int8))
+        return _Learned(params, information, slope, information, jnp.zeros((), jnp.int8))
 
-    def _pooled(self, past: Past, fisher: Matrix) -> Matrix:
-        """J after the next row. The `count` earlier rows are taken to be like the later ones."""
-        if past.covariates is not None:
-            fisher = (past.stats.information.value + fisher) / (past.t + 1)
-        return (self.count + past.t + 1) * fisher
+    def _initial_fisher(self, law: _Law, fisher: Matrix) -> Matrix:
+        initial = law.scores(self._flatten(self.params))[1]
+        return jnp.where(jnp.all(jnp.isfinite(initial)), initial, fisher)
+
+    def _earlier(self, initial: Matrix, rows: Scalar) -> Matrix:
+        """The information in the `count` earlier rows, which are taken to be like the later ones.
+
+        It is that at the starting parameters, since it must not vanish when the estimate strays.
+        A few rows are often nearly collinear by chance, which would allow a huge step, so their
+        correlations are believed only as their number passes that of the parameters.
+        """
+        mean = initial / jnp.maximum(rows, 1)
+        doubt = jnp.minimum(jnp.exp(1 - rows / self._size), 1)
+        return self.count * (mean + doubt * (jnp.diag(jnp.diag(mean)) - mean))
+
+    def _pooled(self, past: Past, law: _Law, fisher: Matrix) -> tuple[Matrix, Vector]:
+        """J after the next row, and the gradient that comes from revising the earlier rows' part.
+
+        That takes back a step which was long only because the first covariates were small.
+        """
+        params, information, _, initial, _ = past.stats
+        if past.covariates is None:
+            return (self.count + past.t + 1) * fisher, jnp.zeros_like(params.value)
+        before = self._earlier(initial.value, past.t)
+        after = self._earlier(initial.value + self._initial_fisher(law, fisher), past.t + 1)
+        pull = (after - before) @ (self._flatten(self.params) - params.value)
+        return information.value + fisher + after, pull
+
+    def _is_determined(self, past: Past, fisher: Matrix) -> Bool[Array, ""] | bool:
+        """Whether the rows themselves fix every parameter, which `_pooled` would hide."""
+        return past.covariates is None or inverse_root(past.stats.information.value + fisher)[1]
 
     def _absorb(self, past: Past, x: Array) -> _Learned:
-        params, information, slope, earlier = past.stats
+        params, information, slope, initial, earlier = past.stats
         law = self._law(params.value, past.covariates)
         score, fisher = law.scores(params.value)
-        pooled = self._pooled(past, fisher)
+        pooled, pull = self._pooled(past, law, fisher)
         root, regular = inverse_root(pooled)
         if past.covariates is not None:
             # Too few rows leave J singular, but s is in its range: a small ridge settles the step.
@@ -219,9 +246,10 @@ class Custom(Family):
             ridge = jnp.where(regular, 0, resolution() ** 0.5) * jnp.diag(diagonal)
             root, regular = inverse_root(pooled + ridge)
             information = information.plus(fisher)
+            initial = initial.plus(self._initial_fisher(law, fisher))
             if slope is not None:
                 slope = slope.plus(jax.jacfwd(lambda p: law.scores(p)[1])(params.value))
-        moved = params.plus(root @ (score(x) @ root))
+        moved = params.plus(root @ ((score(x) + pull) @ root))
         trouble = _first(
             earlier,
             law.trouble(params.value),
@@ -229,7 +257,7 @@ class Custom(Family):
             Trouble.NO_DENSITY.unless(jnp.all(jnp.isfinite(law.model(params.value, x) + score(x)))),
             law.trouble(moved.value),
         )
-        return _Learned(moved, information, slope, trouble)
+        return _Learned(moved, information, slope, initial, trouble)
 
     def _failure(self, stats: PyTree) -> Int[Array, ""]:
         return stats.trouble
@@ -246,11 +274,13 @@ class Custom(Family):
         params = past.stats.params.value
         law = self._law(params, past.covariates)
         score, fisher = law.scores(params)
-        root, regular = inverse_root(self._pooled(past, fisher))
+        pooled, pull = self._pooled(past, law, fisher)
+        root, regular = inverse_root(pooled)
+        regular &= self._is_determined(past, fisher)
         log_jeffreys = None if prior is None else self._jeffreys_near(past, law)
 
         def trial(x: Array) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
-            moved = params + root @ (score(x) @ root)
+            moved = params + root @ ((score(x) + pull) @ root)
             log_weight, shares = law.density(moved)(x), law.shares(moved)
             if prior is not None and log_jeffreys is not None:
                 log_weight += 2 * (prior(moved) - log_jeffreys(moved))
@@ -266,7 +296,7 @@ class Custom(Family):
             law.trouble(params),
             Trouble.SINGULAR.unless(regular),
             Trouble.TRIAL_STEP.unless(jnp.isfinite(log_normaliser)),
-            Trouble.EDGE.unless((law.exposed + edges) @ shares < EDGE_LIMIT),
+            Trouble.TRIAL_EDGE.unless((law.exposed + edges) @ shares < EDGE_LIMIT),
             Trouble.COARSE.unless(shares @ coarse < EDGE_LIMIT),
         )
 
@@ -274,7 +304,8 @@ class Custom(Family):
         params = past.stats.params.value
         law = self._law(params, past.covariates)
         score, fisher = law.scores(params)
-        root, regular = inverse_root(self._pooled(past, fisher) - fisher)
+        root, regular = inverse_root(self._pooled(past, law, fisher)[0] - fisher)
+        regular &= self._is_determined(past, fisher)
         shares = law.shares(params)
         norms = jnp.sum((jax.vmap(score)(law.nodes) @ root) ** 2, 1)
 
@@ -298,7 +329,7 @@ class Custom(Family):
 
         if past.covariates is None:
             return lambda params: jnp.linalg.slogdet(own(params))[1] / 2
-        estimate, information, slope, _ = past.stats
+        estimate, information, slope, *_ = past.stats
         if slope is None:
             raise ValueError(
                 "This state was begun without `log_prior`, and lacks what a prior needs from the "

@@ -30,6 +30,7 @@ class Trouble(enum.IntEnum):
     COARSE = 4
     TRIAL_STEP = 5
     NO_DENSITY = 6
+    TRIAL_EDGE = 7
 
     def unless(self, ok: Bool[Array, ""], otherwise: Any = 0) -> Int[Array, ""]:
         return jnp.where(ok, otherwise, int(self)).astype(jnp.int8)
@@ -41,7 +42,10 @@ ADVICE = {
     Trouble.SINGULAR: "the Fisher matrix is singular or not finite. Remove any redundant "
     "parameter, and check that the covariates seen determine the rest",
     Trouble.EDGE: "the edge of the quadrature holds too much of a normaliser. Widen it. If the "
-    "support ends there, return -inf beyond it. If SNML's normaliser is infinite, use `Flattened`",
+    "support ends there, return -inf beyond it",
+    Trouble.TRIAL_EDGE: "the edge of the quadrature holds too much of SNML's normaliser. Widen it "
+    "if it is tight. If it is wide, steps towards its far points overshoot, or the normaliser is "
+    "infinite: raise `count`, use mean parameters, or use `Flattened`",
     Trouble.COARSE: "the density is too narrow for the quadrature. Give that more points",
     Trouble.TRIAL_STEP: "SNML's step towards some point of the quadrature leaves the model's "
     "domain. Use mean parameters or unconstrained ones, raise `count`, or use `Flattened`",

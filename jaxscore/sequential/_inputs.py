@@ -125,6 +125,8 @@ def read_covariates(family: Family, covariates: PyTree, name: Namer) -> PyTree:
 
 
 def _array(value: Any, label: str, name: Namer) -> Any:
+    if isinstance(value, bytes):
+        value = np.frombuffer(value, np.uint8)
     try:
         array = as_array(value, label)
     except ValueError:

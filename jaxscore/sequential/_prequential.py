@@ -40,7 +40,7 @@ def prequential(
 
     Args:
         predictor: a predictor such as `SNML(Poisson())`.
-        data: the stream, stacked along axis 0.
+        data: the stream, stacked along axis 0. `bytes` are read as the integers 0 to 255.
         covariates: one row for each point.
         state: where to resume, such as the `.state` of an earlier run.
         start: the first step in the total. By default it is the first that is defined, so pass
