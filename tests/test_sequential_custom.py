@@ -56,8 +56,8 @@ def test_a_conditional_model_nears_the_refitted_one():
     rows[:2, 1], data[:2] = [0.001, 0.002], [False, True]
     family = seq.Custom(logistic, jnp.zeros(2), Quadrature.finite([0, 1]), count=3)
     predictor = seq.Flattened(family, log_prior=lambda params: -params @ params)
-    run = seq.prequential(predictor, data, covariates=rows, start=20)
-    assert np.isnan(run.losses[0]) and np.max(run.losses[20:]) < 6
+    run = seq.prequential(seq.PlugIn(family), data, covariates=rows, state=predictor.init())
+    assert np.max(run.losses[20:]) < 6
     estimate, z = np.asarray(predictor.params(run.state)), np.array([1.0, 2.0])
     np.testing.assert_allclose(estimate, logistic_fit(data, rows), atol=0.02)
 
@@ -66,8 +66,10 @@ def test_a_conditional_model_nears_the_refitted_one():
     jeffreys = (np.sum(rows @ inverse * rows, 1) * p * (1 - p) * (1 - 2 * p)) @ rows / 2
     change = q * (1 - q) * z @ inverse @ (z * (1 - 2 * q) / 2 - 2 * estimate - jeffreys)
     for kind in (seq.Flattened, seq.Averaged):
-        log_prob = kind(family, log_prior=predictor.log_prior).log_prob(run.state, 1, covariates=z)
-        assert np.exp(log_prob) - q == pytest.approx(change, rel=0.1)
+        other = kind(family, log_prior=predictor.log_prior)
+        log_prob = jax.jit(lambda state, other=other: other.log_prob(state, 1, covariates=z))
+        assert np.exp(log_prob(run.state)) - q == pytest.approx(change, rel=0.1)
+        assert np.isnan(log_prob(predictor.init()))  # One row does not fix two parameters.
 
 
 def test_ends_of_the_support_are_not_taken_for_missing_mass():
