@@ -67,8 +67,11 @@ def sharded_inputs_stay_sharded(kind):
 
 
 def a_loss_inside_shard_map():
+    def shuffled(mean, x):
+        return location(mean[::-1], np.eye(2) @ x[np.array([1, 0])])
+
     def local(mean, data):
-        return jax.lax.pmean(js.loss(RULE, location, mean, data, chunk_size=4), ("a", "b"))
+        return jax.lax.pmean(js.loss(RULE, shuffled, mean, data, chunk_size=4), ("a", "b"))
 
     specs = {"in_specs": (jax.P(), jax.P(("a", "b"))), "out_specs": jax.P()}
     total = jax.shard_map(local, mesh=mesh_of(AxisType.Auto), **specs)

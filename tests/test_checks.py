@@ -107,7 +107,7 @@ def test_points_on_a_surface(domain):
     points = draw("gamma", 5, size=(200, 3))
     points /= np.linalg.norm(points, 2 if domain == "Sphere" else 1, 1, keepdims=True)
     with pytest.warns(UserWarning, match=domain):
-        js.fit(RULE, gaussian, START, points)
+        js.fit(RULE, gaussian, START, points.round(2))
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,24 @@ def test_ties_with_a_flexible_model(tied):
         train(pd.DataFrame({"height": draw("normal", size=len(tied), seed=2), "age": tied}))
 
 
+def test_ties_with_a_large_basis():
+    def waves(p, x):
+        return p @ jnp.cos(np.arange(1, 31) * x / 2) - x**2 / 2
+
+    with pytest.warns(UserWarning) as caught:
+        js.fit(RULE, waves, np.zeros(30), np.round(NORMAL), penalty=lambda p: p @ p / 100)
+    assert "ties" in str(caught[0].message)
+
+
+def test_training_notices_a_redundant_or_infinite_estimate():
+    options = {"batch_size": 10, "max_steps": 100}
+    with pytest.warns(UserWarning, match="do not determine `unused`"):
+        js.fit(RULE, gaussian, START | {"unused": 0}, NORMAL, **options)
+    with pytest.warns(UserWarning, match="no finite estimate.*`penalty`"):
+        spins = np.sign(NORMAL[:, None]) * np.ones(2)
+        js.fit(js.PseudoLikelihood((-1, 1)), lambda j, x: j * x[0] * x[1], 0.0, spins, **options)
+
+
 def test_a_network_on_few_rows_runs_away():
     with pytest.warns(UserWarning) as caught:
         train(NORMAL[:30, None], max_steps=1500)
@@ -135,10 +153,12 @@ def student(params, x):
     return -2 * jnp.log1p(((x - params[0]) / jnp.exp(params[1])) ** 2 / 3)
 
 
-def test_a_student_t_far_from_the_data_slides_flat():
-    options = {"optimizer": optax.adam(0.03), "max_steps": 1000}
+@pytest.mark.parametrize("rule", [RULE, POSITIVE, js.Denoising(0.3)])
+def test_a_student_t_far_from_the_data_slides_flat(rule):
+    options = {"optimizer": optax.adam(0.03), "max_steps": 1000, "key": jr.key(0)}
+    options["penalty"] = lambda p: 1e-6 * p[1] ** 2
     with pytest.raises(js.FitError, match="slid to a flat density"):
-        js.fit(RULE, student, np.zeros(2), draw("standard_t", 3) + 100, **options)
+        js.fit(rule, student, np.zeros(2), draw("standard_t", 3) + 100, **options)
 
 
 def test_a_student_t_that_narrows_onto_two_rows_has_not_converged():
@@ -151,6 +171,15 @@ def test_a_density_that_grows_in_its_tails():
     with pytest.warns(UserWarning, match="may not be normalisable"):
         result = js.fit(RULE, lambda p, x: p[0] * x**2 + p[1] * x**4, [0, 0], draw("logistic"))
     assert result.params[1] > 0
+
+
+def test_growing_tails_of_a_path_and_of_counts():
+    with pytest.warns(UserWarning, match="may not be normalisable"):
+        quartic = lambda p, x: p[0] * x**2 + p[1] * x**4  # noqa: E731
+        js.fit_path(RULE, quartic, [0, 0], draw("logistic"), penalized=[0, 1], strengths=[1e-6])
+    with pytest.warns(UserWarning, match="may not be normalisable"):
+        model = lambda p, x: p[0] * x - p[1] * jax.lax.lgamma(x + 1.0)  # noqa: E731
+        js.fit(js.Counts(), model, [0, 1], draw("negative_binomial", 0.3, 0.1))
 
 
 def test_growth_along_one_direction_of_many_is_found():
@@ -213,6 +242,7 @@ SOUND = {
     "sharp": (RULE, lambda p, x: -p * x**2 - jax.nn.softplus(3000 * x) / 3e4, 1.0, NORMAL),
     "skewed": (RULE, lambda p, x: jax.scipy.special.log_ndtr(9 * x) / 99 - p * x**2, 1.0, NORMAL),
     "mixture": (RULE, mixture, np.array([-1.0, 3]), NORMAL + 4 * (np.arange(1000) % 2)),
+    "tight data": (RULE, lambda p, x: -jnp.cosh(x - p), 0.0, NORMAL / 1000),
     "heavy tails": (RULE, student, np.zeros(2), draw("standard_cauchy")),
     "denoised kink": (js.Denoising(0.5), lambda p, x: -p * jnp.abs(x), 1.0, draw("laplace")),
 }
@@ -221,6 +251,14 @@ SOUND = {
 @pytest.mark.parametrize("case", SOUND)
 def test_a_sound_fit_raises_no_warning(case):
     assert js.fit(*SOUND[case], key=jr.key(0)).converged
+
+
+def test_a_covariate_s_edge_is_not_the_response_s():
+    dose = 1 + draw("exponential", 100)
+    result = js.fit(
+        RULE, lambda p, x, u: -((x - p * u) ** 2), 0, 2 * dose + NORMAL / 3, covariates=dose
+    )
+    assert result.params == pytest.approx(2, 1e-3)
 
 
 def test_a_sound_network_raises_no_warning():

@@ -1,5 +1,6 @@
 """`fit` with its default solvers, against closed forms."""
 
+import gc
 import pickle
 
 import equinox as eqx
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+import optax
 import pytest
 import scipy.optimize
 from optional import load
@@ -294,6 +296,24 @@ def test_a_point_on_the_boundary_stays_there_in_float64(bound, dtype, float32):
     # Only the first row has weight, and its score is least at a slope of w′/w.
     result = js.fit(js.Hyvarinen(js.Interval(0, bound)), lambda p, x: -p * x, 1.0, data)
     assert result.estimate[0] == pytest.approx(16 / 3 / upper, 1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+def test_a_model_that_closes_over_numpy_arrays_works_before_and_after_a_fit(wrap, float32):
+    order, scales, data = np.array([1, 0]), np.array([0.1, 0.3]), SAMPLE.reshape(100, 2)
+    model = wrap(lambda mean, x: location(mean, x[order] * scales))
+    expected = data.mean(0)[order] * scales
+    gc.disable()
+    try:
+        users = jax.jit(lambda mean, x: model(mean, x))
+        users(jnp.zeros(2), data[0])
+        np.testing.assert_allclose(js.fit(RULE, model, np.zeros(2), data).estimate, expected, 1e-12)
+        values = jax.jit(jax.vmap(model, (None, 0)))(expected, data)
+        assert values.mean() == pytest.approx(-data.var(0)[order] @ scales**2 / 2, 1e-5)
+        options = {"optimizer": optax.sgd(10.0), "max_steps": 1}
+        assert js.fit(RULE, model, expected, data, **options).covariance is not None
+    finally:
+        gc.enable()
 
 
 def test_a_second_fit_of_the_same_shape_does_not_compile(compilations):

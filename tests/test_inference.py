@@ -17,6 +17,7 @@ DESIGN = np.column_stack([np.ones(90), RNG.normal(size=90)])
 RESPONSE = DESIGN @ [1.0, 2.0] + np.convolve(RNG.normal(size=92), np.ones(3), "valid")
 WEIGHTS = RNG.uniform(0.5, 2, 90) * (np.arange(90) % 11 > 0)
 LABELS = RNG.choice(list("abcdefghijkl"), 90)
+THIRDS = np.arange(90) % 3 == 2
 
 
 def regression(slopes, y, z):
@@ -51,11 +52,12 @@ def blocks(request, monkeypatch):
     [
         ({"clusters": LABELS}, LABELS[:, None] == LABELS),
         ({"clusters": pd.Series(LABELS, dtype="category")}, LABELS[:, None] == LABELS),
+        ({"clusters": np.array([0, np.int64(0), 1.0] * 30, object)}, THIRDS[:, None] == THIRDS),
         ({"clusters": np.arange(90)}, np.eye(90)),
         ({"lags": 3}, bartlett(90, 3)),
         ({"lags": 20}, bartlett(90, 20)),
     ],
-    ids=["strings", "categories", "singletons", "3 lags", "20 lags"],
+    ids=["strings", "categories", "mixed types", "singletons", "3 lags", "20 lags"],
 )
 def test_dependent_rows_get_cluster_and_newey_west_errors(options, kernel, blocks):
     result = fit(weights=WEIGHTS, **options)

@@ -16,6 +16,7 @@ from .plan import is_elementwise
 from .precision import coarsest_resolution, draws_in_64_bits, full_precision
 from .program import trace
 from .staging import Staged, stage
+from .width import using_x64
 
 __all__ = [
     "Staged",
@@ -33,6 +34,7 @@ __all__ = [
     "scalar_valued",
     "stage",
     "trace",
+    "using_x64",
     "weight_drift",
     "working_size",
 ]

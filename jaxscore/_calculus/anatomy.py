@@ -40,11 +40,11 @@ def possible_breaks(program: Program, x: Slot) -> list[str]:
     return [words for words, primitives in _BREAKS.items() if names & {*primitives.split()}]
 
 
-def hidden_units(program: Program, x: Slot, params: Sequence[Slot]) -> int:
-    """The size of the largest curved function of both x and the parameters."""
+def curved_units(program: Program, *groups: Sequence[Slot]) -> int:
+    """The size of the largest curved function of something in every group."""
     sizes = (
         sum(map(owner.size, step.outputs))
-        for owner, step in _steps_from(program, [x], params)
+        for owner, step in _steps_from(program, *groups)
         if step.name not in _POLYNOMIAL
     )
     return max(sizes, default=0)

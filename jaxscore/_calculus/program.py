@@ -13,6 +13,8 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+from .width import despite_stale_widths, detached
+
 # Values are numbered, because one jaxpr's variables may be inlined many times.
 Slot = int
 
@@ -120,7 +122,10 @@ def is_jaxpr(value: Any) -> bool:
 def trace(fn: Callable[..., Any], *args: Any, inline: frozenset[str] = CALLS) -> Program:
     """Trace `fn` afresh. The program maps the leaves of `args` to the leaves of the result."""
     # A new wrapper each time: JAX caches on identity, which would miss a mutated closure.
-    return flatten(jax.make_jaxpr(lambda *inner: fn(*inner))(*args), inline).pruned()
+    jaxpr = despite_stale_widths(lambda: jax.make_jaxpr(lambda *inner: fn(*inner))(*args))
+    program = flatten(jaxpr, inline)
+    constants = {slot: detached(value) for slot, value in program.constants.items()}
+    return program.replace(constants=constants).pruned()
 
 
 def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
@@ -184,7 +189,31 @@ def _with_maximum_as_shift(step: Step) -> Step:
 
 
 def _bind(eqn: JaxprEqn, *args: Any, **overrides: Any) -> Sequence[Any]:
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        args = _varying_alike(eqn, args)
+        if eqn.primitive.name == "pvary":
+            return args
     with eqn.ctx.manager:
         params: Any = eqn.primitive.get_bind_params({**eqn.params, **overrides})
         result = eqn.primitive.bind(*args, **params)
     return result if eqn.primitive.multiple_results else [result]
+
+
+def _varying_alike(eqn: JaxprEqn, args: Sequence[Any]) -> tuple[Any, ...]:
+    """Inside `shard_map` operands must vary over the same axes, and ours may not be as traced."""
+
+    def axes(aval: Any) -> frozenset[Any]:
+        return aval.manual_axis_type.varying if isinstance(aval, ShapedArray) else frozenset()
+
+    has = [axes(jax.typeof(arg)) for arg in args]
+    if any(is_jaxpr(param) for param in jax.tree.leaves(dict(eqn.params))):
+        wanted = [axes(variable.aval) for variable in eqn.invars]
+    else:
+        wanted = [
+            frozenset(eqn.params["axes"] if eqn.primitive.name == "pvary" else ()).union(*has)
+        ]
+        wanted *= len(args)
+    return tuple(
+        jax.lax.pcast(arg, tuple(goal - own), to="varying") if goal - own else arg
+        for arg, goal, own in zip(args, wanted, has, strict=True)
+    )

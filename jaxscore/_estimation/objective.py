@@ -20,6 +20,7 @@ from .._calculus import (
     polynomial_degree,
     scalar_valued,
     trace,
+    using_x64,
     working_size,
 )
 from .._types import Scalar
@@ -185,7 +186,7 @@ class Objective:
 def precise_objective(problem: Problem) -> Iterator[Objective]:
     """The objective in float64, whatever JAX's flag says, or in float32 if the model insists."""
     user_has_x64 = jax.enable_x64.value
-    with jax.enable_x64(True):
+    with using_x64(True):
         try:
             objective, refusal = Objective(problem, np.float64), None
         except TypeError as error:
@@ -205,7 +206,7 @@ def precise_objective(problem: Problem) -> Iterator[Objective]:
                 )
             yield objective
             return
-    with jax.enable_x64(False):
+    with using_x64(False):
         objective = Objective(problem, np.float32)
         warn(f"The fit uses float32, because the model {refusal} for more digits.")
         yield objective

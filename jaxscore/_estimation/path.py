@@ -111,8 +111,10 @@ def fit_path(
         with _without_a_key(), precise_objective(problem) as objective:
             tracker = Tracker(objective, multipliers, max_steps)
             first = tracker.begin(must_be_sparse=given is None)
-            Checks(problem, data)
+            checks = Checks(problem, data)
             strengths, solutions = tracker.follow(first, given, progress)
+            if not (least := solutions[np.argmin(strengths)]).failure:
+                checks.review_path(least.iterate.at)
 
     estimates = np.stack([solution.iterate.at for solution in solutions])
     scores = np.array([solution.iterate.value for solution in solutions])

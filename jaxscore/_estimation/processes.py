@@ -73,6 +73,8 @@ def shared_inputs(
 
 
 def _label_number(label: Any) -> float:
+    label = label.item() if isinstance(label, np.generic) else label
+    label = int(label) if isinstance(label, float) and label.is_integer() else label
     return float(int.from_bytes(hashlib.sha256(repr(label).encode()).digest()[:8]) >> 11)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 from jaxtyping import Float, PyTree
 
-from .._calculus import full_precision
+from .._calculus import compile_for, full_precision, using_x64
 from . import archive
 from .parameters import Parameters, Vector
 from .sandwich import Sandwich
@@ -98,8 +98,12 @@ class FitResult:
             return (jax.tree.map(lambda a: jnp.asarray(a) * jnp.ones((), vector.dtype), value),) * 2
 
         def differentiate(in_float64: bool) -> PyTree:
-            with jax.enable_x64(in_float64), full_precision():
-                both = jax.jacrev(twice, has_aux=True)(jnp.asarray(self.estimate))
+            with using_x64(in_float64), full_precision():
+                at, both = jnp.asarray(self.estimate), jax.jacrev(twice, has_aux=True)
+                try:
+                    both = compile_for(both, at)(at)
+                except jax.errors.ConcretizationTypeError:
+                    both = both(at)  # Python control flow on the parameters needs their values.
                 return jax.tree.map(lambda array: np.asarray(array, float), both)
 
         try:

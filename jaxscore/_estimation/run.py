@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import PyTree
 
+from .._rules.discrete import DiscreteRule
 from .checkpoint import Checkpoint
 from .checks import Checks
 from .curvature import Curvature, DenseCurvature
@@ -16,11 +17,12 @@ from .objective import Objective, Problem, precise_objective
 from .result import FitResult, assemble, standard_errors
 from .rows import Rows
 from .sandwich import Dependence, Sandwich, sandwich
-from .solvers import FEW_PARAMETERS, Solver
+from .solvers import FEW_PARAMETERS, NO_ESTIMATE, Solver
 from .training import Trainer
 
 # After fewer steps than this, an untrained density is no surprise.
 _STEPS_TO_SETTLE = 100
+_FEW_TO_LOOK_CLOSER = 100
 
 
 @dataclasses.dataclass
@@ -58,7 +60,7 @@ class Run:
             )
             curvature = solver.curvature
             if self._wants_covariance(full_batch=True):
-                curvature = self._find_covariance(objective, curvature)
+                curvature = self._find_covariance(objective, curvature, is_minimum=bool(curvature))
             if not self.outcome.failure:
                 self._warn_if_undetermined(curvature)
 
@@ -72,9 +74,33 @@ class Run:
         self.mean_score = trainer.mean_score(at)
         settled = settled and not self.outcome.failure
         self._review(checks, lambda rows: trainer.mean_score(at, rows), settled)
-        if self._wants_covariance(trainer.is_full_batch):
-            with precise_objective(self.problem) as objective:
-                self._warn_if_undetermined(self._find_covariance(objective, None))
+        wants_covariance = self._wants_covariance(trainer.is_full_batch)
+        # Steps alone cannot tell a redundant or infinite estimate from a slow one.
+        looks_closer = (
+            settled
+            and checks is not None
+            and checks.is_parametric
+            and not (self.problem.penalty or self.outcome.failure)
+            and len(at) <= _FEW_TO_LOOK_CLOSER
+            and len(at) * self.problem.rows.size <= max(trainer.rows_seen, 10**6)
+        )
+        if not (wants_covariance or looks_closer):
+            return
+        with precise_objective(self.problem) as objective:
+            curvature = objective.dense_curvature(at)
+            found = (
+                curvature if not wants_covariance else self._find_covariance(objective, curvature)
+            )
+            self._warn_if_undetermined(curvature if looks_closer else found)
+            if looks_closer and isinstance(self.problem.scorer.rule, DiscreteRule):
+                self._warn_if_infinite(objective)
+
+    def _warn_if_infinite(self, objective: Objective) -> None:
+        with Monitor(False, None) as monitor:
+            solver = Solver(objective, monitor, Checkpoint(None, self.problem, monitor), 40)
+            account = solver.run(objective.evaluate(self.problem.parameters.start)).account
+        if account.startswith(NO_ESTIMATE):
+            warn(f"The result depends only on how long it was trained, because {account}.")
 
     def _review(
         self, checks: Checks | None, rescore: Callable[[Rows], float], settled: bool
@@ -113,7 +139,9 @@ class Run:
         self.why_no_covariance = next((why for why, holds in obstacles.items() if holds), "")
         return not self.why_no_covariance
 
-    def _find_covariance(self, objective: Objective, known: Curvature | None) -> Curvature | None:
+    def _find_covariance(
+        self, objective: Objective, known: Curvature | None, is_minimum: bool = False
+    ) -> Curvature | None:
         """The sandwich describes a minimum, so it is withheld from a point that is not one."""
         at, curvature = self.outcome.at, known
         if not isinstance(curvature, DenseCurvature):
@@ -121,7 +149,7 @@ class Run:
         if curvature is not None and curvature.is_convex:
             found = sandwich(objective, at, curvature, self.dependence)
             distance = np.abs(curvature.inverse() @ objective.evaluate(at).grad)
-            if known is not None or not np.any(distance > standard_errors(found.covariance) / 2):
+            if is_minimum or not np.any(distance > standard_errors(found.covariance) / 2):
                 self.sandwich = found
                 return curvature
         self.why_no_covariance = (

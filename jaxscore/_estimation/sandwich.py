@@ -77,7 +77,8 @@ def read_dependence(clusters: Any, lags: Any, rows: Rows) -> Dependence:
     used = rows.used()
     if labels.dtype == object:
         missing = np.array([is_missing(label) for label in labels[used]])
-        labels = np.array([repr(label) for label in labels])
+        seen: dict[Any, int] = {}
+        labels = np.array([-1 if is_missing(x) else seen.setdefault(x, len(seen)) for x in labels])
     else:
         missing = labels[used] != labels[used]
     if missing.any():

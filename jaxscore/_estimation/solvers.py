@@ -18,6 +18,7 @@ from .searches import halving_search, keeps_falling, wolfe_search
 
 # Up to this many parameters, the Hessian is formed and standard errors are on by default.
 FEW_PARAMETERS = 500
+NO_ESTIMATE = "there is no finite estimate"
 
 _LBFGS_STEPS_IF_FEW = 100
 _NEWTON_STEPS_IF_MANY = 30
@@ -156,7 +157,12 @@ class Solver:
             if not (quadratic and self._few and taken > first):
                 self.curvature = self._curvature_at(current.at)
             if (curvature := self.curvature) is None:
-                return self._failed(current, "the score's Hessian in the parameters is not finite")
+                return self._failed(
+                    current,
+                    "the score's Hessian in the parameters is not finite. The data may not "
+                    f"determine {self._largest(np.abs(current.at - self._start.at))}: look for a "
+                    "constant column, or add a `penalty`",
+                )
             magnitude = _magnitude(current, curvature)
             step, escape, is_accurate = curvature.solve(current.grad, magnitude)
             if escape is not None and quadratic:
@@ -272,7 +278,7 @@ class Solver:
 
     def _infinite(self, direction: Vector) -> str:
         return (
-            "there is no finite estimate: the score keeps falling as "
+            f"{NO_ESTIMATE}: the score keeps falling as "
             f"{self._largest(np.abs(direction))} runs off to infinity, as it does when variables "
             "always agree or a value never occurs. Add a `penalty`, such as a small sum of squares"
         )

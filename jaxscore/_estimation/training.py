@@ -78,6 +78,10 @@ class Trainer:
     def is_full_batch(self) -> bool:
         return self._batches.size is None
 
+    @property
+    def rows_seen(self) -> int:
+        return self._max_steps * (self._batches.size or self._problem.rows.size)
+
     def mean_score(self, at: Vector, rows: Rows | None = None) -> float:
         """The mean score of the training rows or of others, with the noise of `loss`."""
         devices = self._problem.devices

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._calculus import compile_for, full_precision
+from .._calculus import compile_for, full_precision, using_x64
 from .._rules import is_concrete
 from .._types import LogDensity, Model, Rule, Scalar
 from .coverage import VISIBLE_MASS, Coverage, Survey
@@ -78,7 +78,7 @@ def check_propriety(
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
 
     def search_in(x64: bool) -> tuple[_Search, float, np.ndarray]:
-        with jax.enable_x64(x64), full_precision():
+        with using_x64(x64), full_precision():
             start, points = jax.tree.map(_widened, (params, over)) if x64 else (params, over)
             search = _Search(rule, logdensity, start, points, key)
             return search, *search.run(rng)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._rules import Denoising, Hyvarinen, Interval, Positive, Sphere
+from ..._rules.discrete import Counts
 from ..doubts import warn
 from ..parameters import Vector
 from ..rows import Rows
@@ -14,19 +15,25 @@ from .subject import Subject
 _RAYS, _MOST_FOR_EIGENVECTORS, _MOST_FOR_NEIGHBOURS = 16, 1000, 5000
 
 
-def has_slid_flat(subject: Subject, at: Vector, mean_score: float) -> bool:
+def has_slid_flat(subject: Subject, at: Vector) -> bool:
     """The flat density has score 0 and gradient 0, so it attracts fits that start far away."""
-    variances = subject.table.var(0)
-    if not subject.has_no_boundary or subject.problem.penalty or not variances.all():
+    rule, variances = subject.rule, subject.table.var(0)
+    if isinstance(rule, Denoising):
+        variances = variances + float(rule.noise_scale) ** 2
+    elif not (subject.may_have_no_boundary or isinstance(subject.domain, Positive)):
         return False
-    # A Gaussian scores at most −½ Σ 1/variance, so a sound fit stops here.
-    if not mean_score > -0.005 * np.sum(1 / variances):
+    if subject.is_linear_in_parameters or not variances.all():
         return False
     rows = np.arange(len(subject.table))[:: len(subject.table) // 128 + 1]
-    grads = subject.evaluate(at, subject.table[rows], rows)[1]
-    # At a sound fit E[(x − mean) ∂ℓ] = −1, which makes this at least 1.
-    steepness = np.mean(variances * grads**2)
-    return bool(steepness < (0.5 if mean_score > 0 else 0.02)) and not subject.is_periodic(0)
+    grads = subject.evaluate(at, subject.table[rows], rows)[1] * np.sqrt(variances)
+    # If the model is right, E[(x − mean) ∂ℓ] = −1, which makes this at least 1.
+    steepness = np.mean(grads**2)
+    # A wide density may be what was asked for, but not with all the data on one side of it.
+    is_lopsided = np.mean(grads.mean(0) ** 2) >= 0.8 * steepness
+    is_flat = steepness < 0.02 if subject.is_flexible else steepness < 0.3 and is_lopsided
+    if subject.domain is not None and subject.degree <= 2:
+        return False  # On the positive half-line those may well fall all the way.
+    return bool(is_flat) and not subject.is_periodic(0)
 
 
 def has_collapsed(subject: Subject, at: Vector, mean_score: float) -> bool:
@@ -48,7 +55,7 @@ def check_tails(subject: Subject, at: Vector) -> None:
     below = above = np.ones(table.shape[1], bool)
     if isinstance(subject.domain, Interval):
         below, above = (np.isinf(b).ravel() for b in subject.domain._bounds(table, subject.shape))
-    elif isinstance(subject.domain, Positive):
+    elif isinstance(subject.domain, Positive) or isinstance(subject.rule, Counts):
         below = ~below
     elif not (subject.has_no_boundary or isinstance(subject.rule, Denoising)):
         if not subject.may_have_no_boundary:
@@ -109,11 +116,16 @@ def check_overfitting(
             moved /= np.linalg.norm(moved, axis=1, keepdims=True)
         dtype = rows.data.dtype if rows.data.dtype.kind == "f" else subject.dtype
         scores.append(rescore(rows._replace(data=moved.reshape(rows.data.shape).astype(dtype))))
-    if np.median(scores) > mean_score / 2:
+    # Spikes on tight groups of rows pass that test, but nothing honest beats a Gaussian so far.
+    is_extreme = subject.has_no_boundary and rows.covariates is None and 50 * rows.size < size
+    if is_extreme:
+        covariance = np.atleast_2d(np.cov(points.T))
+        is_extreme = mean_score < -10 * np.trace(np.linalg.pinv(covariance, hermitian=True))
+    if np.median(scores) > mean_score / 2 or is_extreme:
         warn(
             f"The score is running away: it is {mean_score:.4g} on the {rows.num_used()} training "
-            f"rows, but {np.median(scores):.4g} just beside them. The model is overfitting, with a "
-            "spike on each row. Pass `validation=0.2` to stop early, or use a smaller model."
+            f"rows, and {np.median(scores):.4g} just beside them. The model is overfitting, with "
+            "spikes on the rows. Pass `validation=0.2` to stop early, or use a smaller model."
         )
 
 

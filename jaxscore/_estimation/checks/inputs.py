@@ -84,6 +84,8 @@ def _check_edges(subject: Subject) -> None:
         # With covariates, an edge elsewhere may be theirs and not the conditional density's.
         if subject.problem.rows.covariates is None:
             found |= shapes.piles_up_at_least(turned)
+        elif found.any():
+            found &= turned.min(0) < _residual_spread(subject) / 2
         least = turned.min(0)
         # Near a declared bound the weight is small, and so is the bias.
         found &= least - bound > np.median(turned, 0) - least
@@ -97,6 +99,14 @@ def _check_edges(subject: Subject) -> None:
                 "bounds, or transform the data."
             )
             return
+
+
+def _residual_spread(subject: Subject) -> np.ndarray:
+    """Each column's spread about its linear regression on the covariates."""
+    table, leaves = subject.table, jax.tree.leaves(subject.sample.covariates)
+    design = np.hstack([np.asarray(leaf, float).reshape(len(table), -1) for leaf in leaves])
+    design = (design - design.mean(0))[:, : min(100, len(table) // 10)]
+    return np.std(table - design @ np.linalg.lstsq(design, table)[0], 0)
 
 
 def check_ties(subject: Subject) -> None:

@@ -10,13 +10,17 @@ Flags = Bool[np.ndarray, " columns"]
 
 def lies_on_sphere(table: Table) -> bool:
     norms = np.linalg.norm(table, axis=1)
-    return _varies(table) and bool(np.ptp(norms) < 2e-3 * min(norms.mean(), _spread(table)))
+    is_constant = np.ptp(norms) < 2e-3 * min(norms.mean(), _spread(table))
+    is_rounded = np.abs(norms - 1).max() < min(0.02, _spread(table) / 20)
+    return _varies(table) and bool(is_constant or is_rounded)
 
 
 def lies_on_simplex(table: Table) -> bool:
     sums = table.sum(1)
     is_constant = np.ptp(sums) < 1e-2 * min(sums.mean(), _spread(table))
-    return _varies(table) and bool(is_constant and table.min() >= 0)
+    errors = (np.abs(sums - whole).max() for whole in (1, 100))
+    is_rounded = min(errors) < min(0.05 * sums.mean(), _spread(table) / 5)
+    return _varies(table) and bool((is_constant or is_rounded) and table.min() >= 0)
 
 
 def _varies(table: Table) -> bool:

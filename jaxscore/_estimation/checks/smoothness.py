@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..._calculus import coarsest_resolution, compile_for, trace
+from ..._calculus import coarsest_resolution, compile_for, trace, using_x64
 from ..._calculus.anatomy import possible_breaks
 from ..._calculus.kinks import GRID, Jet, Jump, derivatives_up_to, find_jump, jump_within
 from ..._rules import Hyvarinen, Sphere
@@ -119,7 +119,7 @@ class Smoothness:
             )(grid)
 
         arguments = self._arguments(parameters.start, np.zeros(2, int), dtype)
-        with jax.enable_x64(dtype == np.float64):
+        with using_x64(dtype == np.float64):
             program = trace(along, np.zeros((), dtype), *arguments)
             eps = coarsest_resolution(program, program.inputs[:1])
             return compile_for(jet, np.zeros(GRID, dtype), *arguments), dtype, eps

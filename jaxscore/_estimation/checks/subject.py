@@ -11,14 +11,14 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ..._calculus import compile_for, full_precision, polynomial_degree, scalar_valued, trace
-from ..._calculus.anatomy import hidden_units
+from ..._calculus.anatomy import curved_units
 from ..._rules import Generated, Hyvarinen, SecondOrder, Sliced, hyvarinen_score, log_score
 from ..objective import Problem
 from ..parameters import Vector
 from ..pieces import cast_floats
 
 _MOST_ROWS, _MOST_ENTRIES, _POINTS_PER_CALL = 5000, 2**20, 32
-_PERIODS = (2 * math.pi, math.pi, 1, 2, 7, 12, 24, 52, 60, 180, 360, 365, 365.25)
+_PERIODS = (2 * math.pi, math.pi, 1, 2, 7, 12, 24, 52, 60, 168, 180, 360, 365.25, 1440, 86400)
 
 
 class Subject:
@@ -40,7 +40,9 @@ class Subject:
         if rows.weights is None:
             return np.sort(rng.choice(rows.size, min(rows.size, most), replace=False))
         # Keeping each row in proportion to its weight gives a sample of the weighted law.
-        kept = np.flatnonzero(rng.uniform(size=rows.size) * rows.weights.max() < rows.weights)
+        # The cap stops a few heavy rows from leaving no sample at all.
+        cap = np.quantile(rows.weights[rows.weights > 0], 0.8)
+        kept = np.flatnonzero(rng.uniform(size=rows.size) * cap < rows.weights)
         return np.sort(rng.choice(kept, min(len(kept), most), replace=False))
 
     @property
@@ -77,10 +79,10 @@ class Subject:
         with full_precision():
             return scalar_valued(lambda x: model(params, x, *extra[: covariates is not None]))(x)
 
-    def row(self, index: Any, dtype: Any) -> tuple[Any, PyTree]:
+    def row(self, index: Any, dtype: Any, as_floats: bool = False) -> tuple[Any, PyTree]:
         """Sampled points, as the rule gives them to the model, and their covariates."""
         x, covariates, _ = cast_floats(self.sample.take(index), dtype)
-        return np.asarray(x, dtype if self.order else None), covariates
+        return np.asarray(x, dtype if self.order or as_floats else None), covariates
 
     def of_arrays(self, arrays: list[Array], x: Array, covariates: PyTree) -> Array:
         return self.logdensity(
@@ -110,9 +112,17 @@ class Subject:
     def is_flexible(self) -> bool:
         """Whether the model can put a spike on a single point, as a network can."""
         size, width = self.problem.parameters.size, self.table.shape[1]
-        units = hidden_units(self.program, self.x, self.estimated)
+        units = curved_units(self.program, [self.x], self.estimated)
         # One unit for each coordinate is a product of marginals, or of independent components.
-        return units >= 8 and size >= 24 and (units != width or size > 2 * width * (width + 1))
+        if units >= 8 and size >= 24 and (units != width or size > 2 * width * (width + 1)):
+            return True
+        # A fixed basis must be far larger than the functions of pairs of coordinates would be.
+        return min(curved_units(self.program, [self.x]), size) >= max(24, 4 * width**2)
+
+    @functools.cached_property
+    def is_linear_in_parameters(self) -> bool:
+        degrees = [slot in self.estimated for slot in self.program.inputs]
+        return polynomial_degree(self.program, degrees)[0] <= 1
 
     def evaluate(
         self, at: Vector, points: Float[np.ndarray, "points columns"], rows: Any = None
@@ -133,7 +143,7 @@ class Subject:
             of_point = functools.partial(self.logdensity, self.problem.parameters.unravel(vector))
             return jax.vmap(jax.value_and_grad(of_point))(x, covariates)
 
-        example = self.row(np.zeros(_POINTS_PER_CALL, int), self.dtype)
+        example = self.row(np.zeros(_POINTS_PER_CALL, int), self.dtype, as_floats=True)
         return compile_for(of_points, self.problem.parameters.start.astype(self.dtype), *example)
 
     def is_periodic(self, column: int) -> bool:
