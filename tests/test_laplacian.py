@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from definition import assert_matches_definition, hessian_score, uneven_weight
 from densities import DENSITIES, bend, true_rule
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import nn
+from optional import given, settings, st
 
 import jaxscore as js
 from jaxscore._calculus import blocks, colouring, strategy

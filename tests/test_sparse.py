@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from definition import assert_matches_definition, hessian_score, uneven_weight
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from interpreter import interpret
 from jax import lax
+from optional import given, settings, st
 from sparse_densities import (
     ATTENTION,
     COLOURED,
