@@ -1,6 +1,6 @@
 """How often `fit`'s 95% intervals hold the truth, on data simulated from four models.
 
-    python benchmarks/coverage_of_intervals.py [--fits 1000] [--rows 2000]
+    python benchmarks/coverage_of_intervals.py [MODEL ...] [--fits 1000] [--rows 2000]
 
 Prints a Markdown table, with the number of programs compiled after each model's first fit.
 """
@@ -17,6 +17,7 @@ import scipy.stats
 import jaxscore as js
 
 SPINS = np.array(list(itertools.product((-1, 1), repeat=3)))
+BONDS = np.diag([1.0, 0], 1), np.diag([0, 1.0], 1)
 
 
 def gaussian(p, x):
@@ -32,7 +33,7 @@ def von_mises_fisher(p, x):
 
 
 def ising(p, x):
-    return p[0] * x[0] * x[1] + p[1] * x[1] * x[2] + p[2] * x[0]
+    return x @ (p[0] * BONDS[0] + p[1] * BONDS[1]) @ x + p[2] * x[0]
 
 
 def draw_directions(rng, p, rows):
@@ -41,7 +42,7 @@ def draw_directions(rng, p, rows):
 
 
 def draw_spins(rng, p, rows):
-    return rng.choice(SPINS, rows, p=scipy.special.softmax(ising(p, SPINS.T)))
+    return rng.choice(SPINS, rows, p=scipy.special.softmax([ising(p, x) for x in SPINS]))
 
 
 MODELS = {
@@ -59,13 +60,15 @@ MODELS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", default=MODELS, help=", ".join(MODELS))
     parser.add_argument("--fits", type=int, default=1000)
     parser.add_argument("--rows", type=int, default=2000)
     options, events = parser.parse_args(), []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
 
     print("| model | coverage of each parameter | recompilations |\n" + "| --- " * 3 + "|")
-    for name, (rule, logdensity, truth, draw) in MODELS.items():
+    for name in options.models:
+        rule, logdensity, truth, draw = MODELS[name]
         rng, truth, held = np.random.default_rng(0), np.array(truth, float), []
         for number in range(options.fits):
             result = js.fit(rule, logdensity, np.ones_like(truth), draw(rng, truth, options.rows))

@@ -316,6 +316,19 @@ def test_a_model_that_closes_over_numpy_arrays_works_before_and_after_a_fit(wrap
         gc.enable()
 
 
+def test_a_second_fit_sees_a_changed_closure_frozen_value_or_penalty():
+    shift, strength = np.zeros(1), [0.0]
+
+    def model(p, x):
+        return location(p[0] + p[1] + shift, x)
+
+    for shift[0], strength[0], held in [(0, 0, 0), (1, 0, 0), (1, 0, 2), (1, 1.0, 2)]:
+        options = {"frozen": np.array([False, True]), "penalty": lambda p: strength[0] * p[0] ** 2}
+        result = js.fit(RULE, model, np.array([0.0, held]), SAMPLE, **options)
+        expected = (SAMPLE.mean() - shift[0] - held) / (1 + 2 * strength[0])
+        assert result.estimate[0] == pytest.approx(expected)
+
+
 def test_a_second_fit_of_the_same_shape_does_not_compile(compilations):
     for shift in (0, 1):
         compilations.clear()

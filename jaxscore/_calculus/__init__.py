@@ -1,7 +1,7 @@
 """Derivatives in x, and everything else that reads a jaxpr."""
 
 from .blocks import even_split
-from .compiled import compile_for
+from .compiled import compile_for, identify, remembered
 from .degree import polynomial_degree
 from .footprint import working_size
 from .laplacian import (
@@ -28,9 +28,11 @@ __all__ = [
     "draws_in_64_bits",
     "even_split",
     "full_precision",
+    "identify",
     "is_elementwise",
     "laplacian",
     "polynomial_degree",
+    "remembered",
     "scalar_valued",
     "stage",
     "trace",

@@ -8,6 +8,8 @@ and the cache is keyed on the steps that remain.
 import collections
 import hashlib
 import threading
+import types
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -20,7 +22,7 @@ from .primitives import CUSTOM_JVP, CUSTOM_VJP
 from .program import Program, flatten, is_jaxpr, trace
 
 _Result = TypeVar("_Result")
-_CAPACITY = 64
+_CAPACITY = 96
 _cache: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 _lock = threading.Lock()
 
@@ -45,15 +47,33 @@ def compile_for(fn: Callable[..., _Result], *examples: Any) -> Callable[..., _Re
 
 
 def _lookup(program: Program) -> Callable[..., Any]:
-    key = _describe_program(program)
+    return remembered(describe_program(program), lambda: jax.jit(program))
+
+
+def remembered(key: Hashable, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """What `make` returned for this key, if that was recent."""
     with _lock:
-        _cache[key] = run = _cache.pop(key, None) or jax.jit(program)
+        found = _cache.pop(key, None)
+    found = found or make()
+    with _lock:
+        _cache[key] = found
         if len(_cache) > _CAPACITY:
             _cache.popitem(last=False)
-    return run
+    return found
 
 
-def _describe_program(program: Program) -> Hashable:
+def identify(program: Program, source: Any) -> Hashable | None:
+    """A key that is equal only for programs with the same values and derivatives, or None.
+
+    Custom derivatives cannot be compared, so the function `source` then stands for them.
+    """
+    if not any(step.name in (CUSTOM_JVP, CUSTOM_VJP) for step in program.all_steps()):
+        return describe_program(program)
+    is_plain = isinstance(source, types.FunctionType)
+    return (describe_program(program), weakref.ref(source)) if is_plain else None
+
+
+def describe_program(program: Program) -> Hashable:
     def settings(name: str, params: Any) -> Hashable:
         if name in (CUSTOM_JVP, CUSTOM_VJP):
             return _describe(params["call_jaxpr"])
@@ -67,7 +87,7 @@ def _describe_program(program: Program) -> Hashable:
 
 def _describe(value: Any) -> Hashable:
     if is_jaxpr(value):
-        return _describe_program(flatten(value))
+        return describe_program(flatten(value))
     if isinstance(value, tuple | list):
         return tuple(map(_describe, value))
     if isinstance(value, float | np.ndarray | jax.Array):

@@ -16,7 +16,7 @@ from .degree import polynomial_degree
 from .features import feature_form
 from .footprint import footprint
 from .in_blocks import map_in_blocks
-from .laplacian import _NEEDS_VALUES, derivatives
+from .laplacian import NEEDS_VALUES, derivatives
 from .program import Program, execute, trace
 from .updates import is_regular, updated_evaluation
 
@@ -152,7 +152,7 @@ def discrete_density(
     try:
         program = trace(f, jax.ShapeDtypeStruct(x.shape, integer))
     except Exception as error:
-        if isinstance(error, _NEEDS_VALUES) and not isinstance(x, Tracer):
+        if isinstance(error, NEEDS_VALUES) and not isinstance(x, Tracer):
             # Python control flow and NumPy tables work at a concrete point.
             return DiscreteDensity(f, integer, jnp.result_type(float))
         error.add_note(f"Given a point of floats, the model raised {refusals[0]!r:.300}")

@@ -19,7 +19,7 @@ from .program import CALLS, CHECKPOINTS, NORMALISERS, Program, trace
 from .strategy import structured_derivatives
 
 _INLINED = CALLS | CHECKPOINTS | NORMALISERS
-_NEEDS_VALUES = (
+NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
@@ -94,7 +94,7 @@ def derivatives(
         return _by_definition(f, x, weights)
     try:
         program = trace(f, x, inline=_INLINED)
-    except _NEEDS_VALUES:
+    except NEEDS_VALUES:
         # Python control flow on x cannot be traced, but can be differentiated at a concrete x.
         return _by_definition(f, x, weights)
     opened = program
@@ -143,7 +143,7 @@ def weight_drift(w: Callable[[Point], Array], x: Point, v: Point) -> Scalar:
         return linear(v)
     try:
         program = trace(w, x)
-    except _NEEDS_VALUES:
+    except NEEDS_VALUES:
         return jnp.diagonal(jax.jacfwd(w)(x).reshape(x.size, x.size)) @ v.ravel()
     if is_elementwise(program, program.inputs):
         return jnp.sum(linear(v))

@@ -17,7 +17,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int
 
 from .._types import Scalar
-from .compiled import _describe_program
+from .compiled import describe_program
 from .primitives import CONSTANT_IN_PIECES, CUSTOM_JVP, MOVES
 from .program import CALLS, CHECKPOINTS, Program, Step, trace
 
@@ -61,7 +61,7 @@ def slopes_at_exponentials(
     for number, f in enumerate(functions):
         slope = trace(lambda a, v, f=f: jax.jvp(f, (a,), (v,))[1], like, like, inline=_INLINED)
         steps = slope.replace(literals={}, constants={})
-        alike.setdefault(_describe_program(steps) if len(functions) > 1 else 0, {})[number] = slope
+        alike.setdefault(describe_program(steps) if len(functions) > 1 else 0, {})[number] = slope
 
     def at(choice: Array, logs: Array, direction: Array) -> Scalar:
         logs = logs - stop_gradient(jnp.max(logs))

@@ -17,6 +17,7 @@ from .._calculus import (
     draws_in_64_bits,
     even_split,
     full_precision,
+    identify,
     polynomial_degree,
     scalar_valued,
     trace,
@@ -69,18 +70,27 @@ class Objective:
         parameters = problem.parameters
         self.start = parameters.start.astype(dtype)
 
-        def of_first_row(arrays: list[Array], key: Any) -> tuple[Scalar, Any]:
+        def of_row(arrays: list[Array], row: PyTree, key: Any) -> tuple[Scalar, Any]:
             params = parameters.combine(parameters.from_arrays(arrays, dtype))
-            x, covariates, _ = jax.tree.map(jnp.asarray, self._pieces.read(0))
-            score = problem.scorer.of_row(params, x, covariates, key)
+            score = problem.scorer.of_row(params, row[0], row[1], key)
             return score, jnp.asarray(problem.penalty_of(params))
 
         def quadratic_in(degrees: Iterable[float]) -> bool:
-            return max(polynomial_degree(program, [*degrees, *[0] * len(keys)])) <= 2
+            others = [0] * (len(program.inputs) - len(arrays))
+            return max(polynomial_degree(program, [*degrees, *others])) <= 2
 
         arrays = [np.zeros(shape, dtype) for _, shape, _ in parameters.free_arrays()]
-        program = trace(of_first_row, arrays, problem.key)
-        estimated, keys = program.inputs[: len(arrays)], program.inputs[len(arrays) :]
+        program = trace(of_row, arrays, self._pieces.read(0)[:2], problem.key)
+        estimated = program.inputs[: len(arrays)]
+        keys = () if problem.key is None else program.inputs[-1:]
+        # With the frozen values and the key, this one trace determines all that is compiled.
+        self._identity = (found := identify(program, problem.scorer.logdensity)) and (
+            found,
+            parameters.is_frozen.tobytes(),
+            parameters.frozen_values.tobytes(),
+            None if problem.key is None else np.asarray(jax.random.key_data(problem.key)).tobytes(),
+            self._pieces.count,
+        )
         self.is_quadratic = quadratic_in([1] * len(arrays))
         self.is_quadratic_in_each_array = all(map(quadratic_in, np.eye(len(arrays))))
         self.eps = coarsest_resolution(program, estimated)
@@ -92,6 +102,7 @@ class Objective:
 
     def compile_sum(self, fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
         """Compile `fn(value, *arguments)`, which is linear in `value`, the objective's function."""
+        assert fn.__closure__ is None, "`fn` is known by its code alone."
         problem = self.problem
 
         def value(piece: Piece, vector: Float[Array, " free"]) -> Scalar:
@@ -102,7 +113,9 @@ class Objective:
             )
 
         return self._pieces.compile_sum(
-            lambda piece, *arguments: fn(functools.partial(value, piece), *arguments), *examples
+            lambda piece, *arguments: fn(functools.partial(value, piece), *arguments),
+            *examples,
+            identity=self._identity and (self._identity, fn.__code__),
         )
 
     def penalty(self, at: Vector) -> Iterate:
@@ -176,7 +189,12 @@ class Objective:
             index = np.minimum(np.arange(first, first + size), length - 1)
             index = index if order is None else order[index]
             block = devices.split(functools.partial(read, index), size)
-            compiled = compiled or devices.compile(of_block, self.start, block)
+            compiled = compiled or devices.compile(
+                of_block,
+                self.start,
+                block,
+                identity=self._identity and (self._identity, of_block.__code__),
+            )
             grads = np.asarray(compiled(at.astype(self.dtype), block), float)[: length - first]
             index = index[: len(grads)]
             yield index, self._pieces.shares(index)[:, None] * (grads - mean)

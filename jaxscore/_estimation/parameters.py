@@ -53,6 +53,10 @@ class Parameters:
     def is_frozen(self) -> Bool[np.ndarray, " entries"]:
         return np.concatenate([mask.ravel() for mask in self._masks])
 
+    @property
+    def frozen_values(self) -> Float[np.ndarray, " frozen"]:
+        return self._all[self.is_frozen]
+
     def with_frozen(self, is_frozen: Bool[np.ndarray, " entries"]) -> "Parameters":
         masks = eqx.combine(self._split(is_frozen, np), jax.tree.map(lambda _: False, self._rest))
         return Parameters(eqx.combine(self.floats, self._rest), masks)

@@ -1,7 +1,7 @@
 """Move rows to the devices: once if they fit, and otherwise a piece at a time for each pass."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Float, Int, PyTree
 
-from .._calculus import compile_for, even_split
+from .._calculus import compile_for, even_split, remembered
 from .arrays import piece_bytes
 from .rows import Rows
 
@@ -57,9 +57,22 @@ class Devices:
             return tree
         return compile_for(self._whole, tree)(tree)
 
-    def compile(self, fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-        """Like `compile_for`, with results that every process can read."""
-        return compile_for(lambda *arguments: self._whole(fn(*arguments)), *examples)
+    def compile(
+        self, fn: Callable[..., Any], *examples: Any, identity: Hashable | None = None
+    ) -> Callable[..., Any]:
+        """Like `compile_for`, with results that every process can read.
+
+        Functions of equal `identity` are traced only once.
+        """
+
+        def make() -> Callable[..., Any]:
+            return compile_for(lambda *arguments: self._whole(fn(*arguments)), *examples)
+
+        if identity is None:
+            return make()
+        leaves, tree = jax.tree.flatten(examples)
+        settings = jax.enable_x64.value, jax.default_matmul_precision.value, self.mesh
+        return remembered((identity, tree, tuple(map(jax.typeof, leaves)), settings), make)
 
     def _whole(self, tree: PyTree) -> PyTree:
         if self.mesh is None:
@@ -110,9 +123,11 @@ class Pieces:
             self._devices.split(read, self.size), np.int32(first) if self.count > 1 else None
         )
 
-    def compile_each(self, fn: Callable[..., Any], *examples: Any) -> Callable[..., Iterator[Any]]:
+    def compile_each(
+        self, fn: Callable[..., Any], *examples: Any, identity: Hashable | None = None
+    ) -> Callable[..., Iterator[Any]]:
         """Compile `fn(piece, *arguments)`. The result yields its value for each piece."""
-        compiled = self._devices.compile(fn, self.first, *examples)
+        compiled = self._devices.compile(fn, self.first, *examples, identity=identity)
 
         def each(*arguments: Any) -> Iterator[Any]:
             running = None
@@ -125,9 +140,11 @@ class Pieces:
 
         return each
 
-    def compile_sum(self, fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    def compile_sum(
+        self, fn: Callable[..., Any], *examples: Any, identity: Hashable | None = None
+    ) -> Callable[..., Any]:
         """Compile `fn(piece, *arguments)`. The result adds it up over the pieces."""
-        each = self.compile_each(fn, *examples)
+        each = self.compile_each(fn, *examples, identity=identity)
 
         def total(*arguments: Any) -> Any:
             results = each(*arguments)
