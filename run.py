@@ -22,7 +22,7 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 # The extra that each task needs, and what it then runs with the environment's Python.
 TASKS = {
     "quickstart": ("examples", [["examples/quickstart.py"]]),
-    "test": ("test", [["-m", "pytest", "-n", str(min(os.cpu_count() or 1, 8))]]),
+    "test": ("test", [["-m", "pytest", "--dist=worksteal", f"-n{min(os.cpu_count() or 1, 8)}"]]),
     "benchmark": ("benchmarks", [["benchmarks/speed.py"]]),
     "lint": (
         "lint",
@@ -59,6 +59,8 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
         sys.exit(__doc__)
     extra, commands = TASKS[sys.argv[1]]
+    if extra == "test":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The workers already fill the cores.
     install(extra)
     for command in commands:
         python(*command, *sys.argv[2:])

@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -9,6 +10,7 @@ os.environ["MPLBACKEND"] = "Agg"
 jax.config.update("jax_enable_x64", True)
 # The suite's time goes to compiling small programs, which gain nothing from optimisation.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 
@@ -34,6 +36,12 @@ def pytest_runtest_call(item):
         if (error.name or "").partition(".")[0] not in PACKAGES:
             raise
         pytest.skip(f"{error.name} is not installed")
+
+
+def pytest_collection_finish():
+    # Tracing makes many short-lived objects, and each collection would walk every import.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_report_header():

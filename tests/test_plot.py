@@ -131,7 +131,7 @@ def test_matplotlib_is_needed_only_to_draw():
         "jaxscore.plot.regret(types.SimpleNamespace(start=0, losses=[1]))"
     )
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "ImportError: `jaxscore.plot` needs matplotlib" in ended.stderr
+    assert "ModuleNotFoundError: `jaxscore.plot` needs matplotlib" in ended.stderr
 
 
 def test_the_sparse_graph_joins_questions_on_one_trait(float32, tmp_path, monkeypatch):
