@@ -22,7 +22,7 @@ from .rows import read_rows
 from .run import Run
 from .sandwich import read_dependence
 from .scoring import Scorer, check_count, check_key
-from .sharding import to_host
+from .sharding import is_spread, to_host
 from .training import Trainer, default_optimizer
 from .validation import split_rows
 
@@ -91,7 +91,8 @@ def fit(
     devices = choose_devices(mesh, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
     with jax.set_mesh(None):
-        given, params, key = to_host(((data, covariates, weights, clusters), params, key))
+        given, key = to_host(((data, covariates, weights, clusters), key))
+        params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
         _check_covariance_setting(covariance, parameters)
         validation = to_host(validation)

@@ -20,7 +20,7 @@ from .resolution import warn_if_already_rounded
 from .result import FitError
 from .rows import read_rows
 from .scoring import Scorer, check_count
-from .sharding import to_host
+from .sharding import is_spread, to_host
 from .tracking import PerStrength, Tracker
 
 
@@ -102,7 +102,8 @@ def fit_path(
     given = None if strengths is None else _read_strengths(strengths)
     # The fit places its own arrays, so a mesh that the user has set must not.
     with jax.set_mesh(None):
-        params, inputs = to_host((params, (data, covariates, weights)))
+        inputs = to_host((data, covariates, weights))
+        params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
         multipliers, frozen_penalty = _read_multipliers(penalized, params, parameters)
         with jax.enable_x64(True):
