@@ -275,7 +275,7 @@ def test_a_model_with_random_features_is_fitted_as_it_will_be_used(float32):
     assert result.estimate[0] == pytest.approx(SAMPLE.mean() - float(jr.normal(jr.key(0))), 1e-5)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 22, 48])
 def test_a_factor_that_is_only_determined_up_to_rotation(seed):
     rng = np.random.default_rng(seed)
     data = rng.normal(size=(400, 3)) @ rng.normal(size=(3, 3))

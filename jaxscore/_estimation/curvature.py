@@ -59,6 +59,18 @@ class DenseCurvature:
             moves[0] = np.copysign(np.sqrt((magnitude or 1) / curvatures[0]), moves[0])
         return Direction(self._unscaled(moves), self._vectors @ np.where(escaping, moves, 0))
 
+    def step_to_valley_floor(self, grad: Vector) -> Vector | None:
+        """The Newton step in the firm directions alone, if some others may really be flat."""
+        is_firm = np.abs(self._values) > np.sqrt(self._eps) * self._top
+        if not self._varies or np.all(is_firm | self._flat):
+            return None
+        slopes = self._vectors.T @ (self._scale * grad)
+        return self._unscaled(-slopes / np.where(is_firm, self._values, np.inf))
+
+    @property
+    def num_flat(self) -> int:
+        return int(self._flat.sum())
+
     def _unscaled(self, moves: Vector) -> Vector:
         return self._scale * (self._vectors @ moves)
 

@@ -170,7 +170,7 @@ class Solver:
             sizes = _relative_sizes(step, current.at, curvature, magnitude)
             settled = escape is None and is_accurate
             if settled and sizes.max() <= self._tight:
-                return self._converged(current, step)
+                return self._on_valley_floor(current) or self._converged(current, step)
 
             # Once the gain is lost in rounding, only the steps can tell of progress.
             unseen = -current.grad @ step <= 100 * objective.eps * magnitude
@@ -181,7 +181,7 @@ class Solver:
                 and (settled or (self._few and escape is None))
                 and sizes.max() <= self._loose
             ):
-                return self._converged_roughly(current, sizes)
+                return self._on_valley_floor(current) or self._converged_roughly(current, sizes)
             if stalls >= 3:
                 return self._failed(
                     current,
@@ -239,6 +239,19 @@ class Solver:
         product = functools.partial(objective.hessian_product, at, block)
         most = 4 * len(at) if objective.is_quadratic_in_each_array else 500
         return IterativeCurvature(product, at[block], objective.eps, most)
+
+    def _on_valley_floor(self, current: Iterate) -> Outcome | None:
+        """Steps along a curved valley of equal minima leave its floor, where alone it is flat."""
+        known = self.curvature
+        if not isinstance(known, DenseCurvature):
+            return None
+        if (step := known.step_to_valley_floor(current.grad)) is None:
+            return None
+        found = self._objective.dense_curvature(current.at + step)
+        if found is None or found.num_flat <= known.num_flat:
+            return None
+        self.curvature = found
+        return self._converged(current, step)
 
     def _converged(self, current: Iterate, step: Vector) -> Outcome:
         if self._objective.is_quadratic and not self._monitor.steps:
