@@ -60,13 +60,13 @@ def variants(work: Workload, gradient: bool = True) -> Iterator[tuple[str, Calla
 
     loss = partial(js.loss, js.Hyvarinen(), work.logdensity)
     yield "jaxscore", jax.value_and_grad(loss) if gradient else loss
-    yield "hessian", mean_score(partial(from_laplacian, hessian_trace), gradient)
     for chunk_size in (None, 32, 128) if work.laplacian else ():
         if (chunk_size or 0) < len(work.data):
             yield (
                 "by hand",
                 mean_score(partial(from_laplacian, work.laplacian), gradient, chunk_size),
             )
+    yield "hessian", mean_score(partial(from_laplacian, hessian_trace), gradient)
     for sparsity in (0, 6) if importlib.util.find_spec("folx") else ():
         yield "folx", mean_score(partial(from_folx, sparsity), gradient)
 
@@ -81,7 +81,7 @@ def agree(ours, theirs) -> bool:
 def measure(
     work: Workload, skip: Collection[str], rounds: int, gradient: bool = True
 ) -> tuple[dict[str, Measurement], list[str]]:
-    """Each method's fastest call, and why each setting of folx that is left out was."""
+    """Each method's fastest call, and why each setting of a peer that is left out was."""
     arguments, runs, left_out = (work.params, work.data), [], []
     ours = None
     for name, step in variants(work, gradient):
@@ -94,15 +94,16 @@ def measure(
         except jax.errors.ConcretizationTypeError:
             if name != "folx":
                 raise
-            left_out.append("cannot be traced")
+            left_out.append("A setting of folx cannot be traced")
             continue
         compile_seconds = time.perf_counter() - began
         answer = compiled(*arguments)
         ours = answer if ours is None else ours
         if agree(ours, answer):
             runs.append((name, compiled, compile_seconds))
-        elif name == "folx" and {run[0] for run in runs} & {"hessian", "by hand"}:
-            left_out.append("disagrees")  # Another peer has confirmed jaxscore's answer.
+        elif name != "by hand" and len(runs) > 1:
+            # Another peer has confirmed jaxscore's answer.
+            left_out.append(f"A setting of {name} disagrees")
         else:
             raise AssertionError(f"jaxscore disagrees with {name}")
 

@@ -61,7 +61,7 @@ def peers_to_skip(name: str, skip: list[str]) -> set[str]:
 
 def print_omitted(omitted: dict[str, list[str]]) -> None:
     for reason, names in omitted.items():
-        print(f"\nA setting of folx {reason}, and is left out, on: {', '.join(names)}.")
+        print(f"\n{reason}, and is left out, on: {', '.join(names)}.")
 
 
 def training_table(names: list[str], skip: list[str], rounds: int) -> Results:
