@@ -1,35 +1,24 @@
 """Score and fit models whose normalising constant is unknown."""
 
 from . import plot, sequential, theory
-from ._calculus import laplacian
-from ._estimation import (
-    Comparison,
-    FitError,
-    FitResult,
-    PathResult,
-    compare,
-    fit,
-    fit_path,
-    loss,
-    score,
-)
-from ._rules import (
-    Denoising,
-    Generated,
-    Hyvarinen,
-    Interval,
-    Positive,
-    Riemannian,
-    SecondOrder,
-    Simplex,
-    Sliced,
-    Sphere,
-    Transformed,
-    hyvarinen_score,
-    log_score,
-)
-from ._rules.discrete import Clique, Counts, PseudoLikelihood, RatioMatching, Sitewise
-from .theory import Quadrature
+from ._domains.boxes import Interval, Positive
+from ._domains.surfaces import Simplex, Sphere
+from ._fit.fitting import fit
+from ._fit.path import PathResult, fit_path
+from ._fit.result import FitError, FitResult
+from ._inference.comparison import Comparison, compare
+from ._laplacian import derivatives as laplacian
+from ._quadrature.nodes import Quadrature
+from ._rules.discrete.cliques import Clique
+from ._rules.discrete.counts import Counts
+from ._rules.discrete.sitewise import PseudoLikelihood, RatioMatching, Sitewise
+from ._rules.generated import Generated, SecondOrder
+from ._rules.hyvarinen import Hyvarinen, hyvarinen_score
+from ._rules.logarithmic import log_score
+from ._rules.riemannian import Riemannian
+from ._rules.stochastic import Denoising, Sliced
+from ._rules.transformed import Transformed
+from ._scoring.scoring import loss, score
 
 __all__ = [
     "Clique",

@@ -11,9 +11,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree, Shaped
 
-from ._estimation import FitResult, PathResult, score
-from ._estimation.rows import read_rows
-from ._rules import log_score
+from ._data.rows import read_rows
+from ._fit.path import PathResult
+from ._fit.result import FitResult
+from ._rules.logarithmic import log_score
+from ._scoring.scoring import score
 from ._types import Model
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxscore as js
-from jaxscore._estimation import arrays, pieces
+from jaxscore._data import arrays, pieces
 
 RULE, RNG = js.Hyvarinen(), np.random.default_rng(0)
 DATA, WEIGHTS = RNG.normal(1, 2, (63, 2)), RNG.uniform(size=63) * (np.arange(63) % 5 > 0)

@@ -10,7 +10,7 @@ import pytest
 from optional import load
 
 import jaxscore as js
-from jaxscore._estimation.checks import shapes
+from jaxscore._checks import shapes
 
 pd = load("pandas")
 pytestmark = pytest.mark.usefixtures("float32")

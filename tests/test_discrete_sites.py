@@ -21,7 +21,8 @@ from scipy.special import expit, softmax
 from test_reference_values import assert_close, cases, model_of
 
 import jaxscore as js
-from jaxscore._calculus import differences, in_blocks
+from jaxscore._rules.discrete.ratios import density as differences
+from jaxscore._tracing import blocks as in_blocks
 
 rng = np.random.default_rng(0)
 # Neither symmetric nor zero on its diagonal.

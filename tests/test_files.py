@@ -19,7 +19,8 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._estimation import checkpoint, monitor
+from jaxscore._fit import checkpoint
+from jaxscore._solvers import monitor
 
 RULE = js.Hyvarinen()
 SAVED = Path(__file__).with_name("saved")
@@ -194,7 +195,7 @@ def test_ctrl_c_saves_and_the_fit_resumes_exactly(rule, options, calls, path, mo
 
 SCRIPT = """
 import sys, numpy as np, optax, jaxscore as js
-from jaxscore._estimation import checkpoint
+from jaxscore._fit import checkpoint
 checkpoint._SECONDS_BETWEEN_SAVES = 0
 js.fit(js.Hyvarinen(), lambda mean, x: -(x - mean) ** 2 / 2, 0.0, np.arange(50.0) ** 0.5,
        optimizer=optax.adam(1e-3), batch_size=7, max_steps=10**7, checkpoint=sys.argv[1])

@@ -12,7 +12,7 @@ import pytest
 
 import jaxscore as js
 from jaxscore import sequential as seq
-from jaxscore._estimation import pieces
+from jaxscore._data import pieces
 
 pytestmark = pytest.mark.usefixtures("float32")
 UNIT = np.array([[0.6, 0.8], [0.8, 0.6]] * 4)

@@ -8,7 +8,7 @@ import scipy.stats
 from optional import given, load, settings, st
 
 import jaxscore as js
-from jaxscore._estimation import objective
+from jaxscore._scoring import objective
 
 pd = load("pandas")
 RULE = js.Hyvarinen()

@@ -10,7 +10,9 @@ from jax import nn
 from optional import given, settings, st
 
 import jaxscore as js
-from jaxscore._calculus import blocks, colouring, strategy
+from jaxscore._laplacian import directions as blocks
+from jaxscore._laplacian import strategy
+from jaxscore._laplacian.sparsity import colouring
 
 RNG = np.random.default_rng(0)
 PARAMS = RNG.normal(size=(6, 6)) * 0.4

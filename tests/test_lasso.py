@@ -8,8 +8,8 @@ import scipy.linalg
 import scipy.optimize
 from optional import given, settings, st
 
-from jaxscore._estimation.lasso import Lasso, NoMinimum, Point
-from jaxscore._estimation.preconditioners import Dense, LowRank
+from jaxscore._solvers.l1.lasso import Lasso, NoMinimum, Point
+from jaxscore._solvers.l1.preconditioners import Dense, LowRank
 
 EPS = np.finfo(float).eps
 KINDS = pytest.mark.parametrize("kind", [Dense, LowRank])

@@ -6,7 +6,8 @@ import pytest
 from optional import given, settings, st
 
 import jaxscore as js
-from jaxscore._calculus import polynomial_degree, trace
+from jaxscore._tracing.degree import polynomial_degree
+from jaxscore._tracing.program import trace
 
 KEY = jr.key(0)
 PRECISION = np.array([[2.0, 0.6], [0.6, 1.0]])

@@ -16,7 +16,7 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._estimation import arrays, pieces
+from jaxscore._data import arrays, pieces
 
 ROOT, RULE = Path(__file__).parent.parent, js.Hyvarinen()
 RNG = np.random.default_rng(0)

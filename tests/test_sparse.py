@@ -21,7 +21,9 @@ from sparse_densities import (
 )
 
 import jaxscore as js
-from jaxscore._calculus import blocks, derivatives, strategy
+from jaxscore._laplacian import directions as blocks
+from jaxscore._laplacian import strategy
+from jaxscore._laplacian.derivatives import derivatives
 
 RNG = np.random.default_rng(0)
 PARAMS = jnp.array(RNG.normal(size=(6, 6)) * 0.4)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._calculus import trace, weight_drift
-from .._calculus.plan import is_elementwise
+from .._laplacian.derivatives import weight_drift
+from .._laplacian.plan import is_elementwise
+from .._tracing.program import trace
 from .._types import Point, Scalar
 
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
-from .._calculus import as_point, derivatives, full_precision, scalar_valued
+from .._laplacian.derivatives import as_point, derivatives, scalar_valued
+from .._tracing.precision import full_precision
 from .._types import LogDensity, Point, Scalar
 from .functions import acts_on_each_entry, divergence, held
 from .guards import Guard, GuardedRule, is_concrete

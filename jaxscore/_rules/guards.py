@@ -9,7 +9,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from .._calculus import scalar_valued
+from .._laplacian.derivatives import scalar_valued
 from .._types import LogDensity, Rule, Scalar
 
 

@@ -6,19 +6,19 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from .._calculus import (
+from .._domains.boxes import Domain
+from .._domains.surfaces import Simplex, Surface
+from .._laplacian.derivatives import (
     as_point,
     check_method,
     derivatives,
-    full_precision,
     scalar_valued,
     weight_drift,
 )
+from .._tracing.precision import full_precision
 from .._types import LogDensity, Method, Point, Scalar
-from .domains import Domain
 from .functions import held
 from .guards import Guard, GuardedRule, outside_domain
-from .surfaces import Simplex, Surface
 
 
 class Hyvarinen(GuardedRule):

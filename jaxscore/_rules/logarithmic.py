@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from .._calculus import full_precision, scalar_valued
+from .._laplacian.derivatives import scalar_valued
+from .._tracing.precision import full_precision
 from .._types import LogDensity, Scalar
 from .guards import Guard
 

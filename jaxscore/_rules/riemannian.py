@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from .._calculus import as_point, derivatives, full_precision, scalar_valued, weight_drift
+from .._laplacian.derivatives import as_point, derivatives, scalar_valued, weight_drift
+from .._tracing.precision import full_precision
 from .._types import LogDensity, Point, Scalar
 from .functions import divergence, held
 from .guards import Guard, GuardedRule

@@ -10,7 +10,8 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from .._calculus import as_point, full_precision, scalar_valued
+from .._laplacian.derivatives import as_point, scalar_valued
+from .._tracing.precision import full_precision
 from .._types import LogDensity, Point, Scalar
 from .guards import Guard, GuardedRule, is_concrete
 

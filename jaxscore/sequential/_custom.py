@@ -11,11 +11,11 @@ from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from .._calculus import scalar_valued
-from .._rules import is_concrete
+from .._laplacian.derivatives import scalar_valued
+from .._quadrature.nodes import Quadrature
 from .._rules.functions import held
+from .._rules.guards import is_concrete
 from .._types import Model, Scalar
-from ..theory import Quadrature
 from ._family import Expansion, Family, Forecast, Past, Prior, Trouble, Vector, as_scalar_setting
 from ._numerics import Sum, inverse_root, nan_unless, real, resolution
 from ._region import EDGE_LIMIT, Region

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._rules import is_concrete
+from .._rules.guards import is_concrete
 from .._types import Scalar
 from ._numerics import nan_unless, real
 

@@ -11,16 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._types import Scalar
 from ._factor import Factor
-from ._family import (
-    Expansion,
-    Family,
-    Forecast,
-    Past,
-    Prior,
-    Vector,
-    as_scalar_setting,
-    check_size,
-)
+from ._family import Expansion, Family, Forecast, Past, Prior, Vector, as_scalar_setting, check_size
 from ._integrals import log_integral
 from ._numerics import (
     LOG_2PI,

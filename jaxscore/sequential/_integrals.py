@@ -12,8 +12,8 @@ from jax.lax import stop_gradient
 from jax.nn import logsumexp
 from jaxtyping import Array, Float
 
+from .._quadrature.nodes import product
 from .._types import Scalar
-from ..theory.quadrature import product
 from ._numerics import by_precision, derivatives_of, nan_unless, real
 
 MOST_DIMENSIONS = 2

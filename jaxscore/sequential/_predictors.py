@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from .._calculus import scalar_valued
-from .._rules import is_concrete
+from .._laplacian.derivatives import scalar_valued
 from .._rules.functions import held
+from .._rules.guards import is_concrete
 from .._types import Scalar
 from ._custom import Custom
 from ._family import ADVICE, Family, Forecast, Past, Prior, Trouble, as_setting, check_family

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._rules import guarded, held_rule, is_concrete, is_discrete, log_score, outside_domain
+from .._rules.guards import guarded, is_concrete, outside_domain
+from .._rules.logarithmic import log_score
+from .._rules.transformed import held_rule, is_discrete
 from .._types import Rule, Scalar
 from ._family import ADVICE, Family, Forecast, Past, Trouble
 from ._inputs import Steps, read_steps, require, widened

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._rules import is_concrete
+from .._quadrature.nodes import Quadrature
+from .._rules.guards import is_concrete
 from .._types import Scalar
-from ..theory import Quadrature
 from ._numerics import real, resolution
 
 # The most that the density on an open face may be, relative to its mean over the region.

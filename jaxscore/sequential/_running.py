@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from .._calculus import compile_for, full_precision, trace
-from .._rules import is_concrete
+from .._rules.guards import is_concrete
+from .._tracing.compile_cache import compile_for
+from .._tracing.precision import full_precision
+from .._tracing.program import trace
 
 
 def run(function: Callable[..., Any], owner: Any, *args: Any, opaque: bool) -> Any:

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._calculus import scalar_valued
-from .._rules import Interval, Positive, Transformed, is_discrete
-from .._rules.discrete import Counts
+from .._domains.boxes import Interval, Positive
+from .._laplacian.derivatives import scalar_valued
+from .._quadrature.nodes import Quadrature, gauss_legendre, product
+from .._rules.discrete.counts import Counts
+from .._rules.transformed import Transformed, is_discrete
 from .._types import LogDensity, Rule
 from .law import at_each
-from .quadrature import Quadrature, gauss_legendre, product
 
 VISIBLE_MASS = 1e-4
 _VISIBLE_ERROR = 1e-3

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._calculus import compile_for, full_precision, scalar_valued
-from .._rules import BadPoint, guarded, is_concrete
+from .._laplacian.derivatives import scalar_valued
+from .._quadrature.nodes import Quadrature
+from .._rules.guards import BadPoint, guarded, is_concrete
+from .._tracing.compile_cache import compile_for
+from .._tracing.precision import full_precision
 from .._types import LogDensity, Model, Rule, Scalar
 from .coverage import Survey
 from .law import Law, as_vector, at_each, checked_rule, noise_free, normalised
-from .quadrature import Quadrature
 
 
 def expected_score(

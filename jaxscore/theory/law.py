@@ -12,10 +12,13 @@ import scipy.special
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
-from .._calculus import as_point, scalar_valued
-from .._rules import Denoising, GuardedRule, Hyvarinen, Sliced, Transformed, guarded, held_rule
+from .._laplacian.derivatives import as_point, scalar_valued
+from .._quadrature.nodes import Quadrature, product
+from .._rules.guards import GuardedRule, guarded
+from .._rules.hyvarinen import Hyvarinen
+from .._rules.stochastic import Denoising, Sliced
+from .._rules.transformed import Transformed, held_rule
 from .._types import LogDensity, Rule, Scalar
-from .quadrature import Quadrature, product
 
 _DRAWS = 64
 _POINTS_AT_ONCE = 4096

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._calculus import compile_for, full_precision, using_x64
-from .._rules import is_concrete
+from .._quadrature.nodes import Quadrature
+from .._rules.guards import is_concrete
+from .._tracing.compile_cache import compile_for
+from .._tracing.precision import full_precision
+from .._tracing.x64 import using_x64
 from .._types import LogDensity, Model, Rule, Scalar
 from .coverage import VISIBLE_MASS, Coverage, Survey
 from .functionals import explained
 from .law import as_vector, checked_rule, normalised
-from .quadrature import Quadrature
 
 _PAIRS, _ROUNDS = 32, 30
 _POINTS_AT_ONCE = 2**16

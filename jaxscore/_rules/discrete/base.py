@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from ..._calculus import full_precision, scalar_valued
-from ..._calculus.differences import DiscreteDensity, discrete_density
+from ..._laplacian.derivatives import scalar_valued
+from ..._tracing.precision import full_precision
 from ..._types import LogDensity, Point, Scalar
 from ..guards import Guard, GuardedRule, is_concrete
+from .ratios.density import DiscreteDensity, discrete_density
 
 
 class DiscreteRule(GuardedRule):

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from ..._calculus.differences import DiscreteDensity
 from ..._types import Point, Scalar
 from ..guards import Guard, is_concrete
 from .base import DiscreteRule, is_whole_below, log_ratios, real_setting
 from .entropies import Entropy, checked_entropy, entropy_slopes
+from .ratios.density import DiscreteDensity
 
 
 class _Family(eqx.Module):

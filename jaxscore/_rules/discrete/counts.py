@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from ..._calculus.differences import DiscreteDensity
 from ..._types import Point, Scalar
 from ..guards import Guard
 from .base import DiscreteRule, is_whole_below, log_ratios, real_setting
+from .ratios.density import DiscreteDensity
 
 
 class Counts(DiscreteRule):

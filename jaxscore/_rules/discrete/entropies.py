@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from ..._calculus import compile_for, full_precision, scalar_valued
-from ..._calculus.wide import slopes_at_exponentials
+from ..._laplacian.derivatives import scalar_valued
+from ..._tracing.compile_cache import compile_for
+from ..._tracing.precision import full_precision
 from ..guards import is_concrete
+from .extended_range import slopes_at_exponentials
 
 Entropy = Callable[[Array], ArrayLike]
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..._calculus.differences import DiscreteDensity
 from ..._types import Point, Scalar
 from ..guards import Guard, is_concrete
 from .base import DiscreteRule, log_ratios
 from .entropies import Entropy, checked_entropy, entropy_slopes
+from .ratios.density import DiscreteDensity
 
 LogRatios = Float[Array, "other_states sites"]
 

@@ -1,0 +1,1 @@
+"""What `check=True` looks for, with one file for each check."""

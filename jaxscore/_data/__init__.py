@@ -1,0 +1,1 @@
+"""A user's arrays as rows, and their way to the devices."""

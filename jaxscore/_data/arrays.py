@@ -1,0 +1,114 @@
+"""Turn what a user passes into one array: in memory or, if it is large, left where it is."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from .._rules.guards import is_concrete
+
+
+class Stored:
+    """A host array that is read and converted only a piece at a time. `index` picks its rows."""
+
+    def __init__(self, array: np.ndarray, dtype: Any, index: Int[np.ndarray, " n"] | None = None):
+        self._array, self._index, self.dtype = array, index, np.dtype(dtype)
+        self.shape = (len(array if index is None else index), *array.shape[1:])
+        self.ndim, self.size = array.ndim, int(np.prod(self.shape))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return _narrowed(np.asarray(self._array[self._source_rows(index)]), self.dtype)
+
+    def select(self, index: Int[np.ndarray, " n"]) -> "Stored":
+        return Stored(self._array, self.dtype, self._source_rows(index))
+
+    def _source_rows(self, index: Any) -> Any:
+        return index if self._index is None else self._index[index]
+
+
+AnyArray = Array | np.ndarray | Stored
+
+
+def piece_bytes() -> int:
+    """How much of a stored array to move to a device at once."""
+    return 2**24 if jax.default_backend() == "cpu" else 2**28
+
+
+def _stays_on_host(array: np.ndarray, is_mapped: bool) -> bool:
+    if array.nbytes <= piece_bytes():
+        return False
+    if jax.default_backend() == "cpu":
+        return is_mapped or array.nbytes > 2**30
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return array.nbytes > memory.get("bytes_limit", 2**33) / 8
+
+
+def as_array(value: Any, name: str) -> Any:
+    if not isinstance(value, jax.Array):
+        value = _from_host(value, name) if is_on_host(value) else jnp.asarray(value)
+    if value.ndim == 0:
+        raise ValueError(f"{name} is a single value. Stack the rows along axis 0, as in `[x]`.")
+    return value
+
+
+def is_on_host(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return is_concrete(value)
+    return not isinstance(value, jax.Array)
+
+
+def _from_host(value: Any, name: str) -> np.ndarray | Stored:
+    if isinstance(value, np.ma.MaskedArray):
+        value = np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else value.data
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"The rows of {name} differ in shape. Give them all one shape.") from None
+    if array.dtype == object and array.ndim:
+        array = _from_objects(value, array, name)
+    if not (array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise TypeError(
+            f"{name} must hold numbers, but is a {type(value).__name__} of {array.dtype}. "
+            "Pass an array, a list of rows, or a frame of numeric columns."
+        )
+    # JAX narrows to 32 bits without a word. Overflow is made visible to the checks that follow.
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype != array.dtype and array.dtype.kind in "iu" and array.size:
+        limits = np.iinfo(dtype)
+        if array.min() < limits.min or array.max() > limits.max:
+            dtype = jax.dtypes.canonicalize_dtype(float)
+    if _stays_on_host(array, _is_mapped(array)):
+        return Stored(array, dtype)
+    return _narrowed(array, dtype)
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
+        array = array.base
+    return isinstance(array, np.memmap)
+
+
+def _narrowed(array: np.ndarray, dtype: Any) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def _from_objects(value: Any, array: np.ndarray, name: str) -> np.ndarray:
+    """Mixed or nullable columns. Missing values become NaN, to be reported by row."""
+    missing = np.asarray(value.isna()) if hasattr(value, "isna") else np.equal(array, None)  # pyright: ignore
+    numeric = np.frompyfunc(lambda item: isinstance(item, numbers.Number | np.bool_), 1, 1)
+    wrong = np.argwhere(~(missing | np.asarray(numeric(array), bool)))
+    if len(wrong):
+        position, columns = tuple(wrong[0]), getattr(value, "columns", None)
+        column = "" if columns is None else f", column {columns[int(position[1])]!r},"
+        raise TypeError(
+            f"Row {position[0]}{column} of {name} holds {array[position]!r}, which is not a "
+            "number. Select the numeric columns, or encode this one."
+        )
+    return np.where(missing, np.nan, array).astype(float)

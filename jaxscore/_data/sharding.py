@@ -1,0 +1,97 @@
+"""Arrays that lie on several devices, or in several processes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jaxtyping import Array, PyTree
+
+from .._rules.guards import is_concrete
+
+
+def is_spread(tree: PyTree) -> bool:
+    return any(map(_is_spread, jax.tree.leaves(tree)))
+
+
+def _is_spread(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and is_concrete(leaf) and len(leaf.sharding.device_set) > 1
+
+
+def to_host(tree: PyTree) -> PyTree:
+    """`tree` with NumPy arrays in place of its JAX arrays of numbers."""
+
+    def fetch(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            words = jnp.asarray(np.asarray(jax.random.key_data(leaf)))
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
+        if leaf.is_fully_addressable or leaf.is_fully_replicated:
+            return np.asarray(leaf)
+        return multihost_utils.process_allgather(leaf, tiled=True)
+
+    return jax.tree.map(fetch, tree)
+
+
+def count_shards(arrays: list[Array]) -> tuple[int, bool]:
+    """Into how many equal runs devices may have split the rows, and whether that is known."""
+    meshes = [jax.typeof(array).sharding.mesh for array in arrays]
+    sizes = [
+        math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+        for mesh in meshes
+        if not mesh.empty
+    ]
+    # `jit(in_shardings=...)` shards its arguments only after they have been traced.
+    devices = max(sizes) if sizes else 1 if is_concrete(arrays) else jax.device_count()
+    return math.gcd(devices, len(arrays[0])), bool(sizes)
+
+
+def row_type(array: Array, leading: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    """The type of a row or a chunk of `array`. Inside `shard_map` it says along what it varies."""
+    shape, whole = (*leading, *array.shape[1:]), jax.typeof(array)
+    if not whole.sharding.mesh.manual_axes:
+        return jax.ShapeDtypeStruct(shape, array.dtype)
+    sharding = NamedSharding(whole.sharding.mesh, jax.P())
+    return jax.ShapeDtypeStruct(
+        shape, array.dtype, sharding=sharding, manual_axis_type=whole.manual_axis_type
+    )
+
+
+def with_automatic_axes(fn: Callable[[PyTree], Array], inputs: PyTree, like: Any) -> Array:
+    """`fn(inputs)`, with the compiler left to shard it even if the mesh has explicit axes.
+
+    Under those every step of the user's model would have to say how it is sharded. The result is
+    split like the rows of `like`, if that is a JAX array.
+    """
+    leaves = [leaf for leaf in jax.tree.leaves(inputs) if isinstance(leaf, jax.Array)]
+    explicit = [leaf for leaf in leaves if jax.typeof(leaf).sharding.mesh.explicit_axes]
+    context = jax.sharding.get_abstract_mesh()
+    if not explicit and not context.explicit_axes:
+        return fn(inputs)
+    spec = jax.P(*jax.typeof(like).sharding.spec[:1]) if isinstance(like, jax.Array) else jax.P()
+    if context.empty and is_concrete(explicit):
+        result = fn(jax.tree.map(_on_automatic_mesh, inputs))
+        sharding = NamedSharding(explicit[0].sharding.mesh, spec)  # pyright: ignore
+        return jax.device_put(result, sharding) if is_concrete(result) else result
+    arrays, rest = eqx.partition(inputs, lambda leaf: isinstance(leaf, jax.Array))
+    mesh = jax.typeof(explicit[0]).sharding.mesh if context.empty else context
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic: Any = jax.sharding.auto_axes(
+            lambda arrays: fn(eqx.combine(arrays, rest)), axes=mesh.explicit_axes, out_sharding=spec
+        )
+        return automatic(arrays)
+
+
+def _on_automatic_mesh(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array) or not jax.typeof(leaf).sharding.mesh.explicit_axes:
+        return leaf
+    given: Any = leaf.sharding
+    types = (AxisType.Auto,) * len(given.mesh.axis_names)
+    mesh = Mesh(given.mesh.devices, given.mesh.axis_names, axis_types=types)
+    return jax.device_put(leaf, NamedSharding(mesh, given.spec))

@@ -1,0 +1,1 @@
+"""Where a point lives."""

@@ -1,0 +1,107 @@
+"""Supports with a boundary, each with the weight that keeps the Hyvärinen rule proper on it."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool
+
+from .._rules.guards import is_concrete
+from .._types import Point
+from .surfaces import Simplex, Sphere
+
+
+class Positive(eqx.Module):
+    """Points with no negative coordinate. The default weight is wᵢ(x) = xᵢ².
+
+    >>> exponential = lambda x: -3 * x
+    >>> float(Hyvarinen(Positive())(exponential, 2.0))  # x² 3²/2 − 2x·3
+    6.0
+    """
+
+    def _contains(self, x: Any, point_shape: tuple[int, ...]) -> Bool[Array, "..."]:
+        return x >= 0
+
+    def _weight(self, x: Point) -> Point:
+        return x**2
+
+
+class Interval(eqx.Module):
+    """Points with `lower` ≤ x ≤ `upper`. The bounds are numbers, or arrays that broadcast to x.
+
+    The default weight is wᵢ(x) = ((xᵢ − lower)(upper − xᵢ)/(upper − lower))². Where one bound is
+    infinite it is the squared distance to the other, and where both are, it is 1.
+
+    >>> float(Hyvarinen(Interval(0, 1))(lambda x: -8 * x, 0.5))  # w = 1/16 and w′ = 0
+    2.0
+    """
+
+    lower: Any
+    upper: Any
+
+    def __init__(self, lower: ArrayLike, upper: ArrayLike):
+        self.lower, self.upper = _as_bound(lower, "lower"), _as_bound(upper, "upper")
+
+    def __check_init__(self) -> None:
+        shapes = jnp.shape(self.lower), jnp.shape(self.upper)
+        try:
+            np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise ValueError(f"The bounds' shapes {shapes} do not broadcast together.") from None
+        if is_concrete(self) and not np.all(np.less(self.lower, self.upper)):
+            raise ValueError(f"`lower` must be below `upper` everywhere, got {self!r}.")
+
+    def __repr__(self) -> str:
+        return f"Interval({self.lower}, {self.upper})"
+
+    def _contains(self, x: Any, point_shape: tuple[int, ...]) -> Bool[Array, "..."]:
+        lower, upper = self._bounds(x, point_shape)
+        inside = (x >= lower) & (x <= upper)
+        if x.dtype.itemsize == 8:
+            # A point on the boundary stays on it when `fit` widens it, or its bound, from float32.
+            with np.errstate(over="ignore"):
+                for given, bound in ((self.lower, lower), (self.upper, upper)):
+                    narrow = getattr(given, "dtype", None) == np.float32
+                    point = x.astype(np.float32) if narrow else x
+                    inside = inside | (point == bound.astype(np.float32).astype(point.dtype))
+        return inside & (lower < upper)
+
+    def _weight(self, x: Point) -> Point:
+        lower, upper = self._bounds(x, x.shape)
+        has_lower, has_upper = jnp.isfinite(lower), jnp.isfinite(upper)
+        # Infinite bounds are replaced first, or they would turn the derivatives into NaN.
+        lower, upper = jnp.where(has_lower, lower, 0), jnp.where(has_upper, upper, 0)
+        width = jnp.where(has_lower & has_upper, upper - lower, 1)
+        return (
+            jnp.where(has_lower, x - lower, 1) * jnp.where(has_upper, upper - x, 1) / width
+        ) ** 2
+
+    def _bounds(self, x: Any, point_shape: tuple[int, ...]) -> list[Any]:
+        """The bounds in the precision of x, as NumPy arrays if x is one."""
+        xp: Any = np if isinstance(x, np.ndarray) else jnp
+        dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else float
+        bounds = [xp.asarray(bound, dtype) for bound in (self.lower, self.upper)]
+        try:
+            return [xp.broadcast_to(bound, point_shape) for bound in bounds]
+        except ValueError:
+            raise ValueError(
+                f"Bounds of shapes {[bound.shape for bound in bounds]} do not fit a point of "
+                f"shape {point_shape}. Give one bound for all coordinates, or one for each."
+            ) from None
+
+
+def _as_bound(bound: Any, name: str) -> Any:
+    if isinstance(bound, jax.Array):
+        return bound
+    if not is_concrete(bound):
+        return jnp.asarray(bound)
+    array = np.asarray(bound)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"`{name}` must be a number or an array, got {bound!r}. No bound is `inf`.")
+    # A Python number keeps the rule hashable, so that it can be a static argument.
+    return array.astype(float) if array.ndim else float(array)
+
+
+Domain = Positive | Interval | Sphere | Simplex

@@ -1,0 +1,1 @@
+"""`fit` and `fit_path`, their results and their files."""

@@ -1,0 +1,151 @@
+"""Save a running fit now and then, and resume it exactly."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from .._data.processes import agree, digest
+from .._parameters import Vector
+from .._scoring.objective import Problem
+from .._solvers.monitor import Monitor
+from .._warnings import warn
+from . import archive
+
+_SECONDS_BETWEEN_SAVES = 2.0
+
+
+class Checkpoint:
+    """With no path it does nothing. Leaving its `with` block saves, on Ctrl-C or an error too."""
+
+    def __init__(self, path: Any, problem: Problem, monitor: Monitor):
+        if path is not None and not isinstance(path, str | os.PathLike):
+            raise TypeError(f"`checkpoint` must be the path of a file, got {path!r}.")
+        if path is not None and os.path.isdir(path):
+            raise ValueError(f"`checkpoint` is the folder {path}. Give the path of a file in it.")
+        self._path: Any = path
+        self._problem, self._monitor = problem, monitor
+        self._writes = not problem.devices.spans_processes or jax.process_index() == 0
+        self._identity: archive.Header = {}
+        self._unsaved: Any = None
+        self._due = 0.0
+
+    def __bool__(self) -> bool:
+        return self._path is not None
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self._save()
+        if self and error is None and self._problem.devices.spans_processes:
+            agree(())  # Wait for the writer, so that every process returns to a whole file.
+
+    def resume(
+        self,
+        like: dict[str, PyTree],
+        settings: archive.Header,
+        objective: Callable[[Vector], float],
+        first_moves: float = 0.0,
+    ) -> tuple[dict[str, PyTree], archive.Header] | None:
+        """The saved state and notes, if there is a file. The monitor is restored too.
+
+        Code has no identity that outlives a process. The model is known by its `objective` at
+        fixed parameters, and the optimiser by the length of its `first_moves`.
+        """
+        problem, parameters = self._problem, self._problem.parameters
+        self._identity = {
+            "data": digest([problem.rows, problem.held_out]),
+            "key": digest(problem.key),
+            "settings": settings,
+            "model": [objective(parameters.start), objective(parameters.nudged())],
+            "optimizer": first_moves,
+        }
+        saved = self._read(like) if os.path.exists(self._path) else None
+        if problem.devices.spans_processes and not agree(self._monitor.history):
+            raise ValueError(
+                f"The processes found different files at {self._path}. Put the checkpoint on "
+                "storage that all of them can read."
+            )
+        if self._writes:
+            archive.remove_partial_files(self._path)
+        return saved
+
+    def _read(self, like: dict[str, PyTree]) -> tuple[dict[str, PyTree], archive.Header]:
+        parameters = self._problem.parameters
+        like = {**like, "start": parameters.floats, "best": parameters.start}
+
+        def expect(header: archive.Header) -> archive.Shapes:
+            shapes = {"history": (header["monitor"]["steps"],)}
+            if header["settings"] != self._identity["settings"]:
+                raise self._foreign(f"other settings: {header['settings']}")
+            for group, entries in header["trees"].items():
+                owner = "another optimiser" if group == "optimizer" else "another model"
+                refusal = functools.partial(self._foreign, owner)
+                shapes |= archive.shapes_like(entries, like[group], group, refusal)
+            return shapes
+
+        header, arrays = archive.read(self._path, "checkpoint", expect)
+        state = {g: archive.unpack(e, arrays, like[g], g) for g, e in header["trees"].items()}
+        self._check_identity(header, parameters.ravel(state.pop("start")))
+        self._monitor.restore(header["monitor"], arrays["history"], state.pop("best", None))
+        return state, header["notes"]
+
+    def _check_identity(self, header: archive.Header, start: Vector) -> None:
+        ours = self._identity
+        if header["key"] != ours["key"]:
+            raise self._foreign("another `key`")
+        if header["data"] != ours["data"]:
+            raise self._foreign("another data set, or other weights, covariates or validation rows")
+        # The tolerances allow for another device's rounding.
+        if not np.allclose(start, self._problem.parameters.start, 1e-5, 0):
+            raise self._foreign("other starting parameters")
+        scale = np.nanmax([0, *np.abs(ours["model"])])
+        if not np.allclose(header["model"], ours["model"], 0, 1e-5 * scale, equal_nan=True):
+            raise self._foreign("another model, rule or penalty")
+        if not np.isclose(header["optimizer"], ours["optimizer"], 1e-2, 0, equal_nan=True):
+            warn(
+                f"{self._path} was saved with another optimiser or learning rate. The fit goes on "
+                "from the saved step with this one. Delete the file to start afresh."
+            )
+
+    def _foreign(self, *what: str) -> archive.Mismatch:
+        return archive.Mismatch(
+            f"The checkpoint {self._path} was saved by a fit with {': '.join(what)}. To resume, "
+            "repeat that call. To start afresh, delete the file or choose another path."
+        )
+
+    def offer(self, state: dict[str, PyTree], **notes: Any) -> None:
+        """Note a state from which the fit could go on, and save it if a save is due."""
+        if self._path is None or not self._writes:
+            return
+        self._unsaved = state, notes, self._monitor.state(), self._monitor.best
+        if time.monotonic() >= self._due:
+            self._save()
+
+    def _save(self) -> None:
+        if self._unsaved is None:
+            return
+        began, (state, notes, monitor, best) = time.monotonic(), self._unsaved
+        trees = {"start": self._problem.parameters.floats, **state}
+        trees |= {} if best is None else {"best": best}
+        entries, arrays = {}, {"history": np.array(self._monitor.history[: monitor["steps"]])}
+        for group, tree in trees.items():
+            entries[group], packed = archive.pack(tree, group)
+            arrays |= packed
+        header = self._identity | {"trees": entries, "notes": notes, "monitor": monitor}
+        try:
+            archive.write(self._path, "checkpoint", header, arrays)
+        except OSError as error:
+            if not self._due:
+                self._unsaved = None
+                raise
+            # Stopping would lose more than the save did.
+            warn(f"The checkpoint was not saved ({error}). The last one is whole.")
+        self._unsaved, ended = None, time.monotonic()
+        self._due = ended + max(_SECONDS_BETWEEN_SAVES, 20 * (ended - began))

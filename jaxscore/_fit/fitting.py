@@ -1,0 +1,153 @@
+"""`fit`: check the request, choose a solver, and assemble the result."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import optax
+from jaxtyping import PRNGKeyArray, PyTree
+
+from .._data.held_out import split_rows
+from .._data.processes import choose_devices, shared_inputs
+from .._data.rounding import warn_if_already_rounded, warn_if_narrowing_loses
+from .._data.rows import read_rows
+from .._data.sharding import is_spread, to_host
+from .._inference.sandwich import read_dependence
+from .._parameters import Parameters
+from .._rules.guards import is_concrete
+from .._scoring.objective import Problem
+from .._scoring.scoring import Scorer, check_count, check_key
+from .._solvers.monitor import Monitor
+from .._types import Model, Rule
+from .checkpoint import Checkpoint
+from .result import FitError, FitResult
+from .session import Run
+from .training import Trainer, default_optimizer
+
+_MOST_PARAMETERS_FOR_COVARIANCE = 10_000
+
+
+def fit(
+    rule: Rule,
+    logdensity: Model,
+    params: PyTree,
+    data: Any,
+    *,
+    covariates: PyTree = None,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    max_steps: int | None = None,
+    validation: Any = None,
+    penalty: Callable[[PyTree], Any] | None = None,
+    frozen: PyTree = None,
+    covariance: bool | Literal["auto"] = "auto",
+    clusters: Any = None,
+    lags: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    progress: bool | None = None,
+    check: bool = True,
+    throw: bool = True,
+) -> FitResult:
+    """Find θ̂ = argmin Σ wᵢ S(dataᵢ, θ) / Σ wᵢ + penalty(θ), starting from `params`.
+
+    With no `optimizer` or `batch_size` it solves in float64: by linear algebra if the objective
+    is provably quadratic, and otherwise by L-BFGS and Newton's method. With either, it trains
+    for `max_steps` in the parameters' dtype, drawing fresh noise at each step.
+
+    Args:
+        rule, logdensity, data, covariates, weights: as for `loss`.
+        params: float arrays are estimated, and so are Python numbers outside Equinox modules.
+        key: for a stochastic rule. It also seeds the batches and the validation split.
+        optimizer: any optax transformation. The default with `batch_size` is Adam.
+        validation: a fraction of the rows, an array of other rows, or a dict of `data`,
+            `covariates` and `weights`. The fit stops early and returns its best parameters.
+        penalty: a function of the parameters, added to the mean score.
+        frozen: a prefix of `params` with True, or a boolean mask, for what is to stay as given.
+        covariance: whether to compute standard errors. "auto" does for an unpenalised
+            full-batch fit of up to 500 parameters that ends at a minimum.
+        clusters: a label for each row. Standard errors then allow any dependence within a label.
+        lags: for a series, how many neighbours of a row they allow it to depend on.
+        checkpoint: a file in which to save progress. If it exists, the fit resumes from it.
+        mesh: the devices, in any number of processes, over which to split the rows.
+        progress: whether to show a bar. By default a long fit does, in a terminal or notebook.
+        check: whether to look for what makes a fit wrong in silence, such as kinks, edges in
+            the data, ties, overfitting, growing tails and undetermined parameters.
+        throw: if False, a failed fit returns its last result instead of raising `FitError`.
+
+    >>> normal = lambda p, x: -p["precision"] * (x - p["mean"]) ** 2 / 2
+    >>> result = fit(Hyvarinen(), normal, {"mean": 0, "precision": 1}, [1.0, 2.0, 3.0, 6.0])
+    >>> result.estimate.round(4).tolist()  # the sample mean, and 1/variance
+    [3.0, 0.2857]
+    """
+    if not is_concrete(params, data, covariates, weights, key):
+        raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
+    trains = _check_solver_settings(optimizer, batch_size, max_steps)
+    check_key(key)
+    devices = choose_devices(mesh, data)
+    # The fit places its own arrays, so a mesh that the user has set must not.
+    with jax.set_mesh(None):
+        given, key = to_host(((data, covariates, weights, clusters), key))
+        params = to_host(params) if is_spread(params) else params
+        scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
+        _check_covariance_setting(covariance, parameters)
+        validation = to_host(validation)
+        if devices.spans_processes:
+            original = data, covariates, weights, clusters
+            given, validation = shared_inputs(original, given, validation, parameters.start, key)
+        with contextlib.nullcontext() if trains else jax.enable_x64(True):
+            whole = read_rows(rule, *given[:3])
+            split = split_rows(rule, whole, validation, key)
+            if check:
+                warn_if_narrowing_loses(*given[:2], floats_only=not getattr(rule, "_order", 0))
+                warn_if_already_rounded(*given[:2])
+        dependence = read_dependence(given[3], lags, whole).select(split.kept)
+        problem = Problem(scorer, parameters, split.training, split.held_out, key, penalty, devices)
+
+        with (
+            Monitor(progress, max_steps if trains else None) as monitor,
+            Checkpoint(checkpoint, problem, monitor) as saver,
+        ):
+            run = Run(problem, whole, data, dependence, monitor, saver, covariance, check)
+            if trains:
+                assert max_steps is not None
+                optimizer = default_optimizer(max_steps) if optimizer is None else optimizer
+                run.train(Trainer(problem, optimizer, batch_size, max_steps))
+            else:
+                run.solve(max_steps)
+        result = run.result()
+    if throw and not result.converged:
+        raise FitError(f"The fit did not converge: {run.outcome.account}.", result)
+    return result
+
+
+def _check_solver_settings(optimizer: Any, batch_size: int | None, max_steps: int | None) -> bool:
+    """Whether the request is to train with an optimiser."""
+    check_count(batch_size, "batch_size")
+    check_count(max_steps, "max_steps")
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            "`optimizer` must be an optax transformation, such as `optax.adam(1e-3)`, "
+            f"got {optimizer!r}."
+        )
+    trains = optimizer is not None or batch_size is not None
+    if trains and max_steps is None:
+        raise ValueError(
+            "With `optimizer` or `batch_size`, say how long to train: pass `max_steps`."
+        )
+    return trains
+
+
+def _check_covariance_setting(covariance: Any, parameters: Parameters) -> None:
+    if not isinstance(covariance, bool) and covariance != "auto":
+        raise ValueError(f'`covariance` must be True, False or "auto", got {covariance!r}.')
+    if covariance is True and parameters.size > _MOST_PARAMETERS_FOR_COVARIANCE:
+        raise ValueError(
+            f"The covariance of {parameters.size:,} parameters takes "
+            f"{8 * parameters.size**2 / 1e9:,.1f} GB, and several times that to compute. Pass "
+            f"`covariance=False`, or freeze all but {_MOST_PARAMETERS_FOR_COVARIANCE:,}."
+        )

@@ -1,0 +1,235 @@
+"""`fit_path`: ℓ1-penalised fits over a range of strengths, each started from the one before."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, PyTree
+
+from .._checks.review import Checks
+from .._data.rounding import warn_if_already_rounded
+from .._data.rows import read_rows
+from .._data.sharding import is_spread, to_host
+from .._parameters import Parameters, Vector, leaf_name
+from .._rules.guards import is_concrete
+from .._scoring.objective import Problem, precise_objective
+from .._scoring.scoring import Scorer, check_count
+from .._solvers.l1.continuation import PerStrength, Tracker
+from .._types import Model, Rule
+from .result import FitError
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PathResult:
+    """The minimisers θ̂(λ) of mean score + λ Σ penalizedᵢ |θᵢ|. It holds no data.
+
+    Attributes:
+        strengths: each λ, in the order given, or decreasing if `fit_path` chose them.
+        params: a tree like the one given, with each estimated leaf stacked on a new axis 0.
+            An entry that the penalty removes is exactly 0.
+        objective: the mean score plus the penalty at each strength.
+        converged: whether each fit meets the conditions for a minimum. Where it is False,
+            `params` and `objective` describe the last good point, which is not a solution.
+
+    >>> normal = lambda mean, x: -((x - mean) ** 2) / 2
+    >>> path = fit_path(Hyvarinen(), normal, 0.0, [1.0, 3.0], penalized=1, strengths=[3, 0.5])
+    >>> path.params.tolist(), path.objective.round(3).tolist(), path.converged.tolist()
+    ([0.0, 1.5], [1.5, 0.375], [True, True])
+    """
+
+    strengths: PerStrength
+    params: PyTree
+    objective: PerStrength
+    converged: Bool[np.ndarray, " strengths"]
+    _estimates: Float[np.ndarray, "strengths free"]
+    _multipliers: Vector
+    _parameters: Parameters
+
+    def __repr__(self) -> str:
+        counts = np.count_nonzero(self._estimates[:, self._multipliers > 0], axis=1)
+        return (
+            f"PathResult({len(self.strengths)} strengths from {self.strengths[0]:.4g} to "
+            f"{self.strengths[-1]:.4g}, {self.converged.sum()} converged; {counts[0]} to "
+            f"{counts[-1]} of {np.count_nonzero(self._multipliers)} penalised entries are not 0)"
+        )
+
+
+def fit_path(
+    rule: Rule,
+    logdensity: Model,
+    params: PyTree,
+    data: Any,
+    *,
+    penalized: PyTree,
+    strengths: Any = None,
+    covariates: PyTree = None,
+    weights: Any = None,
+    frozen: PyTree = None,
+    max_steps: int | None = None,
+    progress: bool | None = None,
+    throw: bool = True,
+) -> PathResult:
+    """Find θ̂(λ) = argmin Σ wᵢ S(dataᵢ, θ) / Σ wᵢ + λ Σ penalizedⱼ |θⱼ| for each strength λ.
+
+    The strengths are solved from the largest down, in float64, each from the solution before.
+
+    Args:
+        rule: any deterministic rule.
+        logdensity, params, data, covariates, weights, frozen, progress: as for `fit`.
+        penalized: a prefix of `params` with a non-negative multiplier, a bool or an array of
+            them at each leaf. Entries with 0, False or None are not penalised.
+        strengths: non-negative numbers in any order. The default is 50, evenly spaced in their
+            logarithm from the least that makes every penalised entry 0 down to 1/1000 of it, or
+            1/100 if there are no more rows than parameters. If the objective has no minimum
+            below one of these, the path ends there with a warning.
+        max_steps: the most Newton steps at each strength.
+        throw: if False, a path with failed fits is returned instead of raising `FitError`.
+
+    >>> normal = lambda mean, x: -jnp.sum((x - mean) ** 2) / 2
+    >>> data = [[3.0, 0.0], [3.0, 2.0]]  # each mean moves λ towards 0, and stops there
+    >>> path = fit_path(Hyvarinen(), normal, jnp.zeros(2), data, penalized=1, strengths=[2, 0.5])
+    >>> path.params.tolist()
+    [[1.0, 0.0], [2.5, 0.5]]
+    """
+    if not is_concrete(params, data, covariates, weights, penalized, strengths):
+        raise TypeError("`fit_path` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
+    check_count(max_steps, "max_steps")
+    given = None if strengths is None else _read_strengths(strengths)
+    # The fit places its own arrays, so a mesh that the user has set must not.
+    with jax.set_mesh(None):
+        inputs = to_host((data, covariates, weights))
+        params = to_host(params) if is_spread(params) else params
+        scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
+        multipliers, frozen_penalty = _read_multipliers(penalized, params, parameters)
+        with jax.enable_x64(True):
+            problem = Problem(scorer, parameters, read_rows(rule, *inputs), None, None, None)
+            warn_if_already_rounded(*inputs[:2])
+        with _without_a_key(), precise_objective(problem) as objective:
+            tracker = Tracker(objective, multipliers, max_steps)
+            first = tracker.begin(must_be_sparse=given is None)
+            checks = Checks(problem, data)
+            strengths, solutions = tracker.follow(first, given, progress)
+            if not (least := solutions[np.argmin(strengths)]).failure:
+                checks.review_path(least.iterate.at)
+
+    estimates = np.stack([solution.iterate.at for solution in solutions])
+    scores = np.array([solution.iterate.value for solution in solutions])
+    result = PathResult(
+        strengths=strengths,
+        params=_stacked(parameters, estimates),
+        objective=scores + strengths * (np.abs(estimates) @ multipliers + frozen_penalty),
+        converged=np.array([not solution.failure for solution in solutions]),
+        _estimates=estimates,
+        _multipliers=multipliers,
+        _parameters=parameters,
+    )
+    if throw and len(failed := np.flatnonzero(~result.converged)):
+        first = failed[np.argmax(strengths[failed])]
+        raise FitError(
+            f"The path did not converge at {len(failed)} of {len(strengths)} strengths. At the "
+            f"largest of them, {strengths[first]:.6g}, {solutions[first].failure}.",
+            result,
+        )
+    return result
+
+
+@contextlib.contextmanager
+def _without_a_key() -> Iterator[None]:
+    """A stochastic rule asks for `key=`, which `fit_path` does not take."""
+    try:
+        yield
+    except ValueError as error:
+        if "`key=" not in str(error):
+            raise
+        raise ValueError(
+            "`fit_path` needs a deterministic rule, but this one draws random numbers. Use "
+            "`Hyvarinen`, or wrap the rule in a function that gives it a fixed key."
+        ) from error
+
+
+def _read_strengths(strengths: Any) -> PerStrength:
+    try:
+        values = np.array(strengths, float, ndmin=1)
+    except (TypeError, ValueError):
+        raise TypeError(f"`strengths` must be a sequence of numbers, got {strengths!r}.") from None
+    if values.ndim != 1 or not values.size or not np.all(np.isfinite(values) & (values >= 0)):
+        raise ValueError(
+            f"`strengths` must be one or more finite, non-negative numbers, got {strengths!r}. "
+            "Leave it out to have them chosen."
+        )
+    return values
+
+
+def _read_multipliers(
+    penalized: PyTree, params: PyTree, parameters: Parameters
+) -> tuple[Vector, float]:
+    """The multipliers of the free entries, and Σ multiplier × |value| over the frozen ones."""
+
+    def check(path: Any, leaf: Any, multiplier: Any) -> Any:
+        if leaf is None:
+            return None
+        array = np.asarray(multiplier)
+        if array.dtype.kind not in "biuf" or array.shape not in ((), leaf.shape):
+            raise ValueError(
+                f"`penalized` at `{leaf_name(path)}` must be a number, a bool or an array of shape "
+                f"{leaf.shape}, got {array.dtype} of shape {array.shape}."
+            )
+        if not np.all(np.isfinite(array) & (array >= 0)):
+            raise ValueError(
+                f"`penalized` at `{leaf_name(path)}` must be finite and non-negative. To hold an "
+                "entry at 0, start it there and use `frozen`."
+            )
+        return np.broadcast_to(array.astype(float), leaf.shape)
+
+    tree = jax.tree.map_with_path(
+        check, parameters.floats, _spread(penalized, params), is_leaf=_is_none
+    )
+    if not (multipliers := parameters.ravel(tree)).any():
+        raise ValueError(
+            "`penalized` is 0 for every free parameter. Give some a positive multiplier, or use "
+            "`fit`."
+        )
+    whole = Parameters(parameters.floats)
+    held = np.abs(whole.start) @ whole.ravel(tree) - np.abs(parameters.start) @ multipliers
+    return multipliers, float(held) if whole.size > parameters.size else 0.0
+
+
+def _spread(penalized: PyTree, params: PyTree) -> PyTree:
+    """The prefix, repeated down to the leaves of `params`."""
+
+    def repeat(multiplier: Any, subtree: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: 0 if multiplier is None else multiplier, subtree)
+
+    refusal = None
+    for is_leaf in (_is_none, _is_none_or_numbers):
+        try:
+            return jax.tree.map(repeat, penalized, params, is_leaf=is_leaf)
+        except ValueError as error:
+            refusal = refusal or error
+    raise ValueError(
+        "`penalized` must have the structure of `params`, or of its upper levels, with a "
+        f"multiplier or an array of them at each leaf: {refusal}"
+    )
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _is_none_or_numbers(node: Any) -> bool:
+    if isinstance(node, list | tuple):
+        return all(isinstance(leaf, numbers.Real | np.bool_) for leaf in jax.tree.leaves(node))
+    return node is None
+
+
+def _stacked(parameters: Parameters, estimates: Float[np.ndarray, "strengths free"]) -> PyTree:
+    def stack(estimated: Any, *leaves: Any) -> Any:
+        return leaves[0] if estimated is None else jnp.asarray(np.stack(leaves))
+
+    trees = map(parameters.like_input, estimates)
+    return jax.tree.map(stack, parameters.floats, *trees, is_leaf=_is_none)

@@ -1,0 +1,292 @@
+"""What `fit` returns, and what it raises."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jaxtyping import Float, PyTree
+
+from .._inference.sandwich import Sandwich
+from .._parameters import Parameters, Vector
+from .._solvers.smooth import FEW_PARAMETERS
+from .._tracing.compile_cache import compile_for
+from .._tracing.precision import full_precision
+from .._tracing.x64 import using_x64
+from . import archive
+
+_FACTS = ("mean_score", "converged", "num_steps", "num_rows", "account", "why_no_covariance")
+
+
+class Bounds(NamedTuple):
+    lower: PyTree
+    upper: PyTree
+
+
+class Derived(NamedTuple):
+    value: PyTree
+    stderr: PyTree
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FitResult:
+    """The estimate θ̂ that minimises the mean score, and how sure it is. It holds no data.
+
+    Attributes:
+        params: the fitted parameters, as a tree like the one given.
+        stderr: their standard errors, as the same tree, or None if there is no covariance.
+            They are 0 for frozen entries and NaN for those that the data do not determine.
+        estimate: the free parameters as a float64 vector, in `ravel_pytree` order.
+        covariance: K⁻¹JK⁻¹/n for `estimate`, or None. K is the mean Hessian of the rows' scores
+            and J the covariance of their gradients.
+        mean_score: the mean score of the training rows at θ̂, without any penalty.
+        criterion: `mean_score` + tr(K⁻¹J)/n, an estimate of the score on new data, or None.
+        converged: False if the fit failed. Training that uses up its steps has not failed.
+        num_steps: the number of steps taken.
+        history: the objective at each step.
+
+    >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
+    >>> print(f"{result.params:.3f} ± {result.stderr:.3f}")
+    3.000 ± 0.707
+    """
+
+    params: PyTree
+    stderr: PyTree | None
+    estimate: Float[np.ndarray, " free"]
+    covariance: Float[np.ndarray, "free free"] | None
+    mean_score: float
+    criterion: float | None
+    converged: bool
+    num_steps: int
+    history: Float[np.ndarray, " steps"]
+    _parameters: Parameters
+    _num_rows: int
+    _account: str
+    _why_no_covariance: str
+    _sandwich: Sandwich | None
+
+    def confidence_interval(self, level: float = 0.95) -> Bounds:
+        """The pair `(lower, upper)` of trees like `params`: θ̂ ∓ Φ⁻¹((1 + level)/2) stderr.
+
+        >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
+        >>> print("{:.3f} to {:.3f}".format(*result.confidence_interval(0.9)))
+        1.837 to 4.163
+        """
+        if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+            raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, got {level!r}.")
+        margin = scipy.special.ndtri((1 + float(level)) / 2) * standard_errors(
+            self._required_sandwich().covariance
+        )
+        return Bounds(*(self._parameters.like_input(self.estimate + m) for m in (-margin, margin)))
+
+    def derived(self, fn: Callable[[PyTree], PyTree]) -> Derived:
+        """The pair `(value, stderr)` for `fn(params)`, by the delta method: stderr² = gᵀ Cov g.
+
+        `fn` returns an array or a tree of them, and g is its gradient. The results are NumPy
+        float64. A quantity that the data do not determine has a standard error of NaN.
+
+        >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
+        >>> print("{:.1f} ± {:.3f}".format(*result.derived(lambda mean: mean**2)))
+        9.0 ± 4.243
+        """
+        found, parameters = self._required_sandwich(), self._parameters
+
+        def twice(vector: Any) -> PyTree:
+            value = fn(parameters.combine(parameters.unravel(vector)))
+            return (jax.tree.map(lambda a: jnp.asarray(a) * jnp.ones((), vector.dtype), value),) * 2
+
+        def differentiate(in_float64: bool) -> PyTree:
+            with using_x64(in_float64), full_precision():
+                at, both = jnp.asarray(self.estimate), jax.jacrev(twice, has_aux=True)
+                try:
+                    both = compile_for(both, at)(at)
+                except jax.errors.ConcretizationTypeError:
+                    both = both(at)  # Python control flow on the parameters needs their values.
+                return jax.tree.map(lambda array: np.asarray(array, float), both)
+
+        try:
+            gradients, values = differentiate(True)
+        except TypeError:
+            gradients, values = differentiate(False)  # As for a model that refuses float64.
+
+        def stderr(gradient: np.ndarray) -> Any:
+            variances = found.variances(gradient.reshape(-1, len(self.estimate)))
+            return np.sqrt(variances).reshape(gradient.shape[:-1])[()]
+
+        return Derived(jax.tree.map(lambda a: a[()], values), jax.tree.map(stderr, gradients))
+
+    def _required_sandwich(self) -> Sandwich:
+        if self._sandwich is None:
+            raise ValueError(f"This fit has no standard errors: {self._why_no_covariance}.")
+        return self._sandwich
+
+    def save(self, path: archive.FilePath) -> None:
+        """Write the result to exactly `path`. A failed save leaves an earlier file there whole.
+
+        >>> import tempfile
+        >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result.save(f"{folder}/mean.npz")
+        ...     print(FitResult.load(f"{folder}/mean.npz", like=0.0).params)
+        2.0
+        """
+        entries, arrays = archive.pack(self.params, "params")
+        arrays |= {"estimate": self.estimate, "history": self.history}
+        arrays |= {"frozen": self._parameters.is_frozen}
+        header: dict[str, Any] = {"params": entries, "sandwich": None}
+        header |= {name: getattr(self, name if name in _PUBLIC else f"_{name}") for name in _FACTS}
+        header["num_free"] = len(self.estimate)
+        if (found := self._sandwich) is not None:
+            header["sandwich"] = {"optimism": found.optimism, "num_loose": found.loose.shape[1]}
+            arrays |= {"covariance": found.generalised, "loose": found.loose}
+        archive.write(path, "result", header, arrays)
+
+    @classmethod
+    def load(cls, path: archive.FilePath, like: PyTree) -> "FitResult":
+        """Read what `save` wrote. `like` is parameters of the same model, with any values.
+
+        A file that is damaged, newer than this version or from another model raises `ValueError`.
+        """
+
+        def refusal(why: str) -> archive.Mismatch:
+            return archive.Mismatch(
+                f"{path} holds another model than `like`: {why}. Pass parameters with the "
+                "structure and shapes of those that were fitted."
+            )
+
+        def expect(header: archive.Header) -> archive.Shapes:
+            shapes = archive.shapes_like(header["params"], like, "params", refusal)
+            floats = (e for e in header["params"] if "float" in e.get("dtype", ""))
+            entries, free = sum(int(np.prod(e["shape"])) for e in floats), header["num_free"]
+            free = min(free, entries)
+            shapes |= {"estimate": (free,), "frozen": (entries,), "history": (header["num_steps"],)}
+            if header["sandwich"]:
+                loose = min(header["sandwich"]["num_loose"], free)
+                shapes |= {"covariance": (free, free), "loose": (free, loose)}
+            return shapes
+
+        header, arrays = archive.read(path, "result", expect)
+        saved = archive.unpack(header["params"], arrays, like, "params")
+        found = header["sandwich"] and Sandwich(
+            arrays["covariance"], header["sandwich"]["optimism"], arrays["loose"]
+        )
+        parameters = Parameters(saved).with_frozen(arrays["frozen"])
+        facts = {name: header[name] for name in _FACTS}
+        result = assemble(parameters, arrays["estimate"], found, arrays["history"], **facts)
+        return dataclasses.replace(result, params=jax.tree.map(_on_device_if_exact, saved))
+
+    def summary(self) -> str:
+        """A table of each parameter's estimate, standard error and 95% interval θ̂ ± 1.96 se.
+
+        A model with over 500 parameters and no standard errors gets one line for each array.
+
+        >>> result = fit(Hyvarinen(), lambda p, x: -((x - p["mean"]) ** 2) / 2, {"mean": 0}, [1, 3])
+        >>> print(result.summary())
+        2 rows, 1 parameter, 1 step: converged by a linear solve.
+        Mean score -0.5, criterion 0.
+        <BLANKLINE>
+        parameter  estimate  std. error  lower 95%  upper 95%
+        mean              2    0.707107   0.614096     3.3859
+        """
+        counts = (
+            (self._num_rows, "row"),
+            (len(self.estimate), "parameter"),
+            (self.num_steps, "step"),
+        )
+        sizes = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for count, noun in counts)
+        status = self._account if self.converged else f"NOT CONVERGED, because {self._account}"
+        criterion = "" if self.criterion is None else f", criterion {self.criterion:.6g}"
+        lines = [f"{sizes}: {status}.", f"Mean score {self.mean_score:.6g}{criterion}.", ""]
+        brief = self.covariance is None and len(self.estimate) > FEW_PARAMETERS
+        lines += _aligned(self._array_rows() if brief else self._entry_rows())
+        if self.covariance is None:
+            lines += ["", f"No standard errors: {self._why_no_covariance}."]
+        elif np.isnan(self.covariance).any():
+            lines += ["", "The data do not determine the parameters whose standard error is nan."]
+        if left := self._parameters.passed_through():
+            lines += ["", f"Not estimated, because they are not real floats: {', '.join(left)}."]
+        return "\n".join(lines)
+
+    def _entry_rows(self) -> list[list[str]]:
+        columns = {"estimate": self.estimate}
+        if self.covariance is not None:
+            errors = standard_errors(self.covariance)
+            margin = scipy.special.ndtri(0.975) * errors
+            columns["std. error"] = errors
+            columns["lower 95%"], columns["upper 95%"] = self.estimate + [-margin, margin]  # noqa: RUF005
+        names = self._parameters.names(range(len(self.estimate)))
+        table = zip(names, *columns.values(), strict=True)
+        return [["parameter", *columns], *([n, *(f"{v:.6g}" for v in row)] for n, *row in table)]
+
+    def _array_rows(self) -> list[list[str]]:
+        rows = [["parameter", "shape", "least", "median", "greatest"]]
+        for name, shape, place in self._parameters.free_arrays():
+            spread = np.quantile(self.estimate[place], [0, 0.5, 1])
+            rows.append([name, str(shape), *(f"{value:.4g}" for value in spread)])
+        return rows
+
+    def __repr__(self) -> str:
+        return (
+            f"FitResult(converged={self.converged}, mean_score={self.mean_score:.6g}, "
+            f"num_steps={self.num_steps}, estimate={np.array2string(self.estimate, threshold=8)})"
+        )
+
+
+_PUBLIC = {field.name for field in dataclasses.fields(FitResult)}
+
+
+def assemble(
+    parameters: Parameters, at: Vector, found: Sandwich | None, history: Any, **facts: Any
+) -> FitResult:
+    """A result, given its `_FACTS`."""
+    covariance = None if found is None else found.covariance
+    return FitResult(
+        params=parameters.like_input(at),
+        stderr=None
+        if covariance is None
+        else parameters.like_input(standard_errors(covariance), 0),
+        estimate=at,
+        covariance=covariance,
+        criterion=None if found is None else facts["mean_score"] + found.optimism,
+        history=np.array(history, float),
+        _parameters=parameters,
+        _sandwich=found,
+        **{name if name in _PUBLIC else f"_{name}": facts[name] for name in _FACTS},
+    )
+
+
+def _on_device_if_exact(leaf: Any) -> Any:
+    """With x64 off, a 64-bit array stays in NumPy rather than lose digits."""
+    fits = isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
+    return jnp.asarray(leaf) if fits and leaf.dtype.kind not in "SU" else leaf
+
+
+class FitError(RuntimeError):
+    """A fit failed. `result` holds its last good parameters, with `converged` False.
+
+    >>> try:  # one repeated value has no finite precision
+    ...     fit(Hyvarinen(), lambda k, x: -k * (x - 1) ** 2 / 2, 1.0, [1.0, 1.0])
+    ... except FitError as error:
+    ...     print(error.result.converged)
+    False
+    """
+
+    def __init__(self, message: str, result: Any):
+        super().__init__(message, result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+def standard_errors(covariance: Float[np.ndarray, "free free"]) -> Float[np.ndarray, " free"]:
+    return np.sqrt(np.maximum(np.diagonal(covariance), 0))
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]

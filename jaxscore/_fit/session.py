@@ -1,0 +1,198 @@
+"""A fit in progress: solve or train, check the outcome, and find its covariance."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import PyTree
+
+from .._checks.review import Checks
+from .._data.rows import Rows
+from .._inference.sandwich import Dependence, Sandwich, sandwich
+from .._rules.discrete.base import DiscreteRule
+from .._scoring.objective import Objective, Problem, precise_objective
+from .._solvers.curvature import Curvature, DenseCurvature
+from .._solvers.monitor import Monitor, Outcome
+from .._solvers.smooth import FEW_PARAMETERS, NO_ESTIMATE, Solver
+from .._warnings import warn
+from .checkpoint import Checkpoint
+from .result import FitResult, assemble, standard_errors
+from .training import Trainer
+
+# After fewer steps than this, an untrained density is no surprise.
+_STEPS_TO_SETTLE = 100
+_FEW_TO_LOOK_CLOSER = 100
+
+
+@dataclasses.dataclass
+class Run:
+    """`whole` has the row numbers, and `data` the column names, that the user knows."""
+
+    problem: Problem
+    whole: Rows
+    data: Any
+    dependence: Dependence
+    monitor: Monitor
+    checkpoint: Checkpoint
+    covariance: bool | Literal["auto"]
+    check: bool
+    outcome: Outcome = dataclasses.field(init=False)
+    mean_score: float = dataclasses.field(init=False)
+    sandwich: Sandwich | None = None
+    why_no_covariance: str = ""
+
+    def solve(self, max_steps: int | None) -> None:
+        with precise_objective(self.problem) as objective:
+            start = objective.evaluate(self.problem.parameters.start)
+            held_out = 0 if self.problem.held_out is None else objective.held_out_score(start.at)
+            if not (start.is_finite() and np.isfinite(held_out)):
+                self._refuse_start(objective.params(start.at))
+            checks = Checks(self.problem, self.data) if self.check else None
+            solver = Solver(objective, self.monitor, self.checkpoint, max_steps)
+            self.outcome = solver.run(start)
+            at, scorer, key = self.outcome.at, self.problem.scorer, self.problem.key
+            self.mean_score = objective.evaluate(at).value - objective.penalty(at).value
+            self._review(
+                checks,
+                lambda rows: float(scorer.over_pieces(objective.params(at), rows, key, each=False)),
+                settled=True,
+            )
+            curvature = solver.curvature
+            if self._wants_covariance(full_batch=True):
+                curvature = self._find_covariance(objective, curvature, is_minimum=bool(curvature))
+            if not self.outcome.failure:
+                self._warn_if_undetermined(curvature)
+
+    def train(self, trainer: Trainer) -> None:
+        parameters = self.problem.parameters
+        if not trainer.starts_finite():
+            self._refuse_start(parameters.like_input(parameters.start))
+        checks = Checks(self.problem, self.data) if self.check else None
+        self.outcome = trainer.run(self.monitor, self.checkpoint)
+        at, settled = self.outcome.at, self.monitor.steps >= _STEPS_TO_SETTLE
+        self.mean_score = trainer.mean_score(at)
+        settled = settled and not self.outcome.failure
+        self._review(checks, lambda rows: trainer.mean_score(at, rows), settled)
+        wants_covariance = self._wants_covariance(trainer.is_full_batch)
+        # Steps alone cannot tell a redundant or infinite estimate from a slow one.
+        looks_closer = (
+            settled
+            and checks is not None
+            and checks.is_parametric
+            and not (self.problem.penalty or self.outcome.failure)
+            and len(at) <= _FEW_TO_LOOK_CLOSER
+            and len(at) * self.problem.rows.size <= max(trainer.rows_seen, 10**6)
+        )
+        if not (wants_covariance or looks_closer):
+            return
+        with precise_objective(self.problem) as objective:
+            curvature = objective.dense_curvature(at)
+            found = (
+                curvature if not wants_covariance else self._find_covariance(objective, curvature)
+            )
+            self._warn_if_undetermined(curvature if looks_closer else found)
+            if looks_closer and isinstance(self.problem.scorer.rule, DiscreteRule):
+                self._warn_if_infinite(objective)
+
+    def _warn_if_infinite(self, objective: Objective) -> None:
+        with Monitor(False, None) as monitor:
+            solver = Solver(objective, monitor, Checkpoint(None, self.problem, monitor), 40)
+            account = solver.run(objective.evaluate(self.problem.parameters.start)).account
+        if account.startswith(NO_ESTIMATE):
+            warn(f"The result depends only on how long it was trained, because {account}.")
+
+    def _review(
+        self, checks: Checks | None, rescore: Callable[[Rows], float], settled: bool
+    ) -> None:
+        if checks is None:
+            return
+        if self.outcome.stopped_early and self.monitor.best_step == 0:
+            warn(
+                "No step improved the held-out score, so the result is the starting parameters. "
+                "Unless they were already good, lower the learning rate or use a simpler model."
+            )
+        else:
+            self.outcome = checks.review(self.outcome, self.mean_score, rescore, settled)
+
+    def _refuse_start(self, params: PyTree) -> None:
+        problem = self.problem
+        for rows, name in ((self.whole, "`data`"), (problem.held_out, "`validation`")):
+            if rows is not None:
+                problem.scorer.explain(params, rows, problem.key, name, finite=True)
+        raise ValueError(
+            "Every row has a finite score at the starting parameters, but the objective or its "
+            "gradient is not finite. Start away from points where the model or the penalty has "
+            "no derivative, such as a norm or a square root at 0."
+        )
+
+    def _wants_covariance(self, full_batch: bool) -> bool:
+        automatic = self.covariance == "auto"
+        obstacles = {
+            "the fit failed": self.outcome.failure,
+            "`covariance` is False": self.covariance is False,
+            f"`covariance=True` is needed for over {FEW_PARAMETERS} parameters": automatic
+            and self.problem.parameters.size > FEW_PARAMETERS,
+            "`covariance=True` is needed with a penalty, minibatches or early stopping": automatic
+            and (self.problem.penalty or not full_batch or self.outcome.stopped_early),
+        }
+        self.why_no_covariance = next((why for why, holds in obstacles.items() if holds), "")
+        return not self.why_no_covariance
+
+    def _find_covariance(
+        self, objective: Objective, known: Curvature | None, is_minimum: bool = False
+    ) -> Curvature | None:
+        """The sandwich describes a minimum, so it is withheld from a point that is not one."""
+        at, curvature = self.outcome.at, known
+        if not isinstance(curvature, DenseCurvature):
+            curvature = objective.dense_curvature(at)
+        if curvature is not None and curvature.is_convex:
+            found = sandwich(objective, at, curvature, self.dependence)
+            distance = np.abs(curvature.inverse() @ objective.evaluate(at).grad)
+            if is_minimum or not np.any(distance > standard_errors(found.covariance) / 2):
+                self.sandwich = found
+                return curvature
+        self.why_no_covariance = (
+            "the parameters are not at a minimum of the score. Train for longer, or pass them "
+            "to `fit` again with no `optimizer`, `batch_size` or `validation`"
+        )
+        if self.covariance is True:
+            warn(f"There are no standard errors, because {self.why_no_covariance}.")
+        return None
+
+    def _warn_if_undetermined(self, curvature: Curvature | None) -> None:
+        if self.check and curvature and len(loose := np.flatnonzero(curvature.undetermined())):
+            warn(
+                f"The data do not determine {self.problem.parameters.describe(loose)}: other "
+                "values score just as well, to this precision. Remove or freeze a constant term, a "
+                "redundant parameter (both triangles of a symmetric matrix, say), or a constant or "
+                "duplicated column. Centre data that are far from 0 for their spread."
+            )
+
+    def result(self) -> FitResult:
+        result = assemble(
+            self.problem.parameters,
+            self.outcome.at,
+            self.sandwich,
+            self.monitor.history,
+            mean_score=self.mean_score,
+            converged=not self.outcome.failure,
+            num_steps=self.monitor.steps,
+            num_rows=self.problem.rows.num_used(),
+            account=self.outcome.account,
+            why_no_covariance=self.why_no_covariance,
+        )
+        if self.check and result.covariance is not None:
+            self._warn_if_rounded(result, standard_errors(result.covariance))
+        return result
+
+    def _warn_if_rounded(self, result: FitResult, errors: np.ndarray) -> None:
+        parameters = self.problem.parameters
+        kept = parameters.ravel(parameters.floats_at(result.estimate))
+        is_exact = errors < 1e-13 * np.abs(result.estimate)
+        if len(lost := np.flatnonzero((np.abs(kept - result.estimate) > errors) & ~is_exact)):
+            warn(
+                f"The precision of `params` (float32, or less) rounds {parameters.describe(lost)} "
+                "by more than a standard error. `estimate` keeps every digit. Centre the data, or "
+                "turn on `jax_enable_x64`."
+            )

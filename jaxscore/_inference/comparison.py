@@ -1,0 +1,72 @@
+"""Whether one model scores better than another on the same rows."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._data.arrays import as_array
+from .._data.sharding import to_host
+from .._rules.guards import is_concrete
+from .sandwich import check_lags, window_sums
+
+
+class Comparison(NamedTuple):
+    """The mean of a − b, its standard error, and p = 2Φ(−|difference|/stderr).
+
+    A negative `difference` favours a.
+
+    >>> compare([1.0, 2.0], [1.0, 2.0])
+    Comparison(difference=0.0, stderr=0.0, pvalue=1.0)
+    """
+
+    difference: float
+    stderr: float
+    pvalue: float
+
+
+def compare(scores_a: Any, scores_b: Any, *, lags: int = 0) -> Comparison:
+    """Test whether two models have the same expected score (Diebold and Mariano 1995).
+
+    stderr² = (γ₀ + 2 Σⱼ (1 − j/(lags + 1)) γⱼ)/n, for the autocovariances γ of a − b.
+
+    Args:
+        scores_a, scores_b: one score for each row, by the same rule, on the same rows. Those rows
+            should be held out, or the more flexible model has an advantage.
+        lags: how many neighbours of a row may be correlated with it, in a series.
+
+    >>> found = compare([1.0, 2.0, 3.0, 6.0], [2.0, 2.0, 5.0, 7.0])
+    >>> print(f"{found.difference:.1f} ± {found.stderr:.2f}, p = {found.pvalue:.3f}")
+    -1.0 ± 0.35, p = 0.005
+    """
+    a, b = _read(scores_a, "`scores_a`"), _read(scores_b, "`scores_b`")
+    if len(a) != len(b):
+        raise ValueError(
+            f"`scores_a` has {len(a)} rows but `scores_b` has {len(b)}. Score the same rows."
+        )
+    check_lags(lags, len(a))
+    difference = float(np.mean(a - b))
+    sums = np.concatenate([*window_sums([(a - b - difference)[:, None]], int(lags))])
+    stderr = float(np.linalg.norm(sums)) / len(a)
+    if not stderr:
+        return Comparison(difference, 0.0, float(difference == 0))
+    return Comparison(difference, stderr, math.erfc(abs(difference) / stderr / math.sqrt(2)))
+
+
+def _read(scores: Any, name: str) -> np.ndarray:
+    if not is_concrete(scores):
+        raise TypeError("`compare` cannot run under `jit`, `vmap` or `grad`. Call it outside.")
+    with jax.enable_x64(True):
+        array = np.asarray(as_array(to_host(scores), name)[:], float)
+    if array.ndim != 1 or len(array) < 2:
+        raise ValueError(
+            f"{name} must hold one score for each of two or more rows, as `score` returns, "
+            f"got shape {array.shape}."
+        )
+    if len(bad := np.flatnonzero(~np.isfinite(array))):
+        raise ValueError(
+            f"Row {bad[0]} of {name} is {array[bad[0]]}. Compare only rows where both scores are "
+            "finite; for sequential runs, the losses from one common `start`."
+        )
+    return array

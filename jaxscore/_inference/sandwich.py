@@ -1,0 +1,169 @@
+"""The sandwich covariance K⁻¹JK⁻¹/n, which holds whether or not the model is right."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.signal
+from jaxtyping import Float, Int
+
+from .._data.rows import Rows
+from .._parameters import Vector
+from .._scoring.objective import Objective
+from .._solvers.curvature import DenseCurvature, Matrix
+
+Terms = Float[np.ndarray, "rows columns"]
+
+
+class Sandwich(NamedTuple):
+    """`optimism` is tr(K⁻¹J)/n: how much better the fitted rows score than new ones would.
+
+    The data say nothing along the columns of `loose`, so `generalised` is the covariance only of
+    what does not change along them.
+    """
+
+    generalised: Matrix
+    optimism: float
+    loose: Float[np.ndarray, "free loose"]
+
+    @property
+    def covariance(self) -> Matrix:
+        undetermined = np.count_nonzero(self.loose, 1) > 0
+        if not undetermined.any():
+            return self.generalised
+        return np.where(undetermined | undetermined[:, None], np.nan, self.generalised)
+
+    def variances(
+        self, gradients: Float[np.ndarray, "outputs free"]
+    ) -> Float[np.ndarray, " outputs"]:
+        """Those of some functions of the parameters, by the delta method."""
+        along, bound = gradients @ self.loose, np.abs(gradients) @ np.abs(self.loose)
+        undetermined = np.linalg.norm(along, axis=1) > 1e-5 * np.linalg.norm(bound, axis=1)
+        variances = np.maximum(np.sum(gradients @ self.generalised * gradients, 1), 0)
+        return np.where(undetermined, np.nan, variances)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dependence:
+    """Which rows are not independent: those of one cluster, or those up to `lags` apart.
+
+    `positions` places the rows in the series, if some were held out.
+    """
+
+    clusters: Int[np.ndarray, " rows"] | None = None
+    lags: int = 0
+    positions: Int[np.ndarray, " rows"] | None = None
+
+    def select(self, index: Int[np.ndarray, " rows"] | None) -> "Dependence":
+        if index is None:
+            return self
+        return Dependence(None if self.clusters is None else self.clusters[index], self.lags, index)
+
+
+def read_dependence(clusters: Any, lags: Any, rows: Rows) -> Dependence:
+    check_lags(lags, rows.size)
+    if clusters is None:
+        return Dependence(lags=int(lags))
+    if lags:
+        raise ValueError("Pass `clusters` or `lags`, not both. A cluster allows any dependence.")
+    labels = np.asarray(clusters)
+    if labels.shape != (rows.size,):
+        raise ValueError(
+            f"`clusters` must hold one label for each of the {rows.size} rows, "
+            f"got shape {labels.shape}."
+        )
+    used = rows.used()
+    if labels.dtype == object:
+        missing = np.array([is_missing(label) for label in labels[used]])
+        seen: dict[Any, int] = {}
+        labels = np.array([-1 if is_missing(x) else seen.setdefault(x, len(seen)) for x in labels])
+    else:
+        missing = labels[used] != labels[used]
+    if missing.any():
+        raise ValueError(
+            f"Row {used[np.argmax(missing)]} of `clusters` is missing. Label it, or weight it 0."
+        )
+    codes = np.unique(labels, return_inverse=True)[1]
+    if np.ptp(codes[used]) == 0:
+        raise ValueError(
+            "`clusters` puts all the rows in one cluster, which says nothing of their variance. "
+            "Use finer clusters, or `lags` for a single series."
+        )
+    return Dependence(codes)
+
+
+def is_missing(label: Any) -> bool:
+    # Pandas' NA answers a comparison with NA.
+    equal = label == label
+    return label is None or not (isinstance(equal, bool | np.bool_) and equal)
+
+
+def check_lags(lags: Any, length: int) -> None:
+    if not isinstance(lags, numbers.Integral) or isinstance(lags, bool):
+        raise TypeError(f"`lags` must be an integer, got {lags!r}.")
+    if not 0 <= int(lags) < length:
+        raise ValueError(f"`lags` must be at least 0 and below the {length} rows, got {lags}.")
+
+
+def sandwich(
+    objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
+) -> Sandwich:
+    clusters, inverse = dependence.clusters, curvature.inverse()
+    order = None if clusters is None else np.argsort(clusters, kind="stable")
+    blocks = objective.row_terms(at, order)
+    if clusters is not None:
+        independent = _cluster_sums((clusters[index], terms) for index, terms in blocks)
+    elif dependence.lags:
+        independent = window_sums(_with_gaps(blocks, dependence.positions), dependence.lags)
+    else:
+        independent = (terms for _, terms in blocks)
+
+    covariance, optimism = np.zeros_like(inverse), 0.0
+    for terms in independent:
+        # Applying K⁻¹ before squaring keeps the digits that an ill-conditioned K would cancel.
+        influences = terms @ inverse
+        covariance += influences.T @ influences
+        optimism += np.sum(influences * terms)
+    return Sandwich(covariance, float(optimism), curvature.loose_directions())
+
+
+def window_sums(blocks: Iterable[Terms], lags: int) -> Iterator[Terms]:
+    """Rows whose outer products add up to Σᵢⱼ (1 − |i − j|/(lags + 1))₊ tᵢtⱼᵀ.
+
+    Two terms share lags + 1 − |i − j| windows of lags + 1, which is Bartlett's weight.
+    """
+    window, recent = np.full((lags + 1, 1), (lags + 1) ** -0.5), None
+    for terms in blocks:
+        recent = np.zeros((lags, terms.shape[1])) if recent is None else recent
+        joined = np.concatenate([recent, terms])
+        yield scipy.signal.convolve(joined, window, "valid", "direct")
+        recent = joined[len(joined) - lags :]
+    if recent is not None and lags:
+        yield np.cumsum(recent[::-1], 0) * window[0]
+
+
+def _with_gaps(blocks: Iterable[tuple[Any, Terms]], positions: Any) -> Iterator[Terms]:
+    start = 0
+    for index, terms in blocks:
+        places = (index if positions is None else positions[index]) - start
+        series = np.zeros((places[-1] + 1, terms.shape[1]))
+        series[places] = terms
+        start += len(series)
+        yield series
+
+
+def _cluster_sums(blocks: Iterable[tuple[Any, Terms]]) -> Iterator[Terms]:
+    """The sum over each run of equal labels, which may span blocks."""
+    label, carried = -1, None
+    for labels, terms in blocks:
+        sums = np.add.reduceat(terms, np.flatnonzero(np.diff(labels, prepend=-1)))
+        if labels[0] == label:
+            sums[:1] += carried
+        elif carried is not None:
+            yield carried
+        yield sums[:-1]
+        label, carried = labels[-1], sums[-1:]
+    if carried is not None:
+        yield carried

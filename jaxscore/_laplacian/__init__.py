@@ -1,0 +1,1 @@
+"""The exact Laplacian of a traced function, at the cost of one derived by hand."""

@@ -1,0 +1,150 @@
+"""The Laplacian: by structure where that is possible, by Hessian-vector products elsewhere."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, get_args
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from .._tracing.convolutions import with_convolutions_as_products
+from .._tracing.loops import without_needless_loops
+from .._tracing.precision import full_precision
+from .._tracing.primitives import CUSTOM_VJP
+from .._tracing.program import CALLS, CHECKPOINTS, NORMALISERS, Program, trace
+from .._types import LogDensity, Method, Point, Scalar
+from .directions import weighted_trace
+from .plan import Unsupported, is_elementwise, make_plan
+from .strategy import structured_derivatives
+
+_INLINED = CALLS | CHECKPOINTS | NORMALISERS
+NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class Derivatives(NamedTuple):
+    value: Scalar
+    grad: Point
+    laplacian: Scalar
+
+
+def laplacian(f: LogDensity, x: ArrayLike, *, method: Method = "auto") -> Scalar:
+    """The Laplacian Δf(x) = Σᵢ ∂²f/∂xᵢ², for a scalar function of an array of any shape.
+
+    `method="hessian"` is the trace of `jax.hessian`. The default gives the same value and the
+    same derivatives, at the cost of a Laplacian derived by hand wherever `f` has structure.
+
+    >>> float(laplacian(lambda x: jnp.sum(x**3), jnp.array([1.0, 2.0])))
+    18.0
+    """
+    check_method(method)
+    return derivatives(scalar_valued(f, "`f`"), as_point(x), method=method).laplacian
+
+
+def check_method(method: Method) -> None:
+    if method not in get_args(Method):
+        raise ValueError(f'`method` must be "auto" or "hessian", got {method!r}.')
+
+
+def as_point(x: ArrayLike) -> Point:
+    """`x` as a real floating-point array, since nothing else can be differentiated."""
+    x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise TypeError("`x` is complex. Stack its real and imaginary parts in one real array.")
+    return x.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.result_type(float))
+
+
+def scalar_valued(f: LogDensity, name: str = "The log-density") -> Callable[[Array], Scalar]:
+    """`f`, refusing any result but one real number."""
+    if not callable(f):
+        raise TypeError(f"{name} must be a function, got {type(f).__name__}.")
+
+    def checked(x: Array) -> Scalar:
+        result: Any = f(x)
+        if not eqx.is_array_like(result):
+            raise TypeError(
+                f"{name} must return a scalar, but returned {type(result).__name__}. "
+                "Return one number for one point."
+            )
+        result = jnp.asarray(result)
+        if result.shape != ():
+            remedy = "Take `[0]` or `.squeeze()`" if result.size == 1 else "Sum over the entries"
+            raise ValueError(
+                f"{name} must return a scalar, but returned shape {result.shape}. "
+                f"{remedy} of its result. A model or rule is given one point, never a batch."
+            )
+        if jnp.issubdtype(result.dtype, jnp.complexfloating):
+            raise TypeError(f"{name} returned a complex number. Take its `.real` part.")
+        return result if jnp.issubdtype(result.dtype, jnp.floating) else result.astype(float)
+
+    return checked
+
+
+@full_precision()
+def derivatives(
+    f: Callable[[Array], Scalar], x: Point, weights: Point | None = None, *, method: Method = "auto"
+) -> Derivatives:
+    """f, ∇f and Σᵢ wᵢ ∂ᵢ²f at `x`."""
+    if method == "hessian" or x.size == 0:
+        return _by_definition(f, x, weights)
+    try:
+        program = trace(f, x, inline=_INLINED)
+    except NEEDS_VALUES:
+        # Python control flow on x cannot be traced, but can be differentiated at a concrete x.
+        return _by_definition(f, x, weights)
+    opened = program
+    while (unlooped := without_needless_loops(opened)) is not None:
+        opened = trace(unlooped, x, inline=_INLINED)
+    try:
+        plan = make_plan(with_convolutions_as_products(opened))
+    except Unsupported:
+        return _by_products(f, x, weights, program)
+    # The user's function is traced by now; these settings cover only our own arithmetic.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return Derivatives(*structured_derivatives(plan, x, weights))
+
+
+def _by_definition(f: Callable[[Array], Scalar], x: Point, weights: Point | None) -> Derivatives:
+    diagonal = jnp.diagonal(jax.hessian(f)(x).reshape(x.size, x.size))
+    weighted = diagonal if weights is None else diagonal * weights.ravel()
+    return Derivatives(*jax.value_and_grad(f)(x), jnp.sum(weighted))
+
+
+def _by_products(
+    f: Callable[[Array], Scalar], x: Point, weights: Point | None, program: Program
+) -> Derivatives:
+    def grad_and_value(x: Point) -> tuple[Point, Scalar]:
+        return jax.value_and_grad(f)(x)[::-1]
+
+    if _has_custom_vjp(program) and _has_custom_vjp(trace(jax.grad(f), x)):
+        # A `custom_vjp` that survives one derivative has no forward mode; the transposed
+        # Hessian has the same diagonal.
+        grad, pull_back, value = jax.vjp(grad_and_value, x, has_aux=True)
+        return Derivatives(
+            value, grad, weighted_trace(lambda v: pull_back(v)[0], grad, weights, program)
+        )
+    grad, hessian_product, value = jax.linearize(grad_and_value, x, has_aux=True)
+    return Derivatives(value, grad, weighted_trace(hessian_product, grad, weights, program))
+
+
+def _has_custom_vjp(program: Program) -> bool:
+    return any(step.name == CUSTOM_VJP for step in program.all_steps())
+
+
+def weight_drift(w: Callable[[Point], Array], x: Point, v: Point) -> Scalar:
+    """Σᵢ vᵢ ∂ᵢwᵢ, for a `w` that is scalar or shaped like `x`."""
+    value, linear = jax.linearize(w, x)
+    if value.ndim == 0:
+        return linear(v)
+    try:
+        program = trace(w, x)
+    except NEEDS_VALUES:
+        return jnp.diagonal(jax.jacfwd(w)(x).reshape(x.size, x.size)) @ v.ravel()
+    if is_elementwise(program, program.inputs):
+        return jnp.sum(linear(v))
+    return weighted_trace(linear, v.astype(x.dtype), v, program)

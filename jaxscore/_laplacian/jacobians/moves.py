@@ -1,0 +1,225 @@
+"""Carry a factored Jacobian through steps that only copy entries: slices, gathers, broadcasts."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from ..._tracing.program import Slot, Step
+from ..plan import Node
+from .factored import (
+    Basis,
+    Dense,
+    Directions,
+    Implicit,
+    Jacobian,
+    Move,
+    Selection,
+    Shape,
+    Term,
+    scale_of,
+)
+
+# These copy no entry twice.
+_ONE_TO_ONE = frozenset(
+    {"dynamic_slice", "reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bundle(Implicit):
+    """A sum of terms that was broadcast, such as the distance that feeds a network on each pair.
+
+    However wide the later values are, they carry one scale, and the terms meet only once.
+    """
+
+    terms: Jacobian
+    shared: bool
+
+    @property
+    def shape(self) -> Shape:  # pyright: ignore[reportIncompatibleMethodOverride]
+        parts = (part for term in self.terms for part in (term.basis, term.scale))
+        return jnp.broadcast_shapes(*(part.shape for part in parts if part is not None))
+
+    def moved(self, move: Move) -> "Bundle":
+        return Bundle(move_terms(self.terms, move), self.shared)
+
+    def moved_with_axes(self, move: Move, places: Sequence[int | None]) -> "Bundle":
+        return Bundle(move_terms(self.terms, move, places), self.shared)
+
+    def written_out(self, directions: Directions) -> Jacobian:
+        return self.terms
+
+    def inner(self, other: Basis, directions: Directions) -> Array:
+        return directions.inner(self.terms, self.terms if other is self else (Term(other),))
+
+
+def move_terms(jacobian: Jacobian, move: Move, places: Sequence[int | None] = ()) -> Jacobian:
+    def moved(basis: Basis) -> Basis:
+        whole_axes = places and isinstance(basis, Implicit)
+        return basis.moved_with_axes(move, places) if whole_axes else basis.moved(move)  # pyright: ignore[reportAttributeAccessIssue]
+
+    return tuple(
+        Term(moved(t.basis), None if t.scale is None else move(t.scale), t.fixed) for t in jacobian
+    )
+
+
+def with_new_axes(basis: Basis, axes: Sequence[int | None], ndim: int) -> Basis:
+    """Send each axis to its place in `axes`, or drop it, being of length 1, where that is None."""
+    kept = [axis for axis, place in enumerate(axes) if place is not None]
+    places = [place for place in axes if place is not None]
+    if list(axes) == list(range(ndim)):
+        return basis
+
+    def move(array: Array) -> Array:
+        lengths = dict(zip(axes, array.shape, strict=True))
+        array = array.reshape([array.shape[axis] for axis in kept])
+        array = jnp.transpose(array, sorted(range(len(places)), key=places.__getitem__))
+        return array.reshape([lengths.get(place, 1) for place in range(ndim)])
+
+    if isinstance(basis, Selection):
+        in_order = basis.in_order and places == sorted(places)
+        return Selection(move(basis.index), basis.shared, basis.distinct, in_order)
+    return move_terms((Term(basis),), move, axes)[0].basis
+
+
+def broadcast(jacobian: Jacobian, old: Shape, shape: Shape, axes: Sequence[int]) -> Jacobian:
+    """The Jacobian of a value whose axes become `axes` of `shape`. No basis is copied."""
+    if old == shape and tuple(axes) == tuple(range(len(shape))):
+        return jacobian
+    if math.prod(shape) > math.prod(old) and len(jacobian) > 1:
+        jacobian = (Term(Bundle(jacobian, all(term.shared for term in jacobian))),)
+    return tuple(
+        Term(
+            with_new_axes(term.basis, axes, len(shape)),
+            None
+            if term.scale is None
+            else jax.lax.broadcast_in_dim(term.scale, shape, tuple(axes)),
+            term.fixed,
+        )
+        for term in jacobian
+    )
+
+
+def run_move(node: Node, values: Mapping[Slot, Any], arrays: Mapping[Slot, Any]) -> list[Array]:
+    """Apply a move to `arrays`, with zeros for every other floating-point operand."""
+    step, dtype = node.step, jnp.result_type(*arrays.values())
+
+    def operand(slot: Slot) -> Any:
+        value = values[slot]
+        if slot in arrays:
+            return jnp.broadcast_to(arrays[slot], value.shape).astype(dtype)
+        inexact = jnp.issubdtype(jnp.result_type(value), jnp.inexact)
+        return jnp.zeros(getattr(value, "shape", ()), dtype) if inexact else value
+
+    overrides = {"fill_value": 0} if step.name == "gather" else {}
+    results = step.run(*map(operand, step.inputs), **overrides)
+    return [results[step.outputs.index(slot)] for slot in node.outputs]
+
+
+def push_move(
+    node: Node, values: dict[Slot, Any], jacobians: Sequence[Jacobian], directions: Directions
+) -> list[Jacobian]:
+    """A move acts on scales and bases separately."""
+    outputs: list[list[Term]] = [[] for _ in node.outputs]
+    for group in _alike_terms(dict(zip(node.inputs, jacobians, strict=True))):
+        bases = {slot: term.basis for slot, term in group.items()}
+        moved = _move_bases(node, values, bases, directions)
+        scales: Sequence[Any] = [None] * len(moved)
+        if any(term.scale is not None for term in group.values()):
+            scales = run_move(node, values, {s: scale_of(t, values[s]) for s, t in group.items()})
+        fixed = node.fixed and all(term.fixed for term in group.values())
+        for terms, basis, scale in zip(outputs, moved, scales, strict=True):
+            terms.append(Term(basis, scale, fixed))
+    shapes = [values[slot].shape for slot in node.outputs]
+    return [directions.add(terms, shape) for terms, shape in zip(outputs, shapes, strict=True)]
+
+
+def _move_bases(
+    node: Node, values: dict[Slot, Any], bases: dict[Slot, Any], directions: Directions
+) -> list[Basis]:
+    step, (slot, first) = node.step, next(iter(bases.items()))
+    shared = node.fixed and all(basis.shared for basis in bases.values())
+    if isinstance(first, Implicit):
+        return [
+            first.moved_with_axes(
+                lambda array, i=i: run_move(node, values, {slot: array})[i],
+                _whole_axes(step, values[slot].shape, values[output].shape),
+            )
+            for i, output in enumerate(node.outputs)
+        ]
+    if isinstance(first, Dense):
+        if first.size < values[slot].size:
+            directions.on_waste()
+        directions.reserve(len(first.rows) * sum(values[s].size for s in node.outputs), shared)
+        rows = {slot: basis.rows for slot, basis in bases.items()}
+        tables = jax.vmap(lambda rows: run_move(node, values, rows))(rows)
+        return [first.with_rows(table, shared) for table in tables]
+    whole = first.shape == values[slot].shape
+    once = step.name in _ONE_TO_ONE or (step.name == "pad" and tuple(bases) == step.inputs[:1])
+    reshapes = _only_reshapes(step)
+    distinct = first.distinct and whole and once and step.inputs.count(slot) == 1
+    # Shifted by one, so that the zeros which a step fills in mean "no direction".
+    indices = run_move(node, values, {slot: basis.index + 1 for slot, basis in bases.items()})
+    return [
+        Selection(i - 1, shared, distinct, first.in_order and whole and reshapes) for i in indices
+    ]
+
+
+def _whole_axes(step: Step, old: Shape, new: Shape) -> list[int | None]:
+    """Where each axis goes, if the step neither cuts it, joins it to another nor reorders it."""
+    if step.name == "transpose":
+        return [list(step.params["permutation"]).index(axis) for axis in range(len(old))]
+    if step.name in ("slice", "split", "concatenate"):
+        return [axis if length == new[axis] else None for axis, length in enumerate(old)]
+    if not _only_reshapes(step):
+        return [None] * len(old)
+    places = {(math.prod(new[:axis]), length): axis for axis, length in enumerate(new)}
+    return [places.get((math.prod(old[:axis]), length)) for axis, length in enumerate(old)]
+
+
+def _only_reshapes(step: Step) -> bool:
+    return step.name == "squeeze" or (step.name == "reshape" and not step.params["dimensions"])
+
+
+def _alike_terms(jacobians: dict[Slot, Jacobian]) -> list[dict[Slot, Term]]:
+    """Group terms that can share one output term, taking at most one from each operand."""
+    groups: dict[Any, dict[Slot, Term]] = {}
+    for slot, jacobian in jacobians.items():
+        for term in jacobian:
+            basis = term.basis
+            form: Any = None
+            if not isinstance(basis, Selection):
+                form = (
+                    (basis.span, id(basis.stretch)) if isinstance(basis, Dense) else (slot, basis)
+                )
+            free = next(n for n in itertools.count() if slot not in groups.get((form, n), ()))
+            groups.setdefault((form, free), {})[slot] = term
+    return list(groups.values())
+
+
+def destinations(step: Step, shape: Shape, indices: Any, updates: Shape) -> Int[Array, "*updates"]:
+    """The flat position in an array of `shape` to which a scatter sends each update, or -1."""
+    numbers = step.params["dimension_numbers"]
+    thin = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    window = (updates[axis] for axis in numbers.update_window_dims)
+    clips = step.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    return jax.lax.gather(
+        jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape),
+        indices,
+        jax.lax.GatherDimensionNumbers(
+            numbers.update_window_dims,
+            numbers.inserted_window_dims,
+            numbers.scatter_dims_to_operand_dims,
+            numbers.operand_batching_dims,
+            numbers.scatter_indices_batching_dims,
+        ),
+        [1 if axis in thin else next(window) for axis in range(len(shape))],
+        mode="clip" if clips else "fill",
+        fill_value=-1,
+    )

@@ -1,0 +1,1 @@
+"""Which coordinates interact, and which can therefore move together."""

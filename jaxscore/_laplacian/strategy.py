@@ -1,0 +1,157 @@
+"""Choose the directions along which each curved step's share of the Laplacian is taken.
+
+The shares are independent, so each may use any directions that give its own sum correctly:
+
+- the coordinates of x, with factored Jacobians. This is tried first.
+- colours. If no entry of a step depends on two coordinates of one colour, all the coordinates of a
+  colour can move at once. A stack of convolutions then needs as many rows as its receptive field.
+- hubs. A few values that depend on much of x, such as a mean, would give every coordinate its own
+  colour. They are held still for the colours, and make up the difference with one row each.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._tracing.footprint import working_size
+from .._tracing.program import Slot
+from .._types import Point, Scalar
+from .directions import map_unit_vectors, sum_over_directions
+from .jacobians.factored import Dense, Directions, Jacobian, Selection, Term, TooLarge, product
+from .plan import Node, Plan
+from .sparsity.colouring import Colouring, find_colouring
+from .sweep import Sides, Sweep, same
+
+# The Jacobians that start a sweep, for all its rows or for a block of combinations of them.
+Seeding = Callable[[Array | None], Mapping[Slot, Sides]]
+
+
+class _Sparse(Exception):
+    """The remaining steps are cheaper by colours."""
+
+
+def structured_derivatives(
+    plan: Plan, x: Point, weights: Point | None
+) -> tuple[Scalar, Point, Scalar]:
+    """The value, the gradient and Σᵢ wᵢ ∂ᵢ²f."""
+    sweep = Sweep(plan, x)
+    curved = {node for node in plan.nodes if node.curved}
+    return sweep.value, sweep.grad, _by_coordinates(sweep, curved, weights, may_colour=True)
+
+
+def _allowance() -> int:
+    return 4 * working_size()
+
+
+def _by_coordinates(
+    sweep: Sweep, counted: set[Node], weights: Point | None, may_colour: bool
+) -> Scalar:
+    x, done = sweep.x, {}
+    flat_weights = None if weights is None else weights.reshape(-1)
+
+    @functools.cache
+    def colouring() -> Colouring | None:
+        return find_colouring(sweep.plan, counted.difference(done)) if may_colour else None
+
+    def on_waste() -> None:
+        if colouring() is not None:
+            raise _Sparse
+
+    index = jnp.arange(x.size).reshape(x.shape)
+    seeds = {sweep.point: same((Term(Selection(index, True, distinct=True, in_order=True)),))}
+    directions = Directions(x.size, flat_weights, _allowance(), on_waste)
+    try:
+        for node, share in sweep.shares(counted, seeds, directions):
+            done[node] = share
+        return sweep.add_up(done.items())
+    except (_Sparse, TooLarge):
+        found = colouring()
+
+    if found is None:
+
+        def of_block(rows: Array, block_weights: Array | None) -> Scalar:
+            seeds = {sweep.point: same((Term(Dense(rows, shared=True)),))}
+            return sweep.add_up(sweep.shares(counted, seeds, Directions(len(rows), block_weights)))
+
+        entries = sweep.entries_per_direction(counted, ())
+        return sum_over_directions(of_block, sweep.grad, flat_weights, entries)
+
+    laplacian = sweep.add_up(done.items()) + _by_colours(sweep, found, weights)
+    if found.hubs:
+        laplacian += _by_hubs(sweep, found, weights)
+    rest = counted.difference(done, found.nodes)
+    return laplacian + _by_coordinates(sweep, rest, weights, False) if rest else laplacian
+
+
+def _by_colours(sweep: Sweep, found: Colouring, weights: Point | None) -> Scalar:
+    colours = jnp.asarray(found.colours)
+
+    def seeds(block: Array | None) -> dict[Slot, Sides]:
+        basis = Selection(colours, True) if block is None else Dense(block[:, colours], True)
+        plain = (Term(basis),)
+        # Coordinates of one colour differ in weight, so one of the two sides carries it.
+        weighted = plain if weights is None else (Term(basis, weights, fixed=False),)
+        return {**dict.fromkeys(found.hubs, same(())), sweep.point: (weighted, plain)}
+
+    return _sum_over_rows(sweep, found.nodes, seeds, found.count)
+
+
+def _by_hubs(sweep: Sweep, found: Colouring, weights: Point | None) -> Scalar:
+    """What holding the hubs still leaves out.
+
+    Let L be a Jacobian with the hubs held still, U its Jacobian in the hubs, and G the hubs'
+    gradients. The whole Jacobian is L + GᵀU. For a symmetric form H and Γ = GWGᵀ, the sum over
+    coordinates exceeds the colours' by Σₖ H[Uₖ, 2 (GWL)ₖ + (ΓU)ₖ].
+    """
+    likes = [sweep.values[slot] for slot in found.hubs]
+    ends = np.cumsum([like.size for like in likes])
+    count, dtype = int(ends[-1]), sweep.x.dtype
+
+    def each_hub(array: Float[Array, "*rows hubs"]) -> dict[Slot, Array]:
+        parts = zip(found.hubs, jnp.split(array, ends[:-1], -1), likes, strict=True)
+        return {s: a.reshape(*a.shape[:-1], *like.shape).astype(like.dtype) for s, a, like in parts}
+
+    def gradient(unit: Array) -> Point:
+        return sweep.pull_back(each_hub(unit))[sweep.point]
+
+    entries = sweep.entries_per_direction(
+        {node for node in sweep.plan.nodes if not set(found.hubs).isdisjoint(node.outputs)}, ()
+    )
+    grads = map_unit_vectors(gradient, count, sweep.grad, entries)
+    weighted = product(grads, weights)
+    gram = weighted.reshape(count, -1) @ grads.reshape(count, -1).T
+
+    def seeds(block: Array | None) -> dict[Slot, Sides]:
+        def pick(rows: Array) -> Array:
+            return rows if block is None else jnp.tensordot(block, rows, 1)
+
+        def table(rows: Array, shared: bool) -> Jacobian:
+            return (Term(Dense(rows, shared)),)
+
+        units = each_hub(jnp.eye(count, dtype=dtype) if block is None else block)
+        grams = each_hub(pick(gram))
+        of_hubs = {s: (table(units[s], True), table(grams[s], False)) for s in found.hubs}
+        of_point = table(2 * pick(weighted), False) if found.mixed else ()
+        return {**of_hubs, sweep.point: ((), of_point)}
+
+    return _sum_over_rows(sweep, found.after_hubs, seeds, count)
+
+
+def _sum_over_rows(sweep: Sweep, counted: Collection[Node], seeds: Seeding, count: int) -> Scalar:
+    """The shares along `count` rows: all at once, `seeds(None)`, or in blocks of unit vectors."""
+
+    def add_up(block: Array | None, allowance: float) -> Scalar:
+        directions = Directions(count if block is None else len(block), None, allowance)
+        return sweep.add_up(sweep.shares(counted, seeds(block), directions))
+
+    try:
+        return add_up(None, _allowance())
+    except TooLarge:
+        like = jnp.broadcast_to(jax.lax.stop_gradient(jnp.sum(sweep.grad)), (count,))
+        entries = sweep.entries_per_direction(counted, seeds(None))
+        return sum_over_directions(lambda block, _: add_up(block, math.inf), like, None, entries)

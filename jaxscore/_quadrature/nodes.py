@@ -1,0 +1,147 @@
+"""Points and weights that turn an integral, or a sum over outcomes, into a finite sum."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jaxtyping import Array, Float, Shaped
+
+from .._rules.guards import is_concrete
+
+# Finding n Gauss-Legendre nodes takes time n², so longer rules are put together from panels.
+_LONGEST_PANEL = 2048
+_MOST_POINTS = 10**8
+
+
+class Quadrature(eqx.Module):
+    """A rule for integrals over the sample space: ∫ f ≈ Σᵢ weightsᵢ f(pointsᵢ).
+
+    `points` are stacked along axis 0. `weights` are non-negative, one for each point, and stand
+    for the measure that densities are relative to. It is a pytree of these two arrays. Values
+    that are not JAX arrays are kept in NumPy, so that they lose no digits before they are used.
+
+    >>> over = Quadrature([0.0, 0.5, 1.0], [1 / 6, 4 / 6, 1 / 6])  # Simpson's rule
+    >>> round(float(over.weights @ over.points**3), 6)
+    0.25
+    """
+
+    points: Shaped[Array | np.ndarray, "num ..."]
+    weights: Float[Array | np.ndarray, " num"]
+
+    def __init__(self, points: Any, weights: Any):
+        points, weights = _as_numbers(points, "points"), _as_numbers(weights, "weights")
+        if points.ndim == 0 or points.size == 0:
+            raise ValueError(
+                f"Give at least one point, stacked along axis 0. Got shape {points.shape}."
+            )
+        if weights.shape != points.shape[:1]:
+            raise ValueError(
+                f"`weights` must hold one number for each of the {len(points)} points, got shape "
+                f"{weights.shape}."
+            )
+        if is_concrete(points) and not np.isfinite(points).all():
+            raise ValueError("The points of a quadrature must be finite.")
+        if is_concrete(weights):
+            values = np.asarray(weights)
+            if not (np.isfinite(values).all() and values.min() >= 0 and values.any()):
+                raise ValueError("`weights` must be finite and non-negative, and not all 0.")
+        self.points = points
+        is_float = jnp.issubdtype(weights.dtype, jnp.floating)
+        self.weights = weights if is_float else weights.astype(float)
+
+    @classmethod
+    def interval(cls, lower: Any, upper: Any, num: int | Sequence[int]) -> "Quadrature":
+        """The Gauss-Legendre rule with `num` points between finite bounds, none on a bound.
+
+        If the bounds are arrays, it covers the box between them, and a point has their shape.
+        `num` then counts the points along each axis, or lists one count for each.
+
+        >>> over = Quadrature.interval([0, 0], [1, 2], 3)
+        >>> over.points.shape, round(float(over.weights.sum()), 6)
+        ((9, 2), 2.0)
+        """
+        lower, upper = _as_numbers(lower, "lower"), _as_numbers(upper, "upper")
+        xp: Any = np if is_concrete(lower, upper) else jnp
+        try:
+            lower, upper = xp.broadcast_arrays(xp.asarray(lower, float), xp.asarray(upper, float))
+        except ValueError:
+            raise ValueError(
+                f"The bounds' shapes {lower.shape} and {upper.shape} do not broadcast together."
+            ) from None
+        if xp is np and not (lower.size and np.isfinite([lower, upper]).all()):
+            raise ValueError(
+                f"The bounds must be finite, got {lower} and {upper}. For an unbounded support, "
+                "choose bounds beyond which the density is negligible."
+            )
+        if xp is np and not np.all(lower < upper):
+            raise ValueError(f"`lower` must be below `upper` everywhere, got {lower} and {upper}.")
+        unit, weights = product([gauss_legendre(n) for n in _counts(num, lower.shape)])
+        width = upper - lower
+        return cls(lower + width * unit.reshape(-1, *lower.shape), weights * xp.prod(width))
+
+    @classmethod
+    def finite(cls, values: Any) -> "Quadrature":
+        """The sum over the distinct outcomes `values`, stacked along axis 0. Integers stay so.
+
+        >>> Quadrature.finite(range(3)).points.tolist()
+        [0, 1, 2]
+        """
+        values = _as_numbers(values, "values")
+        if values.ndim == 0:
+            raise ValueError(f"`values` must list the outcomes, as in `range({values})`.")
+        over = cls(values, np.ones(len(values)))
+        if is_concrete(values) and len(np.unique(values, axis=0)) < len(values):
+            raise ValueError("`values` repeats an outcome, which would count twice. List it once.")
+        return over
+
+
+def product(axes: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """The points, of shape (num, len(axes)), and the weights of a product of rules on the line."""
+    nodes, weights = zip(*axes, strict=True)
+    points = np.stack(np.meshgrid(*nodes, indexing="ij"), -1).reshape(-1, len(axes))
+    return points, functools.reduce(np.multiply.outer, weights).ravel()
+
+
+@functools.lru_cache(maxsize=32)
+def gauss_legendre(num: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights on (0, 1)."""
+    if num <= _LONGEST_PANEL:
+        nodes, weights = scipy.special.roots_legendre(num)
+        return (nodes + 1) / 2, weights / 2
+    (left, left_weights), (right, right_weights) = map(gauss_legendre, (num // 2, num - num // 2))
+    return np.concatenate([left, 1 + right]) / 2, np.concatenate([left_weights, right_weights]) / 2
+
+
+def _counts(num: Any, shape: tuple[int, ...]) -> list[int]:
+    counts = np.asarray(num) if is_concrete(num) else None
+    if counts is None or counts.dtype.kind not in "iu":
+        raise TypeError(f"`num` must be a Python integer, or one for each axis, got {num!r}.")
+    if counts.shape not in ((), shape) or counts.min() < 1:
+        raise ValueError(
+            f"`num` must be one positive count, or one for each bound (shape {shape}), got {num}."
+        )
+    counts = np.broadcast_to(counts, shape).ravel()
+    if (total := np.prod(counts, dtype=float)) > _MOST_POINTS:
+        raise ValueError(
+            f"The box would have {total:.3g} points, since `num` counts them along each of "
+            f"{len(counts)} axes. Lower `num`, or pass your own points to `Quadrature`."
+        )
+    return counts.tolist()
+
+
+def _as_numbers(value: Any, name: str) -> Any:
+    if isinstance(value, jax.Array) or not is_concrete(value):
+        array = jnp.asarray(value)
+    else:
+        try:
+            array = np.array(value)
+        except ValueError:
+            raise ValueError(f"The entries of `{name}` differ in shape.") from None
+    if not (array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise TypeError(f"`{name}` must be an array or a list of real numbers, got {value!r}.")
+    return array

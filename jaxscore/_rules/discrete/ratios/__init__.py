@@ -1,0 +1,1 @@
+"""How a log-density changes when one site of the point does."""

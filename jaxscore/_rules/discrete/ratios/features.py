@@ -1,0 +1,131 @@
+"""Densities that are quadratic in features of single sites, though not in x itself.
+
+A Potts model is quadratic in `one_hot(x)`, and a Poisson graphical model is quadratic in x plus a
+sum of log-factorials. Changing site i moves only its own features, by δ, and ℓ by gᵢ·δ + ½ δᵀHᵢᵢδ.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ...._tracing.blocks import map_in_blocks
+from ...._tracing.degree import polynomial_degree
+from ...._tracing.footprint import footprint
+from ...._tracing.primitives import ELEMENTWISE
+from ...._tracing.program import Program, Slot, Step
+from ...._types import Point, Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureForm:
+    """ℓ = `outer`(`features`(x)). The first `num_coupled` features are finite, and may be
+    multiplied together. The others may be infinite, and enter linearly."""
+
+    features: Program
+    outer: Program
+    num_coupled: int
+
+    def changes(
+        self, x: Point, alternatives: Float[Array, "alternatives sites"]
+    ) -> tuple[Scalar, Float[Array, "alternatives sites"]]:
+        """ℓ(x), and its change when each of `alternatives` is put at its site."""
+        here = self.features(x)
+        value, grads = jax.value_and_grad(lambda features: self.outer(*features)[0])(here)
+        grad, start = _by_site(grads, x.size), _by_site(here, x.size)
+
+        def change(states: Float[Array, " sites"]) -> Float[Array, " sites"]:
+            # Every site takes its alternative at once, since the features do not mix them.
+            steps = _by_site(self.features(states.reshape(x.shape)), x.size) - start
+            result = jnp.sum(grad * steps, 1)
+            if blocks is not None:
+                coupled = steps[:, : blocks.shape[1]]
+                result += jnp.sum(coupled * jnp.einsum("if,ifg->ig", coupled, blocks), 1) / 2
+            return result
+
+        def guarded_change(states: Array) -> Array:
+            # A neighbour of zero density may have NaN derivatives, so it is never differentiated.
+            rough = jax.lax.stop_gradient(change(states))
+            finite = jnp.isfinite(rough)
+            return jnp.where(finite, change(jnp.where(finite, states, x.ravel())), rough)
+
+        blocks = self._diagonal_blocks(x.size) if self.num_coupled else None
+        return value, jax.vmap(change if self.num_coupled == len(here) else guarded_change)(
+            alternatives
+        )
+
+    def _diagonal_blocks(self, sites: int) -> Float[Array, "sites coupled coupled"]:
+        """Hᵢᵢ for every site. It is taken at a fixed point, so a batch needs it only once."""
+        outer, count = self.outer, self.num_coupled
+        ones = [jnp.ones(outer.shape(slot), outer.types[slot].dtype) for slot in outer.inputs]
+        widths = [feature.size // sites for feature in ones[:count]]
+
+        def of_coupled(table: Float[Array, "sites coupled"]) -> Scalar:
+            parts = jnp.split(table, np.cumsum(widths[:-1], dtype=int), 1)
+            coupled = (
+                p.reshape(f.shape).astype(f.dtype) for p, f in zip(parts, ones, strict=False)
+            )
+            return outer(*coupled, *ones[count:])[0]
+
+        grad, hessian_product = jax.linearize(jax.grad(of_coupled), _by_site(ones[:count], sites))
+
+        def row(number: Array) -> Array:
+            unit = jax.nn.one_hot(number, grad.size, dtype=grad.dtype).reshape(grad.shape)
+            return hessian_product(unit)[number // sum(widths)]
+
+        entries = grad.size + 2 * footprint(outer, outer.descendants(outer.inputs))
+        return map_in_blocks(row, grad.size, entries, grad).reshape(*grad.shape, -1)
+
+
+def _by_site(features: list[Array], sites: int) -> Float[Array, "sites features"]:
+    return jnp.concatenate([feature.reshape(sites, -1) for feature in features], 1)
+
+
+def feature_form(program: Program) -> FeatureForm | None:
+    """Split `program` after its last non-polynomial sitewise steps, if the rest is quadratic."""
+    (point,), varying = program.inputs, program.descendants(program.inputs)
+    sitewise, linear = {point}, []
+    coupled = [point] if program.has_kind(point, jnp.floating) else []
+    for step in program.steps:
+        moving = [slot for slot in step.inputs if slot in varying]
+        if not (moving and sitewise.issuperset(moving) and _keeps_sites(program, step, point)):
+            continue
+        sitewise.add(output := step.outputs[0])
+        if not program.has_kind(output, jnp.floating):
+            continue
+        if not all(program.has_kind(slot, jnp.floating) for slot in moving):
+            (coupled if step.name == "convert_element_type" else linear).append(output)
+        elif _degree(program.replace(steps=(step,), outputs=step.outputs), moving, []) == math.inf:
+            linear.append(output)
+
+    cut = {*coupled, *linear}
+    outer = program.replace(steps=tuple(s for s in program.steps if cut.isdisjoint(s.outputs)))
+    outer = outer.pruned()
+    used = {*outer.outputs, *(slot for step in outer.steps for slot in step.inputs)}
+    if not all(program.has_kind(slot, jnp.floating) for slot in used & varying):
+        return None
+    coupled, linear = ([slot for slot in slots if slot in used] for slots in (coupled, linear))
+    if not (inputs := (*coupled, *linear)) or _degree(outer, coupled, linear) > 2:
+        return None
+    if _degree(outer, coupled, []) < 2:
+        coupled = []
+    features = program.replace(outputs=inputs).pruned()
+    return FeatureForm(features, outer.replace(inputs=inputs), len(coupled))
+
+
+def _degree(program: Program, once: list[Slot], twice: list[Slot]) -> float:
+    degrees = [1] * len(once) + [2] * len(twice)
+    return polynomial_degree(program.replace(inputs=(*once, *twice)), degrees)[0]
+
+
+def _keeps_sites(program: Program, step: Step, point: Slot) -> bool:
+    """Whether the result's leading axes are those of x, each site depending on itself alone."""
+    shape = program.shape(point)
+    if len(step.outputs) != 1 or program.shape(step.outputs[0])[: len(shape)] != shape:
+        return False
+    if step.name == "broadcast_in_dim":
+        return tuple(step.params["broadcast_dimensions"][: len(shape)]) == (*range(len(shape)),)
+    return step.name in ELEMENTWISE or (step.name == "reshape" and not step.params["dimensions"])

@@ -1,0 +1,205 @@
+"""Evaluate a function of one row over many rows, a chunk at a time, in bounded memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float, PyTree
+
+from .._data.sharding import count_shards, row_type
+from .._laplacian.directions import even_split
+from .._tracing.footprint import working_size
+from .._tracing.precision import full_precision
+from .._tracing.staging import stage
+from .._types import Scalar
+
+# Takes one row of a pytree of arrays, and the row's number.
+RowFunction = Callable[[PyTree, Array], Array]
+
+
+def map_rows(
+    of_row: RowFunction, rows: PyTree, chunk_size: int | None = None
+) -> Float[Array, "rows ..."]:
+    """Every row's result."""
+    loop, shared, arrays = _prepare(of_row, rows, chunk_size)
+    arrays = loop.by_shard(arrays)
+
+    def of_piece(piece: Array | int) -> Array:
+        return loop.evaluate(shared, loop.slice(arrays, piece), piece)
+
+    if loop.count == 1:
+        return of_piece(0)
+    results = jax.lax.map(_checkpoint(of_piece), loop.pieces())
+    rest = results.shape[2:]
+    results = results.reshape(loop.count, loop.shards, loop.size, *rest).swapaxes(0, 1)
+    whole, last = results[:, :-1].reshape(loop.shards, -1, *rest), results[:, -1, loop.overlap :]
+    return jnp.concatenate([whole, last], 1).reshape(-1, *rest)
+
+
+def average_rows(
+    of_row: RowFunction, rows: PyTree, shares: Float[Array, " rows"] | None, chunk_size: int | None
+) -> Scalar:
+    """Σ share × result, with equal shares by default. Its gradient is added up chunk by chunk."""
+    loop, shared, arrays = _prepare(of_row, rows, chunk_size)
+    weighted = loop.by_shard((arrays, None if shares is None else jnp.asarray(shares)))
+    if loop.count == 1:
+        return loop.sum_piece(shared, loop.slice(weighted, 0), 0)
+
+    # Reverse mode over a loop would keep every chunk's residuals, or compute them twice.
+    # Unlike a `custom_vjp`, this leaves forward mode and higher derivatives working.
+    total = jax.custom_jvp(loop.total)
+    total.defjvp(loop.differentiate, symbolic_zeros=True)
+    return total(shared, weighted)
+
+
+def _prepare(
+    of_row: RowFunction, rows: PyTree, chunk_size: int | None
+) -> tuple["_Loop", list[Array], list[Array]]:
+    arrays, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, rows))
+    shards, are_devices = count_shards(arrays)
+    length = len(arrays[0]) // shards
+
+    def types(*leading: int) -> list[Any]:
+        return [*(row_type(a, leading) for a in arrays), jax.ShapeDtypeStruct(leading, jnp.int32)]
+
+    staged = stage(lambda row: of_row(jax.tree.unflatten(tree, row[:-1]), row[-1]), types())
+    if chunk_size is None:
+        # Each chunk reads the shared values and adds to their gradients, so it must have enough
+        # rows to be worth that.
+        entries = max(working_size(), 2 * sum(jnp.size(value) for value in staged.shared))
+        chunk_size = int(entries / staged.row_entries)
+        if length * (1 if are_devices else shards) <= 2 * chunk_size:
+            chunk_size = length * shards  # Two chunks do not repay the cost of a loop.
+    count, size = even_split(length, chunk_size if are_devices else chunk_size / shards)
+    if count == 1:
+        length, size, shards = length * shards, size * shards, 1
+    loop = _Loop(staged.for_chunks(types(shards * size)), shards, length, count, size)
+    return loop, staged.shared, arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    """`count` chunks of one `size`, so that there is one compilation.
+
+    Each of the `shards` runs of `length` rows gives `size` rows to a chunk, so that rows on
+    different devices stay there. The last chunk may overlap the one before it, which needs no
+    padded copy and invents no rows. This holds no arrays, because cached programs refer to it.
+    """
+
+    of_chunk: Callable[..., Array]
+    shards: int
+    length: int
+    count: int
+    size: int
+
+    @property
+    def overlap(self) -> int:
+        return self.count * self.size - self.length
+
+    def pieces(self) -> Array:
+        return jnp.arange(self.count, dtype=jnp.int32)
+
+    def slice(self, rows: PyTree, piece: Any) -> PyTree:
+        if self.count == 1:
+            return rows
+
+        def take(array: Array) -> Array:
+            part = jax.lax.dynamic_slice_in_dim(
+                array, self._start(piece), self.size, self._axis, allow_negative_indices=False
+            )
+            return part.reshape(self.shards * self.size, *array.shape[self._axis + 1 :])
+
+        return jax.tree.map(take, rows)
+
+    def by_shard(self, rows: PyTree) -> PyTree:
+        if self.shards == 1:
+            return rows
+        return jax.tree.map(
+            lambda a: a.reshape(self.shards, len(a) // self.shards, *a.shape[1:]), rows
+        )
+
+    @property
+    def _axis(self) -> int:
+        return int(self.shards > 1)
+
+    def evaluate(self, shared: Sequence[Array], chunk: Sequence[Array], piece: Any) -> Array:
+        return self.of_chunk(shared, [*chunk, self._numbers(piece)])
+
+    def sum_piece(self, shared: Sequence[Array], weighted_chunk: PyTree, piece: Any) -> Scalar:
+        chunk, shares = weighted_chunk
+        results = self.evaluate(shared, chunk, piece)
+        # Half precision cannot hold a long sum.
+        results = results if results.dtype.itemsize >= 4 else results.astype(jnp.float32)
+        # Rows that do not count are masked, since a zero share would turn +inf into NaN.
+        if self.overlap:
+            results = jnp.where(self._places(piece) >= piece * self.size, results, 0)
+        if shares is None:
+            return jnp.sum(results) / (self.shards * self.length)
+        return jnp.sum(jnp.where(shares != 0, results, 0) * shares.astype(results.dtype))
+
+    def total(self, shared: list[Array], weighted: PyTree) -> Scalar:
+        def of_piece(piece: Array) -> Scalar:
+            return self.sum_piece(shared, self.slice(weighted, piece), piece)
+
+        return jnp.sum(jax.lax.map(of_piece, self.pieces()))
+
+    def differentiate(self, primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
+        """`total` and its tangent, from one pass that adds up the gradient in whatever moves."""
+        tangents = jax.tree.map(lambda t: t if _is_perturbed(t) else None, tangents)
+
+        def moving(tree: PyTree) -> PyTree:
+            return _map_with_gaps(lambda t, a: None if t is None else a, tangents, tree)
+
+        def add_piece(grads: PyTree, piece: Array) -> tuple[PyTree, Scalar]:
+            at = primals[0], self.slice(primals[1], piece)
+
+            def of_moving(given: PyTree) -> Scalar:
+                shared, chunk = _map_with_gaps(lambda new, a: a if new is None else new, given, at)
+                return self.sum_piece(shared, chunk, piece)
+
+            def put_back(array: Array, old: Array, new: Array) -> Array:
+                update, start = self.by_shard(old + new), self._start(piece)
+                return jax.lax.dynamic_update_slice_in_dim(array, update, start, self._axis)
+
+            value, (of_shared, of_chunk) = jax.value_and_grad(of_moving)(moving(at))
+            of_rows = jax.tree.map(put_back, grads[1], self.slice(grads[1], piece), of_chunk)
+            return (jax.tree.map(jnp.add, grads[0], of_shared), of_rows), value
+
+        zeros = jax.tree.map(jnp.zeros_like, moving(primals))
+        with full_precision():
+            grads, values = jax.lax.scan(_checkpoint(add_piece), zeros, self.pieces())
+        value = jnp.sum(values)
+        pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(tangents), strict=True)
+        changes = (jnp.sum(jnp.real(g * t)).astype(value.dtype) for g, t in pairs)
+        return value, functools.reduce(jnp.add, changes, jnp.zeros_like(value))
+
+    def _start(self, piece: Any) -> Any:
+        start = piece * self.size
+        return jnp.minimum(start, self.length - self.size) if self.overlap else start
+
+    def _places(self, piece: Any) -> Array:
+        """Where in its shard each row of a chunk lies."""
+        offsets = jnp.arange(self.shards * self.size, dtype=jnp.int32)
+        return self._start(piece) + (offsets % self.size if self.shards > 1 else offsets)
+
+    def _numbers(self, piece: Any) -> Array:
+        if self.shards == 1:
+            return self._places(piece)
+        shard = jnp.arange(self.shards * self.size, dtype=jnp.int32) // self.size
+        return shard * self.length + self._places(piece)
+
+
+def _is_perturbed(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def _map_with_gaps(function: Callable[[Any, Any], Any], gappy: PyTree, whole: PyTree) -> PyTree:
+    return jax.tree.map(function, gappy, whole, is_leaf=lambda node: node is None)
+
+
+def _checkpoint(body: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.checkpoint(body, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]

@@ -1,0 +1,227 @@
+"""`score` and `loss`: a rule applied to every row of a data set."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from .._data.pieces import Piece, Pieces
+from .._data.rounding import warn_if_narrowing_loses
+from .._data.rows import Rows, read_rows, row_error
+from .._data.sharding import is_spread, to_host, with_automatic_axes
+from .._rules.functions import check_call
+from .._rules.guards import BadPoint, guarded, is_concrete
+from .._rules.hyvarinen import Hyvarinen, hyvarinen_score
+from .._tracing.compile_cache import compile_for
+from .._tracing.precision import full_precision
+from .._types import Model, Rule, Scalar
+from .chunks import RowFunction, average_rows, map_rows
+
+
+def score(
+    rule: Rule,
+    logdensity: Model,
+    params: PyTree,
+    data: Any,
+    *,
+    covariates: PyTree = None,
+    key: PRNGKeyArray | None = None,
+    chunk_size: int | None = None,
+) -> Float[Array, " rows"]:
+    """The score of each row: Sᵢ = rule(x ↦ logdensity(params, x), dataᵢ). Lower is better.
+
+    Args:
+        rule: a scoring rule such as `Hyvarinen()`, or any `rule(logdensity, x, *, key=None)`.
+        logdensity: `logdensity(params, x)`, or `logdensity(params, x, covariates)`, for one point.
+        params: any pytree, an Equinox or Flax module included.
+        data: points stacked along axis 0: an array, a list, or a pandas or polars object.
+            A memory-mapped array is read in pieces, and a sharded one stays sharded.
+        covariates: a pytree of arrays with one row for each point.
+        key: needed by stochastic rules. Row i uses `jax.random.fold_in(key, i)`.
+        chunk_size: the most rows to evaluate at once. By default it suits the model and device.
+
+    A row that cannot be scored raises `ValueError`. Under a trace it scores NaN.
+
+    >>> normal = lambda mean, x: -((x - mean) ** 2) / 2
+    >>> score(Hyvarinen(), normal, 1.0, [1.0, 3.0]).tolist()  # −1 + (x − 1)²/2
+    [-1.0, 1.0]
+    """
+    scorer = Scorer(rule, logdensity, chunk_size)
+    return _evaluate(scorer, params, (data, covariates, None), key, each=True)
+
+
+def loss(
+    rule: Rule,
+    logdensity: Model,
+    params: PyTree,
+    data: Any,
+    *,
+    covariates: PyTree = None,
+    weights: Any = None,
+    key: PRNGKeyArray | None = None,
+    chunk_size: int | None = None,
+) -> Scalar:
+    """The weighted mean of `score`, Σ wᵢSᵢ / Σ wᵢ, ready for `jax.grad` and `jax.jit`.
+
+    `weights` are non-negative sampling weights, one for each row. A row of weight 0 is neither
+    evaluated nor checked. The other arguments are those of `score`. The gradient is added up
+    chunk by chunk, so its working memory does not grow with the number of rows.
+
+    >>> normal = lambda mean, x: -((x - mean) ** 2) / 2
+    >>> float(jax.grad(lambda mean: loss(Hyvarinen(), normal, mean, [1.0, 3.0]))(0.0))
+    -2.0
+    """
+    scorer = Scorer(rule, logdensity, chunk_size)
+    return _evaluate(scorer, params, (data, covariates, weights), key, each=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """A rule and a model. Its methods trust the rows that they are given."""
+
+    rule: Rule
+    logdensity: Model
+    chunk_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.rule, type):
+            name = self.rule.__name__
+            raise TypeError(f"`rule` is the class `{name}`. Pass an instance: `{name}(...)`.")
+        check_call(self.rule, "rule", "logdensity", "x", key=None)
+        check_count(self.chunk_size, "chunk_size")
+
+    def of_row(self, params: PyTree, x: Array, covariates: PyTree, key: Any) -> Scalar:
+        extra = () if covariates is None else (covariates,)
+        arguments = ("params", "x", "covariates")[: 2 + len(extra)]
+        hint = " A model takes a third argument exactly when `covariates` are given."
+        check_call(self.logdensity, "logdensity", *arguments, hint=hint)
+        rule = Hyvarinen() if self.rule is hyvarinen_score else self.rule
+        result = guarded(rule, lambda x: self.logdensity(params, x, *extra), x, key)
+        for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(covariates)):
+            result *= jnp.where(jnp.all(jnp.isfinite(leaf)), 1, jnp.nan).astype(result.dtype)
+        return result
+
+    def each(
+        self, params: PyTree, rows: Rows, key: Any, first: Any = None
+    ) -> Float[Array, " rows"]:
+        with full_precision():
+            return map_rows(self._numbered(params, key, first), rows[:2], self.chunk_size)
+
+    def mean(self, params: PyTree, rows: Rows, key: Any) -> Scalar:
+        shares = None if rows.weights is None else rows.weights / jnp.sum(rows.weights)
+        return self.share_of(params, Piece(rows._replace(weights=shares)), key)
+
+    def share_of(self, params: PyTree, piece: Piece, key: Any) -> Scalar:
+        """What one piece adds to the mean score."""
+        rows, of_row = piece.rows, self._numbered(params, key, piece.first)
+        with full_precision():
+            return average_rows(of_row, rows[:2], rows.weights, self.chunk_size)
+
+    def over_pieces(self, params: PyTree, rows: Rows, key: Any, *, each: bool) -> Any:
+        """Each score or their mean, for concrete parameters and rows on the host."""
+        pieces, params = Pieces(rows), _with_jax_arrays(params)
+        if not each:
+            return pieces.compile_sum(lambda piece: self.share_of(params, piece, key))()
+        scores = pieces.compile_each(lambda piece: self.each(params, piece.rows, key, piece.first))
+        found = list(scores())
+        if not is_concrete(found):
+            return jnp.concatenate(found)[: rows.size]
+        return np.concatenate(found)[: rows.size]
+
+    def _numbered(self, params: PyTree, key: Any, first: Any) -> RowFunction:
+        def of_row(row: PyTree, number: Array) -> Scalar:
+            number = number if first is None else first + number
+            return self.of_row(params, row[0], row[1], row_key(key, number))
+
+        return of_row
+
+    def explain(
+        self, params: PyTree, rows: Rows, key: Any, name: str = "`data`", *, finite: bool = False
+    ) -> None:
+        """Raise an error for the first row that scores NaN or, with `finite`, infinity."""
+        scores = self.over_pieces(params, rows, key, each=True)[rows.used()]
+        bad = rows.used()[~np.isfinite(scores) if finite else np.isnan(scores)]
+        if not len(bad):
+            return
+        x, covariates, _ = jax.tree.map(jnp.asarray, rows.take(bad[0]))
+        reason = (
+            "has a score that is not finite: its density is zero, or a derivative overflows. "
+            "Check the parameters, or rescale the data."
+        )
+        try:
+            # Outside a trace the rule's own checks say what is wrong.
+            self.of_row(_with_jax_arrays(params), x, covariates, row_key(key, bad[0]))
+        except BadPoint as error:
+            reason = error.reason
+        raise row_error(bad[0], name, reason, x, len(bad))
+
+
+def row_key(key: Any, number: Any) -> Any:
+    return None if key is None else jax.random.fold_in(key, number)
+
+
+def check_key(key: Any) -> None:
+    if key is not None and not eqx.is_array(key):
+        raise TypeError(f"`key` must be a JAX key such as `jax.random.key(0)`, got {key!r}.")
+
+
+def check_count(value: Any, name: str) -> None:
+    if value is None:
+        return
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"`{name}` must be a Python integer, got {value!r}.")
+    if value < 1:
+        raise ValueError(f"`{name}` must be at least 1, got {value}.")
+
+
+def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Any, *, each: bool) -> Array:
+    """`given` is the data, the covariates and the weights."""
+    check_key(key)
+
+    def evaluate(inputs: PyTree) -> Array:
+        params, given, key = inputs
+        rows, method = read_rows(scorer.rule, *given), scorer.each if each else scorer.mean
+        warn_if_narrowing_loses(given[0], given[1], floats_only=True)
+        if not is_concrete(params, rows, key):
+            return method(_with_jax_arrays(params), rows.loaded(), key)
+        if rows.is_stored:
+            result = jnp.asarray(scorer.over_pieces(params, rows, key, each=each))
+        else:
+            result = run_compiled(method, params, rows, key)
+        if is_concrete(result) and (jnp if is_spread(result) else np).isnan(result).any():
+            with jax.set_mesh(None) if is_spread(result) else contextlib.nullcontext():
+                params, given = to_host((params, given))
+                scorer.explain(params, read_rows(scorer.rule, *given), key)
+        return result
+
+    return with_automatic_axes(evaluate, (params, given, key), given[0] if each else None)
+
+
+def run_compiled(method: Callable[..., Array], params: PyTree, rows: Rows, key: Any) -> Array:
+    """Call `method` outside `jit` without compiling again for new values or new closures."""
+    arrays, settings = eqx.partition(_with_jax_arrays(params), eqx.is_array)
+
+    def call(arrays: PyTree, rows: Rows, key: Any) -> Array:
+        return method(eqx.combine(arrays, settings), rows, key)
+
+    return compile_for(call, arrays, rows, key)(arrays, rows, key)
+
+
+def _with_jax_arrays(params: PyTree) -> PyTree:
+    """NumPy arrays cannot be indexed by a traced point, and a Python float would be compiled in."""
+
+    def convert(leaf: Any) -> Any:
+        numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+        return jnp.asarray(leaf) if numeric else leaf
+
+    def convert_outer(node: Any) -> Any:
+        return jnp.asarray(node) if isinstance(node, float) else jax.tree.map(convert, node)
+
+    return jax.tree.map(convert_outer, params, is_leaf=lambda node: isinstance(node, eqx.Module))

@@ -1,0 +1,1 @@
+"""Minimisers. They know vectors and functions, not rules or rows."""

@@ -1,0 +1,1 @@
+"""Minimisers for an ℓ1 penalty."""

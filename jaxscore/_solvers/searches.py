@@ -1,0 +1,48 @@
+"""Searches along one direction. A point where the objective is not finite counts as too far."""
+
+import numpy as np
+
+from .._parameters import Vector
+from .._scoring.objective import Iterate, Objective
+
+
+def halving_search(
+    objective: Objective, current: Iterate, step: Vector, trusted: bool
+) -> Iterate | None:
+    """Halve the step until it lowers the objective or, if it is trusted, keeps it finite."""
+    for halvings in range(60):
+        trial = objective.evaluate(current.at + step / 2**halvings)
+        if trial.is_finite() and (trusted or _is_lower(trial, current)):
+            return trial
+        if objective.is_quadratic:
+            break  # The only minimum is where the log-density is not finite.
+    return None
+
+
+def wolfe_search(objective: Objective, current: Iterate, step: Vector) -> Iterate | None:
+    """A lower point where the slope has eased, which keeps L-BFGS's curvature positive."""
+    slope, short, long, length, best = current.grad @ step, 0.0, np.inf, 1.0, None
+    for _ in range(30 if slope < 0 else 0):
+        trial = objective.evaluate(current.at + length * step)
+        if not (trial.is_finite() and _is_lower(trial, current)):
+            long = length
+        elif trial.grad @ step < 0.9 * slope:
+            short, best = length, trial
+        else:
+            return trial
+        length = 2 * length if long == np.inf else (short + long) / (2 if short else 4)
+    return best
+
+
+def keeps_falling(objective: Objective, current: Iterate, move: Vector) -> bool:
+    """Whether the objective rose a `move` back, and never rises further on: it has no minimum."""
+    if not move.any():
+        return False
+    behind, *ahead = (objective.evaluate(current.at + k * move).value for k in (-1, 0.25, 1))
+    noise = np.sqrt(objective.eps) * max(abs(current.value), abs(behind))
+    return bool(behind > current.value + 100 * noise and np.max(ahead) < current.value + noise)
+
+
+def _is_lower(trial: Iterate, current: Iterate) -> bool:
+    promised = min(float(current.grad @ (trial.at - current.at)), 0)
+    return trial.value < current.value + 1e-4 * promised

@@ -1,0 +1,219 @@
+"""A traced function as a flat list of steps. All that depends on a jaxpr's layout is here."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from .x64 import despite_stale_widths, detached
+
+# Values are numbered, because one jaxpr's variables may be inlined many times.
+Slot = int
+
+CALLS = frozenset({"jit", "closed_call", "core_call"})
+CHECKPOINTS = frozenset({"remat2", "checkpoint"})
+# Later versions of JAX give these a `custom_jvp` that equals the derivative of the body.
+NORMALISERS = frozenset({"_logsumexp_impl", "_softmax"})
+# A maximum that only guards against overflow: the result does not depend on it.
+SHIFT = "shift"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """One primitive. `run` maps the values of `inputs` to the list of values of `outputs`."""
+
+    name: str
+    params: Mapping[str, Any]
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    run: Callable[..., Sequence[Any]]
+    has_effects: bool = False
+
+    def subprograms(self) -> Iterator["Program"]:
+        """The bodies of a scan, a cond, a custom derivative and the like."""
+        for param in self.params.values():
+            for item in param if isinstance(param, tuple | list) else (param,):
+                if is_jaxpr(item):
+                    yield flatten(item)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """Steps in order. `constants` are closed-over arrays and tracers; `literals` are scalars."""
+
+    steps: tuple[Step, ...]
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    constants: Mapping[Slot, Any]
+    literals: Mapping[Slot, Any]
+    types: Sequence[Any]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        values = self.initial_values(*args)
+        for step in self.steps:
+            execute(step, values)
+        return [values[slot] for slot in self.outputs]
+
+    def initial_values(self, *args: Any) -> dict[Slot, Any]:
+        return {**self.literals, **self.constants, **dict(zip(self.inputs, args, strict=True))}
+
+    def replace(self, **changes: Any) -> "Program":
+        return dataclasses.replace(self, **changes)
+
+    def pruned(self) -> "Program":
+        """The same function without the steps and constants that nothing uses."""
+        used, kept = set(self.outputs), []
+        for step in reversed(self.steps):
+            if step.has_effects or not used.isdisjoint(step.outputs):
+                kept.append(step)
+                used.update(step.inputs)
+        constants = {slot: value for slot, value in self.constants.items() if slot in used}
+        return self.replace(steps=tuple(reversed(kept)), constants=constants)
+
+    def with_constants_as_inputs(self) -> "Program":
+        return self.replace(inputs=(*self.constants, *self.inputs), constants={})
+
+    def descendants(self, sources: Iterable[Slot]) -> set[Slot]:
+        """The slots whose values may change with `sources`, or with the program's state."""
+        reached = set(sources)
+        for step in self.steps:
+            stateful = step.has_effects or not all(map(self.is_array, step.outputs))
+            if stateful or not reached.isdisjoint(step.inputs):
+                reached.update(step.outputs)
+        return reached
+
+    def all_steps(self) -> Iterator[Step]:
+        """Every step, those inside other steps included."""
+        for step in self.steps:
+            yield step
+            for inner in step.subprograms():
+                yield from inner.all_steps()
+
+    def is_array(self, slot: Slot) -> bool:
+        return isinstance(self.types[slot], ShapedArray)
+
+    def has_kind(self, slot: Slot, kind: Any) -> bool:
+        return self.is_array(slot) and jnp.issubdtype(self.types[slot].dtype, kind)
+
+    def shape(self, slot: Slot) -> tuple[int, ...]:
+        return getattr(self.types[slot], "shape", ())
+
+    def size(self, slot: Slot) -> int:
+        return math.prod(self.shape(slot))
+
+
+def execute(step: Step, values: dict[Slot, Any]) -> None:
+    results = step.run(*(values[slot] for slot in step.inputs))
+    values.update(zip(step.outputs, results, strict=True))
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def trace(fn: Callable[..., Any], *args: Any, inline: frozenset[str] = CALLS) -> Program:
+    """Trace `fn` afresh. The program maps the leaves of `args` to the leaves of the result."""
+    # A new wrapper each time: JAX caches on identity, which would miss a mutated closure.
+    jaxpr = despite_stale_widths(lambda: jax.make_jaxpr(lambda *inner: fn(*inner))(*args))
+    program = flatten(jaxpr, inline)
+    constants = {slot: detached(value) for slot, value in program.constants.items()}
+    return program.replace(constants=constants).pruned()
+
+
+def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
+    """Convert a jaxpr, open or closed, splicing in the bodies of the calls named by `inline`."""
+    steps: list[Step] = []
+    types: list[Any] = []
+    constants: dict[Slot, Any] = {}
+    literals: dict[Slot, Any] = {}
+
+    def new_slot(variable: Any) -> Slot:
+        types.append(variable.aval)
+        return len(types) - 1
+
+    def splice(closed: Any, arguments: Sequence[Slot]) -> tuple[Slot, ...]:
+        body = getattr(closed, "jaxpr", closed)
+        slots = dict(zip(body.invars, arguments, strict=True))
+        for variable, value in zip(body.constvars, getattr(closed, "consts", ()), strict=True):
+            slots[variable] = new_slot(variable)
+            constants[slots[variable]] = value
+
+        def read(atom: Any) -> Slot:
+            if not isinstance(atom, Literal):
+                return slots[atom]
+            slot = new_slot(atom)
+            (constants if np.ndim(atom.val) else literals)[slot] = atom.val
+            return slot
+
+        for eqn in body.eqns:
+            name, inputs = eqn.primitive.name, tuple(map(read, eqn.invars))
+            if name in inline:
+                outputs = splice(eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), inputs)
+            elif _jax_function_name(eqn) in inline:
+                start = len(steps)
+                outputs = splice(eqn.params["call_jaxpr"], inputs)
+                steps[start:] = map(_with_maximum_as_shift, steps[start:])
+            else:
+                outputs = tuple(map(new_slot, eqn.outvars))
+                run = partial(_bind, eqn)
+                steps.append(Step(name, eqn.params, inputs, outputs, run, bool(eqn.effects)))
+            slots.update(zip(eqn.outvars, outputs, strict=True))
+        return tuple(map(read, body.outvars))
+
+    inputs = tuple(map(new_slot, getattr(jaxpr, "jaxpr", jaxpr).invars))
+    outputs = splice(jaxpr, inputs)
+    return Program(tuple(steps), inputs, outputs, constants, literals, types)
+
+
+def _jax_function_name(eqn: JaxprEqn) -> str | None:
+    """The name of the function that a `custom_jvp` call wraps, if it is one of JAX's own."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return None
+    body = eqn.params["call_jaxpr"]
+    name, _, place = getattr(body, "jaxpr", body).debug_info.func_src_info.partition(" at ")
+    return name if place.startswith(os.path.dirname(jax.__file__) + os.sep) else None
+
+
+def _with_maximum_as_shift(step: Step) -> Step:
+    if step.name != "reduce_max":
+        return step
+    return dataclasses.replace(step, name=SHIFT, run=lambda a: step.run(jax.lax.stop_gradient(a)))
+
+
+def _bind(eqn: JaxprEqn, *args: Any, **overrides: Any) -> Sequence[Any]:
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        args = _varying_alike(eqn, args)
+        if eqn.primitive.name == "pvary":
+            return args
+    with eqn.ctx.manager:
+        params: Any = eqn.primitive.get_bind_params({**eqn.params, **overrides})
+        result = eqn.primitive.bind(*args, **params)
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def _varying_alike(eqn: JaxprEqn, args: Sequence[Any]) -> tuple[Any, ...]:
+    """Inside `shard_map` operands must vary over the same axes, and ours may not be as traced."""
+
+    def axes(aval: Any) -> frozenset[Any]:
+        return aval.manual_axis_type.varying if isinstance(aval, ShapedArray) else frozenset()
+
+    has = [axes(jax.typeof(arg)) for arg in args]
+    if any(is_jaxpr(param) for param in jax.tree.leaves(dict(eqn.params))):
+        wanted = [axes(variable.aval) for variable in eqn.invars]
+    else:
+        wanted = [
+            frozenset(eqn.params["axes"] if eqn.primitive.name == "pvary" else ()).union(*has)
+        ]
+        wanted *= len(args)
+    return tuple(
+        jax.lax.pcast(arg, tuple(goal - own), to="varying") if goal - own else arg
+        for arg, goal, own in zip(args, wanted, has, strict=True)
+    )
