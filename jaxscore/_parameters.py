@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 from jaxtyping import Array, Bool, Float, PyTree
 
 Vector = Float[np.ndarray, " free"]
@@ -25,16 +26,15 @@ class Parameters:
                     f"`{leaf_name(path)}` is a {type(leaf).__name__}, which would not be "
                     "estimated. Pass its `.to_numpy()`."
                 )
-        estimated = jax.tree.map(_is_estimated, params, is_leaf=_is_module)
-        floats, self._rest = eqx.partition(params, estimated)
-        self.floats = jax.tree.map(_as_float_array, floats)
+        floats, self._rest = split_estimated(params)
+        self.floats = jax.tree.map(np.asarray, floats)
         self._leaves, self._tree = jax.tree.flatten(self.floats)
         if not sum(leaf.size for leaf in self._leaves):
             raise ValueError(
                 "`params` holds nothing to estimate. Integer arrays are left as they are, and so "
                 "are Python numbers inside an Equinox module: make them float arrays."
             )
-        self._masks = _frozen_masks(frozen, params, estimated)
+        self._masks = self.for_each_entry(frozen, "frozen", bool)
         self._free = np.flatnonzero(~self.is_frozen)
         if not len(self._free):
             raise ValueError("`frozen` covers every parameter. Leave at least one free.")
@@ -43,6 +43,35 @@ class Parameters:
         self.size = len(self._free)
         if len(bad := np.flatnonzero(~np.isfinite(self.start))):
             raise ValueError(f"`params` is not finite at {self.describe(bad)}. Start from numbers.")
+
+    def for_each_entry(self, prefix: PyTree, name: str, kind: type) -> list[np.ndarray]:
+        """A setting given as a prefix of `params`, as an array shaped like each estimated leaf.
+
+        `kind` is `bool` or `float`. None stands for False, or 0.
+        """
+        wanted = "a bool or a boolean array" if kind is bool else "a number, a bool or an array"
+
+        def spread(path: KeyPath, leaf: np.ndarray | None, setting: PyTree) -> np.ndarray | None:
+            if leaf is None:
+                return None
+            array = np.asarray(setting)
+            is_valid = array.dtype.kind in ("b" if kind is bool else "biuf")
+            if not is_valid or array.shape not in ((), leaf.shape):
+                raise ValueError(
+                    f"`{name}` at `{leaf_name(path)}` must be {wanted} of shape {leaf.shape}, got "
+                    f"{array.dtype} of shape {array.shape}."
+                )
+            return np.broadcast_to(array.astype(kind), leaf.shape)
+
+        try:
+            settings = _down_to_leaves(prefix, eqx.combine(self.floats, self._rest))
+        except ValueError as error:
+            raise ValueError(
+                f"`{name}` must have the structure of `params`, or of its upper levels, with "
+                f"{wanted} at each leaf: {error}"
+            ) from None
+        arrays = jax.tree.map_with_path(spread, self.floats, settings, is_leaf=_is_none)
+        return jax.tree.leaves(arrays)
 
     def nudged(self) -> Vector:
         """A fixed point near the start, without the zeros and symmetries that starts often have."""
@@ -63,8 +92,7 @@ class Parameters:
 
     def combine(self, floats: PyTree) -> PyTree:
         """A whole parameter tree, for the model."""
-        rest = jax.tree.map(lambda a: jnp.asarray(a) if _is_numeric(a) else a, self._rest)
-        return eqx.combine(floats, rest)
+        return eqx.combine(floats, with_jax_arrays(self._rest))
 
     def unravel(self, vector: Float[Array, " free"]) -> PyTree:
         """The tree of floats whose free entries are `vector`, all in its dtype."""
@@ -140,7 +168,7 @@ class Parameters:
         return [leaf_name(path) for path, leaf in leaves if eqx.is_array(leaf)]
 
 
-def leaf_name(path: Any) -> str:
+def leaf_name(path: KeyPath) -> str:
     name = "".join(
         f"[{key.idx}]"
         if isinstance(key, jax.tree_util.SequenceKey)
@@ -150,44 +178,49 @@ def leaf_name(path: Any) -> str:
     return name[1:] if name.startswith(".") else "params" + name
 
 
-def _is_module(node: Any) -> bool:
+def split_estimated(params: PyTree) -> tuple[PyTree, PyTree]:
+    """The leaves that are estimated, as arrays, and the rest, each with None in the other's places.
+
+    Float arrays are estimated. So are Python numbers, except inside an Equinox module, where they
+    are settings.
+    """
+
+    def is_float_array(leaf: PyTree) -> bool:
+        return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+    def convert(node: PyTree) -> PyTree:
+        is_number = isinstance(node, int | float) and not isinstance(node, bool)
+        return np.asarray(node, float) if is_number else node
+
+    return eqx.partition(jax.tree.map(convert, params, is_leaf=_is_module), is_float_array)
+
+
+def with_jax_arrays(params: PyTree) -> PyTree:
+    """NumPy arrays cannot be indexed by a traced point, and a Python float would be compiled in."""
+
+    def convert(leaf: PyTree) -> PyTree:
+        is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+        return jnp.asarray(leaf) if is_numeric else leaf
+
+    def convert_outer(node: PyTree) -> PyTree:
+        return jnp.asarray(node) if isinstance(node, float) else jax.tree.map(convert, node)
+
+    return jax.tree.map(convert_outer, params, is_leaf=_is_module)
+
+
+def _is_module(node: PyTree) -> bool:
     return isinstance(node, eqx.Module)
 
 
-def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuc"
+def _is_none(node: PyTree) -> bool:
+    return node is None
 
 
-def _is_estimated(node: Any) -> PyTree:
-    if isinstance(node, int | float):
-        return not isinstance(node, bool)
-    return jax.tree.map(lambda a: eqx.is_array(a) and jnp.issubdtype(a.dtype, jnp.floating), node)
-
-
-def _as_float_array(leaf: Any) -> np.ndarray:
-    return np.asarray(leaf, float if isinstance(leaf, int) else None)
-
-
-def _frozen_masks(frozen: PyTree, params: PyTree, estimated: PyTree) -> list[np.ndarray]:
-    def spread(flag: Any, subtree: PyTree) -> PyTree:
-        return jax.tree.map(lambda _: False if flag is None else flag, subtree)
-
-    try:
-        flags = jax.tree.map(spread, frozen, params, is_leaf=lambda node: node is None)
-    except ValueError as error:
-        raise ValueError(
-            "`frozen` must have the structure of `params`, or of its upper levels, with a bool "
-            f"or a boolean array at each leaf: {error}"
-        ) from None
-    masks = []
-    leaves = jax.tree.leaves_with_path(params), jax.tree.leaves(flags), jax.tree.leaves(estimated)
-    for (path, leaf), flag, is_estimated in zip(*leaves, strict=True):
-        if not is_estimated:
-            continue
-        if np.asarray(flag).dtype != bool or np.shape(flag) not in ((), np.shape(leaf)):
-            raise ValueError(
-                f"`frozen` at `{leaf_name(path)}` must be a bool or a boolean array of shape "
-                f"{np.shape(leaf)}, got {flag!r}."
-            )
-        masks.append(np.broadcast_to(flag, np.shape(leaf)))
-    return masks
+def _down_to_leaves(prefix: PyTree, params: PyTree) -> PyTree:
+    """The prefix, repeated down to the leaves. A list that meets an array stands for an array."""
+    if prefix is None or jax.tree_util.all_leaves([prefix]):
+        return jax.tree.map(lambda _: False if prefix is None else prefix, params)
+    if isinstance(prefix, list | tuple) and jax.tree_util.all_leaves([params]):
+        return np.asarray(prefix)
+    branches, tree = eqx.tree_flatten_one_level(prefix)
+    return tree.unflatten(map(_down_to_leaves, branches, tree.flatten_up_to(params)))

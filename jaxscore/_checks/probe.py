@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from .._checking import scalar_valued
 from .._data.pieces import cast_floats
-from .._laplacian.derivatives import scalar_valued
 from .._parameters import Vector
 from .._rules.generated import Generated, SecondOrder
 from .._rules.hyvarinen import Hyvarinen, hyvarinen_score

@@ -14,7 +14,7 @@ from .._tracing.compile_cache import compile_for
 from .._tracing.inspection import possible_breaks
 from .._tracing.precision import coarsest_resolution
 from .._tracing.program import trace
-from .._tracing.x64 import using_x64
+from .._tracing.x64 import in_best_precision
 from .._warnings import warn
 from .jumps import GRID, Jet, Jump, derivatives_up_to, find_jump, jump_within
 from .probe import Subject
@@ -103,10 +103,7 @@ class Smoothness:
 
     @functools.cached_property
     def _compiled(self) -> tuple[Any, Any, float]:
-        try:
-            return self._compile(np.float64)
-        except TypeError:
-            return self._compile(np.float32)
+        return in_best_precision(self._compile)
 
     def _compile(self, dtype: Any) -> tuple[Any, Any, float]:
         subject, parameters = self._subject, self._subject.problem.parameters
@@ -123,7 +120,6 @@ class Smoothness:
             )(grid)
 
         arguments = self._arguments(parameters.start, np.zeros(2, int), dtype)
-        with using_x64(dtype == np.float64):
-            program = trace(along, np.zeros((), dtype), *arguments)
-            eps = coarsest_resolution(program, program.inputs[:1])
-            return compile_for(jet, np.zeros(GRID, dtype), *arguments), dtype, eps
+        program = trace(along, np.zeros((), dtype), *arguments)
+        eps = coarsest_resolution(program, program.inputs[:1])
+        return compile_for(jet, np.zeros(GRID, dtype), *arguments), dtype, eps

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._rules.guards import is_concrete
+from .._checking import is_concrete
 
 
 class Stored:

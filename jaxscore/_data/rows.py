@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, PyTree
 
+from .._checking import is_concrete
 from .._rules.discrete.base import DiscreteRule
-from .._rules.guards import is_concrete, outside_domain
+from .._rules.guards import outside_domain
 from .arrays import Stored, as_array, is_on_host
 from .sharding import is_spread
 

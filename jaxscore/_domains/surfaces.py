@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .._checking import check_choice
 from .._laplacian.derivatives import derivatives
 from .._types import Method, Point, Scalar
 
@@ -78,8 +79,7 @@ class Simplex(eqx.Module):
     _remedy = "Give all its parts, none negative, and divide them by their sum."
 
     def __check_init__(self) -> None:
-        if self.metric not in ("aitchison", "fisher"):
-            raise ValueError(f'`metric` must be "aitchison" or "fisher", got {self.metric!r}.')
+        check_choice(self.metric, "metric", ("aitchison", "fisher"))
 
     def _contains(self, x: Any, point_shape: tuple[int, ...]) -> Bool[Array, "..."]:
         x = _as_vectors(x, point_shape, self, "Pass all the parts, or use `Interval(0, 1)`.")

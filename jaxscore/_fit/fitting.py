@@ -9,6 +9,7 @@ import jax
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
+from .._checking import check_key, is_concrete, optional_count
 from .._data.held_out import split_rows
 from .._data.processes import choose_devices, shared_inputs
 from .._data.rounding import warn_if_already_rounded, warn_if_narrowing_loses
@@ -16,9 +17,8 @@ from .._data.rows import read_rows
 from .._data.sharding import is_spread, to_host
 from .._inference.sandwich import read_dependence
 from .._parameters import Parameters
-from .._rules.guards import is_concrete
 from .._scoring.objective import Problem
-from .._scoring.scoring import Scorer, check_count, check_key
+from .._scoring.scoring import Scorer
 from .._solvers.monitor import Monitor
 from .._types import Model, Rule
 from .checkpoint import Checkpoint
@@ -127,8 +127,8 @@ def fit(
 
 def _check_solver_settings(optimizer: Any, batch_size: int | None, max_steps: int | None) -> bool:
     """Whether the request is to train with an optimiser."""
-    check_count(batch_size, "batch_size")
-    check_count(max_steps, "max_steps")
+    optional_count(batch_size, "batch_size")
+    optional_count(max_steps, "max_steps")
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "`optimizer` must be an optax transformation, such as `optax.adam(1e-3)`, "

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
+from .._checking import MissingKey, is_concrete, optional_count
 from .._checks.review import Checks
 from .._data.rounding import warn_if_already_rounded
 from .._data.rows import read_rows
 from .._data.sharding import is_spread, to_host
-from .._parameters import Parameters, Vector, leaf_name
-from .._rules.guards import is_concrete
+from .._parameters import Parameters, Vector
 from .._scoring.objective import Problem, precise_objective
-from .._scoring.scoring import Scorer, check_count
+from .._scoring.scoring import Scorer
 from .._solvers.l1.continuation import PerStrength, Tracker
 from .._types import Model, Rule
 from .result import FitError
@@ -98,14 +97,14 @@ def fit_path(
     """
     if not is_concrete(params, data, covariates, weights, penalized, strengths):
         raise TypeError("`fit_path` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
-    check_count(max_steps, "max_steps")
+    optional_count(max_steps, "max_steps")
     given = None if strengths is None else _read_strengths(strengths)
     # The fit places its own arrays, so a mesh that the user has set must not.
     with jax.set_mesh(None):
         inputs = to_host((data, covariates, weights))
         params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
-        multipliers, frozen_penalty = _read_multipliers(penalized, params, parameters)
+        multipliers, frozen_penalty = _read_multipliers(penalized, parameters)
         with jax.enable_x64(True):
             problem = Problem(scorer, parameters, read_rows(rule, *inputs), None, None, None)
             warn_if_already_rounded(*inputs[:2])
@@ -143,9 +142,7 @@ def _without_a_key() -> Iterator[None]:
     """A stochastic rule asks for `key=`, which `fit_path` does not take."""
     try:
         yield
-    except ValueError as error:
-        if "`key=" not in str(error):
-            raise
+    except MissingKey as error:
         raise ValueError(
             "`fit_path` needs a deterministic rule, but this one draws random numbers. Use "
             "`Hyvarinen`, or wrap the rule in a function that gives it a fixed key."
@@ -165,30 +162,14 @@ def _read_strengths(strengths: Any) -> PerStrength:
     return values
 
 
-def _read_multipliers(
-    penalized: PyTree, params: PyTree, parameters: Parameters
-) -> tuple[Vector, float]:
+def _read_multipliers(penalized: PyTree, parameters: Parameters) -> tuple[Vector, float]:
     """The multipliers of the free entries, and Σ multiplier × |value| over the frozen ones."""
-
-    def check(path: Any, leaf: Any, multiplier: Any) -> Any:
-        if leaf is None:
-            return None
-        array = np.asarray(multiplier)
-        if array.dtype.kind not in "biuf" or array.shape not in ((), leaf.shape):
-            raise ValueError(
-                f"`penalized` at `{leaf_name(path)}` must be a number, a bool or an array of shape "
-                f"{leaf.shape}, got {array.dtype} of shape {array.shape}."
-            )
-        if not np.all(np.isfinite(array) & (array >= 0)):
-            raise ValueError(
-                f"`penalized` at `{leaf_name(path)}` must be finite and non-negative. To hold an "
-                "entry at 0, start it there and use `frozen`."
-            )
-        return np.broadcast_to(array.astype(float), leaf.shape)
-
-    tree = jax.tree.map_with_path(
-        check, parameters.floats, _spread(penalized, params), is_leaf=_is_none
-    )
+    tree = parameters.for_each_entry(penalized, "penalized", float)
+    if not all(np.all(np.isfinite(leaf) & (leaf >= 0)) for leaf in tree):
+        raise ValueError(
+            "`penalized` must be finite and non-negative. To hold an entry at 0, start it there "
+            "and use `frozen`."
+        )
     if not (multipliers := parameters.ravel(tree)).any():
         raise ValueError(
             "`penalized` is 0 for every free parameter. Give some a positive multiplier, or use "
@@ -199,37 +180,9 @@ def _read_multipliers(
     return multipliers, float(held) if whole.size > parameters.size else 0.0
 
 
-def _spread(penalized: PyTree, params: PyTree) -> PyTree:
-    """The prefix, repeated down to the leaves of `params`."""
-
-    def repeat(multiplier: Any, subtree: PyTree) -> PyTree:
-        return jax.tree.map(lambda _: 0 if multiplier is None else multiplier, subtree)
-
-    refusal = None
-    for is_leaf in (_is_none, _is_none_or_numbers):
-        try:
-            return jax.tree.map(repeat, penalized, params, is_leaf=is_leaf)
-        except ValueError as error:
-            refusal = refusal or error
-    raise ValueError(
-        "`penalized` must have the structure of `params`, or of its upper levels, with a "
-        f"multiplier or an array of them at each leaf: {refusal}"
-    )
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
-
-
-def _is_none_or_numbers(node: Any) -> bool:
-    if isinstance(node, list | tuple):
-        return all(isinstance(leaf, numbers.Real | np.bool_) for leaf in jax.tree.leaves(node))
-    return node is None
-
-
 def _stacked(parameters: Parameters, estimates: Float[np.ndarray, "strengths free"]) -> PyTree:
     def stack(estimated: Any, *leaves: Any) -> Any:
         return leaves[0] if estimated is None else jnp.asarray(np.stack(leaves))
 
     trees = map(parameters.like_input, estimates)
-    return jax.tree.map(stack, parameters.floats, *trees, is_leaf=_is_none)
+    return jax.tree.map(stack, parameters.floats, *trees, is_leaf=lambda node: node is None)

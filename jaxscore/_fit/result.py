@@ -16,7 +16,7 @@ from .._parameters import Parameters, Vector
 from .._solvers.smooth import FEW_PARAMETERS
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
-from .._tracing.x64 import using_x64
+from .._tracing.x64 import in_best_precision
 from . import archive
 
 _FACTS = ("mean_score", "converged", "num_steps", "num_rows", "account", "why_no_covariance")
@@ -99,8 +99,8 @@ class FitResult:
             value = fn(parameters.combine(parameters.unravel(vector)))
             return (jax.tree.map(lambda a: jnp.asarray(a) * jnp.ones((), vector.dtype), value),) * 2
 
-        def differentiate(in_float64: bool) -> PyTree:
-            with using_x64(in_float64), full_precision():
+        def differentiate(_: type) -> PyTree:
+            with full_precision():
                 at, both = jnp.asarray(self.estimate), jax.jacrev(twice, has_aux=True)
                 try:
                     both = compile_for(both, at)(at)
@@ -108,10 +108,7 @@ class FitResult:
                     both = both(at)  # Python control flow on the parameters needs their values.
                 return jax.tree.map(lambda array: np.asarray(array, float), both)
 
-        try:
-            gradients, values = differentiate(True)
-        except TypeError:
-            gradients, values = differentiate(False)  # As for a model that refuses float64.
+        gradients, values = in_best_precision(differentiate)
 
         def stderr(gradient: np.ndarray) -> Any:
             variances = found.variances(gradient.reshape(-1, len(self.estimate)))

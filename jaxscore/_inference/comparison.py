@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .._checking import is_concrete
 from .._data.arrays import as_array
 from .._data.sharding import to_host
-from .._rules.guards import is_concrete
 from .sandwich import check_lags, window_sums
 
 

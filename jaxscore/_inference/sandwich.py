@@ -1,7 +1,6 @@
 """The sandwich covariance K⁻¹JK⁻¹/n, which holds whether or not the model is right."""
 
 import dataclasses
-import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 import scipy.signal
 from jaxtyping import Float, Int
 
+from .._checking import checked_count
 from .._data.rows import Rows
 from .._parameters import Vector
 from .._scoring.objective import Objective
@@ -101,10 +101,8 @@ def is_missing(label: Any) -> bool:
 
 
 def check_lags(lags: Any, length: int) -> None:
-    if not isinstance(lags, numbers.Integral) or isinstance(lags, bool):
-        raise TypeError(f"`lags` must be an integer, got {lags!r}.")
-    if not 0 <= int(lags) < length:
-        raise ValueError(f"`lags` must be at least 0 and below the {length} rows, got {lags}.")
+    if checked_count(lags, "lags", least=0) >= length:
+        raise ValueError(f"`lags` must be below the {length} rows, got {lags}.")
 
 
 def sandwich(

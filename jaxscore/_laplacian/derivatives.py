@@ -1,13 +1,13 @@
 """The Laplacian: by structure where that is possible, by Hessian-vector products elsewhere."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from .._checking import as_point, check_choice, scalar_valued
 from .._tracing.convolutions import with_convolutions_as_products
 from .._tracing.loops import without_needless_loops
 from .._tracing.precision import full_precision
@@ -42,47 +42,8 @@ def laplacian(f: LogDensity, x: ArrayLike, *, method: Method = "auto") -> Scalar
     >>> float(laplacian(lambda x: jnp.sum(x**3), jnp.array([1.0, 2.0])))
     18.0
     """
-    check_method(method)
+    check_choice(method, "method", get_args(Method))
     return derivatives(scalar_valued(f, "`f`"), as_point(x), method=method).laplacian
-
-
-def check_method(method: Method) -> None:
-    if method not in get_args(Method):
-        raise ValueError(f'`method` must be "auto" or "hessian", got {method!r}.')
-
-
-def as_point(x: ArrayLike) -> Point:
-    """`x` as a real floating-point array, since nothing else can be differentiated."""
-    x = jnp.asarray(x)
-    if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise TypeError("`x` is complex. Stack its real and imaginary parts in one real array.")
-    return x.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.result_type(float))
-
-
-def scalar_valued(f: LogDensity, name: str = "The log-density") -> Callable[[Array], Scalar]:
-    """`f`, refusing any result but one real number."""
-    if not callable(f):
-        raise TypeError(f"{name} must be a function, got {type(f).__name__}.")
-
-    def checked(x: Array) -> Scalar:
-        result: Any = f(x)
-        if not eqx.is_array_like(result):
-            raise TypeError(
-                f"{name} must return a scalar, but returned {type(result).__name__}. "
-                "Return one number for one point."
-            )
-        result = jnp.asarray(result)
-        if result.shape != ():
-            remedy = "Take `[0]` or `.squeeze()`" if result.size == 1 else "Sum over the entries"
-            raise ValueError(
-                f"{name} must return a scalar, but returned shape {result.shape}. "
-                f"{remedy} of its result. A model or rule is given one point, never a batch."
-            )
-        if jnp.issubdtype(result.dtype, jnp.complexfloating):
-            raise TypeError(f"{name} returned a complex number. Take its `.real` part.")
-        return result if jnp.issubdtype(result.dtype, jnp.floating) else result.astype(float)
-
-    return checked
 
 
 @full_precision()

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, Float, Shaped
 
-from .._rules.guards import is_concrete
+from .._checking import is_concrete
 
 # Finding n Gauss-Legendre nodes takes time n², so longer rules are put together from panels.
 _LONGEST_PANEL = 2048

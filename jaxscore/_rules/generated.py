@@ -1,6 +1,5 @@
 """Proper local rules from their generators (Parry, Dawid and Lauritzen 2012)."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
-from .._laplacian.derivatives import as_point, derivatives, scalar_valued
+from .._checking import as_point, check_number, checked_count, held, is_concrete, scalar_valued
+from .._laplacian.derivatives import derivatives
 from .._tracing.precision import full_precision
 from .._types import LogDensity, Point, Scalar
-from .functions import acts_on_each_entry, divergence, held
-from .guards import Guard, GuardedRule, is_concrete
+from .functions import acts_on_each_entry, divergence
+from .guards import Guard, GuardedRule
 from .jets import Jet, alternating_sum, density_ratios, jet_of
 
 _NOT_HOMOGENEOUS = (
@@ -91,23 +91,14 @@ class Generated(GuardedRule):
     def __init__(
         self, phi: Callable[..., ArrayLike], *, order: int, log_score_weight: ArrayLike = 0
     ):
-        if not isinstance(order, numbers.Integral) or isinstance(order, bool):
-            raise TypeError(f"`order` must be an integer, got {order!r}.")
-        if order < 0 or order % 2:
+        if checked_count(order, "order", least=0) % 2:
             raise ValueError(
-                f"`order` must be even and not negative, got {order}: no proper local rule has an "
+                f"`order` must be even, got {order}: no proper local rule has an "
                 "odd order. It is twice the highest derivative that `phi` takes."
             )
-        weight: Any = log_score_weight
-        if not eqx.is_array_like(weight) or jnp.ndim(weight):
-            raise TypeError(f"`log_score_weight` must be one number, got {weight!r}.")
-        if is_concrete(weight) and not 0 <= np.asarray(weight, float) < np.inf:
-            raise ValueError(
-                f"`log_score_weight` must be finite and not negative, got {weight}. A negative "
-                "weight rewards a low density."
-            )
+        check_number(log_score_weight, "log_score_weight", "non-negative")
         self.phi = held(phi, "phi", "x", *(f"q{k}" for k in range(order // 2 + 1)))
-        self.order, self.log_score_weight = int(order), weight
+        self.order, self.log_score_weight = int(order), log_score_weight
 
     def __check_init__(self) -> None:
         # A first look, at arbitrary points. Each point that is scored is checked too.

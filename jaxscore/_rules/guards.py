@@ -3,13 +3,11 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from .._laplacian.derivatives import scalar_valued
+from .._checking import is_concrete, scalar_valued
 from .._types import LogDensity, Rule, Scalar
 
 
@@ -26,10 +24,6 @@ class BadPoint(ValueError):
 
 class GuardedRule(eqx.Module):
     """A rule that checks its own point, so that `score` need not do it again."""
-
-
-def is_concrete(*trees: Any) -> bool:
-    return not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def outside_domain(domain: Any) -> str:

@@ -1,23 +1,18 @@
 """The Hyvärinen rule, plain and weighted."""
 
 from collections.abc import Callable
+from typing import get_args
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from .._checking import as_point, check_choice, held, scalar_valued
 from .._domains.boxes import Domain
 from .._domains.surfaces import Simplex, Surface
-from .._laplacian.derivatives import (
-    as_point,
-    check_method,
-    derivatives,
-    scalar_valued,
-    weight_drift,
-)
+from .._laplacian.derivatives import derivatives, weight_drift
 from .._tracing.precision import full_precision
 from .._types import LogDensity, Method, Point, Scalar
-from .functions import held
 from .guards import Guard, GuardedRule, outside_domain
 
 
@@ -63,7 +58,7 @@ class Hyvarinen(GuardedRule):
                 "The Fisher metric leaves a boundary term, which biases the fit. Pass a `weight` "
                 "that vanishes where a part is 0, such as `jnp.prod` or `jnp.min`."
             )
-        check_method(method)
+        check_choice(method, "method", get_args(Method))
         self.domain, self.method = domain, method
         self.weight = None if weight is None else held(weight, "weight", "x")
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from .._laplacian.derivatives import scalar_valued
+from .._checking import scalar_valued
 from .._tracing.precision import full_precision
 from .._types import LogDensity, Scalar
 from .guards import Guard

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from .._laplacian.derivatives import as_point, derivatives, scalar_valued, weight_drift
+from .._checking import as_point, check_choice, held, scalar_valued
+from .._laplacian.derivatives import derivatives, weight_drift
 from .._tracing.precision import full_precision
 from .._types import LogDensity, Point, Scalar
-from .functions import divergence, held
+from .functions import divergence
 from .guards import Guard, GuardedRule
 
 _NOT_A_METRIC = (
@@ -49,8 +50,7 @@ class Riemannian(GuardedRule):
         *,
         reference: Literal["lebesgue", "volume"] = "lebesgue",
     ):
-        if reference not in ("lebesgue", "volume"):
-            raise ValueError(f'`reference` must be "lebesgue" or "volume", got {reference!r}.')
+        check_choice(reference, "reference", ("lebesgue", "volume"))
         self.metric, self.reference = held(metric, "metric", "x"), reference
 
     def __call__(

@@ -1,19 +1,17 @@
 """Rules that replace the Laplacian by a random estimate."""
 
-import numbers
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from .._laplacian.derivatives import as_point, scalar_valued
+from .._checking import as_point, check_number, checked_count, required_key, scalar_valued
 from .._tracing.precision import full_precision
 from .._types import LogDensity, Point, Scalar
-from .guards import Guard, GuardedRule, is_concrete
+from .guards import Guard, GuardedRule
 
 
 class Sliced(GuardedRule):
@@ -30,15 +28,12 @@ class Sliced(GuardedRule):
     _order = 2
 
     def __check_init__(self) -> None:
-        if not isinstance(self.num_slices, numbers.Integral):
-            raise TypeError(f"`num_slices` must be an integer, got {self.num_slices!r}.")
-        if self.num_slices < 1:
-            raise ValueError(f"`num_slices` must be at least 1, got {self.num_slices}.")
+        checked_count(self.num_slices, "num_slices")
 
     def __call__(
         self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
     ) -> Scalar:
-        key, x = _required(key, "`Sliced` draws random directions"), as_point(x)
+        key, x = required_key(key, "`Sliced` draws random directions"), as_point(x)
         guard, value_and_grad = Guard(x), jax.value_and_grad(scalar_valued(logdensity))
         with full_precision():
             (value, grad), linear = jax.linearize(value_and_grad, x)
@@ -66,21 +61,13 @@ class Denoising(GuardedRule):
         self.noise_scale = noise_scale
 
     def __check_init__(self) -> None:
-        scale: Any = self.noise_scale
-        if not eqx.is_array_like(scale):
-            raise TypeError(f"`noise_scale` must be one number, got {scale!r}.")
-        if jnp.ndim(scale):
-            raise ValueError(
-                f"`noise_scale` must be one number, got shape {jnp.shape(scale)}. "
-                "Standardise columns that need different scales."
-            )
-        if is_concrete(scale) and not 0 < np.asarray(scale, float) < np.inf:
-            raise ValueError(f"`noise_scale` must be positive and finite, got {scale}.")
+        remedy = "Standardise columns that need different scales."
+        check_number(self.noise_scale, "noise_scale", "positive", remedy)
 
     def __call__(
         self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
     ) -> Scalar:
-        key, x = _required(key, "`Denoising` draws random noise"), as_point(x)
+        key, x = required_key(key, "`Denoising` draws random noise"), as_point(x)
         return self._given_noise(logdensity, x, jr.normal(key, x.shape, x.dtype))
 
     def _given_noise(self, logdensity: LogDensity, x: Point, noise: Point) -> Scalar:
@@ -102,9 +89,3 @@ class Denoising(GuardedRule):
         )
         curvature = jnp.sum(noise * (plus - minus)) / (2 * scale)
         return guard.finish(curvature + jnp.sum(plus**2 + minus**2) / 4)
-
-
-def _required(key: PRNGKeyArray | None, reason: str) -> PRNGKeyArray:
-    if key is None:
-        raise ValueError(f"{reason}, so it needs a key: pass `key=jax.random.key(0)`.")
-    return key

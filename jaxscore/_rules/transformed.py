@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
+from .._checking import as_point, held, scalar_valued
 from .._domains.surfaces import Surface
-from .._laplacian.derivatives import as_point, scalar_valued
 from .._tracing.precision import full_precision
 from .._types import LogDensity, Point, Rule, Scalar
 from .discrete.base import DiscreteRule
-from .functions import acts_on_each_entry, held
+from .functions import acts_on_each_entry
 from .guards import BadPoint, Guard, GuardedRule, guarded
 from .hyvarinen import Hyvarinen, hyvarinen_score
 from .logarithmic import log_score

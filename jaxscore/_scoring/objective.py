@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
+from .._checking import scalar_valued
 from .._data.arrays import piece_bytes
 from .._data.pieces import Devices, Piece, Pieces
 from .._data.rows import Rows
-from .._laplacian.derivatives import scalar_valued
 from .._laplacian.directions import even_split
 from .._parameters import Parameters, Vector
 from .._solvers.curvature import DenseCurvature

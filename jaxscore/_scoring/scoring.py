@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from .._checking import check_call, check_key, is_concrete, optional_count
 from .._data.pieces import Piece, Pieces
 from .._data.rounding import warn_if_narrowing_loses
 from .._data.rows import Rows, read_rows, row_error
 from .._data.sharding import is_spread, to_host, with_automatic_axes
-from .._rules.functions import check_call
-from .._rules.guards import BadPoint, guarded, is_concrete
+from .._parameters import with_jax_arrays
+from .._rules.guards import BadPoint, guarded
 from .._rules.hyvarinen import Hyvarinen, hyvarinen_score
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
@@ -95,7 +95,7 @@ class Scorer:
             name = self.rule.__name__
             raise TypeError(f"`rule` is the class `{name}`. Pass an instance: `{name}(...)`.")
         check_call(self.rule, "rule", "logdensity", "x", key=None)
-        check_count(self.chunk_size, "chunk_size")
+        optional_count(self.chunk_size, "chunk_size")
 
     def of_row(self, params: PyTree, x: Array, covariates: PyTree, key: Any) -> Scalar:
         extra = () if covariates is None else (covariates,)
@@ -126,7 +126,7 @@ class Scorer:
 
     def over_pieces(self, params: PyTree, rows: Rows, key: Any, *, each: bool) -> Any:
         """Each score or their mean, for concrete parameters and rows on the host."""
-        pieces, params = Pieces(rows), _with_jax_arrays(params)
+        pieces, params = Pieces(rows), with_jax_arrays(params)
         if not each:
             return pieces.compile_sum(lambda piece: self.share_of(params, piece, key))()
         scores = pieces.compile_each(lambda piece: self.each(params, piece.rows, key, piece.first))
@@ -157,7 +157,7 @@ class Scorer:
         )
         try:
             # Outside a trace the rule's own checks say what is wrong.
-            self.of_row(_with_jax_arrays(params), x, covariates, row_key(key, bad[0]))
+            self.of_row(with_jax_arrays(params), x, covariates, row_key(key, bad[0]))
         except BadPoint as error:
             reason = error.reason
         raise row_error(bad[0], name, reason, x, len(bad))
@@ -165,20 +165,6 @@ class Scorer:
 
 def row_key(key: Any, number: Any) -> Any:
     return None if key is None else jax.random.fold_in(key, number)
-
-
-def check_key(key: Any) -> None:
-    if key is not None and not eqx.is_array(key):
-        raise TypeError(f"`key` must be a JAX key such as `jax.random.key(0)`, got {key!r}.")
-
-
-def check_count(value: Any, name: str) -> None:
-    if value is None:
-        return
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"`{name}` must be a Python integer, got {value!r}.")
-    if value < 1:
-        raise ValueError(f"`{name}` must be at least 1, got {value}.")
 
 
 def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Any, *, each: bool) -> Array:
@@ -190,7 +176,7 @@ def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Any, *, each: 
         rows, method = read_rows(scorer.rule, *given), scorer.each if each else scorer.mean
         warn_if_narrowing_loses(given[0], given[1], floats_only=True)
         if not is_concrete(params, rows, key):
-            return method(_with_jax_arrays(params), rows.loaded(), key)
+            return method(with_jax_arrays(params), rows.loaded(), key)
         if rows.is_stored:
             result = jnp.asarray(scorer.over_pieces(params, rows, key, each=each))
         else:
@@ -206,22 +192,9 @@ def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Any, *, each: 
 
 def run_compiled(method: Callable[..., Array], params: PyTree, rows: Rows, key: Any) -> Array:
     """Call `method` outside `jit` without compiling again for new values or new closures."""
-    arrays, settings = eqx.partition(_with_jax_arrays(params), eqx.is_array)
+    arrays, settings = eqx.partition(with_jax_arrays(params), eqx.is_array)
 
     def call(arrays: PyTree, rows: Rows, key: Any) -> Array:
         return method(eqx.combine(arrays, settings), rows, key)
 
     return compile_for(call, arrays, rows, key)(arrays, rows, key)
-
-
-def _with_jax_arrays(params: PyTree) -> PyTree:
-    """NumPy arrays cannot be indexed by a traced point, and a Python float would be compiled in."""
-
-    def convert(leaf: Any) -> Any:
-        numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-        return jnp.asarray(leaf) if numeric else leaf
-
-    def convert_outer(node: Any) -> Any:
-        return jnp.asarray(node) if isinstance(node, float) else jax.tree.map(convert, node)
-
-    return jax.tree.map(convert_outer, params, is_leaf=lambda node: isinstance(node, eqx.Module))

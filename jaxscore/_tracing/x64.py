@@ -48,6 +48,17 @@ def using_x64(enabled: bool) -> Iterator[None]:
         _release(enabled)
 
 
+def in_best_precision(attempt: Callable[[type], _Result]) -> _Result:
+    """`attempt(np.float64)` in 64 bits, or `attempt(np.float32)` in 32 if the model refuses that.
+
+    A model may close over a float32 kernel. If the fault is another, the second attempt raises it.
+    """
+    with contextlib.suppress(TypeError), using_x64(True):
+        return attempt(np.float64)
+    with using_x64(False):
+        return attempt(np.float32)
+
+
 def _release(setting: bool) -> None:
     with _lock:
         held = _converted[setting]

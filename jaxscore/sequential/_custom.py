@@ -11,10 +11,8 @@ from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from .._laplacian.derivatives import scalar_valued
+from .._checking import held, is_concrete, scalar_valued
 from .._quadrature.nodes import Quadrature
-from .._rules.functions import held
-from .._rules.guards import is_concrete
 from .._types import Model, Scalar
 from ._family import Expansion, Family, Forecast, Past, Prior, Trouble, Vector, as_scalar_setting
 from ._numerics import Sum, inverse_root, nan_unless, real, resolution

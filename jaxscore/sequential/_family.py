@@ -1,7 +1,6 @@
 """What a family supplies to the predictors and to the geometry."""
 
 import enum
-import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._rules.guards import is_concrete
+from .._checking import is_concrete
 from .._types import Scalar
 from ._numerics import nan_unless, real
 
@@ -206,14 +205,6 @@ class Family(eqx.Module):
     def _name(self) -> str:
         """The family, with the settings that fix the layout of its state."""
         return f"`{type(self).__name__}`"
-
-
-def check_size(value: Any, name: str, least: int = 1) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"`{name}` must be a Python integer, got {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"`{name}` must be at least {least}, got {value}.")
-    return int(value)
 
 
 def as_setting(value: Any, name: str, *, may_vanish: bool = False) -> Any:

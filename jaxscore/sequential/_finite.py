@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Int, PyTree
 
+from .._checking import checked_count
 from .._types import Scalar
-from ._family import Expansion, Family, Forecast, Past, Prior, Vector, check_size
+from ._family import Expansion, Family, Forecast, Past, Prior, Vector
 from ._numerics import (
     by_precision,
     deviance,
@@ -210,7 +211,7 @@ class Categorical(Finite):
     k: int = eqx.field(static=True)
 
     def __init__(self, k: int):
-        self.k = check_size(k, "k", 2)
+        self.k = checked_count(k, "k", 2)
 
     @property
     def _outcomes(self) -> int:
@@ -251,7 +252,7 @@ class Markov(Finite):
     order: int = eqx.field(static=True)
 
     def __init__(self, k: int, *, order: int = 1):
-        self.k, self.order = check_size(k, "k", 2), check_size(order, "order", 0)
+        self.k, self.order = checked_count(k, "k", 2), checked_count(order, "order", 0)
         digits = (self.order + 1) * math.log10(self.k)
         width = jnp.result_type(int).itemsize
         # A run holds up to three tables: its input, its result, and one that it works on.

@@ -9,9 +9,10 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from .._checking import checked_count
 from .._types import Scalar
 from ._factor import Factor
-from ._family import Expansion, Family, Forecast, Past, Prior, Vector, as_scalar_setting, check_size
+from ._family import Expansion, Family, Forecast, Past, Prior, Vector, as_scalar_setting
 from ._integrals import log_integral
 from ._numerics import (
     LOG_2PI,
@@ -257,7 +258,7 @@ class LinearRegression(_Gaussian):
     variance: Any
 
     def __init__(self, num_features: int, *, variance: ArrayLike | None = None):
-        self.num_features = check_size(num_features, "num_features")
+        self.num_features = checked_count(num_features, "num_features")
         self.variance = None if variance is None else as_scalar_setting(variance, "variance")
 
     @property

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from .._rules.functions import held
-from .._rules.guards import is_concrete
+from .._checking import held, is_concrete
 from .._types import Scalar
 from ._custom import Custom
 from ._family import ADVICE, Family, Trouble, Vector, as_scalar_setting, check_family

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
+from .._checking import is_concrete
 from .._data.arrays import Stored, as_array
 from .._data.rows import is_list_of_numbers
-from .._rules.guards import is_concrete
 from ._family import Family
 from ._numerics import derivatives_of, nan_unless, real
 

@@ -11,8 +11,9 @@ from jax.nn import log_sigmoid, sigmoid
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PyTree
 
+from .._checking import checked_count
 from .._types import Scalar
-from ._family import Expansion, Forecast, Past, Prior, Vector, check_size
+from ._family import Expansion, Forecast, Past, Prior, Vector
 from ._finite import Outcomes
 from ._integrals import log_integral_near_normal
 from ._numerics import by_precision, inverse_root, nan_unless, real, resolution
@@ -123,8 +124,8 @@ class LogisticRegression(Outcomes):
     capacity: int = eqx.field(static=True)
 
     def __init__(self, num_features: int, *, capacity: int):
-        self.num_features = check_size(num_features, "num_features")
-        self.capacity = check_size(capacity, "capacity")
+        self.num_features = checked_count(num_features, "num_features")
+        self.capacity = checked_count(capacity, "capacity")
 
     @property
     def _width(self) -> int:

@@ -9,9 +9,10 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PyTree
 
+from .._checking import checked_count
 from .._types import Scalar
 from ._factor import Factor
-from ._family import Expansion, Family, Forecast, Past, Prior, Vector, check_size
+from ._family import Expansion, Family, Forecast, Past, Prior, Vector
 from ._gaussian import Normal
 from ._integrals import MOST_DIMENSIONS, log_integral
 from ._numerics import LOG_2PI, Sum, log_student, nan_unless, real
@@ -69,7 +70,7 @@ class MultivariateNormal(Family):
     dim: int = eqx.field(static=True)
 
     def __init__(self, dim: int):
-        self.dim = check_size(dim, "dim")
+        self.dim = checked_count(dim, "dim")
 
     @property
     def _point_shape(self) -> tuple[int, ...]:

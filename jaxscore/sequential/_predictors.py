@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from .._laplacian.derivatives import scalar_valued
-from .._rules.functions import held
-from .._rules.guards import is_concrete
+from .._checking import held, is_concrete, scalar_valued
 from .._types import Scalar
 from ._custom import Custom
 from ._family import ADVICE, Family, Forecast, Past, Prior, Trouble, as_setting, check_family

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._rules.guards import guarded, is_concrete, outside_domain
+from .._checking import is_concrete
+from .._rules.guards import guarded, outside_domain
 from .._rules.logarithmic import log_score
 from .._rules.transformed import held_rule, is_discrete
 from .._types import Rule, Scalar

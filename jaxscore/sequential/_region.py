@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .._checking import is_concrete
 from .._quadrature.nodes import Quadrature
-from .._rules.guards import is_concrete
 from .._types import Scalar
 from ._numerics import real, resolution
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from .._rules.guards import is_concrete
+from .._checking import is_concrete
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._tracing.program import trace

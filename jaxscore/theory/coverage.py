@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .._checking import scalar_valued
 from .._domains.boxes import Interval, Positive
-from .._laplacian.derivatives import scalar_valued
 from .._quadrature.nodes import Quadrature, gauss_legendre, product
 from .._rules.discrete.counts import Counts
 from .._rules.transformed import Transformed, is_discrete

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._laplacian.derivatives import scalar_valued
+from .._checking import is_concrete, scalar_valued
 from .._quadrature.nodes import Quadrature
-from .._rules.guards import BadPoint, guarded, is_concrete
+from .._rules.guards import BadPoint, guarded
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._types import LogDensity, Model, Rule, Scalar

@@ -12,7 +12,8 @@ import scipy.special
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
-from .._laplacian.derivatives import as_point, scalar_valued
+from .._checking import as_point, check_key, scalar_valued
+from .._parameters import split_estimated, with_jax_arrays
 from .._quadrature.nodes import Quadrature, product
 from .._rules.guards import GuardedRule, guarded
 from .._rules.hyvarinen import Hyvarinen
@@ -90,26 +91,17 @@ def checked_rule(rule: Any, over: Any, key: Any) -> Rule:
             "`over` must be a `Quadrature`, such as `Quadrature.interval(lower, upper, num)` or "
             f"`Quadrature.finite(values)`, got {type(over).__name__}."
         )
-    if key is not None and not eqx.is_array(key):
-        raise TypeError(f"`key` must be a JAX key such as `jax.random.key(0)`, got {key!r}.")
+    check_key(key)
     return held_rule(rule)
 
 
 def as_vector(params: PyTree) -> tuple[Float[Array, " size"], Callable[[Array], PyTree]]:
     """The entries that `fit` would estimate, in its order, and the way back to the tree."""
-
-    def as_array(leaf: Any) -> Any:
-        return jnp.asarray(leaf) if eqx.is_array(leaf) else leaf
-
-    def as_arrays(node: Any) -> Any:
-        is_number = isinstance(node, int | float) and not isinstance(node, bool)
-        return jnp.asarray(float(node)) if is_number else jax.tree.map(as_array, node)
-
-    arrays = jax.tree.map(as_arrays, params, is_leaf=lambda node: isinstance(node, eqx.Module))
-    floats, rest = eqx.partition(arrays, eqx.is_inexact_array)
+    floats, rest = split_estimated(params)
     vector, unravel = ravel_pytree(floats)
     if not vector.size:
         raise ValueError("`params` holds no floating-point entry to vary. Pass float arrays.")
+    rest = with_jax_arrays(rest)
     return vector, lambda given: eqx.combine(unravel(given.astype(vector.dtype)), rest)
 
 

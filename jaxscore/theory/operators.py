@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._laplacian.derivatives import as_point, scalar_valued
+from .._checking import as_point, scalar_valued
 from .._rules.jets import Jet, alternating_sum, total_derivative
 from .._tracing.precision import full_precision
 from .._types import Scalar

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from .._checking import is_concrete, required_key
 from .._quadrature.nodes import Quadrature
-from .._rules.guards import is_concrete
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
-from .._tracing.x64 import using_x64
+from .._tracing.x64 import in_best_precision
 from .._types import LogDensity, Model, Rule, Scalar
 from .coverage import VISIBLE_MASS, Coverage, Survey
 from .functionals import explained
@@ -73,23 +73,19 @@ def check_propriety(
     True
     """
     rule = checked_rule(rule, over, key)
-    if key is None:
-        raise ValueError("The search is random, so it needs a key: pass `key=jax.random.key(0)`.")
+    key = required_key(key, "The search is random")
     if not is_concrete(rule, params, over, key):
         raise TypeError("`check_propriety` cannot run under `jit`, `vmap` or `grad`.")
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
 
-    def search_in(x64: bool) -> tuple[_Search, float, np.ndarray]:
-        with using_x64(x64), full_precision():
-            start, points = jax.tree.map(_widened, (params, over)) if x64 else (params, over)
+    def search_in(dtype: type) -> tuple[_Search, float, np.ndarray]:
+        with full_precision():
+            wide = dtype is np.float64
+            start, points = jax.tree.map(_widened, (params, over)) if wide else (params, over)
             search = _Search(rule, logdensity, start, points, key)
             return search, *search.run(rng)
 
-    try:
-        search, lowest, pair = search_in(True)
-    except TypeError:
-        # The model may close over a float32 kernel. If the fault is another, it is raised again.
-        search, lowest, pair = search_in(False)
+    search, lowest, pair = in_best_precision(search_in)
     if search.complaint:
         warnings.warn(search.complaint, stacklevel=2)
     if not search.num_pairs:

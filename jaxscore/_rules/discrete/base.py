@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from ..._laplacian.derivatives import scalar_valued
+from ..._checking import is_concrete, scalar_valued
 from ..._tracing.precision import full_precision
 from ..._types import LogDensity, Point, Scalar
-from ..guards import Guard, GuardedRule, is_concrete
+from ..guards import Guard, GuardedRule
 from .ratios.density import DiscreteDensity, discrete_density
 
 
@@ -84,12 +84,3 @@ def log_ratios(
 def is_whole_below(x: Any, stop: float) -> Bool[Array, "..."]:
     x = x.astype(float)  # In a small integer type, `stop` would wrap round.
     return (x >= 0) & (x < stop) & (x == x.round())
-
-
-def real_setting(value: Any, name: str) -> float:
-    """A setting that shapes the computation, so it must be one concrete, finite number."""
-    if not is_concrete(value) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
-        raise TypeError(f"`{name}` must be one plain number, got {value!r}.")
-    if not np.isfinite(value):
-        raise ValueError(f"`{name}` must be finite, got {value}.")
-    return float(value)

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from ..._checking import is_concrete, plain_number
 from ..._types import Point, Scalar
-from ..guards import Guard, is_concrete
-from .base import DiscreteRule, is_whole_below, log_ratios, real_setting
+from ..guards import Guard
+from .base import DiscreteRule, is_whole_below, log_ratios
 from .entropies import Entropy, checked_entropy, entropy_slopes
 from .ratios.density import DiscreteDensity
 
@@ -92,12 +93,7 @@ class Clique(DiscreteRule):
         *,
         log_score_weight: float = 0,
     ):
-        self.log_score_weight = real_setting(log_score_weight, "log_score_weight")
-        if self.log_score_weight < 0:
-            raise ValueError(
-                f"`log_score_weight` is {log_score_weight}, which makes the rule improper. "
-                "It must be at least 0."
-            )
+        self.log_score_weight = plain_number(log_score_weight, "log_score_weight", "non-negative")
         outcomes, sizes = _read_cliques(cliques)
         self._num_outcomes = int(outcomes.max()) + 1
         self._families = tuple(

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from ..._checking import plain_number
 from ..._types import Point, Scalar
 from ..guards import Guard
-from .base import DiscreteRule, is_whole_below, log_ratios, real_setting
+from .base import DiscreteRule, is_whole_below, log_ratios
 from .ratios.density import DiscreteDensity
 
 
@@ -34,7 +35,7 @@ class Counts(DiscreteRule):
     m: float = eqx.field(static=True)
 
     def __init__(self, *, a: float = 2, m: float = 2):
-        self.a, self.m = real_setting(a, "a"), real_setting(m, "m")
+        self.a, self.m = plain_number(a, "a"), plain_number(m, "m")
         if self.m <= 0 or self.m == 1:
             raise ValueError(f"`m` must be positive and other than 1, got {m}.")
 

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from ..._laplacian.derivatives import scalar_valued
+from ..._checking import is_concrete, scalar_valued
 from ..._tracing.compile_cache import compile_for
 from ..._tracing.precision import full_precision
-from ..guards import is_concrete
 from .extended_range import slopes_at_exponentials
 
 Entropy = Callable[[Array], ArrayLike]

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..._checking import is_concrete
 from ..._types import Point, Scalar
-from ..guards import Guard, is_concrete
+from ..guards import Guard
 from .base import DiscreteRule, log_ratios
 from .entropies import Entropy, checked_entropy, entropy_slopes
 from .ratios.density import DiscreteDensity
