@@ -38,6 +38,20 @@ def pytest_runtest_call(item):
         pytest.skip(f"{error.name} is not installed")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked `slow`")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: a long sweep, which runs only with --slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def pytest_collection_finish():
     # Tracing makes many short-lived objects, and each collection would walk every import.
     gc.freeze()
