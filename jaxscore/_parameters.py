@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import KeyPath
 from jaxtyping import Array, Bool, Float, PyTree
 
-Vector = Float[np.ndarray, " free"]
+from ._types import Vector
 
 
 class Parameters:

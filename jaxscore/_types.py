@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 Point = Float[Array, "*shape"]
 Scalar = Float[Array, ""]
+Vector = Float[np.ndarray, " free"]
 Method = Literal["auto", "hessian"]
 
 # A function of one point, and a model: `(params, x)` or `(params, x, covariates)`.

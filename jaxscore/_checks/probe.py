@@ -17,7 +17,7 @@ from .._rules.generated import Generated, SecondOrder
 from .._rules.hyvarinen import Hyvarinen, hyvarinen_score
 from .._rules.logarithmic import log_score
 from .._rules.stochastic import Sliced
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._tracing.compile_cache import compile_for
 from .._tracing.degree import polynomial_degree
 from .._tracing.inspection import curved_units

@@ -1,7 +1,6 @@
 """What `check=True` looks for: an error where a fit would be meaningless, a warning if doubtful."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 from .._data.rows import Rows
 from .._parameters import Vector
 from .._rules.discrete.counts import Counts
-from .._scoring.objective import Problem
-from .._solvers.monitor import Outcome
+from .._scoring.problem import Problem
+from .._solvers.outcome import Outcome
 from .._warnings import warn
 from .fitted import check_overfitting, check_tails, has_collapsed, has_slid_flat
 from .inputs import check_indices, check_support, check_ties, check_width
@@ -74,7 +73,7 @@ class Checks:
                 else:
                     fault = _FLAT
             if fault:
-                return dataclasses.replace(outcome, account=fault, failure=True)
+                return outcome.failed_check(fault)
             if not outcome.stopped_early:
                 check_overfitting(subject, mean_score, rescore)
             if settled and not outcome.failure:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .arrays import piece_bytes
 from .pieces import Piece, Pieces
 

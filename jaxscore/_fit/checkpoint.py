@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from .._data.processes import agree, digest
-from .._parameters import Vector
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._solvers.monitor import Monitor
+from .._types import Vector
 from .._warnings import warn
 from . import archive
 

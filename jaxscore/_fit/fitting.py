@@ -17,7 +17,7 @@ from .._data.rows import read_rows
 from .._data.sharding import is_spread, to_host
 from .._inference.sandwich import read_dependence
 from .._parameters import Parameters
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._scoring.scoring import Scorer
 from .._solvers.monitor import Monitor
 from .._types import Model, Rule

@@ -15,11 +15,12 @@ from .._checks.review import Checks
 from .._data.rounding import warn_if_already_rounded
 from .._data.rows import read_rows
 from .._data.sharding import is_spread, to_host
-from .._parameters import Parameters, Vector
-from .._scoring.objective import Problem, precise_objective
+from .._parameters import Parameters
+from .._scoring.objective import precise_objective
+from .._scoring.problem import Problem
 from .._scoring.scoring import Scorer
 from .._solvers.l1.continuation import PerStrength, Tracker
-from .._types import Model, Rule
+from .._types import Model, Rule, Vector
 from .result import FitError
 
 

@@ -12,11 +12,12 @@ import scipy.special
 from jaxtyping import Float, PyTree
 
 from .._inference.sandwich import Sandwich
-from .._parameters import Parameters, Vector
+from .._parameters import Parameters
 from .._solvers.smooth import FEW_PARAMETERS
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._tracing.x64 import in_best_precision
+from .._types import Vector
 from . import archive
 
 _FACTS = ("mean_score", "converged", "num_steps", "num_rows", "account", "why_no_covariance")

@@ -11,9 +11,11 @@ from .._checks.review import Checks
 from .._data.rows import Rows
 from .._inference.sandwich import Dependence, Sandwich, sandwich
 from .._rules.discrete.base import DiscreteRule
-from .._scoring.objective import Objective, Problem, precise_objective
+from .._scoring.objective import Objective, precise_objective
+from .._scoring.problem import Problem
 from .._solvers.curvature import Curvature, DenseCurvature
-from .._solvers.monitor import Monitor, Outcome
+from .._solvers.monitor import Monitor
+from .._solvers.outcome import Outcome
 from .._solvers.smooth import FEW_PARAMETERS, NO_ESTIMATE, Solver
 from .._warnings import warn
 from .checkpoint import Checkpoint

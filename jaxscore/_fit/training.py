@@ -14,11 +14,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from .._data.batches import Batches
 from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
-from .._parameters import Vector
-from .._scoring.objective import Problem
-from .._solvers.monitor import Monitor, Outcome
+from .._scoring.problem import Problem
+from .._solvers.monitor import Monitor
+from .._solvers.outcome import Cause, Outcome, Status
 from .._tracing.compile_cache import compile_for
-from .._types import Scalar
+from .._types import Scalar, Vector
 from .checkpoint import Checkpoint
 
 _SECONDS_PER_CALL = 0.25
@@ -117,10 +117,11 @@ class Trainer:
             if stopped:
                 break
         if held_out:
-            return monitor.best_outcome(name)
+            is_early = monitor.steps < self._max_steps
+            return monitor.best_outcome(name, Status.STOPPED if is_early else Status.MAX_STEPS)
         if not np.isfinite(self._mean(state.floats)):
             return self._diverged(monitor, state)
-        return Outcome(ravel(state.floats), name)
+        return Outcome(ravel(state.floats), name, Status.MAX_STEPS)
 
     def _resume(
         self, checkpoint: Checkpoint, monitor: Monitor, fresh: _State, advance: Any
@@ -155,7 +156,8 @@ class Trainer:
             f"the score or its gradient stopped being finite at step {monitor.steps}. The result "
             "holds the last good parameters. Lower the learning rate, clip the gradients, or "
             "keep the parameters valid by construction, with `exp` for a positive one",
-            failure=True,
+            Status.FAILED,
+            Cause.NOT_FINITE,
         )
 
     def _states(

@@ -10,9 +10,9 @@ from jaxtyping import Float, Int
 
 from .._checking import checked_count
 from .._data.rows import Rows
-from .._parameters import Vector
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature, Matrix
+from .._types import Vector
 
 Terms = Float[np.ndarray, "rows columns"]
 

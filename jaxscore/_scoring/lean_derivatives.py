@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._parameters import Vector
+from .._types import Vector
 from .objective import Iterate, Objective
 
 # Up to this many parameters, leaner programs would not repay their compilation.

@@ -1,7 +1,6 @@
 """The mean score as a function of the free parameters, at the best precision that it allows."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,12 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._checking import scalar_valued
 from .._data.arrays import piece_bytes
-from .._data.pieces import Devices, Piece, Pieces
-from .._data.rows import Rows
+from .._data.pieces import Piece, Pieces
 from .._laplacian.directions import even_split
-from .._parameters import Parameters, Vector
 from .._solvers.curvature import DenseCurvature
 from .._tracing.compile_cache import compile_for, identify
 from .._tracing.degree import polynomial_degree
@@ -24,27 +20,11 @@ from .._tracing.footprint import working_size
 from .._tracing.precision import coarsest_resolution, draws_in_64_bits, full_precision
 from .._tracing.program import trace
 from .._tracing.x64 import using_x64
-from .._types import Scalar
+from .._types import Scalar, Vector
 from .._warnings import warn
 from .chunks import map_rows
-from .scoring import Scorer, row_key
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """What is to be minimised, before any choice of solver or precision."""
-
-    scorer: Scorer
-    parameters: Parameters
-    rows: Rows
-    held_out: Rows | None
-    key: Any
-    penalty: Callable[[PyTree], Any] | None
-    devices: Devices = dataclasses.field(default_factory=Devices)
-
-    def penalty_of(self, params: PyTree) -> Any:
-        with full_precision():
-            return 0 if self.penalty is None else scalar_valued(self.penalty, "`penalty`")(params)
+from .problem import Problem
+from .scoring import row_key
 
 
 class Iterate(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Bool, Float
 
-from .._parameters import Vector
+from .._types import Vector
 
 Matrix = Float[np.ndarray, "free free"]
 

@@ -1,6 +1,5 @@
 """What every solver reports as it goes: the history, the progress bar and the held-out score."""
 
-import dataclasses
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -8,21 +7,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .._parameters import Vector
+from .._types import Vector
+from .outcome import Outcome, Status
 
 _SECONDS_BEFORE_BAR = 2.0
 _PATIENCE = 10
 _SAVED = ("best_score", "best_step", "has_passed_best", "_checks_since_best")
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """Where a solver ended, and why. With a `failure` it did not get there."""
-
-    at: Vector
-    account: str
-    failure: bool = False
-    stopped_early: bool = False
 
 
 class Monitor:
@@ -81,10 +71,11 @@ class Monitor:
         # Progress slows as a run goes on, so patience grows with it.
         return self._checks_since_best >= _PATIENCE and self.steps >= 1.25 * self.best_step
 
-    def best_outcome(self, solver: str) -> Outcome:
+    def best_outcome(self, solver: str, status: Status) -> Outcome:
         assert self.best is not None
         return Outcome(
             self.best,
             f"{solver}; step {self.best_step} had the best held-out score, {self.best_score:.6g}",
+            status,
             stopped_early=True,
         )

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._parameters import Vector
 from .._scoring.objective import Iterate, Objective
+from .._types import Vector
 
 
 def halving_search(

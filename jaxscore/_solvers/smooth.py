@@ -8,12 +8,13 @@ import numpy as np
 import optax
 
 from .._fit.checkpoint import Checkpoint
-from .._parameters import Vector
 from .._scoring.objective import Iterate, Objective
 from .._tracing.compile_cache import compile_for
+from .._types import Vector
 from .._warnings import warn
 from .curvature import Curvature, DenseCurvature, IterativeCurvature
-from .monitor import Monitor, Outcome
+from .monitor import Monitor
+from .outcome import Outcome, Status
 from .searches import halving_search, keeps_falling, wolfe_search
 
 # Up to this many parameters, the Hessian is formed and standard errors are on by default.
@@ -67,7 +68,8 @@ class Solver:
         if outcome is not None and outcome.failure and not monitor.has_passed_best:
             return outcome  # The held-out score was running away too.
         self.curvature = None
-        return monitor.best_outcome(self._name)
+        is_last = monitor.best_step == monitor.steps
+        return monitor.best_outcome(self._name, Status.CONVERGED if is_last else Status.STOPPED)
 
     def _begin(self, start: Iterate) -> Outcome:
         self._validate(start)
@@ -303,7 +305,7 @@ class Solver:
             travelled = np.abs(current.at - self._start.at).max()
             if keeps_falling(objective, current, step * travelled / np.abs(step).max()):
                 reason = self._infinite(step)
-        return Outcome(current.at, reason, failure=True)
+        return Outcome(current.at, reason, Status.FAILED)
 
     def _largest(self, sizes: Vector) -> str:
         return self._describe(np.flatnonzero(~(sizes < sizes.max() / 3)))

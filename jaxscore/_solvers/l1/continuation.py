@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
-from ..._parameters import Vector
 from ..._scoring.lean_derivatives import Derivatives
 from ..._scoring.objective import Iterate, Objective
+from ..._types import Vector
 from ..._warnings import warn
 from ..monitor import Monitor
 from .proximal import PROHIBITIVE, ProximalNewton, Solution, penalized_value

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._parameters import Vector
+from ..._types import Vector
 from .preconditioners import Mask, Preconditioner, Product
 
 _MOST_PIVOTS = 30

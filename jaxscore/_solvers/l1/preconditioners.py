@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Bool, Float
 
-from ..._parameters import Vector
+from ..._types import Vector
 
 Product = Callable[[Vector], Vector]
 Mask = Bool[np.ndarray, " free"]

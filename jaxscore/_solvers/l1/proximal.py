@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from ..._parameters import Vector
 from ..._scoring.lean_derivatives import Derivatives
 from ..._scoring.objective import Iterate
+from ..._types import Vector
 from ..._warnings import warn
 from ..curvature import DenseCurvature, IterativeCurvature
 from .lasso import Lasso, NoMinimum, Point, subgradient
