@@ -7,7 +7,7 @@ from ._fit.fitting import fit
 from ._fit.path import PathResult, fit_path
 from ._fit.result import FitError, FitResult
 from ._inference.comparison import Comparison, compare
-from ._laplacian import derivatives as laplacian
+from ._laplacian.derivatives import laplacian
 from ._quadrature.nodes import Quadrature
 from ._rules.discrete.cliques import Clique
 from ._rules.discrete.counts import Counts
