@@ -14,16 +14,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from .._checking import held, is_concrete
+from .._quadrature.floats import nan_unless, real
 from .._types import Scalar
-from ._custom import Custom
-from ._family import ADVICE, Family, Trouble, Vector, as_scalar_setting, check_family
+from ._compiling import compiled_call
+from ._families.base import Family, Vector, as_scalar_setting, check_family
+from ._families.custom import Custom
+from ._fisher_root import inverse_root
 from ._inputs import Steps, read_covariates, read_step, read_steps, stacked, whole
-from ._numerics import inverse_root, nan_unless, real
-from ._predictors import LogPrior, flat_prior
-from ._running import run
+from ._predictors.base import LogPrior, flat_prior
+from ._troubles import ADVICE, Trouble
 
 
-class _Point(NamedTuple):
+class _Member(NamedTuple):
     """A family at some parameters. Everything is a mean over the rows of `covariates`."""
 
     family: Family
@@ -70,7 +72,7 @@ def _evaluate(
     vector = family._flatten(params)
     opaque = isinstance(family, Custom) or functions is not None
     owner = family, _Task(compute, inverts), functions
-    result, trouble = run(_guarded, owner, vector, covariates, *extra, opaque=opaque)
+    result, trouble = compiled_call(_guarded, owner, vector, covariates, *extra, opaque=opaque)
     if is_concrete(trouble) and trouble:
         reason = ADVICE[Trouble(int(trouble))]
         if trouble == Trouble.DOMAIN:
@@ -90,7 +92,7 @@ class _Task(eqx.Module):
 
 def _guarded(owner: Any, params: Vector, covariates: PyTree, *extra: Any) -> tuple[Any, Array]:
     family, task, functions = owner
-    point = _Point(family, params, jax.tree.map(jnp.asarray, covariates))
+    point = _Member(family, params, jax.tree.map(jnp.asarray, covariates))
     if family._width:
         point = point._replace(covariates=real(covariates))
     root, regular = inverse_root(point.fisher())
@@ -119,7 +121,7 @@ def _is_one_row(family: Family, params: Any, covariates: PyTree) -> bool:
     try:
         jax.eval_shape(
             lambda rows: family._model(jax.tree.map(lambda a: a[0], rows))(
-                family._flatten(params), family._region.nodes[0]
+                family._flatten(params), family._edges.nodes[0]
             ),
             rows,
         )
@@ -152,7 +154,7 @@ def fisher(family: Family, params: Any, *, covariates: PyTree = None) -> Float[A
     return _evaluate(_fisher, family, params, _rows(family, params, covariates), inverts=False)
 
 
-def _fisher(point: _Point, root: Array) -> Array:
+def _fisher(point: _Member, root: Array) -> Array:
     return point.fisher()
 
 
@@ -165,7 +167,7 @@ def skewness(family: Family, params: Any, *, covariates: PyTree = None) -> Float
     return _evaluate(_skewness, family, params, _rows(family, params, covariates), inverts=False)
 
 
-def _skewness(point: _Point, root: Array) -> Array:
+def _skewness(point: _Member, root: Array) -> Array:
     def connection(once: int, twice: int) -> Array:
         third = jax.jacfwd(jax.jacfwd(jax.grad(point.cross, once), twice), twice)
         return third(point.params, point.params)
@@ -186,7 +188,7 @@ def shift(family: Family, params: Any, *, covariates: PyTree = None) -> PyTree:
     )
 
 
-def _shift(point: _Point, root: Array) -> Vector:
+def _shift(point: _Member, root: Array) -> Vector:
     mixture, exponential = point.connections(root)
     return root @ ((mixture - exponential) @ root) / 4
 
@@ -208,7 +210,7 @@ def natural_gradient(
     )
 
 
-def _natural_gradient(point: _Point, root: Array, steps: Steps) -> Vector:
+def _natural_gradient(point: _Member, root: Array, steps: Steps) -> Vector:
     rows, ok = steps.checked(point.family)
     scores = jax.vmap(jax.grad(point.family._log_density), (None, 0, 0))(point.params, *rows)
     return nan_unless(jnp.all(ok), root @ (scores.mean(0) @ root))
@@ -238,7 +240,7 @@ def posterior_mean(
     return _evaluate(_posterior_mean, family, params, rows, count, functions=functions)
 
 
-def _posterior_mean(point: _Point, root: Array, count: Any, f: Any, log_prior: Any) -> PyTree:
+def _posterior_mean(point: _Member, root: Array, count: Any, f: Any, log_prior: Any) -> PyTree:
     def function(params: Vector) -> PyTree:
         return jax.tree.map(real, f(point.family._present(params)))
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, PyTree
 from .._checking import is_concrete
 from .._data.arrays import Stored, as_array
 from .._data.rows import is_list_of_numbers
-from ._family import Family
-from ._numerics import derivatives_of, nan_unless, real
+from .._quadrature.floats import derivatives_of, nan_unless, real
+from ._families.base import Family
 
 # Names a row in a message, from its position.
 Namer = Callable[[int], str]

@@ -10,15 +10,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from .._checking import is_concrete
+from .._quadrature.floats import derivatives_of, nan_unless
 from .._rules.guards import guarded, outside_domain
 from .._rules.logarithmic import log_score
 from .._rules.transformed import held_rule, is_discrete
 from .._types import Rule, Scalar
-from ._family import ADVICE, Family, Forecast, Past, Trouble
+from ._compiling import compiled_call, skipping_non_finite
+from ._families.base import Family, Forecast, Past
 from ._inputs import Steps, read_steps, require, widened
-from ._numerics import derivatives_of, nan_unless
-from ._predictors import Predictor, State, check_room
-from ._running import run, skipping_non_finite
+from ._predictors.base import Predictor, State, check_room
+from ._troubles import ADVICE, Trouble
 
 
 class Run(eqx.Module):
@@ -72,7 +73,7 @@ def prequential(
         owner, opaque = (predictor, None), predictor._opaque
     else:
         owner, opaque = (predictor, _checked_rule(rule, family, steps)), True
-    result, troubles = run(_scan, owner, state, steps, start, opaque=opaque)
+    result, troubles = compiled_call(_scan, owner, state, steps, start, opaque=opaque)
     if not is_concrete(result):
         return result
     result = Run(result.losses, int(result.start), result.total, result.state)

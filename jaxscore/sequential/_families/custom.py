@@ -11,12 +11,15 @@ from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from .._checking import held, is_concrete, scalar_valued
-from .._quadrature.nodes import Quadrature
-from .._types import Model, Scalar
-from ._family import Expansion, Family, Forecast, Past, Prior, Trouble, Vector, as_scalar_setting
-from ._numerics import Sum, inverse_root, nan_unless, real, resolution
-from ._region import EDGE_LIMIT, Region
+from ..._checking import held, is_concrete, scalar_valued
+from ..._quadrature.floats import nan_unless, real, resolution
+from ..._quadrature.nodes import Quadrature
+from ..._types import Model, Scalar
+from .._fisher_root import inverse_root
+from .._running_sums import Sum
+from .._troubles import Trouble
+from .base import Expansion, Family, Forecast, Past, Prior, Vector, as_scalar_setting
+from .custom_edges import EDGE_LIMIT, Edges
 
 Matrix = Float[Array, "d d"]
 
@@ -29,14 +32,14 @@ class _Learned(NamedTuple):
     trouble: Int[Array, ""]
 
 
-class _Law(NamedTuple):
+class _NodeLaw(NamedTuple):
     """The model at one value of the covariates, on nodes where its density is positive."""
 
     model: Callable[[Vector, Array], Scalar]
     nodes: Array
     log_weights: Float[Array, " nodes"]
     exposed: Float[Array, " nodes"]
-    region: Region
+    edges: Edges
 
     def values(self, params: Vector) -> Array:
         return jax.vmap(self.model, (None, 0))(params, self.nodes)
@@ -60,7 +63,7 @@ class _Law(NamedTuple):
 
     def trouble(self, params: Vector) -> Int[Array, ""]:
         shares = self.shares(params)
-        trouble = Trouble.COARSE.unless(~self.region.too_coarse(shares))
+        trouble = Trouble.COARSE.unless(~self.edges.too_coarse(shares))
         trouble = Trouble.EDGE.unless(self.exposed @ shares < EDGE_LIMIT, trouble)
         return Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(shares)), trouble)
 
@@ -96,7 +99,7 @@ class Custom(Family):
     params: PyTree
     over: Quadrature
     count: Any
-    _region: Region = eqx.field(repr=False)
+    _edges: Edges = eqx.field(repr=False)
     _counts: bool | None = eqx.field(static=True, repr=False)
 
     def __init__(self, logdensity: Model, params: PyTree, over: Quadrature, *, count: ArrayLike):
@@ -110,8 +113,8 @@ class Custom(Family):
         is_plain = jax.tree_util.all_leaves([logdensity])
         self.logdensity = jax.tree_util.Partial(logdensity) if is_plain else logdensity
         self.params, self.over = _with_float_arrays(params), over
-        self.count, self._region = as_scalar_setting(count, "count"), Region(over)
-        self._counts = bool(self._region.counting) if is_concrete(over) else None
+        self.count, self._edges = as_scalar_setting(count, "count"), Edges(over)
+        self._counts = bool(self._edges.counting) if is_concrete(over) else None
         floats = jax.tree.leaves(eqx.filter(self.params, eqx.is_inexact_array))
         if not sum(leaf.size for leaf in floats):
             raise ValueError("`params` holds nothing to estimate. Give it floats or float arrays.")
@@ -139,13 +142,13 @@ class Custom(Family):
         return f"`Custom` with {self._size} parameter{'s' * (self._size > 1)}"
 
     def _admits(self, x: Any) -> Any:
-        return self._region.holds(x)
+        return self._edges.holds(x)
 
     def _refusal(self) -> str:
         return "is outside the quadrature `over`. Correct it, or extend the quadrature."
 
     def _cast(self, x: Array) -> Array:
-        return self._region.cast(x)
+        return self._edges.cast(x)
 
     def _flatten(self, params: Any) -> Vector:
         own = eqx.filter(self.params, eqx.is_inexact_array)
@@ -176,12 +179,12 @@ class Custom(Family):
 
         return model
 
-    def _law(self, params: Vector, covariates: PyTree) -> _Law:
-        model, region = self._model(covariates), self._region
-        law = _Law(model, region.nodes, jnp.log(real(region.weights)), real(0), region)
+    def _law(self, params: Vector, covariates: PyTree) -> _NodeLaw:
+        model, edges = self._model(covariates), self._edges
+        law = _NodeLaw(model, edges.nodes, jnp.log(real(edges.weights)), real(0), edges)
         fixed = stop_gradient(params)
         terms = stop_gradient(law.values(fixed) + law.log_weights)
-        exposed = region.exposed(
+        exposed = edges.exposed(
             lambda x: model(fixed, x),
             jax.nn.softmax(terms),
             lambda: law.shares(self._flatten(self.params)),
@@ -200,7 +203,7 @@ class Custom(Family):
         params, information = Sum.of(self._flatten(self.params)), Sum.of(jnp.zeros((size, size)))
         return _Learned(params, information, slope, information, jnp.zeros((), jnp.int8))
 
-    def _initial_fisher(self, law: _Law, fisher: Matrix) -> Matrix:
+    def _initial_fisher(self, law: _NodeLaw, fisher: Matrix) -> Matrix:
         initial = law.scores(self._flatten(self.params))[1]
         return jnp.where(jnp.all(jnp.isfinite(initial)), initial, fisher)
 
@@ -215,7 +218,7 @@ class Custom(Family):
         doubt = jnp.minimum(jnp.exp(1 - rows / self._size), 1)
         return self.count * (mean + doubt * (jnp.diag(jnp.diag(mean)) - mean))
 
-    def _pooled(self, past: Past, law: _Law, fisher: Matrix) -> tuple[Matrix, Vector]:
+    def _pooled(self, past: Past, law: _NodeLaw, fisher: Matrix) -> tuple[Matrix, Vector]:
         """J after the next row, and the gradient that comes from revising the earlier rows' part.
 
         That takes back a step which was long only because the first covariates were small.
@@ -282,7 +285,7 @@ class Custom(Family):
             log_weight, shares = law.density(moved)(x), law.shares(moved)
             if prior is not None and log_jeffreys is not None:
                 log_weight += 2 * (prior(moved) - log_jeffreys(moved))
-            return log_weight, law.exposed @ shares, law.region.too_coarse(shares)
+            return log_weight, law.exposed @ shares, law.edges.too_coarse(shares)
 
         batch = max(2**20 // (len(law.nodes) * (1 if prior is None else self._size)), 1)
         log_weights, edges, coarse = jax.lax.map(trial, law.nodes, batch_size=batch)
@@ -319,7 +322,7 @@ class Custom(Family):
         )
         return Expansion(plug_in, params, terms)
 
-    def _jeffreys_near(self, past: Past, law: _Law) -> Callable[[Vector], Scalar]:
+    def _jeffreys_near(self, past: Past, law: _NodeLaw) -> Callable[[Vector], Scalar]:
         """½ log det J. Past rows are not kept, so their part is linear around the estimate."""
 
         def own(params: Vector) -> Matrix:

@@ -12,9 +12,9 @@ from jax.lax import stop_gradient
 from jax.nn import logsumexp
 from jaxtyping import Array, Float
 
-from .._quadrature.nodes import product
 from .._types import Scalar
-from ._numerics import by_precision, derivatives_of, nan_unless, real
+from .floats import by_precision, derivatives_of, nan_unless, real
+from .nodes import product
 
 MOST_DIMENSIONS = 2
 _NODES = 33

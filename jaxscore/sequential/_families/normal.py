@@ -9,25 +9,17 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from .._checking import checked_count
-from .._types import Scalar
-from ._factor import Factor
-from ._family import Expansion, Family, Forecast, Past, Prior, Vector, as_scalar_setting
-from ._integrals import log_integral
-from ._numerics import (
-    LOG_2PI,
-    Sum,
-    log_gamma_kernel,
-    log_normal,
-    log_range,
-    log_student,
-    nan_unless,
-    real,
-)
-from ._priors import posterior_predictive, prior_in_logarithm, times
+from ..._checking import checked_count
+from ..._quadrature.adaptive import log_integral
+from ..._quadrature.floats import log_range, nan_unless, real
+from ..._types import Scalar
+from .._log_densities import LOG_2PI, log_gamma_kernel, log_normal, log_student
+from .._posteriors import posterior_predictive, prior_in_logarithm, times
+from .._running_sums import Factor, Sum
+from .base import Expansion, Family, Forecast, Past, Prior, Vector, as_scalar_setting
 
 
-class _Fit(NamedTuple):
+class _LeastSquares(NamedTuple):
     """Least squares on the past, seen from the next features z. All NaN if it is not unique."""
 
     coefficients: Vector
@@ -54,7 +46,7 @@ class _Gaussian(Family):
     def _features(self, covariates: PyTree) -> Vector:
         raise NotImplementedError
 
-    def _fit(self, past: Past) -> _Fit:
+    def _fit(self, past: Past) -> _LeastSquares:
         raise NotImplementedError
 
     def _squares(self, past: Past) -> _Squares:
@@ -102,7 +94,7 @@ class _Gaussian(Family):
         return self._tilted(past, fit, log_density, prior, 1)
 
     def _tilted(
-        self, past: Past, fit: _Fit, log_density: Any, prior: Prior, power: int
+        self, past: Past, fit: _LeastSquares, log_density: Any, prior: Prior, power: int
     ) -> Forecast:
         """A density of the residual, times a power of β at the refitted estimate."""
         if prior is None:
@@ -215,10 +207,10 @@ class Normal(_Gaussian):
         mean, squares = past.stats
         return nan_unless(past.count > 0, self._pack(mean.value[None], squares.value / past.t))
 
-    def _fit(self, past: Past) -> _Fit:
+    def _fit(self, past: Past) -> _LeastSquares:
         mean, squares = past.stats
         variance = self._variance(past, squares.value, squares.value > 0)
-        return _Fit(
+        return _LeastSquares(
             mean.value[None],
             nan_unless(past.count > 0, variance),
             1 / past.t[None],
@@ -283,12 +275,12 @@ class LinearRegression(_Gaussian):
         params = self._pack(_coefficients(factor), factor.pivots.value[-1] / past.t)
         return nan_unless(jnp.all(factor.independent()[:-1]), params)
 
-    def _fit(self, past: Past) -> _Fit:
+    def _fit(self, past: Past) -> _LeastSquares:
         factor = past.stats.differentiable()
         independent, pivots = factor.independent(), factor.pivots.value
         novel = factor.innovations(jnp.append(past.covariates, 0))[:-1]
         variance = self._variance(past, pivots[-1], independent[-1])
-        return _Fit(
+        return _LeastSquares(
             _coefficients(factor),
             nan_unless(jnp.all(independent[:-1]), variance),
             solve_triangular(factor.unit[:-1, :-1], novel / pivots[:-1]),

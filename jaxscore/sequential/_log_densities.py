@@ -1,63 +1,17 @@
-"""Arithmetic that stays accurate over long float32 streams, and the handling of NaN."""
+"""Log-densities in forms that subtract no large numbers."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array
 
+from .._quadrature.floats import by_precision, log_range, real
 from .._types import Scalar
 
 LOG_2PI = math.log(2 * math.pi)
-
-
-def real(value: Any) -> Array:
-    """`value` in the working precision, which is JAX's default."""
-    return jnp.asarray(value, jnp.result_type(float))
-
-
-def resolution() -> float:
-    return float(jnp.finfo(jnp.result_type(float)).eps)
-
-
-def by_precision(single: float, double: float) -> float:
-    return double if resolution() < 1e-10 else single
-
-
-def log_range() -> float:
-    """A bound on |log v| within which v² is neither 0 nor infinite."""
-    return by_precision(40.0, 320.0)
-
-
-class Sum(NamedTuple):
-    """A running total, held as two floats so that small increments are never lost."""
-
-    high: Array
-    low: Array
-
-    @classmethod
-    def of(cls, value: Any) -> "Sum":
-        return cls(real(value), jnp.zeros_like(real(value)))
-
-    @property
-    def value(self) -> Array:
-        return self.high + self.low
-
-    def plus(self, increment: Array) -> "Sum":
-        # Knuth's two-sum, which recovers the rounding error whichever term is the larger.
-        increment = increment + self.low
-        high = self.high + increment
-        taken = high - self.high
-        return Sum(high, (self.high - (high - taken)) + (increment - taken))
-
-
-def nan_unless(ok: Bool[ArrayLike, "..."], value: Array) -> Array:
-    # A product, because selecting NaN would leave the derivatives looking valid.
-    return value * jnp.where(ok, 1, jnp.nan).astype(value.dtype)
 
 
 def log_or_minus_inf(value: Array) -> Array:
@@ -65,45 +19,11 @@ def log_or_minus_inf(value: Array) -> Array:
     return jnp.where(value == 0, -jnp.inf, jnp.log(jnp.where(value == 0, 1, value)))
 
 
-def derivatives_of(value: Array) -> Array:
-    """Zero, with every derivative of `value`, which is computed only when they are needed."""
-    # Differentiating a scan strips custom rules from its body, except inside a checkpoint. And an
-    # enclosing custom rule, as in `prequential`, strips one checkpoint.
-    shield = functools.partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
-    return shield(shield(_zero))(value)
-
-
-@jax.custom_jvp
-def _zero(value: Array) -> Array:
-    return jnp.zeros_like(value)
-
-
-@_zero.defjvp
-def _zero_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (value,) = primals
-    return jnp.where(jnp.isfinite(value), value - jax.lax.stop_gradient(value), 0), tangents[0]
-
-
 def limit_at_zero(log_f: Callable[[float], Array], small: float) -> Array:
     """The limit of log f(δ) as δ → 0, where f behaves like a power of δ: finite, or ±inf."""
     far, near = jax.vmap(log_f)(real([small, small / 16]))  # pyright: ignore[reportArgumentType]
     change = jnp.where(near == far, 0, near - far)
     return jnp.where(jnp.abs(change) > 0.01, jnp.sign(change) * jnp.inf, near + change / 15)
-
-
-def inverse_root(
-    matrix: Float[Array, "d d"], floor: ArrayLike = 0
-) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
-    """W with WWᵀ = matrix⁻¹, and whether the matrix is positive definite beyond rounding.
-
-    The test ignores the units of the coordinates. A diagonal entry must also exceed `floor`.
-    """
-    present = jnp.diag(matrix) > floor
-    scale = jax.lax.stop_gradient(jnp.where(present, jnp.diag(matrix), 1) ** -0.5)
-    lower = jnp.linalg.cholesky(matrix * scale * scale[:, None])
-    root = jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(matrix)), lower=True).T
-    regular = jnp.all(present) & (jnp.max(jnp.sum(root**2, 1)) < 0.02 / resolution())
-    return scale[:, None] * root, regular
 
 
 def log_normal(residual: Array, variance: Array) -> Array:

@@ -11,13 +11,14 @@ from jax.nn import log_sigmoid, sigmoid
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._checking import checked_count
-from .._types import Scalar
-from ._family import Expansion, Forecast, Past, Prior, Vector
-from ._finite import Outcomes
-from ._integrals import log_integral_near_normal
-from ._numerics import by_precision, inverse_root, nan_unless, real, resolution
-from ._priors import posterior_outcomes
+from ..._checking import checked_count
+from ..._quadrature.adaptive import log_integral_near_normal
+from ..._quadrature.floats import by_precision, nan_unless, real, resolution
+from ..._types import Scalar
+from .._fisher_root import inverse_root
+from .._posteriors import posterior_outcomes
+from .base import Expansion, Forecast, Past, Prior, Vector
+from .categorical import OnOutcomes
 
 # Each row is the covariates times 2x − 1, so that its likelihood is σ(row · θ). Rows of zeros,
 # which are those not yet filled, do not affect any fit.
@@ -26,7 +27,7 @@ _MOST_STEPS = 100
 _FEW_ROWS = 48
 
 
-class _Fit(NamedTuple):
+class _Estimate(NamedTuple):
     """The ML estimate, NaN if it does not exist, and W with WWᵀ = J⁻¹ there."""
 
     params: Vector
@@ -48,7 +49,7 @@ def _information(rows: Rows, params: Vector) -> Float[Array, "d d"]:
     return rows.T * (sigmoid(margins) * sigmoid(-margins)) @ rows
 
 
-def _fit(rows: Rows) -> _Fit:
+def _fit(rows: Rows) -> _Estimate:
     basis, ranked = _whitening(rows)
     white = rows @ basis
 
@@ -84,7 +85,7 @@ def _fit(rows: Rows) -> _Fit:
         return jnp.linalg.solve(jax.jacfwd(linear)(target), target)
 
     params = jax.lax.custom_root(gradient, real(jnp.zeros(len(basis))), solve, solve_linear)
-    return _Fit(basis @ params, basis @ inverse_root(_information(white, params))[0])
+    return _Estimate(basis @ params, basis @ inverse_root(_information(white, params))[0])
 
 
 def _log_root_det(white: Rows, log_weights: Float[Array, " rows"]) -> Scalar:
@@ -103,7 +104,7 @@ def _log_root_det(white: Rows, log_weights: Float[Array, " rows"]) -> Scalar:
     return top + (jnp.log(first) + jnp.log(second)) / 2 - jnp.log(a * a + b * b)
 
 
-class LogisticRegression(Outcomes):
+class LogisticRegression(OnOutcomes):
     """Outcomes 0 and 1, with P(1) = σ(covariates · θ). The parameters are θ.
 
     It stores up to `capacity` rows and refits by Newton's method, so a prediction costs time in

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._checking import is_concrete
-from .._quadrature.nodes import Quadrature
-from .._types import Scalar
-from ._numerics import real, resolution
+from ..._checking import is_concrete
+from ..._quadrature.floats import real, resolution
+from ..._quadrature.nodes import Quadrature
+from ..._types import Scalar
 
 # The most that the density on an open face may be, relative to its mean over the region.
 EDGE_LIMIT = 1e-3
@@ -20,7 +20,7 @@ EDGE_LIMIT = 1e-3
 _SHORTEST_TRUNCATION = 8
 
 
-class Region(eqx.Module):
+class Edges(eqx.Module):
     """A quadrature, with the box that its points fill. A face is one end of one coordinate.
 
     A face is open if the support may go on past it. Faces are numbered lower ends first.

@@ -9,14 +9,15 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._checking import checked_count
-from .._types import Scalar
-from ._factor import Factor
-from ._family import Expansion, Family, Forecast, Past, Prior, Vector
-from ._gaussian import Normal
-from ._integrals import MOST_DIMENSIONS, log_integral
-from ._numerics import LOG_2PI, Sum, log_student, nan_unless, real
-from ._priors import times
+from ..._checking import checked_count
+from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral
+from ..._quadrature.floats import nan_unless, real
+from ..._types import Scalar
+from .._log_densities import LOG_2PI, log_student
+from .._posteriors import times
+from .._running_sums import Factor, Sum
+from .base import Expansion, Family, Forecast, Past, Prior, Vector
+from .normal import Normal
 
 Matrix = Float[Array, "dim dim"]
 

@@ -6,19 +6,13 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, PyTree
 
-from .._types import Scalar
-from ._family import Expansion, Family, Forecast, Past, Prior, Vector
-from ._integrals import log_integral, log_sum_over_counts
-from ._numerics import (
-    Sum,
-    deviance,
-    limit_at_zero,
-    log_gamma_kernel,
-    log_poisson_peak,
-    log_range,
-    nan_unless,
-)
-from ._priors import posterior_predictive, prior_in_logarithm, times
+from ..._quadrature.adaptive import log_integral, log_sum_over_counts
+from ..._quadrature.floats import log_range, nan_unless
+from ..._types import Scalar
+from .._log_densities import deviance, limit_at_zero, log_gamma_kernel, log_poisson_peak
+from .._posteriors import posterior_predictive, prior_in_logarithm, times
+from .._running_sums import Sum
+from .base import Expansion, Family, Forecast, Past, Prior, Vector
 
 
 class _Rate(Family):

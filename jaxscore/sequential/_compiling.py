@@ -16,7 +16,7 @@ from .._tracing.precision import full_precision
 from .._tracing.program import trace
 
 
-def run(function: Callable[..., Any], owner: Any, *args: Any, opaque: bool) -> Any:
+def compiled_call(function: Callable[..., Any], owner: Any, *args: Any, opaque: bool) -> Any:
     """`function(owner, *args)`, compiled. `opaque` says that `owner` holds a user's function.
 
     Such a function may close over values that change, so it is traced anew on each call.

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._quadrature.adaptive import log_integral
+from .._quadrature.floats import log_range
 from .._types import Scalar
-from ._family import Forecast, Vector
-from ._integrals import log_integral
-from ._numerics import log_range
+from ._families.base import Forecast, Vector
 
 OfVector = Callable[[Vector], Scalar]
 Likelihood = Callable[[Vector, Array], Scalar]

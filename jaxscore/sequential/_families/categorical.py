@@ -1,32 +1,23 @@
 """Families on the outcomes 0, …, k − 1, which need only a count of each."""
 
 import math
-import os
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, PyTree
 
-from .._checking import checked_count
-from .._types import Scalar
-from ._family import Expansion, Family, Forecast, Past, Prior, Vector
-from ._numerics import (
-    by_precision,
-    deviance,
-    limit_at_zero,
-    log_or_minus_inf,
-    log_range,
-    nan_unless,
-    real,
-    resolution,
-)
-from ._priors import continued, posterior_outcomes, times
+from ..._checking import checked_count
+from ..._quadrature.floats import by_precision, log_range, nan_unless, real, resolution
+from ..._types import Scalar
+from .._log_densities import deviance, limit_at_zero, log_or_minus_inf
+from .._posteriors import continued, posterior_outcomes, times
+from .base import Expansion, Family, Forecast, Past, Prior, Vector
 
 
-class Outcomes(Family):
+class OnOutcomes(Family):
     """A family whose points are the integers 0, …, k − 1."""
 
     _discrete: ClassVar[bool | None] = True
@@ -45,7 +36,7 @@ class Outcomes(Family):
         return x.astype(int)
 
 
-class Finite(Outcomes):
+class Tallied(OnOutcomes):
     """The parameters are the probabilities of all outcomes but one, which is implied."""
 
     _needs: ClassVar[str] = (
@@ -85,7 +76,7 @@ class Finite(Outcomes):
         total = t + (jnp.sum(extra) if extra.ndim else self._outcomes * extra)
 
         def log_prob(x: Array) -> Scalar:
-            weight = _entry(counts, x) + (_entry(extra, x) if extra.ndim else extra)
+            weight = entry_at(counts, x) + (entry_at(extra, x) if extra.ndim else extra)
             return log_or_minus_inf(weight / total)
 
         return Forecast(log_prob)
@@ -121,14 +112,14 @@ class Finite(Outcomes):
         if prior is not None:
             weights += power * jax.lax.map(log_beta, jnp.arange(self._outcomes), batch_size=256)
         total = jax.nn.logsumexp(weights)
-        return Forecast(lambda x: nan_unless(jnp.isfinite(total + t), _entry(weights, x) - total))
+        return Forecast(lambda x: nan_unless(jnp.isfinite(total + t), entry_at(weights, x) - total))
 
     def _expansion(self, past: Past) -> Expansion:
         counts, t = self._tally(past)
         shares = real(counts) / t
 
         def terms(x: Array) -> tuple[Scalar, Vector]:
-            excess = (1 / _entry(shares, x) - self._outcomes) / (2 * t)
+            excess = (1 / entry_at(shares, x) - self._outcomes) / (2 * t)
             step = self._free((jnp.arange(self._outcomes) == x) - shares) / t
             return nan_unless(jnp.all(counts > 0), excess), step
 
@@ -160,7 +151,7 @@ class Finite(Outcomes):
             return times(likelihood, continued(prior_of_logits, logs, nearest)) + 0 * t
 
         return posterior_outcomes(
-            log_posterior, lambda z, x: _entry(log_shares(z), x), self._size, self._outcomes
+            log_posterior, lambda z, x: entry_at(log_shares(z), x), self._size, self._outcomes
         )
 
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
@@ -177,17 +168,17 @@ class Finite(Outcomes):
         return jnp.all(self._shares(params) > 0)
 
     def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
-        return jnp.log(_entry(self._shares(params), x))
+        return jnp.log(entry_at(self._shares(params), x))
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
         return self._shares(truth) @ jnp.log(self._shares(params))
 
 
-def _entry(array: Array, index: Array) -> Array:
+def entry_at(array: Array, index: Array) -> Array:
     return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
-class Bernoulli(Finite):
+class Bernoulli(Tallied):
     """Outcomes 0 and 1, with P(1) = p. The parameter is p.
 
     >>> predictor = PlugIn(Bernoulli())
@@ -200,7 +191,7 @@ class Bernoulli(Finite):
         return 0
 
 
-class Categorical(Finite):
+class Categorical(Tallied):
     """Outcomes 0, …, k − 1, with P(i) = pᵢ. The parameters are the first k − 1 probabilities.
 
     >>> predictor = SNML(Categorical(3))
@@ -220,81 +211,3 @@ class Categorical(Finite):
     @property
     def _name(self) -> str:
         return f"`Categorical({self.k})`"
-
-
-class _Chain(NamedTuple):
-    """The current row is kept apart: reading the table before writing it would force a copy."""
-
-    table: Int[Array, "contexts k"]
-    context: Int[Array, ""]
-    row: Int[Array, " k"]
-
-
-class Markov(Finite):
-    """A chain on 0, …, k − 1, with one categorical law for each context of `order` outcomes.
-
-    Each context counts its own t, and the first `order` outcomes have no prediction. The
-    parameters are the first k − 1 probabilities of each context in turn, where contexts are
-    numbered in base k with the oldest outcome first. `log_prior` and the geometry take the
-    parameters of one context, and the prior is the same for each, independently.
-
-    >>> run = prequential(Additive(Markov(2), 1), [0, 1, 0, 1])
-    >>> np.exp(-run.losses).round(3)
-    array([  nan, 0.5  , 0.5  , 0.667], dtype=float32)
-    """
-
-    _needs: ClassVar[str] = (
-        "Each context needs one observation for its own estimate, which is on the boundary until "
-        "every outcome has followed that context."
-    )
-
-    k: int = eqx.field(static=True)
-    order: int = eqx.field(static=True)
-
-    def __init__(self, k: int, *, order: int = 1):
-        self.k, self.order = checked_count(k, "k", 2), checked_count(order, "order", 0)
-        digits = (self.order + 1) * math.log10(self.k)
-        width = jnp.result_type(int).itemsize
-        # A run holds up to three tables: its input, its result, and one that it works on.
-        most = min(2**31 - 1, _physical_memory() / (4 * width))
-        if digits > math.log10(most):
-            cells = float(self.k) ** (self.order + 1) if digits < 300 else math.inf
-            raise ValueError(
-                f"{self._name} needs a table of {self.k}^{self.order + 1} = {cells:.3g} counts, "
-                f"which is {cells * width / 2**30:.4g} GiB. The limit here is "
-                f"{most * width / 2**30:.3g} GiB. Lower `order`, or merge outcomes to lower `k`."
-            )
-
-    @property
-    def _outcomes(self) -> int:
-        return self.k
-
-    @property
-    def _name(self) -> str:
-        return f"`Markov({self.k}, order={self.order})`"
-
-    def _start(self, has_prior: bool) -> _Chain:
-        table = jnp.zeros((self.k**self.order, self.k), int)
-        return _Chain(table, jnp.zeros((), int), jnp.zeros(self.k, int))
-
-    def _absorb(self, past: Past, x: Array) -> _Chain:
-        table, context, row = past.stats
-        row += (jnp.arange(self.k) == x) & (past.count >= self.order)
-        table = jax.lax.dynamic_update_index_in_dim(table, row, context, 0)
-        context = (context * self.k + x) % len(table)
-        return _Chain(table, context, _entry(table, context))
-
-    def _tally(self, past: Past) -> tuple[Array, Scalar]:
-        row = past.stats.row
-        return row, nan_unless(past.count >= self.order, real(jnp.sum(row)))
-
-    def _estimate(self, past: Past) -> Vector:
-        table = past.stats.table
-        return (self._free(real(table)) / real(jnp.sum(table, 1, keepdims=True))).ravel()
-
-
-def _physical_memory() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return 16 * 2**30  # Windows does not say.

@@ -1,10 +1,6 @@
-"""Σ aaᵀ over a stream of rows a, held as UᵀDU with U unit upper triangular.
+"""Totals that stay accurate over long float32 streams."""
 
-A row is absorbed by Givens rotations without square roots (Gentleman 1973), so the condition
-number is never squared. If the first column is constant, its step is Welford's running mean.
-"""
-
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +8,38 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from ._numerics import Sum, by_precision, derivatives_of, real, resolution
+from .._quadrature.floats import by_precision, derivatives_of, real, resolution
 
 Row = Float[Array, " n"]
 
 
+class Sum(NamedTuple):
+    """A running total, held as two floats so that small increments are never lost."""
+
+    high: Array
+    low: Array
+
+    @classmethod
+    def of(cls, value: Any) -> "Sum":
+        return cls(real(value), jnp.zeros_like(real(value)))
+
+    @property
+    def value(self) -> Array:
+        return self.high + self.low
+
+    def plus(self, increment: Array) -> "Sum":
+        # Knuth's two-sum, which recovers the rounding error whichever term is the larger.
+        increment = increment + self.low
+        high = self.high + increment
+        taken = high - self.high
+        return Sum(high, (self.high - (high - taken)) + (increment - taken))
+
+
 class Factor(NamedTuple):
-    """`upper` is U without its diagonal.
+    """Σ aaᵀ over a stream of rows a, held as UᵀDU. `upper` is U without its unit diagonal.
+
+    A row is absorbed by Givens rotations without square roots (Gentleman 1973), so the condition
+    number is never squared. If the first column is constant, its step is Welford's running mean.
 
     The rotations have no derivative while the rows are too few to fix U. So they carry none, and
     `shadow`, which is always 0, carries those of Σ aaᵀ instead.

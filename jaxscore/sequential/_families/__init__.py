@@ -1,0 +1,1 @@
+"""Parametric models: what each keeps of the past, and its formula for each predictor."""

@@ -1,0 +1,1 @@
+"""The ways to turn a family's statistics into a law for the next point."""
