@@ -10,9 +10,9 @@ from jax import nn
 from optional import given, settings, st
 
 import jaxscore as js
-from jaxscore._laplacian import directions as blocks
 from jaxscore._laplacian import strategy
 from jaxscore._laplacian.sparsity import colouring
+from jaxscore._tracing import blocks
 
 RNG = np.random.default_rng(0)
 PARAMS = RNG.normal(size=(6, 6)) * 0.4

@@ -21,9 +21,9 @@ from sparse_densities import (
 )
 
 import jaxscore as js
-from jaxscore._laplacian import directions as blocks
 from jaxscore._laplacian import strategy
 from jaxscore._laplacian.derivatives import derivatives
+from jaxscore._tracing import blocks
 
 RNG = np.random.default_rng(0)
 PARAMS = jnp.array(RNG.normal(size=(6, 6)) * 0.4)

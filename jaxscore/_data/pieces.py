@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Float, Int, PyTree
 
-from .._laplacian.directions import even_split
+from .._tracing.blocks import even_split
 from .._tracing.compile_cache import compile_for, remembered
 from .arrays import piece_bytes
 from .rows import Rows

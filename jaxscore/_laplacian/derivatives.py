@@ -9,16 +9,17 @@ from jaxtyping import Array, ArrayLike
 
 from .._checking import as_point, check_choice, scalar_valued
 from .._tracing.convolutions import with_convolutions_as_products
+from .._tracing.custom_rules import without_normaliser_rules
 from .._tracing.loops import without_needless_loops
 from .._tracing.precision import full_precision
-from .._tracing.primitives import CUSTOM_VJP
-from .._tracing.program import CALLS, CHECKPOINTS, NORMALISERS, Program, trace
+from .._tracing.primitives import CALLS, CHECKPOINTS
+from .._tracing.program import Program, trace
 from .._types import LogDensity, Method, Point, Scalar
 from .directions import weighted_trace
 from .plan import Unsupported, is_elementwise, make_plan
 from .strategy import structured_derivatives
 
-_INLINED = CALLS | CHECKPOINTS | NORMALISERS
+_INLINED = CALLS | CHECKPOINTS
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -59,8 +60,8 @@ def derivatives(
         # Python control flow on x cannot be traced, but can be differentiated at a concrete x.
         return _by_definition(f, x, weights)
     opened = program
-    while (unlooped := without_needless_loops(opened)) is not None:
-        opened = trace(unlooped, x, inline=_INLINED)
+    while plainer := without_normaliser_rules(opened) or without_needless_loops(opened):
+        opened = trace(plainer, x, inline=_INLINED)
     try:
         plan = make_plan(with_convolutions_as_products(opened))
     except Unsupported:
@@ -82,7 +83,7 @@ def _by_products(
     def grad_and_value(x: Point) -> tuple[Point, Scalar]:
         return jax.value_and_grad(f)(x)[::-1]
 
-    if _has_custom_vjp(program) and _has_custom_vjp(trace(jax.grad(f), x)):
+    if _may_lack_forward_mode(program) and _may_lack_forward_mode(trace(jax.grad(f), x)):
         # A `custom_vjp` that survives one derivative has no forward mode; the transposed
         # Hessian has the same diagonal.
         grad, pull_back, value = jax.vjp(grad_and_value, x, has_aux=True)
@@ -93,8 +94,8 @@ def _by_products(
     return Derivatives(value, grad, weighted_trace(hessian_product, grad, weights, program))
 
 
-def _has_custom_vjp(program: Program) -> bool:
-    return any(step.name == CUSTOM_VJP for step in program.all_steps())
+def _may_lack_forward_mode(program: Program) -> bool:
+    return any(step.may_lack_forward_mode for step in program.all_steps())
 
 
 def weight_drift(w: Callable[[Point], Array], x: Point, v: Point) -> Scalar:

@@ -5,12 +5,12 @@ import enum
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from .._tracing import primitives
-from .._tracing.primitives import CUSTOM_JVP, CUSTOM_VJP
-from .._tracing.program import SHIFT, Program, Slot, Step, trace
+from .._tracing.custom_rules import calls_itself, trace_rule
+from .._tracing.primitives import CUSTOM_JVP
+from .._tracing.program import Program, Slot, Step
 
 
 class Unsupported(Exception):
@@ -117,7 +117,7 @@ def _find_nodes(program: Program) -> dict[Step, Node]:
     for step in program.steps:
         inputs = tuple(dict.fromkeys(slot for slot in step.inputs if slot in active))
         outputs = tuple(slot for slot in step.outputs if program.has_kind(slot, jnp.inexact))
-        if inputs and outputs and step.name not in {SHIFT, *primitives.CONSTANT_IN_PIECES}:
+        if inputs and outputs and step.name not in primitives.CONSTANT_IN_PIECES:
             node = Node(step, Kind.OPAQUE, inputs, outputs, curved=True, fixed=False)
             nodes[step] = _classify(program, node, varying)
             active.update(outputs)
@@ -128,8 +128,7 @@ def _classify(program: Program, node: Node, varying: set[Slot]) -> Node:
     step, name = node.step, node.step.name
     if name == CUSTOM_JVP:
         return _classify_custom(program, node)
-    nested = (inner.name for body in step.subprograms() for inner in body.all_steps())
-    if not {CUSTOM_JVP, CUSTOM_VJP}.isdisjoint({name, *nested}):
+    if any(inner.has_custom_derivative for inner in program.replace(steps=(step,)).all_steps()):
         raise Unsupported
 
     affine = primitives.is_affine(name, [slot in node.inputs for slot in step.inputs])
@@ -154,36 +153,20 @@ def _is_real(program: Program, node: Node) -> bool:
 def _classify_custom(program: Program, node: Node) -> Node:
     """Read a `custom_jvp` rule by tracing it. The call stays whole, to keep its stable form."""
     step = node.step
-    positions = [step.inputs.index(slot) for slot in node.inputs]
-
-    def differentiate(operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        function = node.function(dict(zip(step.inputs, operands, strict=True)))
-        return jax.jvp(function, [operands[i] for i in positions], tangents)
-
     types = [program.types[slot] for slot in step.inputs]
-    rule = trace(differentiate, types, [types[i] for i in positions])
-    if any(inner.name == CUSTOM_VJP for inner in rule.all_steps()):
+    positions = [i for i, slot in enumerate(step.inputs) if slot in node.inputs]
+    rule = trace_rule(step.run, types, positions)
+    if any(inner.may_lack_forward_mode for inner in rule.all_steps()):
         raise Unsupported
 
     # A rule that gets its value by calling the function again applies to that value too.
-    calls_itself = any(
-        inner.name == CUSTOM_JVP
-        and _custom_name(inner) == _custom_name(step)
-        and set(inner.inputs) <= {*rule.inputs[: len(types)], *rule.constants}
-        and set(rule.outputs[: len(node.outputs)]) <= set(inner.outputs)
-        for inner in rule.steps
-    )
+    one_sided = calls_itself(rule, positions)
     moving = [*(rule.inputs[i] for i in positions), *rule.inputs[len(types) :]]
     if len(step.outputs) == 1 and _is_real(program, node) and is_elementwise(rule, moving):
-        return dataclasses.replace(node, kind=Kind.ELEMENTWISE, two_sided=not calls_itself)
-    if not calls_itself:
+        return dataclasses.replace(node, kind=Kind.ELEMENTWISE, two_sided=not one_sided)
+    if not one_sided:
         raise Unsupported
     return node
-
-
-def _custom_name(step: Step) -> str:
-    body = step.params["call_jaxpr"]
-    return getattr(body, "jaxpr", body).debug_info.func_src_info
 
 
 def is_elementwise(program: Program, sources: Sequence[Slot]) -> bool:

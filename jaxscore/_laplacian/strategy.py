@@ -18,10 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._tracing.blocks import map_in_blocks
 from .._tracing.footprint import working_size
 from .._tracing.program import Slot
 from .._types import Point, Scalar
-from .directions import map_unit_vectors, sum_over_directions
+from .directions import sum_over_directions
 from .jacobians.factored import Dense, Directions, Jacobian, Selection, Term, TooLarge, product
 from .plan import Node, Plan
 from .sparsity.colouring import Colouring, find_colouring
@@ -116,13 +117,13 @@ def _by_hubs(sweep: Sweep, found: Colouring, weights: Point | None) -> Scalar:
         parts = zip(found.hubs, jnp.split(array, ends[:-1], -1), likes, strict=True)
         return {s: a.reshape(*a.shape[:-1], *like.shape).astype(like.dtype) for s, a, like in parts}
 
-    def gradient(unit: Array) -> Point:
-        return sweep.pull_back(each_hub(unit))[sweep.point]
+    def gradient(number: Array) -> Point:
+        return sweep.pull_back(each_hub(jax.nn.one_hot(number, count, dtype=dtype)))[sweep.point]
 
     entries = sweep.entries_per_direction(
         {node for node in sweep.plan.nodes if not set(found.hubs).isdisjoint(node.outputs)}, ()
     )
-    grads = map_unit_vectors(gradient, count, sweep.grad, entries)
+    grads = map_in_blocks(gradient, count, entries, sweep.grad)
     weighted = product(grads, weights)
     gram = weighted.reshape(count, -1) @ grads.reshape(count, -1).T
 

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, PyTree
 
 from .._data.sharding import count_shards, row_type
-from .._laplacian.directions import even_split
+from .._tracing.blocks import even_split
 from .._tracing.footprint import working_size
 from .._tracing.precision import full_precision
 from .._tracing.staging import stage

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._data.arrays import piece_bytes
 from .._data.pieces import Piece, Pieces
-from .._laplacian.directions import even_split
 from .._solvers.curvature import DenseCurvature
+from .._tracing.blocks import even_split
 from .._tracing.compile_cache import compile_for, identify
 from .._tracing.degree import polynomial_degree
 from .._tracing.footprint import working_size

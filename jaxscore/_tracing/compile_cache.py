@@ -5,9 +5,8 @@ results. Here the function is traced on every request, what it closes over becom
 and the cache is keyed on the steps that remain.
 """
 
-import collections
+import functools
 import hashlib
-import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable
@@ -17,14 +16,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jaxtyping import ArrayLike
 
 from .primitives import CUSTOM_JVP, CUSTOM_VJP
-from .program import Program, flatten, is_jaxpr, trace
+from .program import Program, Step, flatten, is_jaxpr, trace
 
 _Result = TypeVar("_Result")
+# More entries spare recompiling, but each holds an executable and its memory maps.
 _CAPACITY = 96
-_cache: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
-_lock = threading.Lock()
 
 
 def compile_for(fn: Callable[..., _Result], *examples: Any) -> Callable[..., _Result]:
@@ -42,24 +41,21 @@ def compile_for(fn: Callable[..., _Result], *examples: Any) -> Callable[..., _Re
         # An outer transformation will need the custom derivatives, which the key leaves out.
         run: Callable[..., Any] = closed
     else:
-        run, constants = _lookup(closed), jax.device_put(constants)
+        run = remembered(describe_program(closed), lambda: jax.jit(closed))
+        constants = jax.device_put(constants)
     return lambda *args: jax.tree.unflatten(structure[0], run(*constants, *jax.tree.leaves(args)))
 
 
-def _lookup(program: Program) -> Callable[..., Any]:
-    return remembered(describe_program(program), lambda: jax.jit(program))
-
-
-def remembered(key: Hashable, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+def remembered(key: Hashable, make: Callable[[], _Result]) -> _Result:
     """What `make` returned for this key, if that was recent."""
-    with _lock:
-        found = _cache.pop(key, None)
-    found = found or make()
-    with _lock:
-        _cache[key] = found
-        if len(_cache) > _CAPACITY:
-            _cache.popitem(last=False)
-    return found
+    if not (kept := _kept_for(key)):
+        kept.append(make())
+    return kept[0]
+
+
+@functools.lru_cache(_CAPACITY)
+def _kept_for(key: Hashable) -> list[Any]:
+    return []
 
 
 def identify(program: Program, source: Any) -> Hashable | None:
@@ -67,19 +63,21 @@ def identify(program: Program, source: Any) -> Hashable | None:
 
     Custom derivatives cannot be compared, so the function `source` then stands for them.
     """
-    if not any(step.name in (CUSTOM_JVP, CUSTOM_VJP) for step in program.all_steps()):
+    if not any(step.has_custom_derivative for step in program.all_steps()):
         return describe_program(program)
     is_plain = isinstance(source, types.FunctionType)
     return (describe_program(program), weakref.ref(source)) if is_plain else None
 
 
 def describe_program(program: Program) -> Hashable:
-    def settings(name: str, params: Any) -> Hashable:
-        if name in (CUSTOM_JVP, CUSTOM_VJP):
-            return _describe(params["call_jaxpr"])
-        return tuple((key, _describe(value)) for key, value in sorted(params.items()))
+    """A key that is equal only for programs with the same values."""
 
-    steps = tuple((s.name, s.inputs, s.outputs, settings(s.name, s.params)) for s in program.steps)
+    def settings(step: Step) -> Hashable:
+        if step.name in (CUSTOM_JVP, CUSTOM_VJP):
+            return _describe(step.params["call_jaxpr"])
+        return step.sealed, *((key, _describe(value)) for key, value in sorted(step.params.items()))
+
+    steps = tuple((step.name, step.inputs, step.outputs, settings(step)) for step in program.steps)
     embedded = {**program.literals, **program.constants}
     values = tuple((slot, _describe_array(value)) for slot, value in embedded.items())
     return steps, values, program.inputs, program.outputs, tuple(program.types)
@@ -99,7 +97,9 @@ def _describe(value: Any) -> Hashable:
     return value
 
 
-def _describe_array(value: Any) -> Hashable:
+def _describe_array(value: ArrayLike) -> Hashable:
+    if isinstance(value, Tracer):
+        return id(value)  # Such descriptions are only compared, while both programs are alive.
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .loops import carried_inputs
-from .primitives import LINEAR, PRODUCTS
-from .program import CALLS, CHECKPOINTS, Program, Step
+from .primitives import CALLS, CHECKPOINTS, LINEAR, PRODUCTS
+from .program import Program, Step
 
 
 def polynomial_degree(program: Program, degrees: Sequence[float]) -> list[float]:

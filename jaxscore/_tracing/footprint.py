@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import jax
 
-from .primitives import ELEMENTWISE
-from .program import CHECKPOINTS, Program, Slot, Step
+from .primitives import CHECKPOINTS, ELEMENTWISE
+from .program import Program, Slot, Step
 
 # XLA fuses these into their consumers, so only a share of their results is ever stored.
 _FUSED = ELEMENTWISE | {"broadcast_in_dim", "iota", "reshape", "squeeze"}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .primitives import LINEAR, PRODUCTS
+from .primitives import LINEAR, PRODUCTS, SMOOTH
 from .program import Program, Slot, Step
 
 # How a user would have written the primitives at which a function or its derivatives can jump.
@@ -36,14 +36,17 @@ def _steps_from(program: Program, *groups: Sequence[Slot]) -> Iterator[tuple[Pro
 
 def possible_breaks(program: Program, x: Slot) -> list[str]:
     """What in the program could make it less than smooth in x. Softplus has such steps too."""
-    names = {step.name for _, step in _steps_from(program, [x])}
-    return [words for words, primitives in _BREAKS.items() if names & {*primitives.split()}]
+    names = {step.name for _, step in _steps_from(program, [x])} - SMOOTH
+    found = [words for words, primitives in _BREAKS.items() if names & {*primitives.split()}]
+    unknown = ", ".join(sorted(names.difference(*map(str.split, _BREAKS.values()))))
+    return [*found, f"a kink inside the step {unknown}"] if unknown else found
 
 
 def curved_units(program: Program, *groups: Sequence[Slot]) -> int:
     """The size of the largest curved function of something in every group."""
     sizes = (
-        sum(map(owner.size, step.outputs))
+        # A sealed step may hold a whole network, of which only the weights show.
+        sum(map(owner.size, step.outputs + (step.inputs if step.sealed else ())))
         for owner, step in _steps_from(program, *groups)
         if step.name not in _POLYNOMIAL
     )

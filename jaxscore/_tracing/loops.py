@@ -50,7 +50,7 @@ def carried_inputs(program: Program, step: Step, body: Program) -> slice:
 
 def _unlooped(program: Program, step: Step) -> Step:
     (body,) = step.subprograms()
-    branches = any(inner.name in _BRANCHING for inner in body.all_steps())
+    branches = any(inner.name in _BRANCHING or inner.sealed for inner in body.all_steps())
     plain = all(body.has_kind(slot, jnp.number) for slot in body.outputs)
     if step.has_effects or branches or not plain or not step.params["length"]:
         return step

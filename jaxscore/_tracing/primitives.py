@@ -2,6 +2,12 @@
 
 from collections.abc import Sequence
 
+import jax
+from jax.extend.core import Primitive, primitives
+
+CALLS = frozenset({"jit", "closed_call"})
+CHECKPOINTS = frozenset({"remat2"})
+
 # Elementwise, with a slope that is a fixed number.
 SUMS = frozenset({"add", "add_any", "sub", "neg", "copy", "convert_element_type"})
 
@@ -44,6 +50,28 @@ PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "mul"})
 
 CUSTOM_JVP = "custom_jvp_call"
 CUSTOM_VJP = "custom_vjp_call"
+
+# JAX does not export these. They carry values unchanged, or have no derivative to get wrong.
+_PLUMBING = """
+    debug_callback debug_print platform_index pvary random_unwrap random_wrap reshard shard_map
+"""
+_EXPORTED = (p for module in (jax.lax, jax.lax.linalg, primitives) for p in vars(module).values())
+# JAX's own primitives. Whatever function one of these calls is in view among its settings.
+STANDARD = frozenset(
+    {p.name for p in _EXPORTED if isinstance(p, Primitive)} | {*_PLUMBING.split(), "pure_callback"}
+)
+
+_SMOOTH = """
+    cholesky cond cumlogsumexp cumprod custom_linear_solve device_put iota lu
+    lu_pivots_to_permutation name one_minus_square optimization_barrier qr random_bits
+    random_fold_in random_seed random_split reduce_and reduce_or reduce_prod scan
+    shift_right_logical stop_gradient triangular_solve while
+"""
+# These add no kink of their own to what their operands and bodies have.
+SMOOTH = frozenset(
+    {*f"{_SMOOTH} {_PLUMBING} {_CURVED} {_LOGICAL} select_n {CUSTOM_JVP} {CUSTOM_VJP}".split()}
+    - {*["acos", "asin", "atan2", "cbrt", "ge", "gt", "le", "lt", "pow", "rem", "sqrt"]}
+).union(LINEAR, PRODUCTS, CALLS, CHECKPOINTS)
 
 
 def is_affine(name: str, moving: Sequence[bool]) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,19 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
-from .x64 import despite_stale_widths, detached
+from .primitives import CALLS, CUSTOM_JVP, CUSTOM_VJP, STANDARD
+from .x64 import keep_widths_apart
 
 # Values are numbered, because one jaxpr's variables may be inlined many times.
 Slot = int
-
-CALLS = frozenset({"jit", "closed_call", "core_call"})
-CHECKPOINTS = frozenset({"remat2", "checkpoint"})
-# Later versions of JAX give these a `custom_jvp` that equals the derivative of the body.
-NORMALISERS = frozenset({"_logsumexp_impl", "_softmax"})
-# A maximum that only guards against overflow: the result does not depend on it.
-SHIFT = "shift"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +29,16 @@ class Step:
     outputs: tuple[Slot, ...]
     run: Callable[..., Sequence[Any]]
     has_effects: bool = False
+    # A primitive that is not one of JAX's standard ones. It may hide any function and any rule.
+    sealed: Primitive | None = None
+
+    @property
+    def has_custom_derivative(self) -> bool:
+        return self.name in (CUSTOM_JVP, CUSTOM_VJP) or self.sealed is not None
+
+    @property
+    def may_lack_forward_mode(self) -> bool:
+        return self.name == CUSTOM_VJP or self.sealed is not None
 
     def subprograms(self) -> Iterator["Program"]:
         """The bodies of a scan, a cond, a custom derivative and the like."""
@@ -121,11 +124,17 @@ def is_jaxpr(value: Any) -> bool:
 
 def trace(fn: Callable[..., Any], *args: Any, inline: frozenset[str] = CALLS) -> Program:
     """Trace `fn` afresh. The program maps the leaves of `args` to the leaves of the result."""
-    # A new wrapper each time: JAX caches on identity, which would miss a mutated closure.
-    jaxpr = despite_stale_widths(lambda: jax.make_jaxpr(lambda *inner: fn(*inner))(*args))
-    program = flatten(jaxpr, inline)
-    constants = {slot: detached(value) for slot, value in program.constants.items()}
-    return program.replace(constants=constants).pruned()
+    try:
+        # A new wrapper each time: JAX caches on identity, which would miss a mutated closure.
+        program = flatten(jax.make_jaxpr(lambda *inner: fn(*inner))(*args), inline).pruned()
+    except TypeError:
+        # The caller may have switched x64 since JAX converted an array. This succeeds only once.
+        if not keep_widths_apart():
+            raise
+        return trace(fn, *args, inline=inline)
+    # While JAX's own form of a NumPy array is held, later traces miss changes to the array.
+    copies = {s: c.copy() for s, c in program.constants.items() if isinstance(c, np.ndarray)}
+    return program.replace(constants={**program.constants, **copies})
 
 
 def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
@@ -157,35 +166,17 @@ def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
             name, inputs = eqn.primitive.name, tuple(map(read, eqn.invars))
             if name in inline:
                 outputs = splice(eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), inputs)
-            elif _jax_function_name(eqn) in inline:
-                start = len(steps)
-                outputs = splice(eqn.params["call_jaxpr"], inputs)
-                steps[start:] = map(_with_maximum_as_shift, steps[start:])
             else:
                 outputs = tuple(map(new_slot, eqn.outvars))
-                run = partial(_bind, eqn)
-                steps.append(Step(name, eqn.params, inputs, outputs, run, bool(eqn.effects)))
+                run, effects = partial(_bind, eqn), bool(eqn.effects)
+                sealed = None if name in STANDARD else eqn.primitive
+                steps.append(Step(name, eqn.params, inputs, outputs, run, effects, sealed))
             slots.update(zip(eqn.outvars, outputs, strict=True))
         return tuple(map(read, body.outvars))
 
     inputs = tuple(map(new_slot, getattr(jaxpr, "jaxpr", jaxpr).invars))
     outputs = splice(jaxpr, inputs)
     return Program(tuple(steps), inputs, outputs, constants, literals, types)
-
-
-def _jax_function_name(eqn: JaxprEqn) -> str | None:
-    """The name of the function that a `custom_jvp` call wraps, if it is one of JAX's own."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return None
-    body = eqn.params["call_jaxpr"]
-    name, _, place = getattr(body, "jaxpr", body).debug_info.func_src_info.partition(" at ")
-    return name if place.startswith(os.path.dirname(jax.__file__) + os.sep) else None
-
-
-def _with_maximum_as_shift(step: Step) -> Step:
-    if step.name != "reduce_max":
-        return step
-    return dataclasses.replace(step, name=SHIFT, run=lambda a: step.run(jax.lax.stop_gradient(a)))
 
 
 def _bind(eqn: JaxprEqn, *args: Any, **overrides: Any) -> Sequence[Any]:

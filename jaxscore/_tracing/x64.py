@@ -1,51 +1,30 @@
 """Switch JAX between 32 and 64 bits without leaving a model's NumPy arrays in the wrong width.
 
-JAX remembers the converted form of a NumPy array for as long as anything holds that form, and
-reuses it under the other setting too. A model that closes over an index array then fails to trace.
+JAX converts a NumPy array once, and reuses the result for as long as anything holds it, such as a
+jitted function. That table ignores the x64 flag. After a switch, a closed-over index array fails
+to trace and a float array has lost its digits, whether the function is ours or the user's.
 """
 
-import collections
 import contextlib
-import gc
-import sys
-import threading
+import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 _Result = TypeVar("_Result")
-
-# Converted arrays that tracing has met, by the setting under which it met them.
-_converted: dict[bool, weakref.WeakValueDictionary[int, np.ndarray]] = collections.defaultdict(
-    weakref.WeakValueDictionary
-)
-_lock = threading.RLock()
-
-
-def detached(constant: Any) -> Any:
-    """A traced constant in a form that can be kept."""
-    if not isinstance(constant, np.ndarray):
-        return constant
-    with _lock:
-        _converted[bool(jax.enable_x64.value)][id(constant)] = constant
-    return constant.copy()
+_Arrays = weakref.WeakValueDictionary[Hashable, np.ndarray]
 
 
 @contextlib.contextmanager
 def using_x64(enabled: bool) -> Iterator[None]:
     """`jax.enable_x64`, for a block that traces a user's function."""
-    if enabled == jax.enable_x64.value:
+    if enabled != jax.enable_x64.value:
+        keep_widths_apart()
+    with jax.enable_x64(enabled):
         yield
-        return
-    _release(not enabled)
-    try:
-        with jax.enable_x64(enabled):
-            yield
-    finally:
-        _release(enabled)
 
 
 def in_best_precision(attempt: Callable[[type], _Result]) -> _Result:
@@ -59,43 +38,31 @@ def in_best_precision(attempt: Callable[[type], _Result]) -> _Result:
         return attempt(np.float32)
 
 
-def _release(setting: bool) -> None:
-    with _lock:
-        held = _converted[setting]
-        for generation in (1, 2):
-            if _has_lasting_source(held, setting):
-                gc.collect(generation)
-        # What is left belongs to a jitted function of the user's, whose next call would fail.
-        if setting and _has_lasting_source(held, setting):
-            _forget_traces()
-        held.clear()
+def keep_widths_apart() -> bool:
+    """Register the same conversion with one entry for each width. Whether JAX needed that now.
 
-
-def _has_lasting_source(held: weakref.WeakValueDictionary[int, np.ndarray], x64: bool) -> bool:
-    """In 64 bits a converted array is a view, so it can be seen who else holds its source."""
-    arrays = list(held.values())
-    if not x64:
-        return bool(arrays)
-    views = collections.Counter(id(array.base) for array in arrays)
-    return any(
-        array.dtype.itemsize == 8
-        and array.base is not None
-        and sys.getrefcount(array.base) > views[id(array.base)] + 1
-        for array in arrays
-    )
-
-
-def despite_stale_widths(run: Callable[[], _Result]) -> _Result:
-    """`run()`, tried once more if it fails on an index array of the other width."""
+    It lasts for the process, since a function traced in a fit may hold its arrays that long.
+    """
     try:
-        return run()
-    except TypeError as error:
-        if not ("int32" in str(error) and "int64" in str(error)):
-            raise
-    _forget_traces()
-    return run()
+        from jax.interpreters.xla import canonicalize_dtype_handlers as handlers
+    except ImportError:
+        return False
+    probe, convert = np.zeros(1), handlers[np.ndarray]
+    with jax.enable_x64(False):
+        narrow = convert(probe)
+    with jax.enable_x64(True):
+        if convert(probe).dtype == probe.dtype:
+            return False
+    handlers[np.ndarray] = functools.partial(_convert, type(narrow), _Arrays(), _Arrays())
+    return True
 
 
-def _forget_traces() -> None:
-    jax.clear_caches()
-    gc.collect()
+def _convert(kind: type, sources: _Arrays, results: _Arrays, array: np.ndarray) -> np.ndarray:
+    """Results are reused so that an array which a model reads many times is one constant."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    key = id(array), dtype
+    # An id may pass to a new array while the old one's result lives on.
+    if sources.get(key) is not array or (result := results.get(key)) is None:
+        results[key] = result = np.asarray(array, dtype).view(kind)
+        sources[key] = array
+    return result

@@ -1,9 +1,7 @@
 """Colour the coordinates of x, so that no entry of a curved step depends on two of one colour."""
 
-import collections
 import dataclasses
 import hashlib
-import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from ..._tracing.compile_cache import remembered
 from ..._tracing.program import Slot
 from ..plan import Node, Plan
 from .patterns import Pattern, Patterns, Unknown
@@ -103,23 +102,13 @@ def _find_interactions(
     return interactions, hubs
 
 
-_CAPACITY = 8
-_cache: collections.OrderedDict[bytes, np.ndarray | None] = collections.OrderedDict()
-_lock = threading.Lock()
-
-
 def _remembered_colours(patterns: Sequence[Pattern], most: int) -> np.ndarray | None:
     """A fit traces its model many times, and a large image takes a second to colour."""
     sets: Any = scipy.sparse.vstack([pattern.used_sets() for pattern in patterns], format="csc")
     digest = hashlib.sha256(repr((sets.shape, most)).encode())
     digest.update(sets.indptr.tobytes())
     digest.update(sets.indices.tobytes())
-    key = digest.digest()
-    with _lock:
-        _cache[key] = colours = _cache.pop(key) if key in _cache else _colour_greedily(sets, most)
-        if len(_cache) > _CAPACITY:
-            _cache.popitem(last=False)
-    return colours
+    return remembered(digest.digest(), lambda: _colour_greedily(sets, most))
 
 
 def _colour_greedily(sets: Any, most: int) -> np.ndarray | None:

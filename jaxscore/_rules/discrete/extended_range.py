@@ -17,8 +17,8 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int
 
 from ..._tracing.compile_cache import describe_program
-from ..._tracing.primitives import CONSTANT_IN_PIECES, CUSTOM_JVP, MOVES
-from ..._tracing.program import CALLS, CHECKPOINTS, Program, Step, trace
+from ..._tracing.primitives import CALLS, CHECKPOINTS, CONSTANT_IN_PIECES, CUSTOM_JVP, MOVES
+from ..._tracing.program import Program, Step, trace
 from ..._types import Scalar
 
 _INLINED = CALLS | CHECKPOINTS

@@ -144,7 +144,8 @@ def discrete_density(
     for attempt in (_trace_for_floats, _trace_for_booleans)[: 1 + boolean]:
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("error", ".*integer")  # `one_hot` only warns.
+                # Given floats, `one_hot` only warns that it will refuse them one day.
+                warnings.filterwarnings("error", category=DeprecationWarning, module=r"jax\.")
                 return _from_program(attempt(f, x))
         except Exception as error:
             refusals.append(error)  # A fault of the model itself comes up again below.

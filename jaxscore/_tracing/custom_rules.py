@@ -1,0 +1,101 @@
+"""What a `custom_jvp` rule does, learnt by tracing it and comparing the steps."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jaxtyping import Array, PyTree
+
+from .compile_cache import describe_program, remembered
+from .primitives import CUSTOM_JVP
+from .program import Program, Step, trace
+
+
+def trace_rule(
+    run: Callable[..., PyTree], types: Sequence[ShapedArray], moving: Sequence[int]
+) -> Program:
+    """From the operands and the tangents of those `moving`, to the results and their tangents."""
+
+    def differentiate(operands: list[Array], tangents: list[Array]) -> PyTree:
+        def function(*varied: Array) -> PyTree:
+            given = dict(zip(moving, varied, strict=True))
+            return run(*(given.get(i, operand) for i, operand in enumerate(operands)))
+
+        return jax.jvp(function, [operands[i] for i in moving], tangents)
+
+    return trace(differentiate, list(types), [types[i] for i in moving])
+
+
+def calls_itself(rule: Program, moving: Sequence[int]) -> bool:
+    """Whether a rule gets its results from a call that has the same rule."""
+    inputs, outputs = rule.inputs[: -len(moving)], rule.outputs[: len(rule.outputs) // 2]
+    value = rule.replace(inputs=inputs, outputs=outputs).pruned()
+    if [step.name for step in value.steps] != [CUSTOM_JVP]:
+        return False
+    again = trace_rule(value, [rule.types[slot] for slot in inputs], moving)
+    return describe_program(again) == describe_program(rule)
+
+
+def without_normaliser_rules(program: Program) -> Program | None:
+    """The same function, to be traced again, or None if no `logsumexp` or `softmax` hides steps.
+
+    Later versions of JAX give these a rule that equals the derivative of the body.
+    """
+    steps = tuple(_opened(program, s) if s.name == CUSTOM_JVP else s for s in program.steps)
+    return None if steps == program.steps else program.replace(steps=steps)
+
+
+def _opened(program: Program, step: Step) -> Step:
+    (body,) = step.subprograms()
+    maxima = [inner for inner in body.steps if inner.name == "reduce_max"]
+    if len(maxima) != 1 or not _is_normaliser(program, step, body, maxima[0]):
+        return step
+    # The maximum only guards against overflow: the result does not depend on it.
+    shift = dataclasses.replace(maxima[0], run=lambda a: maxima[0].run(jax.lax.stop_gradient(a)))
+    steps = tuple(shift if inner is maxima[0] else inner for inner in body.steps)
+    return dataclasses.replace(step, run=body.replace(steps=steps))
+
+
+def _is_normaliser(program: Program, step: Step, body: Program, maximum: Step) -> bool:
+    """Whether its body and its rule are, step for step, those of one of JAX's two functions."""
+    types = tuple(program.types[slot] for slot in step.inputs)
+    moving = [i for i, slot in enumerate(step.inputs) if program.has_kind(slot, jnp.inexact)]
+    rank, axes = len(body.shape(maximum.inputs[0])), tuple(maximum.params["axes"])
+    values = describe_program(body)
+
+    def standard_rule() -> Hashable:
+        for function in _normalisers(types, len(moving), rank, axes):
+            with contextlib.suppress(TypeError, ValueError):  # The operands may not suit it.
+                (call,) = trace(function, *types).steps
+                if list(map(describe_program, call.subprograms())) == [values]:
+                    return describe_program(trace_rule(call.run, types, moving))
+        return None
+
+    rule = remembered(("rule", values), standard_rule)
+    return rule is not None and rule == describe_program(trace_rule(step.run, types, moving))
+
+
+def _normalisers(
+    types: Sequence[ShapedArray], floats: int, rank: int, axes: tuple[int, ...]
+) -> Iterator[Callable[..., PyTree]]:
+    """The calls that reduce `axes`, with any number of the other axes left to `vmap`."""
+    names = ["b"] * (floats > 1) + ["where"] * (len(types) > floats)
+    others = [axis for axis in range(rank) if axis not in axes]
+    functions = [jax.nn.softmax] + [
+        functools.partial(jax.nn.logsumexp, keepdims=keepdims, return_sign=return_sign)
+        for return_sign, keepdims in itertools.product((False, True), repeat=2)
+    ]
+    for count, function in itertools.product(range(len(others) + 1), functions):
+        inner = tuple(axis - sum(other < axis for other in others[:count]) for axis in axes)
+
+        def call(a: Array, *rest: Array, function=function, inner=inner) -> PyTree:
+            return function(a, axis=inner, **dict(zip(names, rest, strict=True)))
+
+        for done, axis in reversed(list(enumerate(others[:count]))):
+            call = jax.vmap(call, [axis - done if t.ndim == rank else None for t in types])
+        yield call
