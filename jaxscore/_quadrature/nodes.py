@@ -2,20 +2,25 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Shaped
 
 from .._checking import is_concrete
 
 # Finding n Gauss-Legendre nodes takes time n², so longer rules are put together from panels.
 _LONGEST_PANEL = 2048
+# More would take gigabytes, and is likely to come from misreading `num` as the total.
 _MOST_POINTS = 10**8
+Numbers = Shaped[Array | np.ndarray, "..."]
+Flags = Bool[Array | np.ndarray, "..."]
+
+Listed = ArrayLike | Sequence["Listed"]
 
 
 class Quadrature(eqx.Module):
@@ -25,6 +30,9 @@ class Quadrature(eqx.Module):
     for the measure that densities are relative to. It is a pytree of these two arrays. Values
     that are not JAX arrays are kept in NumPy, so that they lose no digits before they are used.
 
+    One from `interval` or `finite` remembers its kind and bounds, under `jit` and tree maps too.
+    Your own points are read as outcomes if they are integers, or have weights of 1 and fill no box.
+
     >>> over = Quadrature([0.0, 0.5, 1.0], [1 / 6, 4 / 6, 1 / 6])  # Simpson's rule
     >>> round(float(over.weights @ over.points**3), 6)
     0.25
@@ -32,8 +40,13 @@ class Quadrature(eqx.Module):
 
     points: Shaped[Array | np.ndarray, "num ..."]
     weights: Float[Array | np.ndarray, " num"]
+    _kind: Literal["interval", "finite", "own"] = eqx.field(static=True, repr=False, default="own")
+    # The rule along each axis of an interval. With the nodes it fixes the bounds, which as static
+    # fields would force a compilation for each new pair. Only a rule of one node loses the width.
+    _counts: tuple[int, ...] = eqx.field(static=True, repr=False, default=())
+    _width: Numbers | None = eqx.field(repr=False, default=None)
 
-    def __init__(self, points: Any, weights: Any):
+    def __init__(self, points: Listed, weights: Listed):
         points, weights = _as_numbers(points, "points"), _as_numbers(weights, "weights")
         if points.ndim == 0 or points.size == 0:
             raise ValueError(
@@ -55,7 +68,7 @@ class Quadrature(eqx.Module):
         self.weights = weights if is_float else weights.astype(float)
 
     @classmethod
-    def interval(cls, lower: Any, upper: Any, num: int | Sequence[int]) -> "Quadrature":
+    def interval(cls, lower: Listed, upper: Listed, num: int | Sequence[int]) -> "Quadrature":
         """The Gauss-Legendre rule with `num` points between finite bounds, none on a bound.
 
         If the bounds are arrays, it covers the box between them, and a point has their shape.
@@ -66,7 +79,7 @@ class Quadrature(eqx.Module):
         ((9, 2), 2.0)
         """
         lower, upper = _as_numbers(lower, "lower"), _as_numbers(upper, "upper")
-        xp: Any = np if is_concrete(lower, upper) else jnp
+        xp = np if is_concrete(lower, upper) else jnp
         try:
             lower, upper = xp.broadcast_arrays(xp.asarray(lower, float), xp.asarray(upper, float))
         except ValueError:
@@ -80,12 +93,16 @@ class Quadrature(eqx.Module):
             )
         if xp is np and not np.all(lower < upper):
             raise ValueError(f"`lower` must be below `upper` everywhere, got {lower} and {upper}.")
-        unit, weights = product([gauss_legendre(n) for n in _counts(num, lower.shape)])
-        width = upper - lower
-        return cls(lower + width * unit.reshape(-1, *lower.shape), weights * xp.prod(width))
+        counts, width = _counts(num, lower.shape), upper - lower
+        unit, weights = product([gauss_legendre(n) for n in counts])
+        over = cls(
+            lower[None] + width[None] * unit.reshape(-1, *lower.shape), weights * width.prod()
+        )
+        kept = xp.ravel(width) if 1 in counts else None
+        return over._with(_kind="interval", _counts=tuple(counts), _width=kept)
 
     @classmethod
-    def finite(cls, values: Any) -> "Quadrature":
+    def finite(cls, values: Listed) -> "Quadrature":
         """The sum over the distinct outcomes `values`, stacked along axis 0. Integers stay so.
 
         >>> Quadrature.finite(range(3)).points.tolist()
@@ -97,7 +114,20 @@ class Quadrature(eqx.Module):
         over = cls(values, np.ones(len(values)))
         if is_concrete(values) and len(np.unique(values, axis=0)) < len(values):
             raise ValueError("`values` repeats an outcome, which would count twice. List it once.")
-        return over
+        return over._with(_kind="finite")
+
+    def _with(self, **fields: object) -> "Quadrature":
+        """For the constructors above, which know more than `__init__` can be told."""
+        vars(self).update(fields)
+        return self
+
+
+def check_quadrature(over: object) -> None:
+    if not isinstance(over, Quadrature):
+        raise TypeError(
+            "`over` must be a `Quadrature`, such as `Quadrature.interval(-10, 10, 200)` or "
+            f"`Quadrature.finite(range(50))`, got {type(over).__name__}."
+        )
 
 
 def product(axes: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +147,7 @@ def gauss_legendre(num: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([left, 1 + right]) / 2, np.concatenate([left_weights, right_weights]) / 2
 
 
-def _counts(num: Any, shape: tuple[int, ...]) -> list[int]:
+def _counts(num: int | Sequence[int], shape: tuple[int, ...]) -> list[int]:
     counts = np.asarray(num) if is_concrete(num) else None
     if counts is None or counts.dtype.kind not in "iu":
         raise TypeError(f"`num` must be a Python integer, or one for each axis, got {num!r}.")
@@ -134,7 +164,7 @@ def _counts(num: Any, shape: tuple[int, ...]) -> list[int]:
     return counts.tolist()
 
 
-def _as_numbers(value: Any, name: str) -> Any:
+def _as_numbers(value: Listed, name: str) -> Numbers:
     if isinstance(value, jax.Array) or not is_concrete(value):
         array = jnp.asarray(value)
     else:

@@ -33,7 +33,8 @@ ADVICE = {
     Trouble.TRIAL_EDGE: "the edge of the quadrature holds too much of SNML's normaliser. Widen it "
     "if it is tight. If it is wide, steps towards its far points overshoot, or the normaliser is "
     "infinite: raise `count`, use mean parameters, or use `Flattened`",
-    Trouble.COARSE: "the density is too narrow for the quadrature. Give that more points",
+    Trouble.COARSE: "the density is too narrow for the quadrature. Give that more points or, if "
+    "they are outcomes, use `Quadrature.finite`",
     Trouble.TRIAL_STEP: "SNML's step towards some point of the quadrature leaves the model's "
     "domain. Use mean parameters or unconstrained ones, raise `count`, or use `Flattened`",
     Trouble.NO_DENSITY: "an observation had no finite log-density or gradient, so no step could "

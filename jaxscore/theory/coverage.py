@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float
 
 from .._checking import scalar_valued
 from .._domains.boxes import Interval, Positive
-from .._quadrature.nodes import Quadrature, gauss_legendre, product
+from .._quadrature.extent import extent_of
+from .._quadrature.nodes import Numbers, Quadrature, gauss_legendre, product
 from .._rules.discrete.counts import Counts
 from .._rules.transformed import Transformed, is_discrete
 from .._types import LogDensity, Rule
@@ -96,8 +97,9 @@ class Survey:
     def __init__(self, rule: Rule, over: Quadrature):
         self._rule, self._like = rule, np.asarray(over.points)
         points, weights = self._like.reshape(len(self._like), -1), np.asarray(over.weights, float)
-        self.is_sum = is_discrete(rule) or self._like.dtype.kind in "biu" or np.all(weights == 1)
-        self._axes = _axes_of(points.astype(float), weights, bool(self.is_sum))
+        extent = extent_of(over)
+        self.is_sum = is_discrete(rule) or bool(extent.is_sum)
+        self._axes = _axes_of(points.astype(float), weights, extent.bounds, self.is_sum)
         if self.is_sum and not isinstance(rule, Counts):
             short = any(len(axis.nodes) < _FEWEST_COUNTS for axis in self._axes)
             self._axes = [] if short or is_discrete(rule) else self._axes
@@ -191,32 +193,31 @@ class Survey:
         return points.astype(dtype).reshape(-1, *self._like.shape[1:])
 
 
-def _axes_of(points: np.ndarray, weights: np.ndarray, is_sum: bool) -> list[_Axis]:
+def _axes_of(points: np.ndarray, weights: np.ndarray, bounds: Numbers, is_sum: bool) -> list[_Axis]:
     """The factors of a quadrature that is a product of rules on the line. Other ones have none."""
     axes, size = [], 1
-    for column in points.T:
+    for column, (lower, upper) in zip(points.T, bounds.T.tolist(), strict=True):
         nodes, positions = np.unique(column, return_inverse=True)
         size *= len(nodes)
-        if len(nodes) < 2 or size > len(points):
+        if lower == upper or size > len(points):
             return []
         if not is_sum:
-            axes.append(_continuous_axis(nodes, np.bincount(positions, weights) / weights.sum()))
+            shares = np.bincount(positions, weights) / weights.sum()
+            axes.append(_continuous_axis(nodes, shares * (upper - lower), lower, upper))
         elif nodes[0] >= 0 and nodes[0] % 1 == 0 and np.all(np.diff(nodes) == 1):
-            bounds = nodes[0] - 0.5, nodes[-1] + 0.5
-            axes.append(_Axis(nodes, np.ones_like(nodes), bounds, counts=True))
+            axes.append(
+                _Axis(nodes, np.ones_like(nodes), (nodes[0] - 0.5, nodes[-1] + 0.5), counts=True)
+            )
         else:
             return []
     return axes if size == len(points) else []
 
 
-def _continuous_axis(nodes: np.ndarray, shares: np.ndarray) -> _Axis:
-    # A rule that integrates 1, x and x² reveals its bounds: they are those of a uniform law.
-    middle = float(shares @ nodes)
-    width = float(12 * shares @ (nodes - middle) ** 2) ** 0.5
-    lower, weights = middle - width / 2, shares * width
+def _continuous_axis(nodes: np.ndarray, weights: np.ndarray, lower: float, upper: float) -> _Axis:
+    # Weights that are lengths tile the interval, with each node on or near its own tile.
     drift = lower + np.cumsum(weights) - weights / 2 - nodes
     if np.all(np.abs(drift) <= 0.6 * weights):
-        return _Axis(nodes, weights, (lower, lower + width), regular=True)
+        return _Axis(nodes, weights, (lower, upper), regular=True)
     gaps = np.gradient(nodes)
     return _Axis(nodes, gaps, (nodes[0] - gaps[0] / 2, nodes[-1] + gaps[-1] / 2))
 

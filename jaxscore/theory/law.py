@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
 from .._checking import as_point, check_key, scalar_valued
 from .._parameters import split_estimated, with_jax_arrays
-from .._quadrature.nodes import Quadrature, product
+from .._quadrature.nodes import Quadrature, check_quadrature, product
 from .._rules.guards import GuardedRule, guarded
 from .._rules.hyvarinen import Hyvarinen
 from .._rules.stochastic import Denoising, Sliced
@@ -86,11 +86,7 @@ def at_each(f: Callable[[Any], Array], points: PyTree) -> Array:
 
 def checked_rule(rule: Any, over: Any, key: Any) -> Rule:
     """The rule as a pytree, once the arguments that all functions share are known to be sound."""
-    if not isinstance(over, Quadrature):
-        raise TypeError(
-            "`over` must be a `Quadrature`, such as `Quadrature.interval(lower, upper, num)` or "
-            f"`Quadrature.finite(values)`, got {type(over).__name__}."
-        )
+    check_quadrature(over)
     check_key(key)
     return held_rule(rule)
 

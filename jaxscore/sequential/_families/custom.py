@@ -13,13 +13,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ..._checking import held, is_concrete, scalar_valued
 from ..._quadrature.floats import nan_unless, real, resolution
-from ..._quadrature.nodes import Quadrature
+from ..._quadrature.nodes import Quadrature, check_quadrature
 from ..._types import Model, Scalar
 from .._fisher_root import inverse_root
 from .._running_sums import Sum
 from .._troubles import Trouble
 from .base import Expansion, Family, Forecast, Past, Prior, Vector, as_scalar_setting
-from .custom_edges import EDGE_LIMIT, Edges
+from .custom_edges import EDGE_LIMIT, PAIRS_AT_ONCE, Edges
 
 Matrix = Float[Array, "d d"]
 
@@ -50,6 +50,11 @@ class _NodeLaw(NamedTuple):
     def density(self, params: Vector) -> Callable[[Array], Scalar]:
         log_normaliser = jax.nn.logsumexp(self.values(params) + self.log_weights)
         return lambda x: self.model(params, x) - log_normaliser
+
+    def resolved(self, params: Vector) -> Callable[[Array], Scalar]:
+        """`density`, or NaN at a point for which the nodes are too far apart."""
+        density, shares = self.density(params), self.shares(params)
+        return lambda x: nan_unless(~self.edges.too_coarse(shares, x), density(x))
 
     def scores(self, params: Vector) -> tuple[Callable[[Array], Vector], Matrix]:
         """x ↦ s(x), and the Fisher matrix."""
@@ -93,7 +98,7 @@ class Custom(Family):
     0.75
     """
 
-    _needs: ClassVar[str] = ""
+    _needs: ClassVar[str] = "Between the nodes, the density must be wider than their spacing."
 
     logdensity: Model
     params: PyTree
@@ -103,18 +108,16 @@ class Custom(Family):
     _counts: bool | None = eqx.field(static=True, repr=False)
 
     def __init__(self, logdensity: Model, params: PyTree, over: Quadrature, *, count: ArrayLike):
-        if not isinstance(over, Quadrature):
-            raise TypeError(
-                "`over` must be a `Quadrature`, such as `Quadrature.interval(-10, 10, 200)` or "
-                f"`Quadrature.finite(range(50))`, got {type(over).__name__}."
-            )
+        check_quadrature(over)
         if not callable(logdensity):
             raise TypeError(f"`logdensity` must be a function, got {type(logdensity).__name__}.")
         is_plain = jax.tree_util.all_leaves([logdensity])
         self.logdensity = jax.tree_util.Partial(logdensity) if is_plain else logdensity
         self.params, self.over = _with_float_arrays(params), over
         self.count, self._edges = as_scalar_setting(count, "count"), Edges(over)
-        self._counts = bool(self._edges.counting) if is_concrete(over) else None
+        is_sum, is_box, *_ = self._edges.extent
+        is_known = is_concrete(is_sum, is_box) and not (is_sum and is_box)
+        self._counts = bool(is_sum) if is_known else None
         floats = jax.tree.leaves(eqx.filter(self.params, eqx.is_inexact_array))
         if not sum(leaf.size for leaf in floats):
             raise ValueError("`params` holds nothing to estimate. Give it floats or float arrays.")
@@ -181,7 +184,7 @@ class Custom(Family):
 
     def _law(self, params: Vector, covariates: PyTree) -> _NodeLaw:
         model, edges = self._model(covariates), self._edges
-        law = _NodeLaw(model, edges.nodes, jnp.log(real(edges.weights)), real(0), edges)
+        law = _NodeLaw(model, edges.nodes, jnp.log(real(self.over.weights)), real(0), edges)
         fixed = stop_gradient(params)
         terms = stop_gradient(law.values(fixed) + law.log_weights)
         exposed = edges.exposed(
@@ -269,7 +272,7 @@ class Custom(Family):
     def _plug_in(self, past: Past) -> Forecast:
         params = past.stats.params.value
         law = self._law(params, past.covariates)
-        return _forecast(law.density(params), past.stats.trouble, law.trouble(params))
+        return _forecast(law.resolved(params), past.stats.trouble, law.trouble(params))
 
     def _snml(self, past: Past, prior: Prior) -> Forecast:
         params = past.stats.params.value
@@ -287,12 +290,14 @@ class Custom(Family):
                 log_weight += 2 * (prior(moved) - log_jeffreys(moved))
             return log_weight, law.exposed @ shares, law.edges.too_coarse(shares)
 
-        batch = max(2**20 // (len(law.nodes) * (1 if prior is None else self._size)), 1)
+        batch = max(PAIRS_AT_ONCE // (len(law.nodes) * (1 if prior is None else self._size)), 1)
         log_weights, edges, coarse = jax.lax.map(trial, law.nodes, batch_size=batch)
         log_normaliser = jax.nn.logsumexp(log_weights + law.log_weights)
         shares = jnp.exp(log_weights + law.log_weights - log_normaliser)
         return _forecast(
-            lambda x: trial(x)[0] - log_normaliser,
+            lambda x: nan_unless(
+                ~law.edges.too_coarse(law.shares(params), x), trial(x)[0] - log_normaliser
+            ),
             past.stats.trouble,
             law.trouble(params),
             Trouble.SINGULAR.unless(regular),
@@ -315,7 +320,7 @@ class Custom(Family):
             return (white @ white - shares @ norms) / 2, root @ white
 
         plug_in = _forecast(
-            law.density(params),
+            law.resolved(params),
             past.stats.trouble,
             law.trouble(params),
             Trouble.SINGULAR.unless(regular),

@@ -1,7 +1,6 @@
-"""The region that a quadrature covers, and the signs that it does not hold a density."""
+"""The points that `Custom`'s quadrature admits, and the signs that it does not hold a density."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,62 +9,48 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..._checking import is_concrete
+from ..._quadrature.extent import NEAR, Extent, extent_of
 from ..._quadrature.floats import real, resolution
-from ..._quadrature.nodes import Quadrature
+from ..._quadrature.nodes import Flags, Numbers, Quadrature
 from ..._types import Scalar
 
-# The most that the density on an open face may be, relative to its mean over the region.
+# The most that the density on an open face may be, relative to its mean over the box.
 EDGE_LIMIT = 1e-3
 # Fewer consecutive integers than this are taken to be a whole sample space.
 _SHORTEST_TRUNCATION = 8
+# Σ shares² along one axis. A normal law stays below it if σ exceeds 0.8 of the nodes' spacing.
+_MOST_CONCENTRATION = 0.35
+# A density is periodic if a shift changes its logarithm by less than this share of its range.
+_PERIOD_TOLERANCE = 1e-3
+# Pairs of points that are compared at once, which bounds the memory.
+PAIRS_AT_ONCE = 2**20
 
 
 class Edges(eqx.Module):
-    """A quadrature, with the box that its points fill. A face is one end of one coordinate.
+    """A face is one end of one coordinate. It is open if the support may go on past it.
 
-    A face is open if the support may go on past it. Faces are numbered lower ends first.
+    Faces are numbered lower ends first.
     """
 
-    points: Any
-    weights: Any
-    counting: Any
-    is_box: Any
-    bounds: Any  # By face, as are the next three.
-    slack: Any
-    may_be_open: Any
-    exposure: Any  # For each node, 1/(the outermost layer's share of the weight) if it is in it.
+    points: Numbers
+    extent: Extent
+    may_be_open: Flags
+    exposure: Numbers | None  # For each face and node in it, 1/(the face's share of the weight).
 
     def __init__(self, over: Quadrature):
-        xp: Any = np if is_concrete(over) else jnp
-        points, weights = xp.asarray(over.points), xp.asarray(over.weights)
-        self.points, self.weights = points, weights
-        self.counting = xp.all(weights == 1) | (points.dtype.kind in "biu")
-
-        flat, shares = points.reshape(len(points), -1).astype(float), weights / xp.sum(weights)
-        dim, used = flat.shape[1], (weights > 0)[:, None]
-        least, most = xp.where(used, flat, np.inf).min(0), xp.where(used, flat, -np.inf).max(0)
-        # The uniform law on an interval has variance length²/12, and its rules reproduce that.
-        centre = xp.sum(shares[:, None] * flat, 0)
-        length = xp.sqrt(12 * xp.sum(shares[:, None] * (flat - centre) ** 2, 0))
-        fill = xp.prod(length) / xp.sum(weights)
-        regular = (xp.abs(fill - 1) < 0.02) & ~self.counting
-        half = length / xp.where(regular, fill, 1) ** (1 / dim) / 2
-        lower = xp.where(regular, xp.minimum(centre - half, least), least)
-        upper = xp.where(regular, xp.maximum(centre + half, most), most)
-        self.is_box = (regular | (dim == 1)) & ~self.counting
-
-        layers = xp.concatenate([flat == least, flat == most], 1).T
-        thickness = xp.sum(layers * shares, 1)
-        near = xp.where(self.counting, 0, 1e-3 * (upper - lower))
-        from_zero, to_zero = (least >= 0) & (lower <= near), (most <= 0) & (upper >= -near)
-        at_zero = xp.concatenate([from_zero, to_zero])
-        at_one = xp.concatenate([xp.zeros(dim, bool), from_zero & (xp.abs(upper - 1) <= near)])
-        self.bounds = xp.where(at_zero, 0, xp.concatenate([lower, upper]))
-        self.slack = xp.where(at_zero, 0, thickness * xp.tile(upper - lower, 2))
-        long = self.counting & xp.all(flat % 1 == 0, 0) & (most - least + 1 >= _SHORTEST_TRUNCATION)
-        self.may_be_open = xp.tile(self.is_box | long, 2) & ~at_zero & ~at_one
+        xp = np if is_concrete(over) else jnp
+        self.points, self.extent = xp.asarray(over.points), extent_of(over)
+        is_sum, is_box, (lower, upper), _, ends = self.extent
+        flat, weights = self.points.reshape(len(over.points), -1), xp.asarray(over.weights)
+        near = xp.where(is_sum, 0, NEAR * (upper - lower))
+        from_zero = (lower >= 0) & (lower <= near)
+        closed_above = (upper <= 0) & (upper >= -near) | from_zero & (abs(upper - 1) <= near)
+        long = xp.all(flat.astype(float) % 1 == 0, 0) & (upper - lower + 1 >= _SHORTEST_TRUNCATION)
+        watched = xp.tile(xp.where(is_sum, long, is_box), 2)
+        self.may_be_open = watched & ~xp.concatenate([from_zero, closed_above])
+        faces = ends.reshape(-1, len(flat))
         all_closed = xp is np and not self.may_be_open.any()
-        self.exposure = None if all_closed else layers / thickness[:, None]
+        self.exposure = None if all_closed else faces / (faces @ weights / weights.sum())[:, None]
 
     @property
     def nodes(self) -> Array:
@@ -76,18 +61,17 @@ class Edges(eqx.Module):
         kind = self.points.dtype.kind
         return x.astype(bool if kind == "b" else int if kind in "iu" else float)
 
-    def holds(self, x: Any) -> Any:
-        """Whether each point is one of the outcomes, or is inside the box."""
-        xp: Any = np if isinstance(x, np.ndarray) and is_concrete(self) else jnp
-        batch = x.shape[: x.ndim - self.points.ndim + 1]
-        flat = x.reshape(-1, len(self.bounds) // 2)
-        (lower, upper), (below, above) = self.bounds.reshape(2, -1), self.slack.reshape(2, -1)
-        inside = xp.all((flat >= lower - below) & (flat <= upper + above), 1) | ~self.is_box
-        if not is_concrete(self.counting) or self.counting:
+    def holds(self, x: Numbers) -> Flags:
+        """Whether each point is inside the box, or is one of the outcomes."""
+        xp = np if isinstance(x, np.ndarray) and is_concrete(self) else jnp
+        is_sum, is_box, (lower, upper), (below, above), _ = self.extent
+        flat, elsewhere = x.reshape(-1, len(lower)), True
+        if not is_concrete(is_sum) or is_sum:
             with jax.ensure_compile_time_eval():
                 listed = _is_listed(flat, self.points.reshape(len(self.points), -1))
-            inside = xp.where(self.counting, listed, inside)
-        return inside.reshape(batch)
+            elsewhere = xp.where(is_sum, listed, True)
+        inside = xp.all((flat >= lower - below) & (flat <= upper + above), 1)
+        return xp.where(is_box, inside, elsewhere).reshape(x.shape[: x.ndim - self.points.ndim + 1])
 
     def exposed(
         self,
@@ -102,31 +86,32 @@ class Edges(eqx.Module):
         """
         if self.exposure is None:
             return jnp.zeros_like(shares)
-        exposure, nodes, dim = real(self.exposure), self.nodes, len(self.bounds) // 2
-        flat, bounds = nodes.reshape(len(nodes), -1), real(self.bounds)
-        axes, length = np.eye(dim, dtype=bool), bounds[dim:] - bounds[:dim]
+        exposure, nodes, bounds = real(self.exposure), self.nodes, real(self.extent.bounds)
+        flat, is_sum = nodes.reshape(len(nodes), -1), jnp.asarray(self.extent.is_sum)
+        axes, length = np.eye(flat.shape[1], dtype=bool), bounds[1] - bounds[0]
 
         def at(points: Array) -> Array:
             values = jax.vmap(logdensity)(self.cast(points).reshape(-1, *nodes.shape[1:]))
             return values.reshape(points.shape[:-1])
 
-        outward = jnp.where(self.counting, 1, 1e-3 * jnp.concatenate([length, length]))
-        beyond = bounds + np.repeat([-1, 1], dim) * outward
+        beyond = bounds + np.array([[-1], [1]]) * jnp.where(is_sum, 1, NEAR * length)
         heaviest = flat[jnp.argmax(exposure * shares, 1)]
-        outside = at(jnp.where(np.tile(axes, (2, 1)), beyond[:, None], heaviest))
+        outside = at(jnp.where(np.tile(axes, (2, 1)), beyond.reshape(-1, 1), heaviest))
         probes = flat[np.linspace(0, len(flat) - 1, 7).astype(int)]
         here, shifted = at(probes), at(probes + (axes * length)[:, None])
-        tolerance = 1e-3 * jnp.ptp(here) + 16 * resolution() * jnp.max(jnp.abs(here))
+        tolerance = _PERIOD_TOLERANCE * jnp.ptp(here) + 16 * resolution() * jnp.max(jnp.abs(here))
         repeats = jnp.all(jnp.abs(shifted - here) <= tolerance, 1) & jnp.isfinite(tolerance)
-        periodic = repeats & ~self.counting
-        is_open = self.may_be_open & jnp.isfinite(outside) & ~jnp.tile(periodic, 2)
+        is_open = self.may_be_open & jnp.isfinite(outside) & ~jnp.tile(repeats & ~is_sum, 2)
         # JAX clamps an index past the end of a table, which repeats the last entry.
         cut_off = (exposure @ first_shares() < EDGE_LIMIT) & (outside != at(heaviest))
-        return jnp.where(is_open & (cut_off | ~self.counting), 1, 0) @ exposure
+        return jnp.where(is_open & (cut_off | ~is_sum), 1, 0) @ exposure
 
-    def too_coarse(self, shares: Float[Array, " nodes"]) -> Bool[Array, ""]:
-        """Whether a few nodes hold the mass. A normal law passes if σ exceeds 0.8 of a spacing."""
-        return self.is_box & (shares @ shares > 0.35 ** (len(self.bounds) // 2))
+    def too_coarse(self, shares: Array, x: Array | None = None) -> Bool[Array, ""]:
+        """Whether a few nodes hold the mass. A sum is exact, unless `x` is between its outcomes."""
+        is_sum, is_box, (lower, _), *_ = self.extent
+        is_between = x is not None and jnp.any(real(x) % 1 != 0)
+        is_integral = is_box & (jnp.logical_not(is_sum) | is_between)
+        return is_integral & (shares @ shares > _MOST_CONCENTRATION ** len(lower))
 
 
 @jax.jit
@@ -134,4 +119,4 @@ def _is_listed(points: Array, outcomes: Array) -> Array:
     def listed(point: Array) -> Array:
         return jnp.any(jnp.all(real(point) == real(outcomes), 1))
 
-    return jax.lax.map(listed, points, batch_size=max(2**20 // outcomes.size, 1))
+    return jax.lax.map(listed, points, batch_size=max(PAIRS_AT_ONCE // outcomes.size, 1))
