@@ -19,6 +19,8 @@ from ._rules.riemannian import Riemannian
 from ._rules.stochastic import Denoising, Sliced
 from ._rules.transformed import Transformed
 from ._scoring.scoring import loss, score
+from ._solvers.outcome import Status
+from ._warnings import FitWarning
 
 __all__ = [
     "Clique",
@@ -27,6 +29,7 @@ __all__ = [
     "Denoising",
     "FitError",
     "FitResult",
+    "FitWarning",
     "Generated",
     "Hyvarinen",
     "Interval",
@@ -41,6 +44,7 @@ __all__ = [
     "Sitewise",
     "Sliced",
     "Sphere",
+    "Status",
     "Transformed",
     "compare",
     "fit",

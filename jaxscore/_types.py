@@ -1,7 +1,7 @@
 """Type aliases shared by the whole package."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -14,6 +14,17 @@ Method = Literal["auto", "hessian"]
 # A function of one point, and a model: `(params, x)` or `(params, x, covariates)`.
 LogDensity = Callable[[Array], ArrayLike]
 Model = Callable[..., Any]
+
+
+class Iterate(NamedTuple):
+    """A point, with a function's value and gradient there."""
+
+    at: Vector
+    value: float
+    grad: Vector
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.value) and np.isfinite(self.grad).all())
 
 
 class Rule(Protocol):

@@ -7,7 +7,17 @@ import warnings
 
 
 class FitWarning(UserWarning):
-    """A fit finished, but there is reason to doubt part of its result."""
+    """A fit finished, but there is reason to doubt part of its result.
+
+    Every warning of `fit` and `fit_path` has this class, so a filter can choose them alone.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="error", category=FitWarning):
+    ...     fit(Hyvarinen(), lambda p, x: p[1] - (x - p[0]) ** 2 / 2, np.zeros(2), [1.0, 3.0])
+    ... # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    jaxscore._warnings.FitWarning: The data do not determine `params[1]`: other values score...
+    """
 
 
 def warn(message: str) -> None:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ import tracemalloc
 import zipfile
 from pathlib import Path
 
+import endings
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -19,8 +21,7 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._fit import checkpoint
-from jaxscore._solvers import monitor
+from jaxscore._fit import checkpoint, monitor
 
 RULE = js.Hyvarinen()
 SAVED = Path(__file__).with_name("saved")
@@ -93,6 +94,27 @@ def test_a_checkpoint_of_format_1_resumes(path):
     arguments = RULE, lambda mean, x: -((x - mean) ** 2) / 2, 0.0, [1.0, 2.0, 3.0, 6.0]
     resumed = js.fit(*arguments, optimizer=optax.sgd(0.1), max_steps=8, checkpoint=path)
     assert resumed.params == pytest.approx(3 * (1 - 0.9**8))
+
+
+@pytest.mark.parametrize("phase", ["lbfgs", "newton"])
+def test_a_default_solvers_checkpoint_of_format_1_resumes(phase, path):
+    path.write_bytes((SAVED / f"checkpoint-{phase}-1.npz").read_bytes())
+    earlier = np.load(path)["history"]
+    resumed = endings.fit(checkpoint=path)
+    assert resumed.estimate[0] == pytest.approx(np.log(3), 1e-10)
+    assert resumed.history[: len(earlier)].tolist() == earlier.tolist() != []
+    assert resumed.num_steps == endings.fit().num_steps
+
+
+@pytest.mark.parametrize("name", endings.ENDINGS)
+def test_the_status_says_how_a_fit_ended_in_files_old_and_new(name, path):
+    options, status = endings.ENDINGS[name]
+    fitted = endings.fit(**options)
+    fitted.save(path)
+    loaded = (js.FitResult.load(file, like=0.0) for file in (path, SAVED / f"{name}-1.npz"))
+    for found in (fitted, pickle.loads(pickle.dumps(fitted)), *loaded):
+        assert found.status is js.Status[status]
+        assert found.converged == (status != "FAILED")
 
 
 def test_any_damage_is_refused(result, path):

@@ -151,6 +151,12 @@ def test_penalty_and_frozen_entries():
     assert js.fit(*arguments, penalty=lambda p: p @ p).stderr is None
 
 
+def test_a_list_of_bools_freezes_entries_of_an_array():
+    data = SAMPLE.reshape(100, 2)
+    result = js.fit(RULE, location, np.array([1.0, 0.0]), data, frozen=[True, False])
+    np.testing.assert_allclose(result.params, [1, data[:, 1].mean()])
+
+
 class Shifted(eqx.Module):
     mean: jax.Array
     scale: float = 2.0
@@ -227,6 +233,7 @@ def test_a_fit_that_does_not_converge_raises(model, params, data, options, messa
         js.fit(RULE, model, params, data, **options)
     result = pickle.loads(pickle.dumps(caught.value)).result
     assert not result.converged
+    assert result.status is js.Status.FAILED
     assert result.stderr is None
     assert np.isfinite(result.estimate).all()
     assert "NOT CONVERGED" in result.summary()
@@ -237,6 +244,7 @@ def test_undetermined_parameters_are_named_and_get_no_standard_error():
     with pytest.warns(UserWarning, match="do not determine `constant`:") as caught:
         result = js.fit(RULE, model, {"mean": 0.0, "constant": 0.0}, SAMPLE)
     assert caught[0].filename == __file__
+    assert caught[0].category is js.FitWarning
     assert np.isnan(result.stderr["constant"])
     assert result.stderr["mean"] == pytest.approx(SAMPLE.std() / 200**0.5)
     assert js.fit(RULE, model, {"mean": 0.0, "constant": 0.0}, SAMPLE, check=False).converged

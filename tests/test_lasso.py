@@ -8,11 +8,11 @@ import scipy.linalg
 import scipy.optimize
 from optional import given, settings, st
 
-from jaxscore._solvers.l1.lasso import Lasso, NoMinimum, Point
-from jaxscore._solvers.l1.preconditioners import Dense, LowRank
+from jaxscore._solvers.l1.lasso import Lasso, NoMinimum, Position
+from jaxscore._solvers.l1.preconditioners import DensePreconditioner, LowRankPreconditioner
 
 EPS = np.finfo(float).eps
-KINDS = pytest.mark.parametrize("kind", [Dense, LowRank])
+KINDS = pytest.mark.parametrize("kind", [DensePreconditioner, LowRankPreconditioner])
 
 
 def solve(kind, hessian, linear, thresholds):
@@ -21,7 +21,7 @@ def solve(kind, hessian, linear, thresholds):
     scale = known.scale
     goal = np.full(len(linear), 1e-11 * np.linalg.norm(linear / scale))
     lasso = Lasso(lambda v: hessian @ (v / scale) / scale, known, thresholds / scale, goal, 0, EPS)
-    end = lasso.minimise(Point(np.zeros(len(linear)), -linear / scale), 5000)
+    end = lasso.minimise(Position(np.zeros(len(linear)), -linear / scale), 5000)
     return end.at / scale, lasso.products
 
 
@@ -86,6 +86,6 @@ def test_a_few_large_eigenvalues_are_taken_out_of_the_iterations():
     vectors = scipy.linalg.orth(rng.normal(size=(400, 30)))
     hessian = np.eye(400) + vectors * np.geomspace(1e2, 1e4, 30) @ vectors.T
     linear = rng.normal(size=400)
-    found, products = solve(LowRank, hessian, linear, np.zeros(400))
+    found, products = solve(LowRankPreconditioner, hessian, linear, np.zeros(400))
     np.testing.assert_allclose(found, np.linalg.solve(hessian, linear), atol=1e-8)
     assert products < 30  # Plain conjugate gradients need at least one for each eigenvalue.

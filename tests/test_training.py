@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._solvers import monitor
+from jaxscore._fit import monitor
 
 RULE = js.Hyvarinen()
 SAMPLE = np.random.default_rng(3).normal(2.0, 1.0, 60)
@@ -50,6 +50,17 @@ def test_any_optimiser_reaches_the_mean_and_gets_its_standard_error(optimizer, f
     assert result.params == pytest.approx(SAMPLE.mean(), 1e-4)
     assert result.params.dtype == np.float32
     assert result.stderr == pytest.approx(SAMPLE.std() / 60**0.5, 1e-4)
+
+
+@pytest.mark.parametrize("keyword", ["value_fn", "obj_fn"])
+def test_an_optimisers_own_error_is_raised_whichever_name_it_gives_the_objective(keyword):
+    def update(grad, state, params, **extra):
+        if keyword not in extra:
+            raise TypeError("Something is missing.")
+        raise ValueError("The optimiser's own.")
+
+    with pytest.raises(ValueError, match="optimiser's own"):
+        fit(optimizer=optax.GradientTransformationExtraArgs(lambda _: (), update), max_steps=1)
 
 
 def test_there_are_no_standard_errors_short_of_the_minimum():

@@ -31,7 +31,7 @@ class Mismatch(ValueError):
     """A sound file that does not belong to this request."""
 
 
-def write(path: FilePath, kind: str, header: Header, arrays: Mapping[str, Any]) -> None:
+def write(path: FilePath, kind: str, header: Header, arrays: Mapping[str, np.ndarray]) -> None:
     """Replace `path` in one step, so that a failure leaves the old file whole."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
@@ -184,7 +184,9 @@ def shapes_like(
     return shapes
 
 
-def unpack(entries: list[Header], arrays: Mapping[str, Any], like: PyTree, group: str) -> PyTree:
+def unpack(
+    entries: list[Header], arrays: Mapping[str, np.ndarray], like: PyTree, group: str
+) -> PyTree:
     """The saved tree, as NumPy arrays and keys, with the settings of `like`."""
     leaves, tree = jax.tree.flatten(like)
     for number, entry in enumerate(entries):
@@ -196,7 +198,7 @@ def unpack(entries: list[Header], arrays: Mapping[str, Any], like: PyTree, group
     return jax.tree.unflatten(tree, leaves)
 
 
-def _setting(leaf: Any) -> str:
+def _setting(leaf: object) -> str:
     """A name for a leaf that cannot be saved, which is the same in every process."""
     if isinstance(leaf, bool | int | float | complex | str):
         return repr(leaf)

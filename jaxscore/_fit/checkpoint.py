@@ -4,7 +4,6 @@ import functools
 import os
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,31 +11,33 @@ from jaxtyping import PyTree
 
 from .._data.processes import agree, digest
 from .._scoring.problem import Problem
-from .._solvers.monitor import Monitor
+from .._solvers.protocols import Snapshot
 from .._types import Vector
 from .._warnings import warn
 from . import archive
+from .monitor import Monitor
 
-_SECONDS_BETWEEN_SAVES = 2.0
+# An interruption loses this much work, or more if saving would take over this share of the time.
+_SECONDS_BETWEEN_SAVES, _SHARE_OF_TIME = 2.0, 0.05
 
 
 class Checkpoint:
     """With no path it does nothing. Leaving its `with` block saves, on Ctrl-C or an error too."""
 
-    def __init__(self, path: Any, problem: Problem, monitor: Monitor):
+    def __init__(self, path: archive.FilePath | None, problem: Problem, monitor: Monitor):
         if path is not None and not isinstance(path, str | os.PathLike):
             raise TypeError(f"`checkpoint` must be the path of a file, got {path!r}.")
         if path is not None and os.path.isdir(path):
             raise ValueError(f"`checkpoint` is the folder {path}. Give the path of a file in it.")
-        self._path: Any = path
-        self._problem, self._monitor = problem, monitor
+        self._path, self._problem, self._monitor = path or "", problem, monitor
+        self._is_on = path is not None
         self._writes = not problem.devices.spans_processes or jax.process_index() == 0
         self._identity: archive.Header = {}
-        self._unsaved: Any = None
+        self._unsaved: tuple[Snapshot, archive.Header, Vector | None] | None = None
         self._due = 0.0
 
     def __bool__(self) -> bool:
-        return self._path is not None
+        return self._is_on
 
     def __enter__(self) -> "Checkpoint":
         return self
@@ -52,12 +53,14 @@ class Checkpoint:
         settings: archive.Header,
         objective: Callable[[Vector], float],
         first_moves: float = 0.0,
-    ) -> tuple[dict[str, PyTree], archive.Header] | None:
+    ) -> Snapshot | None:
         """The saved state and notes, if there is a file. The monitor is restored too.
 
         Code has no identity that outlives a process. The model is known by its `objective` at
         fixed parameters, and the optimiser by the length of its `first_moves`.
         """
+        if not self:
+            return None
         problem, parameters = self._problem, self._problem.parameters
         self._identity = {
             "data": digest([problem.rows, problem.held_out]),
@@ -76,7 +79,7 @@ class Checkpoint:
             archive.remove_partial_files(self._path)
         return saved
 
-    def _read(self, like: dict[str, PyTree]) -> tuple[dict[str, PyTree], archive.Header]:
+    def _read(self, like: dict[str, PyTree]) -> Snapshot:
         parameters = self._problem.parameters
         like = {**like, "start": parameters.floats, "best": parameters.start}
 
@@ -120,18 +123,18 @@ class Checkpoint:
             "repeat that call. To start afresh, delete the file or choose another path."
         )
 
-    def offer(self, state: dict[str, PyTree], **notes: Any) -> None:
+    def offer(self, snapshot: Snapshot) -> None:
         """Note a state from which the fit could go on, and save it if a save is due."""
-        if self._path is None or not self._writes:
+        if not (self and self._writes):
             return
-        self._unsaved = state, notes, self._monitor.state(), self._monitor.best
+        self._unsaved = snapshot, self._monitor.state(), self._monitor.best
         if time.monotonic() >= self._due:
             self._save()
 
     def _save(self) -> None:
         if self._unsaved is None:
             return
-        began, (state, notes, monitor, best) = time.monotonic(), self._unsaved
+        began, ((state, notes), monitor, best) = time.monotonic(), self._unsaved
         trees = {"start": self._problem.parameters.floats, **state}
         trees |= {} if best is None else {"best": best}
         entries, arrays = {}, {"history": np.array(self._monitor.history[: monitor["steps"]])}
@@ -148,4 +151,4 @@ class Checkpoint:
             # Stopping would lose more than the save did.
             warn(f"The checkpoint was not saved ({error}). The last one is whole.")
         self._unsaved, ended = None, time.monotonic()
-        self._due = ended + max(_SECONDS_BETWEEN_SAVES, 20 * (ended - began))
+        self._due = ended + max(_SECONDS_BETWEEN_SAVES, (ended - began) / _SHARE_OF_TIME)

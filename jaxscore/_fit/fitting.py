@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
+from numpy.typing import ArrayLike
 
 from .._checking import check_key, is_concrete, optional_count
 from .._data.held_out import split_rows
@@ -17,15 +17,16 @@ from .._data.rows import read_rows
 from .._data.sharding import is_spread, to_host
 from .._inference.sandwich import read_dependence
 from .._parameters import Parameters
-from .._scoring.problem import Problem
+from .._scoring.problem import Penalty, Problem
 from .._scoring.scoring import Scorer
-from .._solvers.monitor import Monitor
 from .._types import Model, Rule
 from .checkpoint import Checkpoint
+from .monitor import Monitor
 from .result import FitError, FitResult
-from .session import Run
+from .session import Session
 from .training import Trainer, default_optimizer
 
+# Its covariance is 0.8 GB, and the eigenvectors behind it take minutes.
 _MOST_PARAMETERS_FOR_COVARIANCE = 10_000
 
 
@@ -33,19 +34,19 @@ def fit(
     rule: Rule,
     logdensity: Model,
     params: PyTree,
-    data: Any,
+    data: object,
     *,
     covariates: PyTree = None,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     key: PRNGKeyArray | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     max_steps: int | None = None,
-    validation: Any = None,
-    penalty: Callable[[PyTree], Any] | None = None,
+    validation: object = None,
+    penalty: Penalty | None = None,
     frozen: PyTree = None,
     covariance: bool | Literal["auto"] = "auto",
-    clusters: Any = None,
+    clusters: ArrayLike | None = None,
     lags: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
     mesh: jax.sharding.Mesh | None = None,
@@ -112,20 +113,22 @@ def fit(
             Monitor(progress, max_steps if trains else None) as monitor,
             Checkpoint(checkpoint, problem, monitor) as saver,
         ):
-            run = Run(problem, whole, data, dependence, monitor, saver, covariance, check)
+            session = Session(problem, whole, data, dependence, monitor, saver, covariance, check)
             if trains:
                 assert max_steps is not None
                 optimizer = default_optimizer(max_steps) if optimizer is None else optimizer
-                run.train(Trainer(problem, optimizer, batch_size, max_steps))
+                session.train(Trainer(problem, optimizer, batch_size, max_steps))
             else:
-                run.solve(max_steps)
-        result = run.result()
+                session.solve(max_steps)
+        result = session.result()
     if throw and not result.converged:
-        raise FitError(f"The fit did not converge: {run.outcome.account}.", result)
+        raise FitError(f"The fit did not converge: {session.outcome.account}.", result)
     return result
 
 
-def _check_solver_settings(optimizer: Any, batch_size: int | None, max_steps: int | None) -> bool:
+def _check_solver_settings(
+    optimizer: object, batch_size: int | None, max_steps: int | None
+) -> bool:
     """Whether the request is to train with an optimiser."""
     optional_count(batch_size, "batch_size")
     optional_count(max_steps, "max_steps")
@@ -142,7 +145,7 @@ def _check_solver_settings(optimizer: Any, batch_size: int | None, max_steps: in
     return trains
 
 
-def _check_covariance_setting(covariance: Any, parameters: Parameters) -> None:
+def _check_covariance_setting(covariance: object, parameters: Parameters) -> None:
     if not isinstance(covariance, bool) and covariance != "auto":
         raise ValueError(f'`covariance` must be True, False or "auto", got {covariance!r}.')
     if covariance is True and parameters.size > _MOST_PARAMETERS_FOR_COVARIANCE:

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, PyTree
+from numpy.typing import ArrayLike
 
 from .._checking import MissingKey, is_concrete, optional_count
 from .._checks.review import Checks
@@ -16,12 +16,15 @@ from .._data.rounding import warn_if_already_rounded
 from .._data.rows import read_rows
 from .._data.sharding import is_spread, to_host
 from .._parameters import Parameters
-from .._scoring.objective import precise_objective
+from .._scoring.objective import Objective, precise_objective
 from .._scoring.problem import Problem
 from .._scoring.scoring import Scorer
-from .._solvers.l1.continuation import PerStrength, Tracker
-from .._types import Model, Rule, Vector
+from .._solvers.l1.continuation import Continuation, PerStrength
+from .._solvers.products import Mask
+from .._types import Iterate, Model, Rule, Vector
+from .monitor import Monitor
 from .result import FitError
+from .session import refuse_start
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -63,12 +66,12 @@ def fit_path(
     rule: Rule,
     logdensity: Model,
     params: PyTree,
-    data: Any,
+    data: object,
     *,
     penalized: PyTree,
-    strengths: Any = None,
+    strengths: ArrayLike | None = None,
     covariates: PyTree = None,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     frozen: PyTree = None,
     max_steps: int | None = None,
     progress: bool | None = None,
@@ -109,12 +112,15 @@ def fit_path(
         with jax.enable_x64(True):
             problem = Problem(scorer, parameters, read_rows(rule, *inputs), None, None, None)
             warn_if_already_rounded(*inputs[:2])
-        with _without_a_key(), precise_objective(problem) as objective:
-            tracker = Tracker(objective, multipliers, max_steps)
-            first = tracker.begin(must_be_sparse=given is None)
-            checks = Checks(problem, data)
-            strengths, solutions = tracker.follow(first, given, progress)
-            if not (least := solutions[np.argmin(strengths)]).failure:
+        with _without_a_key(), precise_objective(problem, many_calls=True) as objective:
+            start = _first_iterate(objective, multipliers > 0, must_be_sparse=given is None)
+            checks, path = Checks(problem, data), Continuation(objective, multipliers, max_steps)
+            # With few rows, weak penalties overfit or leave no minimum.
+            weakest = 1e-3 if problem.rows.num_used() > parameters.size else 1e-2
+            strengths = np.geomspace(1, weakest, 50) if given is None else given
+            with Monitor(progress, len(strengths)) as monitor:
+                strengths, solutions = path.follow(start, strengths, given is None, monitor.record)
+            if not (least := solutions[np.argmin(strengths)]).cause:
                 checks.review_path(least.iterate.at)
 
     estimates = np.stack([solution.iterate.at for solution in solutions])
@@ -123,7 +129,7 @@ def fit_path(
         strengths=strengths,
         params=_stacked(parameters, estimates),
         objective=scores + strengths * (np.abs(estimates) @ multipliers + frozen_penalty),
-        converged=np.array([not solution.failure for solution in solutions]),
+        converged=np.array([not solution.cause for solution in solutions]),
         _estimates=estimates,
         _multipliers=multipliers,
         _parameters=parameters,
@@ -132,10 +138,28 @@ def fit_path(
         first = failed[np.argmax(strengths[failed])]
         raise FitError(
             f"The path did not converge at {len(failed)} of {len(strengths)} strengths. At the "
-            f"largest of them, {strengths[first]:.6g}, {solutions[first].failure}.",
+            f"largest of them, {strengths[first]:.6g}, {solutions[first].account}.",
             result,
         )
     return result
+
+
+def _first_iterate(objective: Objective, penalized: Mask, must_be_sparse: bool) -> Iterate:
+    """The given start, with every penalised entry 0 unless that may lose a minimum."""
+    problem, start = objective.problem, objective.start
+    if must_be_sparse or objective.is_quadratic:
+        sparse = objective.evaluate(np.where(penalized, 0, start))
+        if sparse.is_finite():
+            return sparse
+    if not (iterate := objective.evaluate(start)).is_finite():
+        refuse_start(problem, problem.rows, objective.params(start))
+    if must_be_sparse:
+        raise ValueError(
+            "The score or its gradient is not finite when every penalised parameter is 0, so "
+            "there is no largest strength to begin from. Leave out of `penalized` whatever "
+            "cannot be 0, such as a scale or the diagonal of a precision, or pass `strengths`."
+        )
+    return iterate
 
 
 @contextlib.contextmanager
@@ -150,7 +174,7 @@ def _without_a_key() -> Iterator[None]:
         ) from error
 
 
-def _read_strengths(strengths: Any) -> PerStrength:
+def _read_strengths(strengths: ArrayLike) -> PerStrength:
     try:
         values = np.array(strengths, float, ndmin=1)
     except (TypeError, ValueError):
@@ -182,7 +206,7 @@ def _read_multipliers(penalized: PyTree, parameters: Parameters) -> tuple[Vector
 
 
 def _stacked(parameters: Parameters, estimates: Float[np.ndarray, "strengths free"]) -> PyTree:
-    def stack(estimated: Any, *leaves: Any) -> Any:
+    def stack(estimated: np.ndarray | None, *leaves: PyTree) -> PyTree:
         return leaves[0] if estimated is None else jnp.asarray(np.stack(leaves))
 
     trees = map(parameters.like_input, estimates)

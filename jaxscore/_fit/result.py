@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,18 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from jaxtyping import Float, PyTree
+from jaxtyping import Array, Float, PyTree
+from numpy.typing import ArrayLike
 
 from .._inference.sandwich import Sandwich
 from .._parameters import Parameters
-from .._solvers.smooth import FEW_PARAMETERS
+from .._solvers.curvature import FEW_PARAMETERS
+from .._solvers.outcome import Status
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._tracing.x64 import in_best_precision
 from .._types import Vector
 from . import archive
 
-_FACTS = ("mean_score", "converged", "num_steps", "num_rows", "account", "why_no_covariance")
+# The fields that a file's header holds as they are, under these names without the underscore.
+_FACTS = ("mean_score", "converged", "num_steps", "_num_rows", "_account", "_why_no_covariance")
 
 
 class Bounds(NamedTuple):
@@ -47,6 +51,7 @@ class FitResult:
         mean_score: the mean score of the training rows at θ̂, without any penalty.
         criterion: `mean_score` + tr(K⁻¹J)/n, an estimate of the score on new data, or None.
         converged: False if the fit failed. Training that uses up its steps has not failed.
+        status: how the fit ended, as a `Status`.
         num_steps: the number of steps taken.
         history: the objective at each step.
 
@@ -62,6 +67,7 @@ class FitResult:
     mean_score: float
     criterion: float | None
     converged: bool
+    status: Status
     num_steps: int
     history: Float[np.ndarray, " steps"]
     _parameters: Parameters
@@ -96,7 +102,7 @@ class FitResult:
         """
         found, parameters = self._required_sandwich(), self._parameters
 
-        def twice(vector: Any) -> PyTree:
+        def twice(vector: Array) -> PyTree:
             value = fn(parameters.combine(parameters.unravel(vector)))
             return (jax.tree.map(lambda a: jnp.asarray(a) * jnp.ones((), vector.dtype), value),) * 2
 
@@ -111,7 +117,7 @@ class FitResult:
 
         gradients, values = in_best_precision(differentiate)
 
-        def stderr(gradient: np.ndarray) -> Any:
+        def stderr(gradient: np.ndarray) -> np.ndarray:
             variances = found.variances(gradient.reshape(-1, len(self.estimate)))
             return np.sqrt(variances).reshape(gradient.shape[:-1])[()]
 
@@ -135,9 +141,9 @@ class FitResult:
         entries, arrays = archive.pack(self.params, "params")
         arrays |= {"estimate": self.estimate, "history": self.history}
         arrays |= {"frozen": self._parameters.is_frozen}
-        header: dict[str, Any] = {"params": entries, "sandwich": None}
-        header |= {name: getattr(self, name if name in _PUBLIC else f"_{name}") for name in _FACTS}
-        header["num_free"] = len(self.estimate)
+        header: archive.Header = {name.lstrip("_"): getattr(self, name) for name in _FACTS}
+        header |= {"params": entries, "num_free": len(self.estimate), "sandwich": None}
+        header |= {"status": self.status.value}
         if (found := self._sandwich) is not None:
             header["sandwich"] = {"optimism": found.optimism, "num_loose": found.loose.shape[1]}
             arrays |= {"covariance": found.generalised, "loose": found.loose}
@@ -173,7 +179,8 @@ class FitResult:
             arrays["covariance"], header["sandwich"]["optimism"], arrays["loose"]
         )
         parameters = Parameters(saved).with_frozen(arrays["frozen"])
-        facts = {name: header[name] for name in _FACTS}
+        facts = {name: header[name.lstrip("_")] for name in _FACTS}
+        facts["status"] = Status(header["status"]) if "status" in header else _old_status(header)
         result = assemble(parameters, arrays["estimate"], found, arrays["history"], **facts)
         return dataclasses.replace(result, params=jax.tree.map(_on_device_if_exact, saved))
 
@@ -234,33 +241,43 @@ class FitResult:
         )
 
 
-_PUBLIC = {field.name for field in dataclasses.fields(FitResult)}
-
-
 def assemble(
-    parameters: Parameters, at: Vector, found: Sandwich | None, history: Any, **facts: Any
+    parameters: Parameters, at: Vector, found: Sandwich | None, history: ArrayLike, **facts: Any
 ) -> FitResult:
-    """A result, given its `_FACTS`."""
-    covariance = None if found is None else found.covariance
+    """A result, given its `status` and `_FACTS`."""
+    errors = found and parameters.like_input(standard_errors(found.covariance), 0)
     return FitResult(
         params=parameters.like_input(at),
-        stderr=None
-        if covariance is None
-        else parameters.like_input(standard_errors(covariance), 0),
+        stderr=errors,
         estimate=at,
-        covariance=covariance,
-        criterion=None if found is None else facts["mean_score"] + found.optimism,
+        covariance=found and found.covariance,
+        criterion=found and facts["mean_score"] + found.optimism,
         history=np.array(history, float),
         _parameters=parameters,
         _sandwich=found,
-        **{name if name in _PUBLIC else f"_{name}": facts[name] for name in _FACTS},
+        **facts,
     )
 
 
-def _on_device_if_exact(leaf: Any) -> Any:
+def _old_status(header: archive.Header) -> Status:
+    """Early files of format 1 have no status. Their accounts, whose wording is fixed, imply it."""
+    if not header["converged"]:
+        return Status.FAILED
+    steps, trained = header["num_steps"], header["account"].startswith("trained")
+    found = re.search(r"; step (\d+) had the best", header["account"])
+    best = int(found[1]) if found else steps
+    # The rule by which their training stopped: ten checks past the best, and a quarter longer.
+    was_cut = steps - best >= 10 * np.clip(steps // 100, 1, 50) and steps >= 1.25 * best
+    if was_cut or (best < steps and not trained):
+        return Status.STOPPED
+    return Status.MAX_STEPS if trained else Status.CONVERGED
+
+
+def _on_device_if_exact(leaf: object) -> object:
     """With x64 off, a 64-bit array stays in NumPy rather than lose digits."""
-    fits = isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
-    return jnp.asarray(leaf) if fits and leaf.dtype.kind not in "SU" else leaf
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind in "SU":
+        return leaf
+    return jnp.asarray(leaf) if jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype else leaf
 
 
 class FitError(RuntimeError):

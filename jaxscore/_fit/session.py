@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal, NoReturn
 
 import numpy as np
 from jaxtyping import PyTree
@@ -13,27 +13,29 @@ from .._inference.sandwich import Dependence, Sandwich, sandwich
 from .._rules.discrete.base import DiscreteRule
 from .._scoring.objective import Objective, precise_objective
 from .._scoring.problem import Problem
-from .._solvers.curvature import Curvature, DenseCurvature
-from .._solvers.monitor import Monitor
-from .._solvers.outcome import Outcome
-from .._solvers.smooth import FEW_PARAMETERS, NO_ESTIMATE, Solver
+from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dense_curvature
+from .._solvers.outcome import Cause, Outcome
 from .._warnings import warn
 from .checkpoint import Checkpoint
+from .monitor import Monitor
 from .result import FitResult, assemble, standard_errors
+from .solving import Solving
 from .training import Trainer
 
 # After fewer steps than this, an untrained density is no surprise.
 _STEPS_TO_SETTLE = 100
-_FEW_TO_LOOK_CLOSER = 100
+# After training, a model this small has its Hessian looked at, if that passes over no more rows
+# than training did, or no more than this.
+_FEW_TO_LOOK_CLOSER, _CHEAP_ROWS = 100, 10**6
 
 
 @dataclasses.dataclass
-class Run:
+class Session:
     """`whole` has the row numbers, and `data` the column names, that the user knows."""
 
     problem: Problem
     whole: Rows
-    data: Any
+    data: object
     dependence: Dependence
     monitor: Monitor
     checkpoint: Checkpoint
@@ -49,10 +51,10 @@ class Run:
             start = objective.evaluate(self.problem.parameters.start)
             held_out = 0 if self.problem.held_out is None else objective.held_out_score(start.at)
             if not (start.is_finite() and np.isfinite(held_out)):
-                self._refuse_start(objective.params(start.at))
+                refuse_start(self.problem, self.whole, objective.params(start.at))
             checks = Checks(self.problem, self.data) if self.check else None
-            solver = Solver(objective, self.monitor, self.checkpoint, max_steps)
-            self.outcome = solver.run(start)
+            solving = Solving(objective, self.monitor, self.checkpoint)
+            self.outcome, curvature = solving.run(start, max_steps)
             at, scorer, key = self.outcome.at, self.problem.scorer, self.problem.key
             self.mean_score = objective.evaluate(at).value - objective.penalty(at).value
             self._review(
@@ -60,7 +62,6 @@ class Run:
                 lambda rows: float(scorer.over_pieces(objective.params(at), rows, key, each=False)),
                 settled=True,
             )
-            curvature = solver.curvature
             if self._wants_covariance(full_batch=True):
                 curvature = self._find_covariance(objective, curvature, is_minimum=bool(curvature))
             if not self.outcome.failure:
@@ -69,7 +70,7 @@ class Run:
     def train(self, trainer: Trainer) -> None:
         parameters = self.problem.parameters
         if not trainer.starts_finite():
-            self._refuse_start(parameters.like_input(parameters.start))
+            refuse_start(self.problem, self.whole, parameters.like_input(parameters.start))
         checks = Checks(self.problem, self.data) if self.check else None
         self.outcome = trainer.run(self.monitor, self.checkpoint)
         at, settled = self.outcome.at, self.monitor.steps >= _STEPS_TO_SETTLE
@@ -84,12 +85,12 @@ class Run:
             and checks.is_parametric
             and not (self.problem.penalty or self.outcome.failure)
             and len(at) <= _FEW_TO_LOOK_CLOSER
-            and len(at) * self.problem.rows.size <= max(trainer.rows_seen, 10**6)
+            and len(at) * self.problem.rows.size <= max(trainer.rows_seen, _CHEAP_ROWS)
         )
         if not (wants_covariance or looks_closer):
             return
         with precise_objective(self.problem) as objective:
-            curvature = objective.dense_curvature(at)
+            curvature = dense_curvature(objective, at)
             found = (
                 curvature if not wants_covariance else self._find_covariance(objective, curvature)
             )
@@ -99,10 +100,10 @@ class Run:
 
     def _warn_if_infinite(self, objective: Objective) -> None:
         with Monitor(False, None) as monitor:
-            solver = Solver(objective, monitor, Checkpoint(None, self.problem, monitor), 40)
-            account = solver.run(objective.evaluate(self.problem.parameters.start)).account
-        if account.startswith(NO_ESTIMATE):
-            warn(f"The result depends only on how long it was trained, because {account}.")
+            solving = Solving(objective, monitor, Checkpoint(None, self.problem, monitor))
+            outcome, _ = solving.run(objective.evaluate(self.problem.parameters.start), 40)
+        if outcome.cause is Cause.NO_ESTIMATE:
+            warn(f"The result depends only on how long it was trained, because {outcome.account}.")
 
     def _review(
         self, checks: Checks | None, rescore: Callable[[Rows], float], settled: bool
@@ -116,17 +117,6 @@ class Run:
             )
         else:
             self.outcome = checks.review(self.outcome, self.mean_score, rescore, settled)
-
-    def _refuse_start(self, params: PyTree) -> None:
-        problem = self.problem
-        for rows, name in ((self.whole, "`data`"), (problem.held_out, "`validation`")):
-            if rows is not None:
-                problem.scorer.explain(params, rows, problem.key, name, finite=True)
-        raise ValueError(
-            "Every row has a finite score at the starting parameters, but the objective or its "
-            "gradient is not finite. Start away from points where the model or the penalty has "
-            "no derivative, such as a norm or a square root at 0."
-        )
 
     def _wants_covariance(self, full_batch: bool) -> bool:
         automatic = self.covariance == "auto"
@@ -147,7 +137,7 @@ class Run:
         """The sandwich describes a minimum, so it is withheld from a point that is not one."""
         at, curvature = self.outcome.at, known
         if not isinstance(curvature, DenseCurvature):
-            curvature = objective.dense_curvature(at)
+            curvature = dense_curvature(objective, at)
         if curvature is not None and curvature.is_convex:
             found = sandwich(objective, at, curvature, self.dependence)
             distance = np.abs(curvature.inverse() @ objective.evaluate(at).grad)
@@ -179,10 +169,11 @@ class Run:
             self.monitor.history,
             mean_score=self.mean_score,
             converged=not self.outcome.failure,
+            status=self.outcome.status,
             num_steps=self.monitor.steps,
-            num_rows=self.problem.rows.num_used(),
-            account=self.outcome.account,
-            why_no_covariance=self.why_no_covariance,
+            _num_rows=self.problem.rows.num_used(),
+            _account=self.outcome.account,
+            _why_no_covariance=self.why_no_covariance,
         )
         if self.check and result.covariance is not None:
             self._warn_if_rounded(result, standard_errors(result.covariance))
@@ -198,3 +189,15 @@ class Run:
                 "by more than a standard error. `estimate` keeps every digit. Centre the data, or "
                 "turn on `jax_enable_x64`."
             )
+
+
+def refuse_start(problem: Problem, whole: Rows, params: PyTree) -> NoReturn:
+    """Say why the objective is not finite at the start: name a bad row, if there is one."""
+    for rows, name in ((whole, "`data`"), (problem.held_out, "`validation`")):
+        if rows is not None:
+            problem.scorer.explain(params, rows, problem.key, name, finite=True)
+    raise ValueError(
+        "Every row has a finite score at the starting parameters, but the objective or its "
+        "gradient is not finite. Start away from points where the model or the penalty has "
+        "no derivative, such as a norm or a square root at 0."
+    )

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from .._data.batches import Batches
 from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
 from .._scoring.problem import Problem
-from .._solvers.monitor import Monitor
 from .._solvers.outcome import Cause, Outcome, Status
 from .._tracing.compile_cache import compile_for
 from .._types import Scalar, Vector
 from .checkpoint import Checkpoint
+from .monitor import Monitor
 
+# Short calls keep the progress bar and Ctrl-C responsive. They change no result.
 _SECONDS_PER_CALL = 0.25
 
 
@@ -30,14 +31,16 @@ def default_optimizer(max_steps: int) -> optax.GradientTransformation:
     return optax.adam(optax.warmup_cosine_decay_schedule(1e-3, 1e-2, warmup, max_steps + 1))
 
 
-def _on_plain_parameters(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+def _on_plain_parameters(
+    optimizer: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
     """`optax.lookahead` alone wants fast and slow parameters. Keep the slow ones in its state."""
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> PyTree:
         state = optimizer.init(params)
         return state, params if isinstance(state, optax.LookaheadState) else None
 
-    def update(grads: PyTree, both: Any, params: PyTree, **extra: Any) -> Any:
+    def update(grads: PyTree, both: PyTree, params: PyTree, **extra: object) -> PyTree:
         state, slow = both
         if slow is None:
             updates, state = optimizer.update(grads, state, params, **extra)
@@ -53,15 +56,25 @@ def _on_plain_parameters(optimizer: Any) -> optax.GradientTransformationExtraArg
 class _State(NamedTuple):
     floats: PyTree
     last_good: PyTree
-    optimizer: Any
+    optimizer: optax.OptState
     step: Int[Array, ""]
     is_finite: Bool[Array, ""]
+
+
+# The function of a state, its step and a count that takes up to that many steps.
+_Advance = Callable[[_State, int, int], tuple[_State, Float[Array, " steps"]]]
 
 
 class Trainer:
     """One run of `max_steps` steps."""
 
-    def __init__(self, problem: Problem, optimizer: Any, batch_size: int | None, max_steps: int):
+    def __init__(
+        self,
+        problem: Problem,
+        optimizer: optax.GradientTransformation,
+        batch_size: int | None,
+        max_steps: int,
+    ):
         self._problem, self._max_steps = problem, max_steps
         self._optimizer = _on_plain_parameters(optax.with_extra_args_support(optimizer))
         self._start = problem.devices.copied(jax.tree.map(jnp.asarray, problem.parameters.floats))
@@ -88,7 +101,7 @@ class Trainer:
         mean = self._mean if rows is None else self._compile_mean(Pieces(rows, devices))
         return float(mean(devices.copied(self._problem.parameters.floats_at(at))))
 
-    def _compile_mean(self, pieces: Pieces) -> Callable[[PyTree], Any]:
+    def _compile_mean(self, pieces: Pieces) -> Callable[[PyTree], Scalar]:
         scorer, parameters, key = self._problem.scorer, self._problem.parameters, self._problem.key
         return pieces.compile_sum(
             lambda piece, floats: scorer.share_of(parameters.combine(floats), piece, key),
@@ -113,7 +126,7 @@ class Trainer:
             if held_out and due and not (resumed and state is first):
                 snapshot = functools.partial(ravel, state.floats)
                 stopped = monitor.should_stop(float(held_out(state.floats)), snapshot)
-            checkpoint.offer(_saved_parts(state), stopped=stopped)
+            checkpoint.offer((_saved_parts(state), {"stopped": stopped}))
             if stopped:
                 break
         if held_out:
@@ -124,7 +137,7 @@ class Trainer:
         return Outcome(ravel(state.floats), name, Status.MAX_STEPS)
 
     def _resume(
-        self, checkpoint: Checkpoint, monitor: Monitor, fresh: _State, advance: Any
+        self, checkpoint: Checkpoint, monitor: Monitor, fresh: _State, advance: _Advance
     ) -> tuple[_State, bool] | None:
         problem, parameters, moved = self._problem, self._problem.parameters, fresh
 
@@ -161,7 +174,7 @@ class Trainer:
         )
 
     def _states(
-        self, state: _State, advance: Any, monitor: Monitor, between_checks: int
+        self, state: _State, advance: _Advance, monitor: Monitor, between_checks: int
     ) -> Iterator[_State]:
         """The start, and the state after each compiled call. No call runs past a check."""
         yield state
@@ -173,31 +186,29 @@ class Trainer:
             state, values = advance(state, monitor.steps, taken)
             monitor.record(np.asarray(values)[: int(state.step) - monitor.steps].tolist())
             yield state
-            # Short calls keep the progress bar and Ctrl-C responsive. They change no result.
             count = taken / (time.perf_counter() - began) * _SECONDS_PER_CALL
             # Processes must make the same calls, so their clocks cannot decide.
             count = 25 if self._problem.devices.spans_processes else count
             count = int(np.clip(count, 1, self._batches.most))
 
-    def _compile_advance(self, state: _State) -> Callable[[_State, int, int], tuple[_State, Any]]:
-        """The function of a state, its step and a count that takes up to that many steps."""
+    def _compile_advance(self, state: _State) -> _Advance:
         if self.is_full_batch and self._pieces.count > 1:
             return self._compile_streamed_step(state)
         supply, devices = self._batches.supply, self._problem.devices
         compiled = devices.compile(self._advance, state, supply(0, 1), np.int32(0))
         return lambda state, step, count: compiled(state, supply(step, count), np.int32(count))
 
-    def _compile_streamed_step(self, state: _State) -> Any:
-        def derivatives(piece: Piece, floats: PyTree, step: Array) -> Any:
+    def _compile_streamed_step(self, state: _State) -> _Advance:
+        def derivatives(piece: Piece, floats: PyTree, step: Array) -> PyTree:
             return jax.value_and_grad(self._objective)(floats, piece, step, self._pieces.count)
 
-        def refuse(*_: Any, **__: Any) -> Any:
+        def refuse(*_: object, **__: object) -> Scalar:
             raise ValueError(
                 "This optimiser evaluates the objective itself, which needs all of a step's rows "
                 "on the device. Pass `batch_size`, or leave `optimizer` out to use L-BFGS."
             )
 
-        def update(state: _State, value: Array, grad: PyTree) -> Any:
+        def update(state: _State, value: Array, grad: PyTree) -> PyTree:
             grad = optax.tree.cast_like(grad, state.floats)
             return self._update(state, value, grad, refuse), value[None]
 
@@ -232,7 +243,9 @@ class Trainer:
         params = parameters.combine(parameters.refreeze(floats))
         return problem.scorer.share_of(params, piece, key) + problem.penalty_of(params) / pieces
 
-    def _update(self, state: _State, value: Scalar, grad: PyTree, objective: Any) -> _State:
+    def _update(
+        self, state: _State, value: Scalar, grad: PyTree, objective: Callable[[PyTree], Scalar]
+    ) -> _State:
         # Line searches and adaptive step sizes read the extra arguments; others ignore them.
         update = functools.partial(
             self._optimizer.update, grad, state.optimizer, state.floats, value=value, grad=grad
@@ -240,10 +253,11 @@ class Trainer:
         try:
             updates, optimizer_state = update(value_fn=objective)
         except (TypeError, ValueError) as error:
-            # Those that estimate the Hessian use this name, which the line searches refuse.
-            if "obj_fn" not in str(error):
-                raise
-            updates, optimizer_state = update(obj_fn=objective)
+            # Those that estimate the Hessian use another name, which the line searches refuse.
+            try:
+                updates, optimizer_state = update(obj_fn=objective)
+            except TypeError:
+                raise error from None
         floats = self._problem.parameters.refreeze(optax.apply_updates(state.floats, updates))
         optimizer_state = jax.tree.map(_in_dtype_of, optimizer_state, state.optimizer)
         last_good = optax.tree.where(jnp.isfinite(value), state.floats, state.last_good)
@@ -256,6 +270,6 @@ def _saved_parts(state: _State) -> dict[str, PyTree]:
     return {"floats": state.floats, "last_good": state.last_good, "optimizer": state.optimizer}
 
 
-def _in_dtype_of(new: Any, old: Any) -> Any:
+def _in_dtype_of(new: Array, old: Array) -> Array:
     """Some optimisers start a float in one precision and go on in another; a loop allows one."""
     return jnp.asarray(new, old.dtype) if jnp.issubdtype(old.dtype, jnp.floating) else new

@@ -1,10 +1,11 @@
 """Whether one model scores better than another on the same rows."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._checking import is_concrete
 from .._data.arrays import as_array
@@ -26,7 +27,7 @@ class Comparison(NamedTuple):
     pvalue: float
 
 
-def compare(scores_a: Any, scores_b: Any, *, lags: int = 0) -> Comparison:
+def compare(scores_a: ArrayLike, scores_b: ArrayLike, *, lags: int = 0) -> Comparison:
     """Test whether two models have the same expected score (Diebold and Mariano 1995).
 
     stderr² = (γ₀ + 2 Σⱼ (1 − j/(lags + 1)) γⱼ)/n, for the autocovariances γ of a − b.
@@ -54,7 +55,7 @@ def compare(scores_a: Any, scores_b: Any, *, lags: int = 0) -> Comparison:
     return Comparison(difference, stderr, math.erfc(abs(difference) / stderr / math.sqrt(2)))
 
 
-def _read(scores: Any, name: str) -> np.ndarray:
+def _read(scores: ArrayLike, name: str) -> np.ndarray:
     if not is_concrete(scores):
         raise TypeError("`compare` cannot run under `jit`, `vmap` or `grad`. Call it outside.")
     with jax.enable_x64(True):

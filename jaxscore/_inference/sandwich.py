@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.signal
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
 from .._checking import checked_count
 from .._data.rows import Rows
 from .._scoring.objective import Objective
-from .._solvers.curvature import DenseCurvature, Matrix
+from .._solvers.curvature import DenseCurvature
+from .._solvers.products import Matrix
 from .._types import Vector
 
 Terms = Float[np.ndarray, "rows columns"]
+Index = Int[np.ndarray, " rows"]
 
 
 class Sandwich(NamedTuple):
@@ -40,6 +43,7 @@ class Sandwich(NamedTuple):
     ) -> Float[np.ndarray, " outputs"]:
         """Those of some functions of the parameters, by the delta method."""
         along, bound = gradients @ self.loose, np.abs(gradients) @ np.abs(self.loose)
+        # A determined function's slopes along a loose direction cancel, to the fit's accuracy.
         undetermined = np.linalg.norm(along, axis=1) > 1e-5 * np.linalg.norm(bound, axis=1)
         variances = np.maximum(np.sum(gradients @ self.generalised * gradients, 1), 0)
         return np.where(undetermined, np.nan, variances)
@@ -52,17 +56,17 @@ class Dependence:
     `positions` places the rows in the series, if some were held out.
     """
 
-    clusters: Int[np.ndarray, " rows"] | None = None
+    clusters: Index | None = None
     lags: int = 0
-    positions: Int[np.ndarray, " rows"] | None = None
+    positions: Index | None = None
 
-    def select(self, index: Int[np.ndarray, " rows"] | None) -> "Dependence":
+    def select(self, index: Index | None) -> "Dependence":
         if index is None:
             return self
         return Dependence(None if self.clusters is None else self.clusters[index], self.lags, index)
 
 
-def read_dependence(clusters: Any, lags: Any, rows: Rows) -> Dependence:
+def read_dependence(clusters: ArrayLike | None, lags: int, rows: Rows) -> Dependence:
     check_lags(lags, rows.size)
     if clusters is None:
         return Dependence(lags=int(lags))
@@ -77,7 +81,7 @@ def read_dependence(clusters: Any, lags: Any, rows: Rows) -> Dependence:
     used = rows.used()
     if labels.dtype == object:
         missing = np.array([is_missing(label) for label in labels[used]])
-        seen: dict[Any, int] = {}
+        seen: dict[object, int] = {}
         labels = np.array([-1 if is_missing(x) else seen.setdefault(x, len(seen)) for x in labels])
     else:
         missing = labels[used] != labels[used]
@@ -100,7 +104,7 @@ def is_missing(label: Any) -> bool:
     return label is None or not (isinstance(equal, bool | np.bool_) and equal)
 
 
-def check_lags(lags: Any, length: int) -> None:
+def check_lags(lags: int, length: int) -> None:
     if checked_count(lags, "lags", least=0) >= length:
         raise ValueError(f"`lags` must be below the {length} rows, got {lags}.")
 
@@ -142,7 +146,7 @@ def window_sums(blocks: Iterable[Terms], lags: int) -> Iterator[Terms]:
         yield np.cumsum(recent[::-1], 0) * window[0]
 
 
-def _with_gaps(blocks: Iterable[tuple[Any, Terms]], positions: Any) -> Iterator[Terms]:
+def _with_gaps(blocks: Iterable[tuple[Index, Terms]], positions: Index | None) -> Iterator[Terms]:
     start = 0
     for index, terms in blocks:
         places = (index if positions is None else positions[index]) - start
@@ -152,7 +156,7 @@ def _with_gaps(blocks: Iterable[tuple[Any, Terms]], positions: Any) -> Iterator[
         yield series
 
 
-def _cluster_sums(blocks: Iterable[tuple[Any, Terms]]) -> Iterator[Terms]:
+def _cluster_sums(blocks: Iterable[tuple[Index, Terms]]) -> Iterator[Terms]:
     """The sum over each run of equal labels, which may span blocks."""
     label, carried = -1, None
     for labels, terms in blocks:

@@ -3,49 +3,64 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, DTypeLike, Float, Int, PRNGKeyArray, PyTree
 
 from .._data.arrays import piece_bytes
 from .._data.pieces import Piece, Pieces
-from .._solvers.curvature import DenseCurvature
 from .._tracing.blocks import even_split
 from .._tracing.compile_cache import compile_for, identify
 from .._tracing.degree import polynomial_degree
 from .._tracing.footprint import working_size
 from .._tracing.precision import coarsest_resolution, draws_in_64_bits, full_precision
 from .._tracing.program import trace
-from .._tracing.x64 import using_x64
-from .._types import Scalar, Vector
+from .._tracing.x64 import in_best_precision, using_x64
+from .._types import Iterate, Scalar, Vector
 from .._warnings import warn
 from .chunks import map_rows
 from .problem import Problem
 from .scoring import row_key
 
+# Up to this many parameters, programs of their own for gradients and for products would not
+# repay their compilation.
+_FEW_FOR_ONE_PROGRAM = 100
+# A step so long that the difference of two gradients cancels no digits.
+_FAR = 2.0**100
 
-class Iterate(NamedTuple):
-    at: Vector
-    value: float
-    grad: Vector
+_OfVector = Callable[[Float[Array, " free"]], Scalar]
 
-    def is_finite(self) -> bool:
-        return bool(np.isfinite(self.value) and np.isfinite(self.grad).all())
+
+def _value_and_grad(value: _OfVector, at: Array) -> PyTree:
+    return jax.value_and_grad(value)(at)
+
+
+def _product(value: _OfVector, at: Array, direction: Array) -> PyTree:
+    return jax.jvp(jax.grad(value), (at,), (direction,))[1]
+
+
+def _both(value: _OfVector, at: Array, direction: Array) -> PyTree:
+    return jax.jvp(jax.value_and_grad(value), (at,), (direction,))
 
 
 class Objective:
-    """Derivatives for the solvers, NumPy in and out. `eps` is the precision of their arithmetic."""
+    """Derivatives for the solvers, NumPy in and out. `eps` is the precision of their arithmetic.
 
-    def __init__(self, problem: Problem, dtype: Any):
-        self.problem, self.dtype = problem, dtype
-        self._pieces = Pieces(problem.rows, problem.devices, dtype)
-        parameters = problem.parameters
+    One program serves values, gradients and Hessians, unless there will be so `many_calls` that
+    running outweighs compiling.
+    """
+
+    def __init__(self, problem: Problem, dtype: DTypeLike, many_calls: bool = False):
+        self.problem, self.dtype, parameters = problem, np.dtype(dtype), problem.parameters
         self.start = parameters.start.astype(dtype)
+        self.blocks = [place for _, _, place in parameters.free_arrays()]
+        self._pieces = Pieces(problem.rows, problem.devices, dtype)
+        self._is_lean = many_calls and parameters.size > _FEW_FOR_ONE_PROGRAM
+        self._compiled: dict[Callable[..., PyTree], Callable[..., PyTree]] = {}
 
-        def of_row(arrays: list[Array], row: PyTree, key: Any) -> tuple[Scalar, Any]:
+        def of_row(arrays: list[Array], row: PyTree, key: PRNGKeyArray | None) -> PyTree:
             params = parameters.combine(parameters.from_arrays(arrays, dtype))
             score = problem.scorer.of_row(params, row[0], row[1], key)
             return score, jnp.asarray(problem.penalty_of(params))
@@ -67,31 +82,35 @@ class Objective:
             self._pieces.count,
         )
         self.is_quadratic = quadratic_in([1] * len(arrays))
-        self.is_quadratic_in_each_array = all(map(quadratic_in, np.eye(len(arrays))))
+        self.is_quadratic_in_each_block = all(map(quadratic_in, np.eye(len(arrays))))
         self.eps = coarsest_resolution(program, estimated)
         self.model_draws_in_64_bits = draws_in_64_bits(program, keys)
+        self._by_differences = self.is_quadratic and self.eps == np.finfo(float).eps
 
-    def params(self, vector: Any) -> PyTree:
+    def describe(self, positions: np.ndarray) -> str:
+        return self.problem.parameters.describe(positions)
+
+    def params(self, vector: Vector | Array) -> PyTree:
         parameters = self.problem.parameters
         return parameters.combine(parameters.unravel(jnp.asarray(vector, self.dtype)))
 
-    def compile_sum(self, fn: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-        """Compile `fn(value, *arguments)`, which is linear in `value`, the objective's function."""
-        assert fn.__closure__ is None, "`fn` is known by its code alone."
+    def _derivatives(self, fn: Callable[..., PyTree], *vectors: Vector) -> PyTree:
+        """`fn(value, *vectors)`, which must be linear in `value`, the objective's function."""
         problem = self.problem
 
         def value(piece: Piece, vector: Float[Array, " free"]) -> Scalar:
             params = self.params(vector)
             penalty = problem.penalty_of(params) / self._pieces.count
-            return (problem.scorer.share_of(params, piece, problem.key) + penalty).astype(
-                self.dtype
-            )
+            share = problem.scorer.share_of(params, piece, problem.key)
+            return (share + penalty).astype(self.dtype)
 
-        return self._pieces.compile_sum(
-            lambda piece, *arguments: fn(functools.partial(value, piece), *arguments),
-            *examples,
-            identity=self._identity and (self._identity, fn.__code__),
-        )
+        if fn not in self._compiled:
+            self._compiled[fn] = self._pieces.compile_sum(
+                lambda piece, *arguments: fn(functools.partial(value, piece), *arguments),
+                *[self.start] * len(vectors),
+                identity=self._identity and (self._identity, fn),
+            )
+        return self._compiled[fn](*(vector.astype(self.dtype) for vector in vectors))
 
     def penalty(self, at: Vector) -> Iterate:
         if self.problem.penalty is None:
@@ -102,30 +121,23 @@ class Objective:
 
     def evaluate(self, at: Vector) -> Iterate:
         at = at.astype(self.dtype).astype(float)
-        value, grad = self._second_order(at, np.zeros_like(at))[0]
+        if self._is_lean:
+            value, grad = self._derivatives(_value_and_grad, at)
+        else:
+            (value, grad), _ = self._derivatives(_both, at, np.zeros_like(at))
         return Iterate(at, float(value), np.asarray(grad, float))
 
-    def hessian_product(self, at: Vector, block: slice, direction: Vector) -> Vector:
-        """The product with the Hessian in the entries `block`, the others held still."""
-        whole = np.zeros_like(at)
-        whole[block] = direction
-        return np.asarray(self._second_order(at, whole)[1][1], float)[block]
-
-    def dense_curvature(self, at: Vector, block: slice = slice(None)) -> DenseCurvature | None:
-        """The whole Hessian in the entries `block`, or None if it is not finite."""
-        columns = np.stack([self.hessian_product(at, block, u) for u in np.eye(len(at[block]))])
-        if not np.isfinite(columns).all():
-            return None
-        return DenseCurvature((columns + columns.T) / 2, self.eps, varies=not self.is_quadratic)
-
-    @functools.cached_property
-    def _second_order(self) -> Callable[[Vector, Vector], Any]:
-        # One program serves values, gradients and Hessians, since compiling outweighs running.
-        def derivatives(value: Any, at: Array, direction: Array) -> Any:
-            return jax.jvp(jax.value_and_grad(value), (at,), (direction,))
-
-        compiled = self.compile_sum(derivatives, self.start, self.start)
-        return lambda *vectors: compiled(*(vector.astype(self.dtype) for vector in vectors))
+    def hessian_product(self, at: Vector, direction: Vector, grad: Vector | None = None) -> Vector:
+        # A float32 model has little range to spare.
+        unit = direction / (length := np.abs(direction).max() or 1)
+        if not self._is_lean:
+            return length * np.asarray(self._derivatives(_both, at, unit)[1][1], float)
+        if self._by_differences and grad is not None:
+            # A quadratic's gradient changes by exactly the product, so one program does for both.
+            if (far := self.evaluate(at + _FAR * unit)).is_finite():
+                return length / _FAR * (far.grad - grad)
+            self._by_differences = False  # The log-density is not finite so far away.
+        return length * np.asarray(self._derivatives(_product, at, unit), float)
 
     def held_out_score(self, at: Vector) -> float:
         return float(self._held_out_score(at.astype(self.dtype)))
@@ -149,7 +161,7 @@ class Objective:
         mean = self.evaluate(at).grad - self.penalty(at).grad
 
         def of_block(vector: Array, block: PyTree) -> Array:
-            def of_row(row: Any, _: Array) -> Array:
+            def of_row(row: PyTree, _: Array) -> Array:
                 score, key = problem.scorer.of_row, row_key(problem.key, row[2])
                 return jax.grad(lambda v: score(self.params(v), row[0], row[1], key))(vector)
 
@@ -176,30 +188,33 @@ class Objective:
 
 
 @contextlib.contextmanager
-def precise_objective(problem: Problem) -> Iterator[Objective]:
+def precise_objective(problem: Problem, many_calls: bool = False) -> Iterator[Objective]:
     """The objective in float64, whatever JAX's flag says, or in float32 if the model insists."""
-    user_has_x64 = jax.enable_x64.value
-    with using_x64(True):
+    user_has_x64, refusals = jax.enable_x64.value, []
+
+    def attempt(dtype: type) -> Objective:
         try:
-            objective, refusal = Objective(problem, np.float64), None
+            objective = Objective(problem, dtype, many_calls)
         except TypeError as error:
-            objective = None
-            refusal = (
+            refusals.append(
                 f"does not run in float64 ({str(error).splitlines()[0]}). Cast the arrays that it "
                 "closes over to `x.dtype`"
             )
-        if objective is not None and objective.model_draws_in_64_bits and not user_has_x64:
-            objective = None
-            refusal = "draws random numbers, which differ in float64. Draw them outside the model"
-        if objective is not None:
-            if objective.eps > np.finfo(float).eps:
-                warn(
-                    "The model casts to a precision below float64, so the fit uses tolerances "
-                    "for float32. Remove the cast for more digits."
-                )
-            yield objective
-            return
-    with using_x64(False):
-        objective = Objective(problem, np.float32)
-        warn(f"The fit uses float32, because the model {refusal} for more digits.")
+            raise
+        if objective.model_draws_in_64_bits and not (user_has_x64 or refusals):
+            refusals.append(
+                "draws random numbers, which differ in float64. Draw them outside the model"
+            )
+            raise TypeError(refusals[0])
+        return objective
+
+    objective = in_best_precision(attempt)
+    if refusals:
+        warn(f"The fit uses float32, because the model {refusals[0]} for more digits.")
+    elif objective.eps > np.finfo(float).eps:
+        warn(
+            "The model casts to a precision below float64, so the fit uses tolerances for "
+            "float32. Remove the cast for more digits."
+        )
+    with using_x64(not refusals):
         yield objective

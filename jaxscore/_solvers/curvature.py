@@ -1,15 +1,21 @@
 """Newton directions: from the whole Hessian for few parameters, by conjugate gradients for many."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from .._types import Vector
+from . import products
+from .products import FLAT_ROUNDINGS, Mask, Matrix, NotPositive, Operator
+from .protocols import SmoothFunction
 
-Matrix = Float[np.ndarray, "free free"]
+# Up to this many parameters the Hessian is formed, at the cost of one product for each.
+FEW_PARAMETERS = 500
+# Conjugate gradients that need more products than the first of these are preconditioned. The
+# second is for a quadratic model, which the next step will replace in any case.
+_PLAIN_PRODUCTS, PRODUCTS_PER_STEP = 150, 500
 
 
 class Direction(NamedTuple):
@@ -32,15 +38,14 @@ class DenseCurvature:
             self._scale[:, None] * hessian * self._scale
         )
         self._top = max(np.abs(self._values).max(), 1.0)
-        # Rounding leaves a singular Hessian with eigenvalues of a few eps, of either sign.
-        self._flat = np.abs(self._values) <= max(20 * eps, 1e-12 * varies) * self._top
+        self._flat = np.abs(self._values) <= max(FLAT_ROUNDINGS * eps, 1e-12 * varies) * self._top
         self._downward = ~self._flat & (self._values < 0)
 
     @property
     def is_convex(self) -> bool:
         return not self._downward.any()
 
-    def solve(self, grad: Vector, magnitude: float) -> Direction:
+    def solve(self, grad: Vector, at: Vector, magnitude: float) -> Direction:
         """`magnitude` is the size of the objective's terms, which sets the gradient's noise."""
         slopes = self._vectors.T @ (self._scale * grad)
         # Beside a curved valley of equal minima, such as the rotations of a factor, the zero
@@ -59,7 +64,7 @@ class DenseCurvature:
             moves[0] = np.copysign(np.sqrt((magnitude or 1) / curvatures[0]), moves[0])
         return Direction(self._unscaled(moves), self._vectors @ np.where(escaping, moves, 0))
 
-    def step_to_valley_floor(self, grad: Vector) -> Vector | None:
+    def firm_step(self, grad: Vector) -> Vector | None:
         """The Newton step in the firm directions alone, if some others may really be flat."""
         is_firm = np.abs(self._values) > np.sqrt(self._eps) * self._top
         if not self._varies or np.all(is_firm | self._flat):
@@ -74,7 +79,7 @@ class DenseCurvature:
     def _unscaled(self, moves: Vector) -> Vector:
         return self._scale * (self._vectors @ moves)
 
-    def undetermined(self) -> Bool[np.ndarray, " free"]:
+    def undetermined(self) -> Mask:
         """The parameters that can change, together, while the objective does not."""
         return np.sum(self._vectors[:, self._flat] ** 2, 1) > np.sqrt(self._eps)
 
@@ -96,72 +101,81 @@ class IterativeCurvature:
 
     diagonal = None
 
-    def __init__(self, product: Callable[[Vector], Vector], at: Vector, eps: float, most: int):
-        self._product, self._at, self._eps, self._most = product, at, eps, most
+    def __init__(self, product: Operator, size: int, eps: float, most: int = PRODUCTS_PER_STEP):
+        self._product, self._size, self._eps, self._most = product, size, eps, most
         self._scale: Vector | None = None
 
-    def solve(self, grad: Vector, magnitude: float) -> Direction:
-        return self._solve(-grad, self._eps**0.4)
-
-    def _solve(self, target: Vector, tolerance: float) -> Direction:
+    def solve(self, grad: Vector, at: Vector, magnitude: float) -> Direction:
+        """To six digits in float64, since the next step will refine this one."""
         # Plain iterations go first: they keep the symmetries of a redundant parameterisation,
         # such as a full matrix in a quadratic form, which a random preconditioner would break.
-        if self._scale is None:
-            found = self._iterate(target, np.ones_like(target), tolerance, 150)
-            if found.is_accurate:
-                return found
-            self._scale = self._equilibrate(len(target))
-        return self._iterate(target, self._scale, tolerance, self._most)
+        found = self._iterate(-grad, at, self._eps**0.4, None)
+        if found.is_accurate:
+            return found
+        return self._iterate(-grad, at, self._eps**0.4, self._equilibrate())
 
-    def _iterate(self, target: Vector, scale: Vector, tolerance: float, most: int) -> Direction:
-        residual = scale * target
-        # A gradient is a difference of terms as large as this, so it has that much rounding.
-        noise = 10 * self._eps * np.linalg.norm(scale * self._product(self._at))
-        square, top = residual @ residual, 0.0
-        goal = max(tolerance * np.sqrt(square), noise)
-        solution, search = np.zeros_like(target), residual
-        least, best = square, solution
-        for _ in range(most):
-            if square <= goal**2:
-                return Direction(scale * solution)
-            change = scale * self._product(scale * search)
-            curvature, length = search @ change, search @ search
-            top = max(top, curvature / length)
-            if not curvature > 20 * self._eps * top * length:
-                flat = curvature >= -np.sqrt(self._eps) * top * length
-                if flat and least <= noise**2 / self._eps:
-                    return Direction(scale * best)
-                return Direction(scale * (solution if solution.any() else search), search)
-            solution = solution + square / curvature * search
-            residual = residual - square / curvature * change
-            square, earlier = residual @ residual, square
-            search = residual + square / earlier * search
-            if square < least:
-                least, best = square, solution
-        return Direction(scale * solution, is_accurate=False)
-
-    def _equilibrate(self, size: int) -> Vector:
-        """A diagonal scaling that evens out the Hessian's row norms, from random probes."""
-        rng, scale = np.random.default_rng(0), np.ones(size)
-        for probes in (4, 4, 4, 4, 8, 16):
-            signs = rng.choice([-1.0, 1.0], (probes, size))
-            squares = np.mean([(scale * self._product(scale * s)) ** 2 for s in signs], 0)
-            scale = scale / np.where(squares > 0, squares, 1) ** 0.25
-        return scale
-
-    def undetermined(self) -> Bool[np.ndarray, " free"]:
+    def undetermined(self) -> Mask:
         """Solving H y = H z recovers all of a random z but its part in the null space."""
-        known = self._scale
-        probe = np.random.default_rng(0).normal(size=len(self._at)) * (
-            1 if known is None else known
-        )
-        at, self._at = self._at, probe
-        found = self._solve(self._product(probe), self._eps**0.8)
-        self._at = at
-        if self._scale is not known:
+        scale = 1 if self._scale is None else self._scale
+        probe = np.random.default_rng(0).normal(size=self._size) / scale
+        found = self._iterate(self._product(probe), probe, self._eps**0.8, self._scale)
+        if not found.is_accurate and self._scale is None:
+            self._equilibrate()
             return self.undetermined()
-        lost = np.abs(found.step - probe) / (1 if known is None else known)
-        return (lost > 1e-3) & found.is_accurate
+        return (np.abs(found.step - probe) * scale > 1e-3) & found.is_accurate
+
+    def _equilibrate(self) -> Vector:
+        if self._scale is None:
+            self._scale = products.equilibrate(self._product, self._size, self._eps)
+        return self._scale
+
+    def _iterate(
+        self, target: Vector, at: Vector, tolerance: float, scale: Vector | None
+    ) -> Direction:
+        scale, most = (np.ones_like(at), _PLAIN_PRODUCTS) if scale is None else (scale, self._most)
+        eps, least = self._eps, np.linalg.norm(target / scale)
+        # A gradient is a difference of terms as large as this, so it has that much rounding.
+        noise = 10 * eps * np.linalg.norm(self._product(at) / scale)
+        goal = max(tolerance * least, noise)
+        solution = best = np.zeros_like(target)
+        product = products.rescaled(self._product, scale)
+        moves = products.conjugate_gradients(product, target / scale, eps)
+        try:
+            for _ in range(most):
+                if least <= goal:
+                    return Direction(best / scale)
+                move, residual = next(moves)
+                solution = solution + move.step
+                if (length := np.linalg.norm(residual)) < least:
+                    least, best = length, solution
+        except NotPositive as end:
+            if not end.curves_down and least <= noise / np.sqrt(eps):
+                return Direction(best / scale)
+            return Direction((solution if solution.any() else end.move.step) / scale, end.move.step)
+        return Direction(solution / scale, is_accurate=False)
 
 
 Curvature = DenseCurvature | IterativeCurvature
+
+
+def dense_curvature(
+    objective: SmoothFunction, at: Vector, block: slice = slice(None)
+) -> DenseCurvature | None:
+    """The Hessian in the entries `block`, the others held still, or None if it is not finite."""
+    hessian = products.dense_matrix(_hessian(objective, at, block), len(at[block]))
+    if not np.isfinite(hessian).all():
+        return None
+    return DenseCurvature(hessian, objective.eps, varies=not objective.is_quadratic)
+
+
+def curvature_at(
+    objective: SmoothFunction, at: Vector, block: slice = slice(None)
+) -> Curvature | None:
+    if len(at[block]) <= FEW_PARAMETERS:
+        return dense_curvature(objective, at, block)
+    most = 4 * len(at) if objective.is_quadratic_in_each_block else PRODUCTS_PER_STEP
+    return IterativeCurvature(_hessian(objective, at, block), len(at[block]), objective.eps, most)
+
+
+def _hessian(objective: SmoothFunction, at: Vector, block: slice) -> Operator:
+    return products.restricted(lambda v: objective.hessian_product(at, v), len(at), block)

@@ -2,15 +2,19 @@
 
 import numpy as np
 
-from .._scoring.objective import Iterate, Objective
-from .._types import Vector
+from .._types import Iterate, Vector
+from .protocols import SmoothFunction
+
+# Wolfe's conditions, at their usual values for L-BFGS: a step must make this share of the gain
+# that its slope promised, and end where the slope is down to this share.
+_ENOUGH_GAIN, _EASED_SLOPE = 1e-4, 0.9
 
 
 def halving_search(
-    objective: Objective, current: Iterate, step: Vector, trusted: bool
+    objective: SmoothFunction, current: Iterate, step: Vector, trusted: bool
 ) -> Iterate | None:
     """Halve the step until it lowers the objective or, if it is trusted, keeps it finite."""
-    for halvings in range(60):
+    for halvings in range(60):  # By then any step is below the rounding of float64.
         trial = objective.evaluate(current.at + step / 2**halvings)
         if trial.is_finite() and (trusted or _is_lower(trial, current)):
             return trial
@@ -19,14 +23,14 @@ def halving_search(
     return None
 
 
-def wolfe_search(objective: Objective, current: Iterate, step: Vector) -> Iterate | None:
+def wolfe_search(objective: SmoothFunction, current: Iterate, step: Vector) -> Iterate | None:
     """A lower point where the slope has eased, which keeps L-BFGS's curvature positive."""
     slope, short, long, length, best = current.grad @ step, 0.0, np.inf, 1.0, None
     for _ in range(30 if slope < 0 else 0):
         trial = objective.evaluate(current.at + length * step)
         if not (trial.is_finite() and _is_lower(trial, current)):
             long = length
-        elif trial.grad @ step < 0.9 * slope:
+        elif trial.grad @ step < _EASED_SLOPE * slope:
             short, best = length, trial
         else:
             return trial
@@ -34,7 +38,7 @@ def wolfe_search(objective: Objective, current: Iterate, step: Vector) -> Iterat
     return best
 
 
-def keeps_falling(objective: Objective, current: Iterate, move: Vector) -> bool:
+def keeps_falling(objective: SmoothFunction, current: Iterate, move: Vector) -> bool:
     """Whether the objective rose a `move` back, and never rises further on: it has no minimum."""
     if not move.any():
         return False
@@ -45,4 +49,4 @@ def keeps_falling(objective: Objective, current: Iterate, move: Vector) -> bool:
 
 def _is_lower(trial: Iterate, current: Iterate) -> bool:
     promised = min(float(current.grad @ (trial.at - current.at)), 0)
-    return trial.value < current.value + 1e-4 * promised
+    return trial.value < current.value + _ENOUGH_GAIN * promised

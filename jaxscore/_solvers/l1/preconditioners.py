@@ -3,30 +3,25 @@
 Both describe the Hessian in the variables `scale * θ`, where its diagonal is near 1.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import scipy.linalg
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from ..._types import Vector
+from ..products import Mask, Operator, dense_matrix, equilibrate, fill_gaps, rescaled, row_norms
 
-Product = Callable[[Vector], Vector]
-Mask = Bool[np.ndarray, " free"]
-
-_PROBES = 12
-_MOST_RANK = 400
-_MOST_ENTRIES = 2**25
+# Each eigenvector saves iterations, but costs time in every one of them, and memory (256 MB).
+_MOST_RANK, _MOST_ENTRIES = 400, 2**25
+# Lanczos's method has reached the bulk once this many steps in a row look alike.
 _LANCZOS_BATCH = 8
 
 
-class Dense:
+class DensePreconditioner:
     """The whole Hessian, from one product for each entry, with its eigenvalues made positive."""
 
-    def __init__(self, product: Product, size: int, eps: float):
-        columns = np.stack([product(unit) for unit in np.eye(size)])
-        self.hessian = (columns + columns.T) / 2
-        self.scale = _fill_gaps(np.sqrt(np.abs(np.diagonal(self.hessian))), eps)
+    def __init__(self, product: Operator, size: int, eps: float):
+        self.hessian = dense_matrix(product, size)
+        self.scale = fill_gaps(np.sqrt(np.abs(np.diagonal(self.hessian))), eps)
         for _ in range(8):
             # Away from a minimum the diagonal may be far smaller than the rest of its row.
             largest = np.abs(self.hessian / self.scale).max(1) / self.scale
@@ -55,21 +50,20 @@ class Dense:
         return solution
 
 
-class LowRank:
+class LowRankPreconditioner:
     """I + WᵀW, where W holds the eigenvectors that stand out above the bulk of the spectrum.
 
     Variables that are correlated, or not centred, give a few such directions. They would
     otherwise be rediscovered by every run of conjugate gradients along the path.
     """
 
-    def __init__(self, product: Product, size: int, eps: float):
-        scale = _equilibrate(product, size, eps)
-        values, vectors, bulk = _outliers(lambda v: product(v / scale) / scale, size, eps)
+    def __init__(self, product: Operator, size: int, eps: float):
+        scale = equilibrate(product, size, eps)
+        even = rescaled(product, scale)
+        values, vectors, bulk = _outliers(even, size, eps)
         columns = vectors.T * np.sqrt(values - bulk)
         # What the outliers leave is nearly diagonal, so its row norms are a better scale.
-        rest = _row_norms(
-            lambda v: product(v / scale) / scale - _there_and_back(columns, v), size, 0
-        )
+        rest = row_norms(lambda v: even(v) - _there_and_back(columns, v), size, 0)
         rest = np.clip(rest, bulk / 10, bulk * 10)
         self.scale = scale * np.sqrt(rest)
         self._columns = np.ascontiguousarray(columns / np.sqrt(rest)[:, None])
@@ -81,7 +75,7 @@ class LowRank:
         return vector + _there_and_back(self._columns, vector)
 
     def solve(self, face: Mask, target: Vector, damping: float) -> Vector:
-        """As for `Dense`, by Woodbury's identity. Only the entries that changed cost anything."""
+        """The same, by Woodbury's identity. Only the entries that changed cost anything."""
         if (changed := face != self._face).any() or damping != self._damping:
             rows = self._columns[changed]
             self._gram += np.einsum("ij,ik->jk", rows, np.where(face[changed, None], rows, -rows))
@@ -92,7 +86,7 @@ class LowRank:
         return np.where(face, target - np.einsum("ij,j", self._columns, along), 0) / (1 + damping)
 
 
-Preconditioner = Dense | LowRank
+Preconditioner = DensePreconditioner | LowRankPreconditioner
 
 
 def _there_and_back(columns: Float[np.ndarray, "free rank"], vector: Vector) -> Vector:
@@ -107,36 +101,8 @@ def _solve_factored(lower: Float[np.ndarray, "n n"], target: Vector) -> Vector:
     return solve(lower.T, solve(lower.T, target, trans=1))  # pyright: ignore[reportCallIssue]
 
 
-def _fill_gaps(scale: Vector, eps: float) -> Vector:
-    """An entry with no curvature beyond rounding has no scale of its own, so it takes the usual."""
-    live = scale > 30 * eps * scale.max()
-    return np.where(live, scale, np.median(scale[live]) if live.any() else 1)
-
-
-def _row_norms(product: Product, size: int, seed: int) -> Vector:
-    """Estimates from random signs. Unlike those of the diagonal, they agree for equal rows."""
-    signs = np.random.default_rng(seed).choice([-1.0, 1.0], (_PROBES, size))
-    return np.sqrt(np.mean([product(probe) ** 2 for probe in signs], 0))
-
-
-def _equilibrate(product: Product, size: int, eps: float) -> Vector:
-    """A scale that evens out the Hessian's row norms."""
-    scale = np.ones(size)
-    for seed in range(1, 13):
-        norms = _row_norms(lambda v, scale=scale: product(v / scale) / scale, size, seed)
-        logs = np.log(_fill_gaps(norms, eps))
-        logs -= np.median(logs)
-        # Noise in the scale would spoil a problem that is scaled well already.
-        if logs.std() < 1.5 / np.sqrt(2 * _PROBES) and np.abs(logs).max() < 1.5:
-            break
-        scale = scale * np.exp(logs / 2)
-        if logs.std() < 2.5 / np.sqrt(2 * _PROBES) and np.abs(logs).max() < 1.5:
-            break
-    return scale
-
-
 def _outliers(
-    product: Product, size: int, eps: float
+    product: Operator, size: int, eps: float
 ) -> tuple[Float[np.ndarray, " rank"], Float[np.ndarray, "rank free"], float]:
     """The large eigenvalues, their vectors and the level of the rest, by Lanczos's method."""
     rng = np.random.default_rng(1)

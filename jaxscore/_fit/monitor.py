@@ -3,15 +3,17 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tqdm import tqdm
 
+from .._solvers.outcome import Outcome, Status
 from .._types import Vector
-from .outcome import Outcome, Status
+from .archive import Header
 
 _SECONDS_BEFORE_BAR = 2.0
-_PATIENCE = 10
+# A held-out score is noisy, so a run stops only after this many checks without a new best.
+# Progress slows as a run goes on, so it must also have run this many times as long as the best.
+_PATIENCE, _OVERRUN = 10, 1.25
 _SAVED = ("best_score", "best_step", "has_passed_best", "_checks_since_best")
 
 
@@ -51,11 +53,11 @@ class Monitor:
             self._bar.set_postfix_str(f"objective {values[-1]:.5g}{held_out}", refresh=False)
         self._bar.update(len(values))
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Header:
         """All but the history and the best parameters, for a checkpoint."""
         return {name.lstrip("_"): getattr(self, name) for name in ("steps", *_SAVED)}
 
-    def restore(self, state: dict[str, Any], history: Any, best: Vector | None) -> None:
+    def restore(self, state: Header, history: Sequence[float], best: Vector | None) -> None:
         for name in _SAVED:
             setattr(self, name, state[name.lstrip("_")])
         self.best = best
@@ -68,8 +70,7 @@ class Monitor:
             self.best, self.best_score, self.best_step = parameters(), held_out_score, self.steps
             self._checks_since_best = 0
         self.has_passed_best = held_out_score - self.best_score > 1e-6 * abs(self.best_score)
-        # Progress slows as a run goes on, so patience grows with it.
-        return self._checks_since_best >= _PATIENCE and self.steps >= 1.25 * self.best_step
+        return self._checks_since_best >= _PATIENCE and self.steps >= _OVERRUN * self.best_step
 
     def best_outcome(self, solver: str, status: Status) -> Outcome:
         assert self.best is not None

@@ -1,0 +1,118 @@
+"""Newton's method: when it has arrived, when it has stalled, and how it fails."""
+
+import abc
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from .._types import Iterate, Vector
+from .._warnings import warn
+from .outcome import Cause
+from .protocols import SmoothFunction
+
+# A gain below this many eps of the objective's terms cannot be told from their rounding.
+_ROUNDINGS = 100
+# One step that makes no progress may be bad luck. This many in a row are not.
+STALLS = 3
+
+
+class NoConvergence(Exception):
+    """`along` is large in the entries that are to blame."""
+
+    def __init__(self, cause: Cause, along: Vector):
+        super().__init__()
+        self.cause, self.along = cause, along
+
+
+class Survey(NamedTuple):
+    """How things stand at one point. `error` shrinks to 0 at a minimum.
+
+    `gain` and the relative `sizes` are those of the latest step, whether proposed or taken.
+    A point that `is_close` will do if rounding lets the method get no closer.
+    """
+
+    error: float
+    gain: float
+    sizes: Vector
+    is_exact: bool
+    is_close: bool
+    is_sliding: bool = False
+
+
+class Newton(abc.ABC):
+    """A subclass supplies the step, a survey of where it leads, and a message for each failure."""
+
+    _MESSAGES: ClassVar[dict[Cause, str]]
+    _MOST_STALLS: ClassVar[int] = STALLS
+    _current: Iterate
+
+    def __init__(self, objective: SmoothFunction):
+        self._objective, self._eps = objective, objective.eps
+        self._size, self._quadratic = len(objective.start), objective.is_quadratic
+        # The size of the Hessian's diagonal, where a survey has found it.
+        self._diagonal: Vector | None = None
+
+    @abc.abstractmethod
+    def _survey(self) -> Survey: ...
+
+    @abc.abstractmethod
+    def _step(self, survey: Survey, taken: int) -> None:
+        """Move to a better point, or raise `NoConvergence`."""
+
+    def _leave_saddle(self) -> bool:
+        """Move off a point that has passed the survey, if it proves not to be a minimum."""
+        return False
+
+    def _offer(self, **place: float) -> None:  # noqa: B027
+        """`place` is what `_iterate` would need to go on from here."""
+
+    def _iterate(
+        self, most: int, first: int = 0, smallest: float = np.inf, stalls: int = 0
+    ) -> Survey:
+        """Step until `_current` is a minimum, or raise `NoConvergence`."""
+        for taken in range(first, most + 1):
+            self._offer(first=taken, smallest=float(smallest), stalls=stalls)
+            survey = self._survey()
+            # Once the gain is lost in rounding, only a halving error can tell of progress.
+            unseen = survey.gain <= self._rounding()
+            stalls = stalls + 1 if unseen and survey.error > smallest / 2 else 0
+            smallest = min(smallest, survey.error) if unseen else np.inf
+            if survey.is_exact or (survey.is_close and stalls >= STALLS):
+                if not self._leave_saddle():
+                    return survey
+                smallest, stalls = np.inf, 0
+            elif survey.is_sliding or stalls >= self._MOST_STALLS:
+                raise NoConvergence(Cause.STALLED, survey.sizes)
+            elif taken < most:
+                self._step(survey, taken)
+        raise NoConvergence(Cause.OUT_OF_STEPS, self._current.grad)
+
+    def _magnitude(self) -> float:
+        """The size of the terms that add up to the objective. They may be far larger than it is."""
+        at, value, _ = self._current
+        return float(abs(value) + (0 if self._diagonal is None else self._diagonal @ at**2))
+
+    def _rounding(self) -> float:
+        return _ROUNDINGS * self._eps * self._magnitude()
+
+    def _relative_sizes(self, step: Vector, value: float) -> Vector:
+        """Each entry against its parameter or, near 0, against the move that would cost `value`."""
+        at = np.abs(self._current.at)
+        own = at.max() if self._diagonal is None else np.sqrt(value / self._diagonal)
+        # The cap keeps a direction that is flattening out, on its way to infinity, from passing.
+        return np.abs(step) / (at + np.fmin(own, max(at.max(), 1)) + np.finfo(float).tiny)
+
+    def _warn_if_rounded(self, along: Vector, error: float) -> None:
+        if error > self._eps ** (1 / 3):
+            warn(
+                f"Rounding leaves {self._largest(along)} with only about {int(-np.log10(error))} "
+                "correct digits. Centre and scale the data."
+            )
+
+    def _account(self, failure: NoConvergence, steps: int) -> str:
+        return self._MESSAGES[failure.cause].format(
+            names=self._largest(failure.along), steps=f"{steps} step{'s' * (steps != 1)}"
+        )
+
+    def _largest(self, along: Vector) -> str:
+        return self._objective.describe(np.flatnonzero(~(np.abs(along) < np.abs(along).max() / 3)))
