@@ -54,7 +54,7 @@ def test_any_optimiser_reaches_the_mean_and_gets_its_standard_error(optimizer, f
 
 @pytest.mark.parametrize("keyword", ["value_fn", "obj_fn"])
 def test_an_optimisers_own_error_is_raised_whichever_name_it_gives_the_objective(keyword):
-    def update(grad, state, params, **extra):
+    def update(updates, state, params, **extra):
         if keyword not in extra:
             raise TypeError("Something is missing.")
         raise ValueError("The optimiser's own.")

@@ -250,20 +250,29 @@ class Trainer:
         update = functools.partial(
             self._optimizer.update, grad, state.optimizer, state.floats, value=value, grad=grad
         )
-        try:
-            updates, optimizer_state = update(value_fn=objective)
-        except (TypeError, ValueError) as error:
-            # Those that estimate the Hessian use another name, which the line searches refuse.
-            try:
-                updates, optimizer_state = update(obj_fn=objective)
-            except TypeError:
-                raise error from None
+        updates, optimizer_state = _under_either_name(update, objective)
         floats = self._problem.parameters.refreeze(optax.apply_updates(state.floats, updates))
         optimizer_state = jax.tree.map(_in_dtype_of, optimizer_state, state.optimizer)
         last_good = optax.tree.where(jnp.isfinite(value), state.floats, state.last_good)
         moved = (jnp.all(~jnp.isnan(leaf)) for leaf in jax.tree.leaves(floats))
         is_finite = jnp.all(jnp.stack([jnp.isfinite(value), *moved]))
         return _State(floats, last_good, optimizer_state, state.step + 1, is_finite)
+
+
+def _under_either_name(
+    update: Callable[..., PyTree], objective: Callable[[PyTree], Scalar]
+) -> PyTree:
+    """Line searches take `value_fn` and refuse `obj_fn`, which estimates of the Hessian need."""
+    calls = []
+    try:
+        return update(value_fn=lambda floats: calls.append(None) or objective(floats))
+    except (TypeError, ValueError) as error:
+        if calls:
+            raise
+        try:
+            return update(obj_fn=objective)
+        except TypeError:
+            raise error from None
 
 
 def _saved_parts(state: _State) -> dict[str, PyTree]:
