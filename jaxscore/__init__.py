@@ -1,20 +1,27 @@
 """Score and fit models whose normalising constant is unknown."""
 
 from . import plot, sequential, theory
-from ._domains.boxes import Interval, Positive
-from ._domains.surfaces import Simplex, Sphere
+from ._domains.base import Domain
+from ._domains.circle import Circle
+from ._domains.discrete import Finite, Naturals
+from ._domains.interval import Interval, Positive
+from ._domains.region import Region
+from ._domains.simplex import Simplex
+from ._domains.sphere import Sphere
 from ._fit.fitting import fit
 from ._fit.path import PathResult, fit_path
 from ._fit.result import FitError, FitResult
 from ._inference.comparison import Comparison, compare
 from ._laplacian.derivatives import laplacian
 from ._quadrature.nodes import Quadrature
+from ._rules.base import Rule
 from ._rules.discrete.cliques import Clique
 from ._rules.discrete.counts import Counts
 from ._rules.discrete.sitewise import PseudoLikelihood, RatioMatching, Sitewise
 from ._rules.generated import Generated, SecondOrder
 from ._rules.hyvarinen import Hyvarinen, hyvarinen_score
 from ._rules.logarithmic import log_score
+from ._rules.product import Product
 from ._rules.riemannian import Riemannian
 from ._rules.stochastic import Denoising, Sliced
 from ._rules.transformed import Transformed
@@ -23,22 +30,29 @@ from ._solvers.outcome import Status
 from ._warnings import FitWarning
 
 __all__ = [
+    "Circle",
     "Clique",
     "Comparison",
     "Counts",
     "Denoising",
+    "Domain",
+    "Finite",
     "FitError",
     "FitResult",
     "FitWarning",
     "Generated",
     "Hyvarinen",
     "Interval",
+    "Naturals",
     "PathResult",
     "Positive",
+    "Product",
     "PseudoLikelihood",
     "Quadrature",
     "RatioMatching",
+    "Region",
     "Riemannian",
+    "Rule",
     "SecondOrder",
     "Simplex",
     "Sitewise",

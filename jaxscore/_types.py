@@ -1,19 +1,24 @@
 """Type aliases shared by the whole package."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree, Shaped
 
 Point = Float[Array, "*shape"]
 Scalar = Float[Array, ""]
 Vector = Float[np.ndarray, " free"]
+Shape = tuple[int, ...]
+# Values that are checked on the host where they are concrete, and on the device where traced.
+Numbers = Shaped[Array | np.ndarray, "..."]
+Flags = Bool[Array | np.ndarray, "..."]
+Key = PRNGKeyArray | None
 Method = Literal["auto", "hessian"]
 
 # A function of one point, and a model: `(params, x)` or `(params, x, covariates)`.
-LogDensity = Callable[[Array], ArrayLike]
-Model = Callable[..., Any]
+LogDensity = Callable[[PyTree], ArrayLike]
+Model = Callable[..., ArrayLike]
 
 
 class Iterate(NamedTuple):
@@ -27,9 +32,12 @@ class Iterate(NamedTuple):
         return bool(np.isfinite(self.value) and np.isfinite(self.grad).all())
 
 
-class Rule(Protocol):
+class AnyRule(Protocol):
     """Anything that scores a one-argument log-density at one point."""
 
     def __call__(
-        self, logdensity: LogDensity, x: Array, /, *, key: PRNGKeyArray | None = None
+        self, logdensity: LogDensity, x: PyTree, /, *, key: PRNGKeyArray | None = None
     ) -> Scalar: ...
+
+
+Rule = AnyRule

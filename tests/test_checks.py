@@ -10,7 +10,7 @@ import pytest
 from optional import load
 
 import jaxscore as js
-from jaxscore._checks import shapes
+from jaxscore._checks import edges, ties
 
 pd = load("pandas")
 pytestmark = pytest.mark.usefixtures("float32")
@@ -96,10 +96,10 @@ def test_smooth_laws_seldom_seem_to_have_an_edge(size):
     noise = draw("normal", size=(size, 400))
     clusters = noise + 8 * (draw("uniform", size=noise.shape, seed=1) > np.linspace(0, 1, 400))
     laws = [noise, noise + 3, np.round(noise), clusters, draw("gamma", 5, size=noise.shape)]
-    tests = shapes.piles_up_at_zero, shapes.piles_up_at_least
+    tests = edges.piles_up_at_zero, edges.piles_up_at_least
     alarms = [test(table[:, [c]])[0] for table in laws for test in tests for c in range(0, 400, 4)]
     assert sum(alarms) <= 1
-    assert not shapes.has_steps(np.hstack([noise, noise / 4, clusters])).any()
+    assert not ties.has_steps(np.hstack([noise, noise / 4, clusters])).any()
 
 
 @pytest.mark.parametrize("domain", ["Sphere", "Simplex"])

@@ -13,6 +13,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 GRID = 33
+# A jump's fourth difference is this many times the usual. Rounding is rough everywhere.
+_ISOLATED = 20
+# In nats. Near a pole, such as log |x| has, the value moves further than this as the grid shrinks.
+_SETTLED = 0.1
 
 # The function and its first few derivatives, at each of `GRID` points.
 Jet = Callable[[Float[np.ndarray, " grid"]], Float[np.ndarray, "orders grid"]]
@@ -55,11 +59,10 @@ def find_jump(jet: Jet, order: int, eps: float, finest: float) -> Jump | None:
             break
         grid = np.linspace(grid[place], grid[place + 4], GRID)
         values = jet(grid)
-    # Rounding is rough everywhere. At a pole, such as log |x| has, the density just vanishes.
-    is_isolated = differences[place] > 20 * np.median(differences)
+    is_isolated = differences[place] > _ISOLATED * np.median(differences)
     if len(roughness) < 3 or not is_isolated or roughness[-1] < roughness[-3] / 4:
         return None
-    if not abs(heights[-1] - heights[-3]) < 0.1:
+    if not abs(heights[-1] - heights[-3]) < _SETTLED:
         return None
     return Jump(order, grid[0], grid[-1], jump_within(jet, order, grid[0], grid[-1]))
 

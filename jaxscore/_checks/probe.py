@@ -1,176 +1,213 @@
-"""What the checks look at: a sample of the rows, and the model apart from its rule."""
+"""Questions that the checks put to the model apart from its rule, and to the rule alone."""
 
 import functools
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, DTypeLike, Float, Int, PyTree
 
 from .._checking import scalar_valued
 from .._data.pieces import cast_floats
-from .._parameters import Vector
-from .._rules.generated import Generated, SecondOrder
-from .._rules.hyvarinen import Hyvarinen, hyvarinen_score
-from .._rules.logarithmic import log_score
-from .._rules.stochastic import Sliced
+from .._domains.named import contains, map_parts, ravel_point
+from .._rules.base import without_noise
+from .._rules.guards import guarded
+from .._rules.product import as_model_takes
 from .._scoring.problem import Problem
 from .._tracing.compile_cache import compile_for
 from .._tracing.degree import polynomial_degree
 from .._tracing.inspection import curved_units
 from .._tracing.precision import full_precision
-from .._tracing.program import trace
+from .._tracing.program import Program, Slot, trace
+from .._types import Vector
+from .sample import ColumnFlags, Columns, Sample, Table
 
-_MOST_ROWS, _MOST_ENTRIES, _POINTS_PER_CALL = 5000, 2**20, 32
-_PERIODS = (2 * math.pi, math.pi, 1, 2, 7, 12, 24, 52, 60, 168, 180, 360, 365.25, 1440, 86400)
+PerPoint = Float[np.ndarray, " points"]
+
+# Every question is compiled for this many points, so that none is compiled twice.
+_POINTS_PER_CALL = 32
+# A model with fewer parameters, or a narrower layer, cannot put a spike on a single row.
+_FEWEST_PARAMETERS, _FEWEST_UNITS = 24, 8
+# Distances from the data's centre, in spreads, at which the support is followed outwards.
+_REACHES = np.append(0, np.geomspace(0.1, 100, _POINTS_PER_CALL - 1))
+# A question about each column is put to at most this many of them.
+MOST_COLUMNS = 64
 
 
-class Subject:
-    """`table` has a row for each sampled point. Use it in the precision in which it was made."""
+class Probe(Sample):
+    """Use it in the precision in which it was made. Its points are rows like those of `table`."""
 
-    def __init__(self, problem: Problem, column_names: Any):
-        self.problem, self._names = problem, column_names
-        self.rule: Any = problem.scorer.rule
-        self.rule = Hyvarinen() if self.rule is hyvarinen_score else self.rule
-        self.domain = self.rule.domain if isinstance(self.rule, Hyvarinen) else None
-        self.dtype = jax.dtypes.canonicalize_dtype(float)
-        self.shape = problem.rows.data.shape[1:]
-        self.sample = problem.rows.take(self._sampled_rows())
-        self.table = np.asarray(self.sample.data, float).reshape(self.sample.size, -1)
+    def __init__(self, problem: Problem, column_names: Sequence[object] | None):
+        super().__init__(problem, column_names)
+        self.problem, self.dtype = problem, jax.dtypes.canonicalize_dtype(float)
+        x, covariates, _ = cast_floats(self.rows.take(0), self.dtype)
+        start = problem.parameters.start.astype(self.dtype)
 
-    def _sampled_rows(self) -> np.ndarray:
-        rows, rng = self.problem.rows, np.random.default_rng(0)
-        most = int(np.clip(_MOST_ENTRIES // math.prod(self.shape), 32, _MOST_ROWS))
-        if rows.weights is None:
-            return np.sort(rng.choice(rows.size, min(rows.size, most), replace=False))
-        # Keeping each row in proportion to its weight gives a sample of the weighted law.
-        # The cap stops a few heavy rows from leaving no sample at all.
-        cap = np.quantile(rows.weights[rows.weights > 0], 0.8)
-        kept = np.flatnonzero(rng.uniform(size=rows.size) * cap < rows.weights)
-        return np.sort(rng.choice(kept, min(len(kept), most), replace=False))
+        def coded(at: Array, x: PyTree, covariates: PyTree) -> PyTree:
+            model = functools.partial(self.logdensity, problem.parameters.unravel(at))
+            return as_model_takes(self.rule, lambda x: model(x, covariates), x)
 
-    @property
-    def has_no_boundary(self) -> bool:
-        """Whether the rule takes the data to range over the whole space."""
-        if isinstance(self.rule, Hyvarinen):
-            return self.rule.domain is None and self.rule.weight is None
-        return isinstance(self.rule, Sliced)
+        self._types, self._tree = jax.tree.flatten(jax.eval_shape(coded, start, x, covariates))
+        self._starts = np.cumsum([0, *(leaf.size for leaf in self._types)])[:-1]
+        floats = [jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in self._types]
+        self.is_float = np.repeat(floats, [leaf.size for leaf in self._types]) | (self.orders > 0)
 
-    @property
-    def may_have_no_boundary(self) -> bool:
-        """A generator can weight the boundary away, so less is known of such rules."""
-        return self.has_no_boundary or isinstance(self.rule, SecondOrder | Generated)
+    def point(self, vector: Float[Array, " columns"]) -> PyTree:
+        """A row of the table as the model takes it."""
+        pieces = zip(jnp.split(vector, self._starts[1:]), self._types, self._starts, strict=True)
+        return self._tree.unflatten(
+            (piece if self.is_float[start] else piece.astype(like.dtype)).reshape(like.shape)
+            for piece, like, start in pieces
+        )
 
-    @functools.cached_property
-    def order(self) -> int:
-        """The highest derivative in x that the rule takes."""
-        known = 0 if self.rule is log_score else getattr(self.rule, "_order", None)
-        if known is not None:
-            return known
+    def nearest(self, vector: Float[Array, " columns"]) -> PyTree:
+        """The point, brought back onto any surface of its domain."""
+        return map_parts(lambda domain, x: domain._nearest(x), self.rule.domain, self.point(vector))
 
-        def marked(x: Array) -> Array:
-            return self.rule(lambda x: jnp.sum(jax.lax.lgamma(x * 1.0)), x, key=self.problem.key)
+    def covariates(self, rows: Int[np.ndarray, "..."] | int, dtype: DTypeLike) -> PyTree:
+        return cast_floats(jax.tree.map(lambda array: array[rows], self.rows.covariates), dtype)
 
-        try:
-            names = {step.name for step in trace(marked, self.sample.data[0]).all_steps()}
-        except (TypeError, ValueError):
-            return 0  # The rule needs more of a density than the marker has.
-        return 2 if "polygamma" in names else int("digamma" in names)
-
-    def logdensity(self, floats: PyTree, x: Array, covariates: PyTree) -> Array:
+    def logdensity(self, floats: PyTree, x: PyTree, covariates: PyTree) -> Array:
         params, extra = self.problem.parameters.combine(floats), [covariates]
         model = self.problem.scorer.logdensity
         with full_precision():
             return scalar_valued(lambda x: model(params, x, *extra[: covariates is not None]))(x)
 
-    def row(self, index: Any, dtype: Any, as_floats: bool = False) -> tuple[Any, PyTree]:
-        """Sampled points, as the rule gives them to the model, and their covariates."""
-        x, covariates, _ = cast_floats(self.sample.take(index), dtype)
-        return np.asarray(x, dtype if self.order or as_floats else None), covariates
-
-    def of_arrays(self, arrays: list[Array], x: Array, covariates: PyTree) -> Array:
-        return self.logdensity(
-            self.problem.parameters.from_arrays(arrays, self.dtype), x, covariates
-        )
-
     @functools.cached_property
-    def program(self) -> Any:
-        """The model, whose inputs are `estimated`, then `x`, then any covariates."""
-        arrays = self.problem.parameters.free_arrays()
-        types = [jax.ShapeDtypeStruct(shape, self.dtype) for _, shape, _ in arrays]
-        return trace(self.of_arrays, types, *self.row(0, self.dtype))
+    def program(self) -> Program:
+        """The model, whose inputs are `estimated`, then the point's leaves, then any covariates."""
+        parameters = self.problem.parameters
+
+        def of_arrays(arrays: list[Array], x: PyTree, covariates: PyTree) -> Array:
+            return self.logdensity(parameters.from_arrays(arrays, self.dtype), x, covariates)
+
+        types = [
+            jax.ShapeDtypeStruct(shape, self.dtype) for _, shape, _ in parameters.free_arrays()
+        ]
+        x = jax.eval_shape(self.point, self.table[0].astype(self.dtype))
+        return trace(of_arrays, types, x, self.covariates(0, self.dtype))
 
     @property
-    def estimated(self) -> Any:
+    def estimated(self) -> Sequence[Slot]:
         return self.program.inputs[: len(self.problem.parameters.free_arrays())]
 
-    @property
-    def x(self) -> Any:
-        return self.program.inputs[len(self.estimated)]
+    def slots(self, columns: ColumnFlags) -> list[Slot]:
+        """The inputs of `program` that hold these columns."""
+        leaves = zip(self.program.inputs[len(self.estimated) :], self._starts, strict=False)
+        return [slot for slot, start in leaves if columns[start]]
+
+    def degree_in(self, slots: Sequence[Slot]) -> float:
+        return polynomial_degree(self.program, [slot in slots for slot in self.program.inputs])[0]
 
     @functools.cached_property
     def degree(self) -> float:
-        return polynomial_degree(self.program, [slot == self.x for slot in self.program.inputs])[0]
+        """In the continuous entries of x, or in all of them if there are none."""
+        return self.degree_in(self.slots(self.orders >= min(self.orders.max(), 1)))
 
     @functools.cached_property
     def is_flexible(self) -> bool:
         """Whether the model can put a spike on a single point, as a network can."""
-        size, width = self.problem.parameters.size, self.table.shape[1]
-        units = curved_units(self.program, [self.x], self.estimated)
+        moving = self.orders >= min(self.orders.max(), 1)
+        size, width, x = self.problem.parameters.size, moving.sum(), self.slots(moving)
+        units = curved_units(self.program, x, self.estimated)
         # One unit for each coordinate is a product of marginals, or of independent components.
-        if units >= 8 and size >= 24 and (units != width or size > 2 * width * (width + 1)):
+        is_deep = units != width or size > 2 * width * (width + 1)
+        if units >= _FEWEST_UNITS and size >= _FEWEST_PARAMETERS and is_deep:
             return True
         # A fixed basis must be far larger than the functions of pairs of coordinates would be.
-        return min(curved_units(self.program, [self.x]), size) >= max(24, 4 * width**2)
-
-    @functools.cached_property
-    def is_linear_in_parameters(self) -> bool:
-        degrees = [slot in self.estimated for slot in self.program.inputs]
-        return polynomial_degree(self.program, degrees)[0] <= 1
+        return min(curved_units(self.program, x), size) >= max(_FEWEST_PARAMETERS, 4 * width**2)
 
     def evaluate(
-        self, at: Vector, points: Float[np.ndarray, "points columns"], rows: Any = None
-    ) -> tuple[Float[np.ndarray, " points"], Float[np.ndarray, "points columns"]]:
+        self, at: Vector, points: Table, rows: Int[np.ndarray, " points"] | None = None
+    ) -> tuple[PerPoint, Table]:
         """ℓ and ∇ℓ, with the covariates of the sampled `rows`, or else of the first."""
-        rows, found = np.zeros(len(points), int) if rows is None else rows, []
-        for start in range(0, len(points), _POINTS_PER_CALL):
-            index = np.minimum(np.arange(start, start + _POINTS_PER_CALL), len(points) - 1)
-            x = cast_floats(points[index].reshape(-1, *self.shape), self.dtype)
-            covariates = self.row(rows[index], self.dtype)[1]
-            found.append(self._compiled(at.astype(self.dtype), x, covariates))
-        values, grads = (np.concatenate(part)[: len(points)] for part in zip(*found, strict=True))
-        return values.astype(float), grads.reshape(len(points), -1).astype(float)
+        rows = np.zeros(len(points), int) if rows is None else rows
+        return self._value_and_grad(at, points, self.covariates(rows, self.dtype))
 
     @functools.cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        def of_points(vector: Array, x: Array, covariates: PyTree) -> Any:
-            of_point = functools.partial(self.logdensity, self.problem.parameters.unravel(vector))
-            return jax.vmap(jax.value_and_grad(of_point))(x, covariates)
+    def _value_and_grad(self) -> Callable[..., tuple[PerPoint, Table]]:
+        def of_point(at: Array, vector: Array, covariates: PyTree) -> tuple[Array, Array]:
+            floats = self.problem.parameters.unravel(at)
+            return jax.value_and_grad(lambda v: self.logdensity(floats, self.point(v), covariates))(
+                vector
+            )
 
-        example = self.row(np.zeros(_POINTS_PER_CALL, int), self.dtype, as_floats=True)
-        return compile_for(of_points, self.problem.parameters.start.astype(self.dtype), *example)
+        return self.for_points(of_point)
 
-    def is_periodic(self, column: int) -> bool:
-        """Whether the column is an angle or a time of day, which has no edge and no tail."""
-        span = np.ptp(self.table[:, column])
-        periods = [period for period in (*_PERIODS, math.ceil(span)) if period >= 0.999 * span > 0]
-        shifts = np.array([0, 0.382 * span, *periods])
-        rows = np.tile(np.arange(4) % len(self.table), len(shifts))
-        points = self.table[rows]
-        points[:, column] += np.repeat(shifts, 4)
-        grads = self.evaluate(self.problem.parameters.nudged(), points, rows)[1][:, column]
-        changes = np.abs(grads.reshape(-1, 4)[1:] - grads[:4]).max(1)
-        return bool(np.any(changes[1:] < 1e-3 * changes[0]))
+    def contains(self, points: Table) -> Bool[np.ndarray, " points"]:
+        if self.rule.domain is None:
+            return np.ones(len(points), bool)
+        return (
+            self.for_points(lambda _, v: contains(self.rule.domain, self.point(v)))((), points) > 0
+        )
 
-    def describe(self, columns: Any) -> str:
-        """Some columns by name, to follow "in"."""
-        if self.table.shape[1] == 1 and self._names is None:
-            return "`data`"
-        names = [
-            str(c) if self._names is None else repr(self._names[c]) for c in map(int, columns[:6])
-        ]
-        more = f" and {len(columns) - 6} more" if len(columns) > 6 else ""
-        return f"column{'s' * (len(columns) > 1)} {', '.join(names)}{more} of `data`"
+    def weights(self, points: Table, directions: Table) -> PerPoint:
+        """How much the rule heeds curvature along each direction v: vᵀWv for the Hyvärinen rule.
+
+        It is the change in score when a flat density is bent there, and NaN where there is none.
+        """
+        try:
+            return np.abs(self._weights((), points, np.broadcast_to(directions, points.shape)))
+        except (TypeError, ValueError):
+            return np.full(len(points), np.nan)  # The rule needs more of a density than this.
+
+    @functools.cached_property
+    def _weights(self) -> Callable[..., PerPoint]:
+        rule = without_noise(self.problem.scorer.rule)
+
+        def of_point(_: PyTree, vector: Array, direction: Array) -> Array:
+            def score(bend: Array) -> Array:
+                def bent(y: PyTree) -> Array:
+                    return -bend * jnp.sum(direction * (ravel_point(y)[0] - vector)) ** 2 / 2
+
+                return guarded(rule, bent, self.point(vector), self.problem.key)
+
+            return jnp.diff(jax.vmap(score)(jnp.arange(2, dtype=vector.dtype)))[0]
+
+        return self.for_points(of_point)
+
+    def axis(self, column: int) -> Vector:
+        """A direction along one column, whose curvature is that of a law of the column's spread."""
+        return (np.arange(self.table.shape[1]) == column) / (self.table[:, column].std() or 1)
+
+    def goes_on(self, column: int, sign: float) -> bool:
+        """Whether the support has no end that way.
+
+        A rule with no domain may still weight a boundary away, so its weight must not fall.
+        """
+        path = np.tile(
+            self.table[np.argsort(self.table[:, column])[len(self.table) // 2]], (len(_REACHES), 1)
+        )
+        steps = sign * _REACHES * (self.table[:, column].std() or 1)
+        path[:, column] += np.round(steps) if self.is_discrete[column] else steps
+        if not self.contains(path).all():
+            return False
+        if self.orders[column] < 2:
+            return True
+        weights = self.weights(path, self.axis(column))
+        return bool(np.all(weights >= 0.9 * np.maximum.accumulate(weights)))
+
+    def is_unweighted(self, columns: Columns) -> bool:
+        """Whether the score is in the plain Hyvärinen rule's units, going by a few columns."""
+        points = self.table[:: len(self.table) // 16 + 1]
+        pairs = ((self.weights(points, self.axis(c)), self.axis(c)[c] ** 2) for c in columns[:4])
+        return all(np.allclose(weights, plain, 1e-2, 0) for weights, plain in pairs)
+
+    def for_points(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """`function(shared, *row)` for each row of some arrays, NumPy in and out."""
+        compiled: list[Callable[..., PyTree]] = []
+
+        def run(shared: PyTree, *arrays: PyTree) -> PyTree:
+            count, found = len(arrays[0]), []
+            for start in range(0, count, _POINTS_PER_CALL):
+                index = np.minimum(np.arange(start, start + _POINTS_PER_CALL), count - 1)
+                block = jax.tree.map(lambda array, index=index: array[index], arrays)
+                given = cast_floats((shared, *block), self.dtype)
+                if not compiled:
+                    mapped = jax.vmap(function, (None, *[0] * len(arrays)))
+                    compiled.append(compile_for(mapped, *given))
+                found.append(compiled[0](*given))
+            return jax.tree.map(lambda *parts: np.concatenate(parts)[:count].astype(float), *found)
+
+        return run

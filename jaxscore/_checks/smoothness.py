@@ -1,43 +1,54 @@
 """Whether the density is as smooth in x as its rule needs. Autodiff cannot see a kink."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from .._domains.surfaces import Sphere
-from .._parameters import Vector
-from .._rules.hyvarinen import Hyvarinen
 from .._tracing.compile_cache import compile_for
 from .._tracing.inspection import possible_breaks
 from .._tracing.precision import coarsest_resolution
 from .._tracing.program import trace
 from .._tracing.x64 import in_best_precision
+from .._types import Vector
 from .._warnings import warn
 from .jumps import GRID, Jet, Jump, derivatives_up_to, find_jump, jump_within
-from .probe import Subject
+from .periodicity import turned
+from .probe import Probe
 
 _SEGMENTS = 12
 _WHAT_JUMPS = ("it", "its gradient", "its second derivative")
+# A jump whose size changes by less than this share when the parameters do is independent of them.
+_UNCHANGED = 1e-3
+# Where the rule has less than this share of its weight, a kink adds nothing to the score.
+_UNHEEDED = 1e-6
+
+
+class Segment(NamedTuple):
+    """Two points, and the sampled row that lends them its covariates."""
+
+    ends: Float[np.ndarray, "2 columns"]
+    row: int
 
 
 class Smoothness:
-    """Looks along segments between data points, where the model has steps that might break."""
+    """Looks along segments between data points, in the columns that a rule of `order` scores."""
 
-    def __init__(self, subject: Subject):
-        self._subject, self._has_warned = subject, False
-        self._suspects = possible_breaks(subject.program, subject.x) if subject.order >= 2 else []
+    def __init__(self, probe: Probe, order: int):
+        self._probe, self._order, self._has_warned = probe, order, False
+        found = (possible_breaks(probe.program, x) for x in probe.slots(probe.orders == order))
+        self._suspects = list(dict.fromkeys(words for each in found for words in each))
 
     def fault(self, at: Vector) -> str | None:
         """Why a fit through `at` would be meaningless, if it would."""
-        if not self._suspects:
-            return None
-        for ends in self._segments():
-            for order in range(self._subject.order + 1):
-                jump = find_jump(self._jet(at, ends), order, self._eps, self._finest(ends))
-                if jump is not None and self._spoils_fit(jump, at, ends):
+        for segment in self._segments if self._suspects else ():
+            (a, b), jet, eps = segment.ends, self._jet(at, segment), self._compiled[2]
+            for order in range(self._order + 1):
+                jump = find_jump(jet, order, eps, eps * np.abs([a, b]).max() / np.abs(b - a).max())
+                if jump is not None and self._spoils_fit(jump, at, segment):
                     what = _WHAT_JUMPS[order] if order < 3 else f"its derivative of order {order}"
                     return (
                         f"the log-density is not smooth enough for this rule: {what} jumps in x, "
@@ -47,19 +58,16 @@ class Smoothness:
                     )
         return None
 
-    def _spoils_fit(self, jump: Jump, at: Vector, ends: np.ndarray) -> bool:
-        rule, parameters = self._subject.rule, self._subject.problem.parameters
-        if isinstance(rule, Hyvarinen) and rule.weight is not None:
-            a, b = self._subject.table[ends].reshape(2, *self._subject.shape)
-            weights = [np.max(rule._weights(a + t * (b - a))) for t in (jump.start, 0, 1)]
-            if weights[0] <= 1e-6 * max(weights):
-                return False
-        moved = self._jet(at + parameters.nudged() - parameters.start, ends)
+    def _spoils_fit(self, jump: Jump, at: Vector, segment: Segment) -> bool:
+        parameters = self._probe.problem.parameters
+        if self._is_unheeded(jump, segment):
+            return False
+        moved = self._jet(at + parameters.nudged() - parameters.start, segment)
         size = jump_within(moved, jump.order, jump.start, jump.stop)
-        if jump.order == self._subject.order:
+        if jump.order == self._order:
             # The last derivative may jump, so long as the place does not move with the parameters.
-            return size < 1e-3 * jump.size
-        if abs(size - jump.size) > 1e-3 * jump.size:
+            return size < _UNCHANGED * jump.size
+        if abs(size - jump.size) > _UNCHANGED * jump.size:
             return True
         if not self._has_warned:
             self._has_warned = True
@@ -70,22 +78,36 @@ class Smoothness:
             )
         return False
 
-    def _segments(self) -> np.ndarray:
-        """Pairs of rows: the extremes of a few columns, and some at random."""
-        table, rng = self._subject.table, np.random.default_rng(0)
-        columns = np.unique(np.linspace(0, table.shape[1] - 1, 4).astype(int))
+    def _is_unheeded(self, jump: Jump, segment: Segment) -> bool:
+        """Whether the jump lies in a hole of the domain, or where the rule's weight vanishes."""
+        a, b = segment.ends
+        points = a + np.array([[jump.start], [0.05], [0.95]]) * (b - a)
+        # A chord of a surface is outside it all along, and says as much as a path within it.
+        at_jump, *near_ends = self._probe.contains(points)
+        if not at_jump:
+            return any(near_ends)
+        weights = self._probe.weights(points, (b - a) / np.linalg.norm(b - a))
+        return self._order == 2 and bool(weights[0] < _UNHEEDED * weights.max())
+
+    @functools.cached_property
+    def _segments(self) -> list[Segment]:
+        """Between the extremes of a few columns, between random rows, and once round a circle."""
+        probe, rng = self._probe, np.random.default_rng(0)
+        table, moves = probe.table, probe.orders == self._order
+        columns = np.flatnonzero(moves)[np.unique(np.linspace(0, moves.sum() - 1, 4).astype(int))]
         extremes = np.stack([table[:, columns].argmin(0), table[:, columns].argmax(0)], 1)
-        count = _SEGMENTS - len(columns) if table.shape[1] > 1 else 3
-        pairs = np.concatenate([extremes, rng.integers(len(table), size=(count, 2))])
-        return pairs[np.any(table[pairs[:, 0]] != table[pairs[:, 1]], 1)]
+        count = _SEGMENTS - len(columns) if moves.sum() > 1 else 3
+        rows, others = np.concatenate([extremes, rng.integers(len(table), size=(count, 2))]).T
+        stops = np.vstack([table[others], turned(probe, table[rows[-1:]], np.ones(1))])
+        return [
+            Segment(np.stack([table[row], np.where(moves, stop, table[row])]), row)
+            for row, stop in zip([*rows, rows[-1]], stops, strict=True)
+            if np.any(moves & (stop != table[row]))
+        ]
 
-    def _finest(self, ends: np.ndarray) -> float:
-        a, b = self._subject.table[ends]
-        return self._eps * np.abs([a, b]).max() / np.abs(b - a).max()
-
-    def _jet(self, at: Vector, ends: np.ndarray) -> Jet:
+    def _jet(self, at: Vector, segment: Segment) -> Jet:
         compiled, dtype, _ = self._compiled
-        arguments = self._arguments(at, ends, dtype)
+        arguments = self._arguments(at, segment, dtype)
 
         def jet(grid: np.ndarray) -> np.ndarray:
             with jax.enable_x64(dtype == np.float64):
@@ -93,33 +115,27 @@ class Smoothness:
 
         return jet
 
-    def _arguments(self, at: Vector, ends: np.ndarray, dtype: Any) -> tuple[Any, ...]:
-        subject = self._subject
-        return at.astype(dtype), subject.row(ends, dtype)[0], subject.row(ends[0], dtype)[1]
-
-    @property
-    def _eps(self) -> float:
-        return self._compiled[2]
+    def _arguments(self, at: Vector, segment: Segment, dtype: type) -> PyTree:
+        covariates = self._probe.covariates(segment.row, dtype)
+        return at.astype(dtype), segment.ends.astype(dtype), covariates
 
     @functools.cached_property
-    def _compiled(self) -> tuple[Any, Any, float]:
-        return in_best_precision(self._compile)
+    def _compiled(self) -> tuple[Callable[..., Array], type, float]:
+        """The jet along a segment, its dtype, and the precision of its values."""
+        probe, parameters = self._probe, self._probe.problem.parameters
 
-    def _compile(self, dtype: Any) -> tuple[Any, Any, float]:
-        subject, parameters = self._subject, self._subject.problem.parameters
+        def along(t: Array, at: Array, ends: Array, covariates: PyTree) -> Array:
+            x = probe.nearest(ends[0] + t * (ends[1] - ends[0]))
+            return probe.logdensity(parameters.unravel(at), x, covariates)
 
-        def along(t: Array, vector: Array, ends: Array, covariates: PyTree) -> Array:
-            x = ends[0] + t * (ends[1] - ends[0])
-            if isinstance(subject.domain, Sphere):
-                x = x / jax.numpy.linalg.norm(x)
-            return subject.logdensity(parameters.unravel(vector), x, covariates)
+        def jet(grid: Array, *others: PyTree) -> Array:
+            of_place = functools.partial(derivatives_up_to, lambda t: along(t, *others))
+            return jax.vmap(lambda t: of_place(t, self._order))(grid)
 
-        def jet(grid: Array, *others: Any) -> Array:
-            return jax.vmap(
-                lambda t: derivatives_up_to(lambda t: along(t, *others), t, subject.order)
-            )(grid)
+        def compile_in(dtype: type) -> tuple[Callable[..., Array], type, float]:
+            arguments = self._arguments(parameters.start, self._segments[0], dtype)
+            program = trace(along, np.zeros((), dtype), *arguments)
+            eps = coarsest_resolution(program, program.inputs[:1])
+            return compile_for(jet, np.zeros(GRID, dtype), *arguments), dtype, eps
 
-        arguments = self._arguments(parameters.start, np.zeros(2, int), dtype)
-        program = trace(along, np.zeros((), dtype), *arguments)
-        eps = coarsest_resolution(program, program.inputs[:1])
-        return compile_for(jet, np.zeros(GRID, dtype), *arguments), dtype, eps
+        return in_best_precision(compile_in)

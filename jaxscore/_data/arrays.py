@@ -1,20 +1,28 @@
 """Turn what a user passes into one array: in memory or, if it is large, left where it is."""
 
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, DTypeLike, Int, PyTree
 
 from .._checking import is_concrete
+
+Index = int | slice | Int[np.ndarray, "..."]
+
+# A CPU works on an array in place, but converting a larger one would double too much memory.
+_MOST_BYTES_ON_CPU = 2**30
+# The rest of an accelerator's memory is left to the model and its derivatives.
+_SHARE_OF_MEMORY = 1 / 8
 
 
 class Stored:
     """A host array that is read and converted only a piece at a time. `index` picks its rows."""
 
-    def __init__(self, array: np.ndarray, dtype: Any, index: Int[np.ndarray, " n"] | None = None):
+    def __init__(
+        self, array: np.ndarray, dtype: DTypeLike, index: Int[np.ndarray, " n"] | None = None
+    ):
         self._array, self._index, self.dtype = array, index, np.dtype(dtype)
         self.shape = (len(array if index is None else index), *array.shape[1:])
         self.ndim, self.size = array.ndim, int(np.prod(self.shape))
@@ -22,13 +30,13 @@ class Stored:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: Index) -> np.ndarray:
         return _narrowed(np.asarray(self._array[self._source_rows(index)]), self.dtype)
 
     def select(self, index: Int[np.ndarray, " n"]) -> "Stored":
         return Stored(self._array, self.dtype, self._source_rows(index))
 
-    def _source_rows(self, index: Any) -> Any:
+    def _source_rows(self, index: Index) -> Index:
         return index if self._index is None else self._index[index]
 
 
@@ -44,12 +52,12 @@ def _stays_on_host(array: np.ndarray, is_mapped: bool) -> bool:
     if array.nbytes <= piece_bytes():
         return False
     if jax.default_backend() == "cpu":
-        return is_mapped or array.nbytes > 2**30
+        return is_mapped or array.nbytes > _MOST_BYTES_ON_CPU
     memory = jax.local_devices()[0].memory_stats() or {}
-    return array.nbytes > memory.get("bytes_limit", 2**33) / 8
+    return array.nbytes > memory.get("bytes_limit", 2**33) * _SHARE_OF_MEMORY
 
 
-def as_array(value: Any, name: str) -> Any:
+def as_array(value: PyTree, name: str) -> AnyArray:
     if not isinstance(value, jax.Array):
         value = _from_host(value, name) if is_on_host(value) else jnp.asarray(value)
     if value.ndim == 0:
@@ -57,13 +65,13 @@ def as_array(value: Any, name: str) -> Any:
     return value
 
 
-def is_on_host(value: Any) -> bool:
+def is_on_host(value: PyTree) -> bool:
     if isinstance(value, list | tuple):
         return is_concrete(value)
     return not isinstance(value, jax.Array)
 
 
-def _from_host(value: Any, name: str) -> np.ndarray | Stored:
+def _from_host(value: PyTree, name: str) -> np.ndarray | Stored:
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else value.data
     try:
@@ -88,18 +96,18 @@ def _from_host(value: Any, name: str) -> np.ndarray | Stored:
     return _narrowed(array, dtype)
 
 
-def _is_mapped(array: Any) -> bool:
+def _is_mapped(array: object) -> bool:
     while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
         array = array.base
     return isinstance(array, np.memmap)
 
 
-def _narrowed(array: np.ndarray, dtype: Any) -> np.ndarray:
+def _narrowed(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     with np.errstate(over="ignore"):
         return array.astype(dtype, copy=False)
 
 
-def _from_objects(value: Any, array: np.ndarray, name: str) -> np.ndarray:
+def _from_objects(value: PyTree, array: np.ndarray, name: str) -> np.ndarray:
     """Mixed or nullable columns. Missing values become NaN, to be reported by row."""
     missing = np.asarray(value.isna()) if hasattr(value, "isna") else np.equal(array, None)  # pyright: ignore
     numeric = np.frompyfunc(lambda item: isinstance(item, numbers.Number | np.bool_), 1, 1)

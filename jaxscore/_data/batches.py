@@ -1,20 +1,20 @@
 """Which rows each training step sees, and how they reach the devices."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from .._scoring.problem import Problem
 from .arrays import piece_bytes
-from .pieces import Piece, Pieces
+from .pieces import Devices, Piece, Pieces
+from .rows import Rows
 
+# Enough to hide the cost of a call. Each call is sent the rows of this many steps.
 _MOST_STEPS_PER_CALL = 200
 
 
-def shuffler(key: Any, *purpose: int) -> np.random.Generator:
+def shuffler(key: PRNGKeyArray | None, *purpose: int) -> np.random.Generator:
     """Random numbers for choosing rows, from `key` or else from a fixed seed."""
     words = [] if key is None else np.asarray(jax.random.key_data(key)).ravel().tolist()
     return np.random.default_rng([*purpose, *words])
@@ -26,11 +26,18 @@ class Batches:
     Batches of one size are cut from a run of shuffled epochs, so every row counts equally.
     """
 
-    def __init__(self, problem: Problem, pieces: Pieces, batch_size: int | None):
-        self._problem, self._pieces, rows = problem, pieces, problem.rows
+    def __init__(
+        self,
+        rows: Rows,
+        key: PRNGKeyArray | None,
+        devices: Devices,
+        pieces: Pieces,
+        batch_size: int | None,
+    ):
+        self._key, self._devices, self._pieces = key, devices, pieces
         self.size = batch_size if batch_size and batch_size < rows.num_used() else None
         # Indexing is cheapest where one device holds all the rows.
-        self._is_indexed = pieces.count == 1 and problem.devices.mesh is None
+        self._is_indexed = pieces.count == 1 and devices.mesh is None
         each = (self.size or 0) * (4 if self._is_indexed else rows.bytes_each)
         self.most = int(np.clip(piece_bytes() // max(each, 1), 1, _MOST_STEPS_PER_CALL))
         self._used = rows.used() if self.size else np.zeros(0, int)
@@ -39,7 +46,7 @@ class Batches:
     def supply(self, first_step: int, steps: int) -> PyTree:
         if self.size is None:
             return self._pieces.first
-        devices, size = self._problem.devices, self.size
+        devices, size = self._devices, self.size
         index = self._numbers(first_step * size, (first_step + steps) * size).reshape(steps, size)
         width = devices.rounded_up(size)
         if self._is_indexed:
@@ -74,4 +81,4 @@ class Batches:
 
     def _shuffle(self, epoch: int) -> Int[np.ndarray, " rows"]:
         # Each epoch has its own seed, so a resumed run need not replay those before it.
-        return shuffler(self._problem.key, 0, epoch).permutation(self._used)
+        return shuffler(self._key, 0, epoch).permutation(self._used)

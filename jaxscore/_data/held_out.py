@@ -2,14 +2,15 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, PRNGKeyArray, PyTree
 
+from .._types import AnyRule
 from .batches import shuffler
-from .rows import Rows, read_rows
+from .rows import Rows, read_rows, with_names
 
 
 class Split(NamedTuple):
@@ -20,18 +21,28 @@ class Split(NamedTuple):
     kept: Int[np.ndarray, " rows"] | None = None
 
 
-def split_rows(rule: Any, rows: Rows, validation: Any, key: Any) -> Split:
-    if validation is None:
-        return Split(rows, None)
-    if isinstance(validation, numbers.Real):
-        return _split_at_random(rows, float(validation), key)
-    given = dict(validation) if isinstance(validation, Mapping) else {"data": validation}
+def named_validation(rule: AnyRule, validation: PyTree, data: PyTree) -> PyTree:
+    """None, a fraction, or a dict of `data` and perhaps `covariates` and `weights`."""
+    if validation is None or isinstance(validation, numbers.Real):
+        return validation
+    is_wrapper = isinstance(validation, Mapping) and (
+        "data" in validation or not isinstance(data, dict)
+    )
+    given = dict(validation) if is_wrapper else {"data": validation}
     if "data" not in given or not set(given) <= {"data", "covariates", "weights"}:
         raise ValueError(
             "A `validation` dict has the key 'data', and may have 'covariates' and 'weights', "
             f"but this one has {list(given)}."
         )
-    held_out = read_rows(rule, **given, within="validation ")
+    return given | {"data": with_names(rule, given["data"], "`validation data`")}
+
+
+def split_rows(rule: AnyRule, rows: Rows, validation: PyTree, key: PRNGKeyArray | None) -> Split:
+    if validation is None:
+        return Split(rows, None)
+    if isinstance(validation, numbers.Real):
+        return _split_at_random(rows, float(validation), key)
+    held_out = read_rows(rule, **validation, within="validation ")
     for part, name in ((0, "points"), (1, "covariates")):
         shapes = [jax.tree.map(lambda array: array.shape[1:], r[part]) for r in (held_out, rows)]
         if shapes[0] != shapes[1]:
@@ -43,7 +54,7 @@ def split_rows(rule: Any, rows: Rows, validation: Any, key: Any) -> Split:
     return Split(rows, held_out)
 
 
-def _split_at_random(rows: Rows, fraction: float, key: Any) -> Split:
+def _split_at_random(rows: Rows, fraction: float, key: PRNGKeyArray | None) -> Split:
     if not 0 < fraction < 1:
         raise ValueError(f"A `validation` fraction must lie between 0 and 1, got {fraction}.")
     order = shuffler(key, 1).permutation(rows.used())

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PyTree
 
 from .._tracing.blocks import even_split
 from .._tracing.compile_cache import compile_for, remembered
+from .._types import Numbers
 from .arrays import piece_bytes
 from .rows import Rows
 
@@ -20,7 +21,7 @@ class Piece(NamedTuple):
     """Rows from number `first` on. Their weights are shares of the whole; None means equal."""
 
     rows: Rows
-    first: Any = None
+    first: Int[ArrayLike, ""] | None = None
 
 
 class Devices:
@@ -46,7 +47,7 @@ class Devices:
             if device.process_index == jax.process_index()
         ]
 
-        def assemble(*shards: Any) -> Any:
+        def assemble(*shards: Array) -> Array:
             shape = (*shards[0].shape[:axis], size, *shards[0].shape[axis + 1 :])
             return jax.make_array_from_single_device_arrays(shape, sharding, list(shards))
 
@@ -59,14 +60,14 @@ class Devices:
         return compile_for(self._whole, tree)(tree)
 
     def compile(
-        self, fn: Callable[..., Any], *examples: Any, identity: Hashable | None = None
-    ) -> Callable[..., Any]:
+        self, fn: Callable[..., PyTree], *examples: PyTree, identity: Hashable | None = None
+    ) -> Callable[..., PyTree]:
         """Like `compile_for`, with results that every process can read.
 
         Functions of equal `identity` are traced only once.
         """
 
-        def make() -> Callable[..., Any]:
+        def make() -> Callable[..., PyTree]:
             return compile_for(lambda *arguments: self._whole(fn(*arguments)), *examples)
 
         if identity is None:
@@ -84,7 +85,7 @@ class Devices:
 class Pieces:
     """Equal pieces that cover `rows`, the last filled up with a real row of share 0."""
 
-    def __init__(self, rows: Rows, devices: Devices | None = None, dtype: Any = None):
+    def __init__(self, rows: Rows, devices: Devices | None = None, dtype: DTypeLike | None = None):
         self._rows, self._devices, self._dtype = rows, devices or Devices(), dtype
         most = piece_bytes() * self._devices.count / rows.bytes_each if rows.is_stored else math.inf
         self.size = self._devices.rounded_up(even_split(rows.size, min(most, rows.size))[1])
@@ -125,12 +126,12 @@ class Pieces:
         )
 
     def compile_each(
-        self, fn: Callable[..., Any], *examples: Any, identity: Hashable | None = None
-    ) -> Callable[..., Iterator[Any]]:
+        self, fn: Callable[..., PyTree], *examples: PyTree, identity: Hashable | None = None
+    ) -> Callable[..., Iterator[PyTree]]:
         """Compile `fn(piece, *arguments)`. The result yields its value for each piece."""
         compiled = self._devices.compile(fn, self.first, *examples, identity=identity)
 
-        def each(*arguments: Any) -> Iterator[Any]:
+        def each(*arguments: PyTree) -> Iterator[PyTree]:
             running = None
             for piece in self:
                 # The piece was read while the devices worked on the one before.
@@ -142,12 +143,12 @@ class Pieces:
         return each
 
     def compile_sum(
-        self, fn: Callable[..., Any], *examples: Any, identity: Hashable | None = None
-    ) -> Callable[..., Any]:
+        self, fn: Callable[..., PyTree], *examples: PyTree, identity: Hashable | None = None
+    ) -> Callable[..., PyTree]:
         """Compile `fn(piece, *arguments)`. The result adds it up over the pieces."""
         each = self.compile_each(fn, *examples, identity=identity)
 
-        def total(*arguments: Any) -> Any:
+        def total(*arguments: PyTree) -> PyTree:
             results = each(*arguments)
             sums = next(results)
             for result in results:
@@ -157,8 +158,8 @@ class Pieces:
         return total
 
 
-def cast_floats(tree: PyTree, dtype: Any) -> PyTree:
-    def cast(array: Any) -> Any:
+def cast_floats(tree: PyTree, dtype: DTypeLike | None) -> PyTree:
+    def cast(array: Numbers) -> Numbers:
         is_float = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
         return array.astype(dtype, copy=False) if is_float else array
 

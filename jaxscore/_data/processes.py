@@ -3,7 +3,6 @@
 import hashlib
 import math
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,24 +11,25 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from .._inference.sandwich import is_missing
 from .arrays import Stored, as_array
 from .pieces import Devices
-from .rows import is_list_of_numbers
+from .rows import is_list_of_numbers, is_missing, is_points
 from .sharding import is_spread
 
+# Hashed or sent at a time, so that a mapped file is never copied whole.
 _BYTES_AT_ONCE = 2**24
 
 
-def choose_devices(mesh: Any, data: Any) -> Devices:
+def choose_devices(mesh: Mesh | None, data: PyTree) -> Devices:
     """All the devices of `mesh`, whatever its axes, or else those on which the data lie."""
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(
             "`mesh` must be a `jax.sharding.Mesh`, such as "
             f"`jax.make_mesh((jax.device_count(),), ('rows',))`, got {mesh!r}."
         )
-    if mesh is None and isinstance(data, jax.Array) and is_spread(data):
-        mesh = getattr(data.sharding, "mesh", None)
+    for array in jax.tree.leaves(data, is_leaf=is_points):
+        if mesh is None and isinstance(array, jax.Array) and is_spread(array):
+            mesh = getattr(array.sharding, "mesh", None)
     return Devices(None if mesh is None else Mesh(mesh.devices.ravel(), ("rows",)))
 
 
@@ -55,8 +55,8 @@ def agree(tree: PyTree) -> bool:
 
 
 def shared_inputs(
-    original: PyTree, given: PyTree, validation: Any, *same: PyTree
-) -> tuple[PyTree, Any]:
+    original: PyTree, given: PyTree, validation: PyTree, *same: PyTree
+) -> tuple[PyTree, PyTree]:
     """The same rows in every process. `given` is `original`, brought to the host."""
     if not agree(same):
         raise ValueError(
@@ -72,7 +72,7 @@ def shared_inputs(
     return _joined(original, (*rows, clusters)), validation
 
 
-def _label_number(label: Any) -> float:
+def _label_number(label: object) -> float:
     label = label.item() if isinstance(label, np.generic) else label
     label = int(label) if isinstance(label, float) and label.is_integer() else label
     return float(int.from_bytes(hashlib.sha256(repr(label).encode()).digest()[:8]) >> 11)

@@ -1,6 +1,7 @@
 """Read data, covariates and weights into arrays, and check whatever is at hand."""
 
 import contextlib
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -9,27 +10,34 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import DictKey, KeyPath
 from jaxtyping import Int, PyTree
 
 from .._checking import is_concrete
-from .._rules.discrete.base import DiscreteRule
-from .._rules.guards import outside_domain
-from .arrays import Stored, as_array, is_on_host
+from .._domains.base import Domain
+from .._domains.named import Domains, check_names, map_named, ravel_point
+from .._rules.base import declared
+from .._types import AnyRule, Flags
+from .arrays import AnyArray, Index, Stored, as_array, is_on_host
 from .sharding import is_spread
 
+# Enough to hide Python's cost for each block, and little memory beside a mapped file.
 _ENTRIES_CHECKED_AT_ONCE = 2**20
 
 
 class Rows(NamedTuple):
-    """Arrays that share axis 0. No row of weight 0 holds its own values, so none can do harm."""
+    """Arrays that share axis 0. `data` is one, or a dict of them.
 
-    data: Any
+    No row of weight 0 holds its own values, so none can do harm.
+    """
+
+    data: PyTree
     covariates: PyTree
-    weights: Any
+    weights: PyTree
 
     @property
     def size(self) -> int:
-        return len(self.data)
+        return len(jax.tree.leaves(self.data)[0])
 
     @property
     def is_stored(self) -> bool:
@@ -39,7 +47,7 @@ class Rows(NamedTuple):
     def bytes_each(self) -> int:
         return sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in jax.tree.leaves(self))
 
-    def take(self, index: Any) -> "Rows":
+    def take(self, index: Index) -> "Rows":
         return jax.tree.map(lambda array: array[index], self)
 
     def loaded(self) -> "Rows":
@@ -57,60 +65,110 @@ class Rows(NamedTuple):
         return self.size if self.weights is None else int(np.count_nonzero(self.weights))
 
 
+def with_names(rule: AnyRule, data: PyTree, name: str = "`data`") -> PyTree:
+    """`data`, with a frame's columns taken by name if the rule's domain has names."""
+
+    def named(domain: Domains, value: PyTree, path: str) -> PyTree:
+        if not isinstance(domain, dict):
+            return value
+        if (columns := getattr(value, "columns", None)) is None:
+            check_names(domain, value, f"{name[:-1]}{path}`")
+            return {key: named(domain[key], value[key], f"{path}[{key!r}]") for key in domain}
+        for key, part in domain.items():
+            if not isinstance(part, dict) and (count := list(columns).count(key)) != 1:
+                raise ValueError(
+                    f"{name} has {count or 'no'} columns called {key!r}, which the rule has a part "
+                    f"for. Its columns are {list(columns)}: rename one, or change the rule."
+                )
+        return {
+            key: named(part, value, path) if isinstance(part, dict) else value[key]
+            for key, part in domain.items()
+        }
+
+    return map_named(lambda array: array, named(declared(rule).domain, data, ""))
+
+
 def read_rows(
-    rule: Any, data: Any, covariates: Any = None, weights: Any = None, *, within: str = ""
+    rule: AnyRule,
+    data: PyTree,
+    covariates: PyTree = None,
+    weights: PyTree = None,
+    *,
+    within: str = "",
 ) -> Rows:
     """Convert and check the inputs. `within` prefixes their names in messages."""
-    name = f"`{within}data`"
-    data = as_array(data, name)
-    if len(data) == 0 or data.size == 0:
-        raise ValueError(f"{name} is empty (shape {data.shape}). Pass at least one point.")
+    sizes: dict[str, int] = {}
 
-    def aligned(value: Any, label: str) -> Any:
-        array = as_array(value, label)
-        if len(array) != len(data):
+    def label(argument: str, path: KeyPath = ()) -> str:
+        return f"`{within}{argument}{jax.tree_util.keystr(path)}`"
+
+    def aligned(value: PyTree, name: str) -> AnyArray:
+        array = as_array(value, name)
+        first, size = next(iter(sizes.items()), (name, len(array)))
+        if len(array) != size:
             raise ValueError(
-                f"{label} has {len(array)} rows but {name} has {len(data)}. "
+                f"{name} has {len(array)} rows but {first} has {size}. "
                 "Give one for each point, along axis 0."
             )
+        sizes[name] = size
         return array
 
-    def label(path: Any) -> str:
-        return f"`{within}covariates{jax.tree_util.keystr(path)}`"
+    def read_points(path: KeyPath, value: PyTree) -> AnyArray:
+        array = aligned(value, name := label("data", path))
+        if array.size == 0:
+            raise ValueError(f"{name} is empty (shape {array.shape}). Pass at least one point.")
+        return array
 
+    data = with_names(rule, data, label("data"))
+    data = jax.tree.map_with_path(read_points, data, is_leaf=is_points)
     covariates = jax.tree.map_with_path(
-        lambda path, leaf: aligned(leaf, label(path)), covariates, is_leaf=is_list_of_numbers
+        lambda path, leaf: aligned(leaf, label("covariates", path)),
+        covariates,
+        is_leaf=is_list_of_numbers,
     )
     if weights is not None:
         # They are rescaled before they are narrowed, or float32 would limit their scale.
         with jax.enable_x64(True) if is_on_host(weights) else contextlib.nullcontext():
-            weights = _checked_weights(aligned(weights, f"`{within}weights`"), f"`{within}weights`")
+            weights = _checked_weights(aligned(weights, label("weights")), label("weights"))
         weights = weights.astype(jax.dtypes.canonicalize_dtype(weights.dtype))
 
     # Where the values are not at hand, the guards in the rules take over.
     if _is_at_hand(weights):
-        _check_finite(data, weights, name)
-        for path, leaf in jax.tree.leaves_with_path(covariates):
-            _check_finite(leaf, weights, label(path))
-        domain: Any = getattr(rule, "domain", None)
-        if hasattr(domain, "_contains") and _is_at_hand(data, domain):
-            shape, reason = data.shape[1:], outside_domain(domain)
-            _require(lambda block: domain._contains(block, shape), data, weights, name, reason)
-        if isinstance(rule, DiscreteRule) and _is_at_hand(data):
-            _require(rule._admits, data, weights, name, rule._refusal())
+        for argument, arrays in ("data", data), ("covariates", covariates):
+            for path, leaf in jax.tree.leaves_with_path(arrays):
+                _check_finite(leaf, weights, label(argument, path))
+        for path, part, points in declared(rule).parts_of(data):
+            if isinstance(part.domain, Domain) and _is_at_hand(points, part.domain):
+                name = label("data", tuple(map(DictKey, path)))
+                _check_domain(part.domain, points, weights, name)
     if weights is not None:
         data, covariates = jax.tree.map(lambda a: _replace_unused(a, weights), (data, covariates))
     return Rows(data, covariates, weights)
 
 
-def row_error(row: int, name: str, reason: str, point: Any, count: int = 1) -> ValueError:
-    shown = np.array2string(np.asarray(point), threshold=8, precision=6, max_line_width=200)
-    shown = f" ({shown})" if "\n" not in shown else ""
+def row_error(row: int, name: str, reason: str, point: PyTree, count: int = 1) -> ValueError:
+    def written(x: PyTree) -> str:
+        if isinstance(x, dict):
+            return ", ".join(f"{key}: {written(part)}" for key, part in x.items())
+        return np.array2string(np.asarray(x), threshold=8, precision=6, max_line_width=200)
+
+    shown = f" ({written(point)})" if "\n" not in written(point) else ""
     others = f" This holds for {count} rows in all." if count > 1 else ""
     return ValueError(f"Row {row} of {name}{shown} {reason}{others}")
 
 
-def is_list_of_numbers(value: Any) -> bool:
+def is_points(value: object) -> bool:
+    """Whether a node of `data` is one array. An empty dict is, to be refused as one."""
+    return not (isinstance(value, dict) and value)
+
+
+def is_missing(label: object) -> bool:
+    # Pandas' NA answers a comparison with NA.
+    equal = label == label
+    return label is None or not (isinstance(equal, bool | np.bool_) and equal)
+
+
+def is_list_of_numbers(value: object) -> bool:
     # Any other list is a pytree of covariates.
     while isinstance(value, list) and value:
         value = value[0]
@@ -119,12 +177,12 @@ def is_list_of_numbers(value: Any) -> bool:
     return False
 
 
-def _is_at_hand(*trees: Any) -> bool:
+def _is_at_hand(*trees: PyTree) -> bool:
     """Whether the values can be read without gathering them from several devices."""
     return is_concrete(trees) and not is_spread(trees)
 
 
-def _checked_weights(weights: Any, name: str) -> Any:
+def _checked_weights(weights: PyTree, name: str) -> Any:
     """The weights over their largest, so that no scale can overflow or vanish in a sum."""
     if weights.ndim != 1:
         raise ValueError(f"{name} must hold one number per row, got shape {weights.shape}.")
@@ -144,30 +202,47 @@ def _checked_weights(weights: Any, name: str) -> Any:
     return weights / weights.max()
 
 
-def _check_finite(array: Any, weights: Any, name: str) -> None:
+def _check_finite(array: AnyArray, weights: PyTree, name: str) -> None:
     if _is_at_hand(array) and jnp.issubdtype(array.dtype, jnp.inexact):
         reason = f"is not finite in {array.dtype}. Drop or impute it, or give it weight 0."
         _require(np.isfinite, array, weights, name, reason)
 
 
+def _check_domain(domain: Domain, points: PyTree, weights: PyTree, name: str) -> None:
+    if not isinstance(points, dict):
+        test = functools.partial(domain._inside, point_shape=points.shape[1:])
+        return _require(test, points, weights, name, domain._refusal)
+    vector, unravel = ravel_point(jax.tree.map(lambda array: np.zeros(array.shape[1:]), points))
+
+    def test(block: PyTree) -> Flags:
+        table = np.hstack([array.reshape(len(array), -1) for array in jax.tree.leaves(block)])
+        return domain._for_vector(unravel)._inside(table, vector.shape)
+
+    _require(test, points, weights, name, domain._refusal)
+
+
 def _require(
-    test: Callable[[np.ndarray], Any], array: Any, weights: Any, name: str, reason: str
+    test: Callable[[PyTree], Flags], arrays: PyTree, weights: PyTree, name: str, reason: str
 ) -> None:
     """Raise for the first row with weight that fails `test` in any entry."""
-    array = array if isinstance(array, Stored) else np.asarray(array)
-    step, first, count = max(1, _ENTRIES_CHECKED_AT_ONCE * len(array) // max(array.size, 1)), 0, 0
-    for start in range(0, len(array), step):
-        ok = np.asarray(test(array[start : start + step]))
-        if ok.all():
+    rows = Rows(
+        jax.tree.map(lambda a: a if isinstance(a, Stored) else np.asarray(a), arrays), (), ()
+    )
+    entries = sum(array.size for array in jax.tree.leaves(rows))
+    step, first, count = max(1, _ENTRIES_CHECKED_AT_ONCE * rows.size // max(entries, 1)), 0, 0
+    for start in range(0, rows.size, step):
+        ok = test(rows.take(slice(start, start + step)).data)
+        # A test that closes over a traced value is left to the rule's guards.
+        if not is_concrete(ok) or (ok := np.asarray(ok)).all():
             continue
         counted = weights is None or weights[start : start + step] > 0
         bad = start + np.flatnonzero(~ok.reshape(len(ok), -1).all(1) & counted)
         first, count = bad[0] if len(bad) and not count else first, count + len(bad)
     if count:
-        raise row_error(first, name, reason, array[first], count)
+        raise row_error(first, name, reason, rows.take(first).data, count)
 
 
-def _replace_unused(array: Any, weights: Any) -> Any:
+def _replace_unused(array: AnyArray, weights: PyTree) -> AnyArray:
     """Overwrite rows of weight 0 with a real row: masking alone would leave NaN gradients."""
     if _is_at_hand(weights) and weights.all():
         return array

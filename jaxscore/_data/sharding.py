@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -19,14 +18,14 @@ def is_spread(tree: PyTree) -> bool:
     return any(map(_is_spread, jax.tree.leaves(tree)))
 
 
-def _is_spread(leaf: Any) -> bool:
+def _is_spread(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and is_concrete(leaf) and len(leaf.sharding.device_set) > 1
 
 
 def to_host(tree: PyTree) -> PyTree:
     """`tree` with NumPy arrays in place of its JAX arrays of numbers."""
 
-    def fetch(leaf: Any) -> Any:
+    def fetch(leaf: PyTree) -> PyTree:
         if not isinstance(leaf, jax.Array):
             return leaf
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -63,7 +62,7 @@ def row_type(array: Array, leading: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     )
 
 
-def with_automatic_axes(fn: Callable[[PyTree], Array], inputs: PyTree, like: Any) -> Array:
+def with_automatic_axes(fn: Callable[[PyTree], Array], inputs: PyTree, like: PyTree) -> Array:
     """`fn(inputs)`, with the compiler left to shard it even if the mesh has explicit axes.
 
     Under those every step of the user's model would have to say how it is sharded. The result is
@@ -82,16 +81,17 @@ def with_automatic_axes(fn: Callable[[PyTree], Array], inputs: PyTree, like: Any
     arrays, rest = eqx.partition(inputs, lambda leaf: isinstance(leaf, jax.Array))
     mesh = jax.typeof(explicit[0]).sharding.mesh if context.empty else context
     with jax.sharding.use_abstract_mesh(mesh):
-        automatic: Any = jax.sharding.auto_axes(
+        automatic: Callable[..., Array] = jax.sharding.auto_axes(
             lambda arrays: fn(eqx.combine(arrays, rest)), axes=mesh.explicit_axes, out_sharding=spec
         )
         return automatic(arrays)
 
 
-def _on_automatic_mesh(leaf: Any) -> Any:
+def _on_automatic_mesh(leaf: PyTree) -> PyTree:
     if not isinstance(leaf, jax.Array) or not jax.typeof(leaf).sharding.mesh.explicit_axes:
         return leaf
-    given: Any = leaf.sharding
+    given = leaf.sharding
+    assert isinstance(given, NamedSharding) and isinstance(given.mesh, Mesh)
     types = (AxisType.Auto,) * len(given.mesh.axis_names)
     mesh = Mesh(given.mesh.devices, given.mesh.axis_names, axis_types=types)
     return jax.device_put(leaf, NamedSharding(mesh, given.spec))

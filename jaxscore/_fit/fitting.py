@@ -10,13 +10,14 @@ from jaxtyping import PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike
 
 from .._checking import check_key, is_concrete, optional_count
-from .._data.held_out import split_rows
+from .._data.held_out import named_validation, split_rows
 from .._data.processes import choose_devices, shared_inputs
 from .._data.rounding import warn_if_already_rounded, warn_if_narrowing_loses
-from .._data.rows import read_rows
+from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, to_host
 from .._inference.sandwich import read_dependence
 from .._parameters import Parameters
+from .._rules.base import declared
 from .._scoring.problem import Penalty, Problem
 from .._scoring.scoring import Scorer
 from .._types import Model, Rule
@@ -89,6 +90,8 @@ def fit(
         raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
     trains = _check_solver_settings(optimizer, batch_size, max_steps)
     check_key(key)
+    data = with_names(rule, data)
+    validation = named_validation(rule, validation, data)
     devices = choose_devices(mesh, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
     with jax.set_mesh(None):
@@ -104,7 +107,7 @@ def fit(
             whole = read_rows(rule, *given[:3])
             split = split_rows(rule, whole, validation, key)
             if check:
-                warn_if_narrowing_loses(*given[:2], floats_only=not getattr(rule, "_order", 0))
+                warn_if_narrowing_loses(*given[:2], floats_only=not declared(rule).order)
                 warn_if_already_rounded(*given[:2])
         dependence = read_dependence(given[3], lags, whole).select(split.kept)
         problem = Problem(scorer, parameters, split.training, split.held_out, key, penalty, devices)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from .._checking import MissingKey, is_concrete, optional_count
 from .._checks.review import Checks
 from .._data.rounding import warn_if_already_rounded
-from .._data.rows import read_rows
+from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, to_host
 from .._parameters import Parameters
 from .._scoring.objective import Objective, precise_objective
@@ -103,6 +103,7 @@ def fit_path(
         raise TypeError("`fit_path` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
     optional_count(max_steps, "max_steps")
     given = None if strengths is None else _read_strengths(strengths)
+    data = with_names(rule, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
     with jax.set_mesh(None):
         inputs = to_host((data, covariates, weights))

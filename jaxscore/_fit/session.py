@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 from .._checks.review import Checks
 from .._data.rows import Rows
 from .._inference.sandwich import Dependence, Sandwich, sandwich
-from .._rules.discrete.base import DiscreteRule
+from .._rules.base import declared
 from .._scoring.objective import Objective, precise_objective
 from .._scoring.problem import Problem
 from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dense_curvature
@@ -95,7 +95,7 @@ class Session:
                 curvature if not wants_covariance else self._find_covariance(objective, curvature)
             )
             self._warn_if_undetermined(curvature if looks_closer else found)
-            if looks_closer and isinstance(self.problem.scorer.rule, DiscreteRule):
+            if looks_closer and declared(self.problem.scorer.rule).has_discrete_part:
                 self._warn_if_infinite(objective)
 
     def _warn_if_infinite(self, objective: Objective) -> None:

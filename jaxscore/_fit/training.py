@@ -79,7 +79,9 @@ class Trainer:
         self._optimizer = _on_plain_parameters(optax.with_extra_args_support(optimizer))
         self._start = problem.devices.copied(jax.tree.map(jnp.asarray, problem.parameters.floats))
         self._pieces = Pieces(problem.rows, problem.devices)
-        self._batches = Batches(problem, self._pieces, batch_size)
+        self._batches = Batches(
+            problem.rows, problem.key, problem.devices, self._pieces, batch_size
+        )
         self._mean, self._held_out_mean = self._compile_mean(self._pieces), None
         if problem.held_out is not None:
             self._held_out_mean = self._compile_mean(Pieces(problem.held_out, problem.devices))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.signal
@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from .._checking import checked_count
-from .._data.rows import Rows
+from .._data.rows import Rows, is_missing
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
 from .._solvers.products import Matrix
@@ -96,12 +96,6 @@ def read_dependence(clusters: ArrayLike | None, lags: int, rows: Rows) -> Depend
             "Use finer clusters, or `lags` for a single series."
         )
     return Dependence(codes)
-
-
-def is_missing(label: Any) -> bool:
-    # Pandas' NA answers a comparison with NA.
-    equal = label == label
-    return label is None or not (isinstance(equal, bool | np.bool_) and equal)
 
 
 def check_lags(lags: int, length: int) -> None:

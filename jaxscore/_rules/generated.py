@@ -1,22 +1,24 @@
 """Proper local rules from their generators (Parry, Dawid and Lauritzen 2012)."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool
 
 from .._checking import as_point, check_number, checked_count, held, is_concrete, scalar_valued
 from .._laplacian.derivatives import derivatives
+from .._laplacian.fields import acts_on_each_entry, divergence
 from .._tracing.precision import full_precision
-from .._types import LogDensity, Point, Scalar
-from .functions import acts_on_each_entry, divergence
-from .guards import Guard, GuardedRule
+from .._types import Key, LogDensity, Point, Scalar
+from .base import GuardedRule
+from .guards import Guard
 from .jets import Jet, alternating_sum, density_ratios, jet_of
 
+# Wide enough for a φ that computes in float32.
+_TOLERANCE = 1e-4
 _NOT_HOMOGENEOUS = (
     "`phi` is not 1-homogeneous: multiplying every q by c must multiply it by c, or the score "
     "depends on the normalising constant. Write it as q0 * f(x, q1/q0, …), and use "
@@ -40,14 +42,12 @@ class SecondOrder(GuardedRule):
     """
 
     generator: Callable[[Array, Array], ArrayLike]
-    _order = 2
+    order = 2
 
     def __init__(self, generator: Callable[[Array, Array], ArrayLike]):
         self.generator = held(generator, "generator", "x", "u")
 
-    def __call__(
-        self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
-    ) -> Scalar:
+    def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
             x, logdensity = as_point(x), scalar_valued(logdensity)
             guard, slope = Guard(x), jax.grad(self._generator, 1)
@@ -86,7 +86,7 @@ class Generated(GuardedRule):
 
     phi: Callable[..., ArrayLike]
     order: int = eqx.field(static=True)
-    log_score_weight: Any
+    log_score_weight: ArrayLike
 
     def __init__(
         self, phi: Callable[..., ArrayLike], *, order: int, log_score_weight: ArrayLike = 0
@@ -103,17 +103,16 @@ class Generated(GuardedRule):
     def __check_init__(self) -> None:
         # A first look, at arbitrary points. Each point that is scored is checked too.
         with jax.ensure_compile_time_eval():
-            holds = jax.vmap(self._is_homogeneous)(jnp.array([-1.3, 0.4, 2.7]))
+            holds = jax.vmap(self._phi_is_homogeneous)(jnp.array([-1.3, 0.4, 2.7]))
         if is_concrete(holds) and not np.asarray(holds).all():
             raise ValueError(_NOT_HOMOGENEOUS)
 
     @property
-    def _order(self) -> int:
-        return self.order
+    def is_homogeneous(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        weight = self.log_score_weight
+        return not np.asarray(weight) if is_concrete(weight) else None
 
-    def __call__(
-        self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
-    ) -> Scalar:
+    def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         x, logdensity = as_point(x), scalar_valued(logdensity)
         if x.size != 1:
             raise ValueError(
@@ -127,20 +126,19 @@ class Generated(GuardedRule):
 
         with full_precision():
             guard, at = Guard(x), x.reshape(())
-            guard.require(self._is_homogeneous(at), f"is one where {_NOT_HOMOGENEOUS}")
+            guard.require(self._phi_is_homogeneous(at), f"is one where {_NOT_HOMOGENEOUS}")
             jet = jet_of(lambda t: logdensity(t.reshape(x.shape)), at, self.order)
             guard.require_density(value := jet[0])
             score = alternating_sum(partials, at, [entry.astype(x.dtype) for entry in jet])
-        weight = self.log_score_weight
         # Leaving the term out keeps the objective quadratic whatever constant the model adds.
-        if not is_concrete(weight) or np.asarray(weight):
-            score = score - jnp.asarray(weight, value.dtype) * value
+        if not self.is_homogeneous:
+            score = score - jnp.asarray(self.log_score_weight, value.dtype) * value
         return guard.finish(score)
 
     def _phi(self, x: Scalar, q: Jet) -> Scalar:
         return scalar_valued(lambda x: self.phi(x, *q), "`phi`")(x).astype(x.dtype)
 
-    def _is_homogeneous(self, x: Scalar) -> Bool[Array, "..."]:
+    def _phi_is_homogeneous(self, x: Scalar) -> Bool[Array, "..."]:
         """Tested at fixed q, since a test of the model's own q would hide a quadratic objective."""
         probes = np.random.default_rng(0).uniform(0.2, 2, (4, self.order // 2 + 1))
         probes[1::2, 1::2] *= -1
@@ -150,6 +148,6 @@ class Generated(GuardedRule):
         phi = jax.vmap(jax.vmap(lambda q: self._phi(jax.lax.stop_gradient(x), list(q))))
         values = jax.lax.stop_gradient(phi(q)) / jnp.asarray(scales, x.dtype)
         size = jnp.max(jnp.where(jnp.isfinite(values), jnp.abs(values), 0))
-        tolerance = max(1e-4, 16 * float(jnp.finfo(x.dtype).eps))
+        tolerance = max(_TOLERANCE, 16 * float(jnp.finfo(x.dtype).eps))
         # NaN passes: a probe may lie outside the domain of φ.
         return ~(jnp.abs(values - values[:1]) > tolerance * size)

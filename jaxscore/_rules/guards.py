@@ -1,14 +1,15 @@
 """Bad points: an error where values are concrete, and NaN with NaN derivatives under a trace."""
 
-from typing import Any
-
-import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, PyTree
 
-from .._checking import is_concrete, scalar_valued
-from .._types import LogDensity, Rule, Scalar
+from .._checking import as_point, is_concrete, scalar_valued
+from .._domains.base import Domain
+from .._domains.named import Domains, check_names, map_named, map_parts
+from .._types import AnyRule, Flags, Key, LogDensity, Scalar
+from .base import Rule, declared, unheld
 
 
 class BadPoint(ValueError):
@@ -22,28 +23,28 @@ class BadPoint(ValueError):
         return f"The point `x` {self.reason}"
 
 
-class GuardedRule(eqx.Module):
-    """A rule that checks its own point, so that `score` need not do it again."""
-
-
-def outside_domain(domain: Any) -> str:
-    remedy = getattr(domain, "_remedy", "Drop or correct it, or choose a domain that holds it.")
-    return f"is outside the domain {domain!r}. {remedy}"
-
-
 class Guard:
     """Collects the conditions that a point must meet to be scored."""
 
-    def __init__(self, x: Array):
-        self._ok: Any = True
-        self.require(jnp.isfinite(x), "is not finite: it holds NaN or infinity. Drop or impute it.")
+    def __init__(self, x: PyTree):
+        self._ok: Bool[Array, ""] | bool = True
+        reason = "is not finite: it holds NaN or infinity. Drop or impute it."
+        for leaf in jax.tree.leaves(x):
+            self.require(jnp.isfinite(leaf), reason)
 
-    def require(self, condition: Bool[Array, "..."], reason: str) -> None:
+    def require(self, condition: Flags | bool, reason: str) -> None:
         if is_concrete(condition) and not np.all(condition):
             raise BadPoint(reason)
         self._ok = self._ok & jnp.all(condition)
 
-    def require_density(self, value: Scalar, may_vanish: Any = False) -> None:
+    def require_inside(self, domain: Domains, x: PyTree) -> None:
+        def require(domain: Domain, part: Array) -> Array:
+            self.require(domain.contains(part), domain._refusal)
+            return part
+
+        map_parts(require, domain, x)
+
+    def require_density(self, value: Scalar, may_vanish: Flags | bool = False) -> None:
         self.require(
             jnp.isfinite(value) | (may_vanish & (value == -jnp.inf)),
             "has a log-density that is not finite. Check that it lies in the model's support, "
@@ -61,11 +62,19 @@ class Guard:
         return score * jnp.where(self._ok, 1, jnp.nan).astype(score.dtype)
 
 
-def guarded(rule: Rule, logdensity: LogDensity, x: Array, key: PRNGKeyArray | None) -> Scalar:
+def guarded(rule: AnyRule, logdensity: LogDensity, x: PyTree, key: Key) -> Scalar:
     """Apply any rule, a user's own included, with the checks that the built-in ones make."""
-    if isinstance(rule, GuardedRule):
+    rule = unheld(rule)
+    if getattr(rule, "_guards_its_point", False):
         return rule(logdensity, x, key=key)
-    guard, logdensity = Guard(x), scalar_valued(logdensity)
+    found, logdensity = declared(rule), scalar_valued(logdensity)
+    x = map_named(jnp.asarray, x)
+    if isinstance(found.domain, dict):
+        check_names(found.domain, x)
+    guard = Guard(x)
+    guard.require_inside(found.domain, x)
+    if isinstance(rule, Rule) and found.order and not found.has_discrete_part:
+        x = map_named(as_point, x)
     score = scalar_valued(lambda x: rule(logdensity, x, key=key), "The rule")(x)
     guard.require_density(logdensity(x), may_vanish=score == jnp.inf)
     return guard.finish(score)

@@ -4,30 +4,34 @@ from collections.abc import Callable
 from typing import get_args
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, PyTree
 
 from .._checking import as_point, check_choice, held, scalar_valued
-from .._domains.boxes import Domain
-from .._domains.surfaces import Simplex, Surface
+from .._domains.base import Domain
+from .._domains.named import ravel_point
+from .._domains.simplex import Simplex
 from .._laplacian.derivatives import derivatives, weight_drift
 from .._tracing.precision import full_precision
-from .._types import LogDensity, Method, Point, Scalar
-from .guards import Guard, GuardedRule, outside_domain
+from .._types import Key, LogDensity, Method, Point, Scalar
+from .base import GuardedRule
+from .guards import Guard
 
 
 class Hyvarinen(GuardedRule):
     """The exact Hyvärinen score, which needs no normalising constant.
 
-    S = div(W∇ℓ) + ½ ∇ℓᵀW∇ℓ for the log-density ℓ, where W = diag w unless the domain is a sphere
-    or a simplex. With no `domain` and no `weight`, w = 1 and S = Δℓ + ½ |∇ℓ|² (Hyvärinen 2005).
+    S = div(W∇ℓ) + ½ ∇ℓᵀW∇ℓ for the log-density ℓ, where the domain chooses the matrix W. With no
+    `domain` and no `weight`, W = I and S = Δℓ + ½ |∇ℓ|² (Hyvärinen 2005). A dict of arrays counts
+    as one vector of all their entries, in the order of their names.
 
     Args:
-        domain: `Positive()`, `Interval(lower, upper)`, `Sphere()` or `Simplex()`, for data that
-            do not fill the whole space. Without one such data give a biased fit.
-        weight: replaces the domain's default w. `weight(x)` is non-negative, scalar or shaped
-            like x, and should vanish on the boundary. It may depend on every coordinate. On a
-            sphere or a simplex it is scalar.
+        domain: a `Domain`, such as `Positive()`, `Circle()` or `Region(inside)`, for data that do
+            not fill the whole space. Without one such data give a biased fit.
+        weight: replaces the w of a domain whose W is diag w. `weight(x)` is non-negative, scalar
+            or shaped like x, and should vanish on the boundary. It may depend on every coordinate.
+            On a sphere, a simplex or your own domain it is scalar, and multiplies W.
         method: how to take the Laplacian; see `laplacian`.
 
     >>> float(Hyvarinen()(lambda x: -x @ x / 2, jnp.array([1.0, 2.0])))  # −2 + 5/2
@@ -35,21 +39,23 @@ class Hyvarinen(GuardedRule):
     """
 
     domain: Domain | None
-    weight: Callable[[Array], ArrayLike] | None
+    weight: Callable[[PyTree], PyTree] | None
     method: Method = eqx.field(static=True)
-    _order = 2
+    order = 2
 
     def __init__(
         self,
         domain: Domain | None = None,
         *,
-        weight: Callable[[Array], ArrayLike] | None = None,
+        weight: Callable[[PyTree], PyTree] | None = None,
         method: Method = "auto",
     ):
-        if not isinstance(domain, Domain | None):
+        if isinstance(domain, dict):
+            raise TypeError("`domain` is a dict. Give each name its own rule, in a `Product`.")
+        if isinstance(domain, Domain) and domain._is_discrete:
             raise TypeError(
-                "`domain` must be `Positive()`, `Interval(lower, upper)`, `Sphere()`, `Simplex()` "
-                f"or None, got {domain!r}."
+                f"`domain` is {domain!r}, where nothing can be differentiated. Use a discrete "
+                "rule, such as `PseudoLikelihood(states)` or `Counts()`."
             )
         if weight is not None and not callable(weight):
             raise TypeError(f"`weight` must be a function of the point, got {weight!r}.")
@@ -62,47 +68,62 @@ class Hyvarinen(GuardedRule):
         self.domain, self.method = domain, method
         self.weight = None if weight is None else held(weight, "weight", "x")
 
-    def __call__(
-        self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
-    ) -> Scalar:
+    def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
+        if isinstance(x, dict):
+            vector, unravel = ravel_point(x)
+            return self._for_vector(unravel)(lambda v: logdensity(unravel(v)), vector)
         with full_precision():
-            x = as_point(x)
+            x, domain, logdensity = as_point(x), self.domain, scalar_valued(logdensity)
             guard, weights = Guard(x), None
-            if self.domain is not None:
-                guard.require(self.domain._contains(x, x.shape), outside_domain(self.domain))
-            if self.weight is not None or not isinstance(self.domain, Surface | None):
-                weights = self._weights(x)
+            guard.require_inside(domain, x)
+            default = domain and domain._default_weight
+            if weight := default if self.weight is None else self._weights:
+                weights = weight(x)
                 guard.require(
-                    (weights >= 0) & jnp.isfinite(weights),
+                    ((weights >= 0) | (self.weight is None)) & jnp.isfinite(weights),
                     "has a weight that is negative or not finite, which makes the rule improper. "
                     "Correct `weight`, or declare the domain on which it is valid.",
                 )
 
-            logdensity = scalar_valued(logdensity)
-            if isinstance(self.domain, Surface):
-                value, score, flux = self.domain._terms(logdensity, x, self.method)
+            if domain is not None and default is None:
+                value, score, flux, is_valid = domain._terms(logdensity, x, self.method)
+                guard.require(
+                    is_valid,
+                    f"is one where the W of {domain!r} is not symmetric and positive "
+                    "semi-definite, which makes the rule improper. Correct `weight_matrix`.",
+                )
             else:
                 each = weights if weights is not None and weights.ndim else None
                 value, flux, laplacian = derivatives(logdensity, x, each, method=self.method)
                 score = laplacian + jnp.sum(flux**2 if each is None else each * flux**2) / 2
-            if isinstance(self.domain, Simplex):
+            if isinstance(domain, Simplex):
                 guard.require(
                     jnp.isfinite(value) | (x > 0),
                     "has a part of 0, where the log-density is not finite. Leave such rows out "
                     "with `weights`, or use a model that allows zeros.",
                 )
             guard.require_density(value)
-            if weights is not None:
+            if weight and weights is not None:
                 score = score if weights.ndim else weights * score
-                score = score + weight_drift(self._weights, x, flux)
+                score = score + weight_drift(weight, x, flux)
             return guard.finish(score)
 
+    def _for_vector(self, unravel: Callable[[Array], PyTree]) -> "Hyvarinen":
+        def weight(vector: Array) -> PyTree:
+            assert self.weight is not None
+            weights = self.weight(unravel(vector))
+            if not isinstance(weights, dict):
+                return weights
+            spread = lambda part, w: jnp.broadcast_to(jnp.asarray(w), part.shape)  # noqa: E731
+            return ravel_point(jax.tree.map(spread, unravel(vector), weights))[0]
+
+        domain = self.domain and self.domain._for_vector(unravel)
+        return Hyvarinen(domain, weight=None if self.weight is None else weight, method=self.method)
+
     def _weights(self, x: Point) -> Array:
-        if self.weight is None:
-            assert not isinstance(self.domain, Surface | None)
-            return self.domain._weight(x)
+        assert self.weight is not None
         weights = jnp.asarray(self.weight(x)).astype(x.dtype)
-        if weights.ndim and isinstance(self.domain, Surface):
+        if weights.ndim and self.domain is not None and self.domain._default_weight is None:
             raise ValueError(
                 f"On {self.domain!r}, `weight` must return a scalar, but returned shape "
                 f"{weights.shape}. Reduce it with `jnp.prod` or `jnp.min`."
@@ -115,12 +136,15 @@ class Hyvarinen(GuardedRule):
         return weights
 
 
-def hyvarinen_score(
-    logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
-) -> Scalar:
+def hyvarinen_score(logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
     """S = Δℓ + ½ |∇ℓ|² for the log-density ℓ: the same as `Hyvarinen()`.
 
     >>> float(hyvarinen_score(lambda x: -(x**2) / 2, 3.0))  # −1 + 9/2
     3.5
     """
     return Hyvarinen()(logdensity, x)
+
+
+vars(hyvarinen_score).update(
+    domain=None, order=2, is_stochastic=False, is_homogeneous=True, _guards_its_point=True
+)

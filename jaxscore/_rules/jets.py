@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from .._types import Scalar
 
@@ -36,7 +35,9 @@ def density_ratios(jet: Jet) -> list[Scalar]:
     return ratios
 
 
-def total_derivative(f: Callable[[Scalar, Jet], tuple[Scalar, Any]], x: Scalar, jet: Jet) -> Any:
+def total_derivative(
+    f: Callable[[Scalar, Jet], tuple[Scalar, PyTree]], x: Scalar, jet: Jet
+) -> tuple[Scalar, Scalar, PyTree]:
     """(g, Dg, aux), where f returns (g, aux) and takes a jet that is one entry shorter."""
     return jax.jvp(f, (x, list(jet[:-1])), (jnp.ones_like(x), list(jet[1:])), has_aux=True)
 

@@ -1,15 +1,16 @@
 """The log score."""
 
 import jax.numpy as jnp
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import PyTree
 
 from .._checking import scalar_valued
+from .._domains.named import map_named
 from .._tracing.precision import full_precision
-from .._types import LogDensity, Scalar
+from .._types import Key, LogDensity, Scalar
 from .guards import Guard
 
 
-def log_score(logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Scalar:
+def log_score(logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
     """S = −ℓ(x), for a log-density ℓ that is already normalised. Zero density scores +inf.
 
     Minimising it is maximum likelihood. Integer points stay integers.
@@ -17,9 +18,12 @@ def log_score(logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None 
     >>> float(log_score(lambda x: -x, 2.5))  # the exponential density of rate 1
     2.5
     """
-    x = jnp.asarray(x)
+    x = map_named(jnp.asarray, x)
     guard = Guard(x)
     with full_precision():
         value = scalar_valued(logdensity)(x)
     guard.require_density(value, may_vanish=True)
     return guard.finish(-value)
+
+
+vars(log_score).update(order=0, is_stochastic=False, is_homogeneous=False, _guards_its_point=True)

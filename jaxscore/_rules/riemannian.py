@@ -7,15 +7,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike
 
 from .._checking import as_point, check_choice, held, scalar_valued
 from .._laplacian.derivatives import derivatives, weight_drift
+from .._laplacian.fields import divergence
 from .._tracing.precision import full_precision
-from .._types import LogDensity, Point, Scalar
-from .functions import divergence
-from .guards import Guard, GuardedRule
+from .._types import Key, LogDensity, Point, Scalar
+from .base import GuardedRule
+from .guards import Guard
 
+# As a share of the diagonal: above the rounding of a metric built in float32, and below any slip.
+_ASYMMETRY = 1e-3
 _NOT_A_METRIC = (
     "has a metric that is not finite, symmetric and positive definite. Correct `metric`, or check "
     "that the point lies inside the chart."
@@ -42,7 +45,7 @@ class Riemannian(GuardedRule):
 
     metric: Callable[[Array], ArrayLike]
     reference: Literal["lebesgue", "volume"] = eqx.field(static=True)
-    _order = 2
+    order = 2
 
     def __init__(
         self,
@@ -53,9 +56,7 @@ class Riemannian(GuardedRule):
         check_choice(reference, "reference", ("lebesgue", "volume"))
         self.metric, self.reference = held(metric, "metric", "x"), reference
 
-    def __call__(
-        self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
-    ) -> Scalar:
+    def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
             x, logdensity = as_point(x), scalar_valued(logdensity)
             guard, metric = Guard(x), self._metric(x)
@@ -129,4 +130,4 @@ def _identity(x: Point) -> Array:
 
 def _is_symmetric(matrix: Array) -> Array:
     scales = jnp.sqrt(jnp.diagonal(matrix))
-    return jnp.abs(matrix - matrix.T) <= 1e-3 * jnp.outer(scales, scales)
+    return jnp.abs(matrix - matrix.T) <= _ASYMMETRY * jnp.outer(scales, scales)

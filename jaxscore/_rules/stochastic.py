@@ -1,17 +1,26 @@
 """Rules that replace the Laplacian by a random estimate."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import ArrayLike, PRNGKeyArray
+import numpy as np
+import scipy.special
+from jaxtyping import Array, ArrayLike, PyTree
 
 from .._checking import as_point, check_number, checked_count, required_key, scalar_valued
+from .._domains.named import ravel_point
 from .._tracing.precision import full_precision
-from .._types import LogDensity, Point, Scalar
-from .guards import Guard, GuardedRule
+from .._types import Key, LogDensity, Point, Scalar
+from .base import Declared, GuardedRule
+from .guards import Guard
+from .hyvarinen import Hyvarinen
+
+# Nodes along each axis, by dimension: their product is the cost of one score.
+_HERMITE_NODES = {1: 32, 2: 12, 3: 6}
 
 
 class Sliced(GuardedRule):
@@ -25,22 +34,24 @@ class Sliced(GuardedRule):
     """
 
     num_slices: int = eqx.field(default=1, static=True, kw_only=True)
-    _order = 2
+    order, is_stochastic = 2, True
 
     def __check_init__(self) -> None:
         checked_count(self.num_slices, "num_slices")
 
-    def __call__(
-        self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
-    ) -> Scalar:
-        key, x = required_key(key, "`Sliced` draws random directions"), as_point(x)
-        guard, value_and_grad = Guard(x), jax.value_and_grad(scalar_valued(logdensity))
+    def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
+        key = required_key(key, "`Sliced` draws random directions")
+        logdensity, x = _on_one_array(logdensity, x)
+        guard, value_and_grad = Guard(x), jax.value_and_grad(logdensity)
         with full_precision():
             (value, grad), linear = jax.linearize(value_and_grad, x)
             guard.require_density(value)
             directions = jr.rademacher(key, (self.num_slices, *x.shape), x.dtype)
             curvatures = jax.vmap(lambda v: jnp.sum(v * linear(v)[1]))(directions)
         return guard.finish(jnp.mean(curvatures) + jnp.sum(grad**2) / 2)
+
+    def _without_noise(self) -> Hyvarinen:
+        return Hyvarinen()
 
 
 class Denoising(GuardedRule):
@@ -54,8 +65,8 @@ class Denoising(GuardedRule):
     2.0
     """
 
-    noise_scale: Any
-    _order = 1
+    noise_scale: ArrayLike
+    order, is_stochastic = 1, True
 
     def __init__(self, noise_scale: ArrayLike):
         self.noise_scale = noise_scale
@@ -64,14 +75,19 @@ class Denoising(GuardedRule):
         remedy = "Standardise columns that need different scales."
         check_number(self.noise_scale, "noise_scale", "positive", remedy)
 
-    def __call__(
-        self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
-    ) -> Scalar:
-        key, x = required_key(key, "`Denoising` draws random noise"), as_point(x)
+    def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
+        key = required_key(key, "`Denoising` draws random noise")
+        logdensity, x = _on_one_array(logdensity, x)
         return self._given_noise(logdensity, x, jr.normal(key, x.shape, x.dtype))
 
-    def _given_noise(self, logdensity: LogDensity, x: Point, noise: Point) -> Scalar:
-        guard, logdensity = Guard(x), scalar_valued(logdensity)
+    def _declared(self) -> Declared:
+        return super()._declared()._replace(noise_scale=self.noise_scale)
+
+    def _without_noise(self) -> "_MeanDenoising":
+        return _MeanDenoising(self)
+
+    def _given_noise(self, logdensity: Callable[[Array], Scalar], x: Point, noise: Point) -> Scalar:
+        guard = Guard(x)
         scale = jnp.asarray(self.noise_scale, x.dtype)
         guard.require(
             scale > jnp.finfo(x.dtype).eps * jnp.abs(x),
@@ -89,3 +105,35 @@ class Denoising(GuardedRule):
         )
         curvature = jnp.sum(noise * (plus - minus)) / (2 * scale)
         return guard.finish(curvature + jnp.sum(plus**2 + minus**2) / 4)
+
+
+class _MeanDenoising(GuardedRule):
+    rule: Denoising
+    order = 1
+
+    def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
+        logdensity, x = _on_one_array(logdensity, x)
+        noise, weights = (jnp.asarray(part, x.dtype) for part in _normal_nodes(x.size))
+        given = functools.partial(self.rule._given_noise, logdensity, x)
+        return jnp.sum(weights * jax.vmap(given)(noise.reshape(-1, *x.shape)))
+
+
+def _normal_nodes(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """A quadrature for the standard normal law, for integrands that are even."""
+    if size in _HERMITE_NODES:
+        nodes, weights = scipy.special.roots_hermitenorm(_HERMITE_NODES[size])
+        places = np.indices([len(nodes)] * size).reshape(size, -1).T[: len(nodes) ** size // 2]
+        weights = weights[places].prod(1)
+        return nodes[places], weights / weights.sum()
+    # A fixed sample with its covariance made exact, and with it the result for Gaussian models.
+    count = max(512, 2 * size)
+    frame = np.linalg.qr(np.random.default_rng(0).normal(size=(count, size)))[0]
+    return frame * count**0.5, np.full(count, 1 / count)
+
+
+def _on_one_array(logdensity: LogDensity, x: PyTree) -> tuple[Callable[[Array], Scalar], Point]:
+    logdensity = scalar_valued(logdensity)
+    if not isinstance(x, dict):
+        return logdensity, as_point(x)
+    vector, unravel = ravel_point(x)
+    return lambda v: logdensity(unravel(v)), vector

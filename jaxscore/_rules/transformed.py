@@ -1,21 +1,26 @@
 """Any rule, applied after a change of variable."""
 
 from collections.abc import Callable
-from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
+import jax.scipy.linalg
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from .._checking import as_point, held, scalar_valued
-from .._domains.surfaces import Surface
+from .._domains.base import Domain
+from .._domains.named import Domains, map_named, ravel_point
+from .._domains.preimage import Preimage
+from .._laplacian.fields import acts_on_each_entry
 from .._tracing.precision import full_precision
-from .._types import LogDensity, Point, Rule, Scalar
-from .discrete.base import DiscreteRule
-from .functions import acts_on_each_entry
-from .guards import BadPoint, Guard, GuardedRule, guarded
-from .hyvarinen import Hyvarinen, hyvarinen_score
-from .logarithmic import log_score
+from .._types import AnyRule, Key, LogDensity, Point, Scalar
+from .base import Declared, GuardedRule, declared, held_rule, without_noise
+from .guards import BadPoint, Guard, guarded
+
+# Relative errors that a round trip may make: far above rounding, and far below a wrong inverse's.
+_ERROR_IN_X, _ERROR_IN_Y = 1e-3, 1e-5
 
 
 class Transformed(GuardedRule):
@@ -24,51 +29,61 @@ class Transformed(GuardedRule):
     S(x, ℓ) = rule(y ↦ ℓ(inverse(y)) + log |det ∂inverse/∂y|, forward(x)). The two functions are a
     smooth bijection and its inverse, on whole points. They may change the number of entries, as
     from a composition to its log-ratios, and y may lie on the sphere or simplex of `rule`. The
-    determinant is then the ratio of surface measures. A discrete rule gets no determinant.
+    determinant is then the ratio of surface measures. A discrete rule gets no determinant, nor
+    does a discrete part. The declarations are those of `rule`, on the preimage of its domain.
 
     >>> in_logarithms = Transformed(Hyvarinen(), jnp.log, jnp.exp)
     >>> float(in_logarithms(lambda x: -3 * x, 1.0))  # ℓ(y) = y − 3eʸ at y = 0: −3 + 2²/2
     -1.0
     """
 
-    rule: Rule
-    forward: Callable[[Array], ArrayLike]
-    inverse: Callable[[Array], ArrayLike]
+    rule: AnyRule
+    forward: Callable[[PyTree], PyTree]
+    inverse: Callable[[PyTree], PyTree]
 
     def __init__(
         self,
-        rule: Rule,
-        forward: Callable[[Array], ArrayLike],
-        inverse: Callable[[Array], ArrayLike],
+        rule: AnyRule,
+        forward: Callable[[PyTree], PyTree],
+        inverse: Callable[[PyTree], PyTree],
     ):
         self.rule = held_rule(rule)
         self.forward, self.inverse = held(forward, "forward", "x"), held(inverse, "inverse", "y")
 
     @property
-    def _order(self) -> int | None:
-        if getattr(self.rule, "function", None) is log_score:
-            return 0
-        return getattr(self.rule, "_order", None)
+    def domain(self) -> Preimage:
+        return Preimage(declared(self.rule).domain, self.forward, self.inverse)
 
-    def __call__(
-        self, logdensity: LogDensity, x: ArrayLike, *, key: PRNGKeyArray | None = None
-    ) -> Scalar:
-        counts, logdensity = is_discrete(self.rule), scalar_valued(logdensity)
-        x = jnp.asarray(x) if counts else as_point(x)
+    @property
+    def order(self) -> int | None:
+        return declared(self.rule).order
 
-        def carried(y: Array) -> Scalar:
+    @property
+    def is_stochastic(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return declared(self.rule).is_stochastic
+
+    @property
+    def is_homogeneous(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return declared(self.rule).is_homogeneous
+
+    def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
+        inner, logdensity = declared(self.rule), scalar_valued(logdensity)
+        x = map_named(jnp.asarray if inner.has_discrete_part else as_point, x)
+
+        def carried(y: PyTree) -> Scalar:
             value = logdensity(self._inverse(y))
-            return value if counts else value + self._log_stretch(y).astype(value.dtype)
+            return value if inner.is_discrete else value + self._log_stretch(y).astype(value.dtype)
 
         with full_precision():
-            guard, y = Guard(x), self._forward(x)
+            guard, y = Guard(x), map_named(jnp.asarray, self.forward(x))
+            for part in jax.tree.leaves(y):
+                guard.require(
+                    jnp.isfinite(part),
+                    "is outside the domain of `forward`, which is not finite there. Drop or "
+                    "correct it, or choose another transformation.",
+                )
             guard.require(
-                jnp.isfinite(y),
-                "is outside the domain of `forward`, which is not finite there. Drop or correct "
-                "it, or choose another transformation.",
-            )
-            guard.require(
-                self._returns(*jax.lax.stop_gradient((as_point(x), y))),
+                self._returns(*jax.lax.stop_gradient((x, y))),
                 "is not recovered by `inverse(forward(x))`. Check that the two functions are "
                 "inverses, and that `forward` is one-to-one on the data.",
             )
@@ -77,60 +92,77 @@ class Transformed(GuardedRule):
             except BadPoint as error:
                 raise BadPoint(f"has an image under `forward` that {error.reason}") from None
 
-    def _forward(self, x: Array) -> Array:
-        return jnp.asarray(self.forward(x))
+    def _declared(self) -> Declared:
+        def carried(inner: Declared, domain: Domains) -> Declared:
+            # The noise is added to y, and a part's own domain describes y too.
+            parts = inner.parts and {k: carried(part, None) for k, part in inner.parts.items()}
+            return inner._replace(domain=domain, noise_scale=0, parts=parts)
 
-    def _inverse(self, y: Array) -> Array:
-        return jnp.asarray(self.inverse(y))
+        return carried(declared(self.rule), self.domain)
 
-    def _returns(self, x: Point, y: Array) -> Bool[Array, "..."]:
-        if is_discrete(self.rule):
-            back, spread = as_point(self._inverse(y)), 0.0
-        else:
-            back, spread = jax.jvp(self._inverse, (y,), (y,))
-        if back.shape != x.shape:
+    def _without_noise(self) -> "Transformed":
+        return Transformed(without_noise(self.rule), self.forward, self.inverse)
+
+    def _inverse(self, y: PyTree) -> PyTree:
+        return map_named(jnp.asarray, self.inverse(y))
+
+    def _smooth_inverse(self, y: PyTree) -> tuple[Callable[[Array], Point], Point]:
+        """`inverse` as a function of one array, the continuous entries of y, and that array."""
+        inner = declared(self.rule)
+        if not isinstance(y, dict) and not inner.is_discrete:
+            return lambda y: _one_array(self._inverse(y)), as_point(y)
+        is_smooth = [
+            not p.is_discrete for _, p, part in inner.parts_of(y) for _ in jax.tree.leaves(part)
+        ]
+        smooth, fixed = eqx.partition(y, jax.tree.structure(y).unflatten(is_smooth))
+        vector, unravel = ravel_pytree(jax.tree.map(as_point, smooth))
+        return lambda v: _one_array(self._inverse(eqx.combine(unravel(v), fixed))), vector
+
+    def _returns(self, x: PyTree, y: PyTree) -> Bool[Array, "..."]:
+        shapes = [jax.tree.map(jnp.shape, point) for point in (self._inverse(y), x)]
+        if shapes[0] != shapes[1]:
             raise ValueError(
-                f"`inverse(forward(x))` has shape {back.shape}, but x has shape {x.shape}."
+                "`inverse(forward(x))` has shape {}, but x has shape {}.".format(*shapes)
             )
+        (inverse, y), x = self._smooth_inverse(y), _one_array(x)
+        back, spread = jax.jvp(inverse, (y,), (y,))
         # A relative error in y moves its preimage by that multiple of `spread`.
-        sizes = jnp.abs(x) + 1e-2 * jnp.nan_to_num(jnp.abs(spread))
-        if not acts_on_each_entry(self._inverse, y):
+        sizes = jnp.abs(x) + _ERROR_IN_Y / _ERROR_IN_X * jnp.nan_to_num(jnp.abs(spread))
+        if y.size and not acts_on_each_entry(inverse, y):
             sizes = jnp.max(sizes)
-        return jnp.abs(back - x) <= 1e-3 * sizes + 16 * float(jnp.finfo(x.dtype).eps) * (1 + sizes)
+        rounding = 16 * float(jnp.finfo(x.dtype).eps) * (1 + sizes)
+        return jnp.abs(back - x) <= _ERROR_IN_X * sizes + rounding
 
-    def _log_stretch(self, y: Point) -> Scalar:
+    def _log_stretch(self, y: PyTree) -> Scalar:
         """The logarithm of the volume around x for each unit of volume around y."""
-        domain = getattr(self.rule, "domain", None)
-        normal = domain._normal(y).ravel() if isinstance(domain, Surface) else None
-        if acts_on_each_entry(self._inverse, y):
-            slopes = jax.jvp(self._inverse, (y,), (jnp.ones_like(y),))[1].ravel()
-            across = 0 if normal is None else jnp.log(jnp.sum((normal / slopes) ** 2)) / 2
+        normals, (inverse, y) = self._normals(y), self._smooth_inverse(y)
+        if acts_on_each_entry(inverse, y) and (normals is None or len(normals) == 1):
+            slopes = jax.jvp(inverse, (y,), (jnp.ones_like(y),))[1].ravel()
+            across = 0 if normals is None else jnp.log(jnp.sum((normals[0] / slopes) ** 2)) / 2
             return jnp.sum(jnp.log(jnp.abs(slopes))) + across
-        jacobian = jax.jacfwd(self._inverse)(y).reshape(-1, y.size)
-        if normal is not None:
-            # The normal direction is given length 1, at right angles to the tangent ones.
-            tangent = jacobian - jnp.outer(jacobian @ normal, normal)
-            return _log_volume(jnp.vstack([tangent, normal]))
+        jacobian = jax.jacfwd(inverse)(y).reshape(-1, y.size)
+        if normals is not None:
+            # Each normal direction is given length 1, at right angles to the tangent ones.
+            return _log_volume(jnp.vstack([jacobian - jacobian @ normals.T @ normals, normals]))
         if len(jacobian) >= y.size:
             return _log_volume(jacobian)
         # y lies on a surface that only `forward` describes.
-        return -_log_volume(jax.jacfwd(self._forward)(self._inverse(y)).reshape(y.size, -1))
+        forward = jax.jacfwd(lambda x: _one_array(self.forward(x)))
+        return -_log_volume(forward(inverse(y)).reshape(y.size, -1))
+
+    def _normals(self, y: PyTree) -> Float[Array, "normals size"] | None:
+        """Those of each continuous part of y, side by side, or None if none lies on a surface."""
+        blocks = []
+        for _, part, piece in declared(self.rule).parts_of(y):
+            if not part.is_discrete:
+                piece, domain = _one_array(piece), part.domain
+                found = domain._normals(piece) if isinstance(domain, Domain) else None
+                blocks.append(jnp.zeros((0, piece.size), piece.dtype) if found is None else found)
+        return jax.scipy.linalg.block_diag(*blocks) if any(map(len, blocks)) else None
 
 
-def held_rule(rule: Any) -> Rule:
-    """Any rule as a pytree, once it is known to be one."""
-    if isinstance(rule, type):
-        name = rule.__name__
-        raise TypeError(f"`rule` is the class `{name}`. Pass an instance: `{name}(...)`.")
-    if rule is hyvarinen_score:
-        return Hyvarinen()
-    return held(rule, "rule", "logdensity", "x", key=None)
-
-
-def is_discrete(rule: Any) -> bool:
-    if isinstance(rule, Transformed):
-        return is_discrete(rule.rule)
-    return isinstance(rule, DiscreteRule)
+def _one_array(x: PyTree) -> Point:
+    return ravel_point(x)[0] if isinstance(x, dict) else as_point(x)
 
 
 def _log_volume(columns: Array) -> Scalar:

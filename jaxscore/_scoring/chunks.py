@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +62,7 @@ def _prepare(
     shards, are_devices = count_shards(arrays)
     length = len(arrays[0]) // shards
 
-    def types(*leading: int) -> list[Any]:
+    def types(*leading: int) -> list[jax.ShapeDtypeStruct]:
         return [*(row_type(a, leading) for a in arrays), jax.ShapeDtypeStruct(leading, jnp.int32)]
 
     staged = stage(lambda row: of_row(jax.tree.unflatten(tree, row[:-1]), row[-1]), types())
@@ -103,7 +102,7 @@ class _Loop:
     def pieces(self) -> Array:
         return jnp.arange(self.count, dtype=jnp.int32)
 
-    def slice(self, rows: PyTree, piece: Any) -> PyTree:
+    def slice(self, rows: PyTree, piece: Array | int) -> PyTree:
         if self.count == 1:
             return rows
 
@@ -126,10 +125,14 @@ class _Loop:
     def _axis(self) -> int:
         return int(self.shards > 1)
 
-    def evaluate(self, shared: Sequence[Array], chunk: Sequence[Array], piece: Any) -> Array:
+    def evaluate(
+        self, shared: Sequence[Array], chunk: Sequence[Array], piece: Array | int
+    ) -> Array:
         return self.of_chunk(shared, [*chunk, self._numbers(piece)])
 
-    def sum_piece(self, shared: Sequence[Array], weighted_chunk: PyTree, piece: Any) -> Scalar:
+    def sum_piece(
+        self, shared: Sequence[Array], weighted_chunk: PyTree, piece: Array | int
+    ) -> Scalar:
         chunk, shares = weighted_chunk
         results = self.evaluate(shared, chunk, piece)
         # Half precision cannot hold a long sum.
@@ -147,7 +150,7 @@ class _Loop:
 
         return jnp.sum(jax.lax.map(of_piece, self.pieces()))
 
-    def differentiate(self, primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
+    def differentiate(self, primals: PyTree, tangents: PyTree) -> tuple[Scalar, Scalar]:
         """`total` and its tangent, from one pass that adds up the gradient in whatever moves."""
         tangents = jax.tree.map(lambda t: t if _is_perturbed(t) else None, tangents)
 
@@ -177,29 +180,31 @@ class _Loop:
         changes = (jnp.sum(jnp.real(g * t)).astype(value.dtype) for g, t in pairs)
         return value, functools.reduce(jnp.add, changes, jnp.zeros_like(value))
 
-    def _start(self, piece: Any) -> Any:
+    def _start(self, piece: Array | int) -> Array | int:
         start = piece * self.size
         return jnp.minimum(start, self.length - self.size) if self.overlap else start
 
-    def _places(self, piece: Any) -> Array:
+    def _places(self, piece: Array | int) -> Array:
         """Where in its shard each row of a chunk lies."""
         offsets = jnp.arange(self.shards * self.size, dtype=jnp.int32)
         return self._start(piece) + (offsets % self.size if self.shards > 1 else offsets)
 
-    def _numbers(self, piece: Any) -> Array:
+    def _numbers(self, piece: Array | int) -> Array:
         if self.shards == 1:
             return self._places(piece)
         shard = jnp.arange(self.shards * self.size, dtype=jnp.int32) // self.size
         return shard * self.length + self._places(piece)
 
 
-def _is_perturbed(tangent: Any) -> bool:
+def _is_perturbed(tangent: Array | SymbolicZero) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
-def _map_with_gaps(function: Callable[[Any, Any], Any], gappy: PyTree, whole: PyTree) -> PyTree:
+def _map_with_gaps(
+    function: Callable[[PyTree, PyTree], PyTree], gappy: PyTree, whole: PyTree
+) -> PyTree:
     return jax.tree.map(function, gappy, whole, is_leaf=lambda node: node is None)
 
 
-def _checkpoint(body: Callable[..., Any]) -> Callable[..., Any]:
+def _checkpoint(body: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return jax.checkpoint(body, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]

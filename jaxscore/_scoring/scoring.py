@@ -3,33 +3,32 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._checking import check_call, check_key, is_concrete, optional_count
 from .._data.pieces import Piece, Pieces
 from .._data.rounding import warn_if_narrowing_loses
-from .._data.rows import Rows, read_rows, row_error
+from .._data.rows import Rows, is_points, read_rows, row_error, with_names
 from .._data.sharding import is_spread, to_host, with_automatic_axes
 from .._parameters import with_jax_arrays
+from .._rules.base import held_rule
 from .._rules.guards import BadPoint, guarded
-from .._rules.hyvarinen import Hyvarinen, hyvarinen_score
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
-from .._types import Model, Rule, Scalar
+from .._types import AnyRule, Key, Model, Numbers, Scalar
 from .chunks import RowFunction, average_rows, map_rows
 
 
 def score(
-    rule: Rule,
+    rule: AnyRule,
     logdensity: Model,
     params: PyTree,
-    data: Any,
+    data: PyTree,
     *,
     covariates: PyTree = None,
     key: PRNGKeyArray | None = None,
@@ -42,6 +41,7 @@ def score(
         logdensity: `logdensity(params, x)`, or `logdensity(params, x, covariates)`, for one point.
         params: any pytree, an Equinox or Flax module included.
         data: points stacked along axis 0: an array, a list, or a pandas or polars object.
+            A dict of those gives points that are dicts, as does a frame under a `Product`.
             A memory-mapped array is read in pieces, and a sharded one stays sharded.
         covariates: a pytree of arrays with one row for each point.
         key: needed by stochastic rules. Row i uses `jax.random.fold_in(key, i)`.
@@ -58,13 +58,13 @@ def score(
 
 
 def loss(
-    rule: Rule,
+    rule: AnyRule,
     logdensity: Model,
     params: PyTree,
-    data: Any,
+    data: PyTree,
     *,
     covariates: PyTree = None,
-    weights: Any = None,
+    weights: PyTree = None,
     key: PRNGKeyArray | None = None,
     chunk_size: int | None = None,
 ) -> Scalar:
@@ -86,45 +86,41 @@ def loss(
 class Scorer:
     """A rule and a model. Its methods trust the rows that they are given."""
 
-    rule: Rule
+    rule: AnyRule
     logdensity: Model
     chunk_size: int | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.rule, type):
-            name = self.rule.__name__
-            raise TypeError(f"`rule` is the class `{name}`. Pass an instance: `{name}(...)`.")
-        check_call(self.rule, "rule", "logdensity", "x", key=None)
+        held_rule(self.rule)
         optional_count(self.chunk_size, "chunk_size")
 
-    def of_row(self, params: PyTree, x: Array, covariates: PyTree, key: Any) -> Scalar:
+    def of_row(self, params: PyTree, x: PyTree, covariates: PyTree, key: Key) -> Scalar:
         extra = () if covariates is None else (covariates,)
         arguments = ("params", "x", "covariates")[: 2 + len(extra)]
         hint = " A model takes a third argument exactly when `covariates` are given."
         check_call(self.logdensity, "logdensity", *arguments, hint=hint)
-        rule = Hyvarinen() if self.rule is hyvarinen_score else self.rule
-        result = guarded(rule, lambda x: self.logdensity(params, x, *extra), x, key)
+        result = guarded(self.rule, lambda x: self.logdensity(params, x, *extra), x, key)
         for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(covariates)):
             result *= jnp.where(jnp.all(jnp.isfinite(leaf)), 1, jnp.nan).astype(result.dtype)
         return result
 
     def each(
-        self, params: PyTree, rows: Rows, key: Any, first: Any = None
+        self, params: PyTree, rows: Rows, key: Key, first: ArrayLike | None = None
     ) -> Float[Array, " rows"]:
         with full_precision():
             return map_rows(self._numbered(params, key, first), rows[:2], self.chunk_size)
 
-    def mean(self, params: PyTree, rows: Rows, key: Any) -> Scalar:
+    def mean(self, params: PyTree, rows: Rows, key: Key) -> Scalar:
         shares = None if rows.weights is None else rows.weights / jnp.sum(rows.weights)
         return self.share_of(params, Piece(rows._replace(weights=shares)), key)
 
-    def share_of(self, params: PyTree, piece: Piece, key: Any) -> Scalar:
+    def share_of(self, params: PyTree, piece: Piece, key: Key) -> Scalar:
         """What one piece adds to the mean score."""
         rows, of_row = piece.rows, self._numbered(params, key, piece.first)
         with full_precision():
             return average_rows(of_row, rows[:2], rows.weights, self.chunk_size)
 
-    def over_pieces(self, params: PyTree, rows: Rows, key: Any, *, each: bool) -> Any:
+    def over_pieces(self, params: PyTree, rows: Rows, key: Key, *, each: bool) -> Numbers:
         """Each score or their mean, for concrete parameters and rows on the host."""
         pieces, params = Pieces(rows), with_jax_arrays(params)
         if not each:
@@ -135,7 +131,7 @@ class Scorer:
             return jnp.concatenate(found)[: rows.size]
         return np.concatenate(found)[: rows.size]
 
-    def _numbered(self, params: PyTree, key: Any, first: Any) -> RowFunction:
+    def _numbered(self, params: PyTree, key: Key, first: ArrayLike | None) -> RowFunction:
         def of_row(row: PyTree, number: Array) -> Scalar:
             number = number if first is None else first + number
             return self.of_row(params, row[0], row[1], row_key(key, number))
@@ -143,7 +139,7 @@ class Scorer:
         return of_row
 
     def explain(
-        self, params: PyTree, rows: Rows, key: Any, name: str = "`data`", *, finite: bool = False
+        self, params: PyTree, rows: Rows, key: Key, name: str = "`data`", *, finite: bool = False
     ) -> None:
         """Raise an error for the first row that scores NaN or, with `finite`, infinity."""
         scores = self.over_pieces(params, rows, key, each=True)[rows.used()]
@@ -163,13 +159,15 @@ class Scorer:
         raise row_error(bad[0], name, reason, x, len(bad))
 
 
-def row_key(key: Any, number: Any) -> Any:
+def row_key(key: Key, number: ArrayLike) -> Key:
     return None if key is None else jax.random.fold_in(key, number)
 
 
-def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Any, *, each: bool) -> Array:
+def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Key, *, each: bool) -> Array:
     """`given` is the data, the covariates and the weights."""
     check_key(key)
+    given = with_names(scorer.rule, given[0]), *given[1:]
+    like = jax.tree.leaves(given[0], is_leaf=is_points)[0] if each else None
 
     def evaluate(inputs: PyTree) -> Array:
         params, given, key = inputs
@@ -187,14 +185,14 @@ def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Any, *, each: 
                 scorer.explain(params, read_rows(scorer.rule, *given), key)
         return result
 
-    return with_automatic_axes(evaluate, (params, given, key), given[0] if each else None)
+    return with_automatic_axes(evaluate, (params, given, key), like)
 
 
-def run_compiled(method: Callable[..., Array], params: PyTree, rows: Rows, key: Any) -> Array:
+def run_compiled(method: Callable[..., Array], params: PyTree, rows: Rows, key: Key) -> Array:
     """Call `method` outside `jit` without compiling again for new values or new closures."""
     arrays, settings = eqx.partition(with_jax_arrays(params), eqx.is_array)
 
-    def call(arrays: PyTree, rows: Rows, key: Any) -> Array:
+    def call(arrays: PyTree, rows: Rows, key: Key) -> Array:
         return method(eqx.combine(arrays, settings), rows, key)
 
     return compile_for(call, arrays, rows, key)(arrays, rows, key)

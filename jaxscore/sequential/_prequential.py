@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from .._checking import is_concrete
+from .._domains.base import Domain
 from .._quadrature.floats import derivatives_of, nan_unless
-from .._rules.guards import guarded, outside_domain
+from .._rules.base import declared, held_rule
+from .._rules.guards import guarded
 from .._rules.logarithmic import log_score
-from .._rules.transformed import held_rule, is_discrete
 from .._types import Rule, Scalar
 from ._compiling import compiled_call, skipping_non_finite
 from ._families.base import Family, Forecast, Past
@@ -98,25 +99,19 @@ def _check_start(start: Any, size: int) -> None:
 
 def _checked_rule(rule: Any, family: Family, steps: Steps) -> Rule:
     rule = held_rule(rule)
-    if family._discrete and _takes_derivatives(rule):
+    found = declared(rule)
+    if family._discrete and found.order:
         raise ValueError(
             f"This `rule` differentiates in x, but {family._name} is discrete. Use `Counts`, "
             "`Clique` or `PseudoLikelihood`."
         )
-    if family._discrete is False and is_discrete(rule):
+    if family._discrete is False and found.is_discrete:
         raise ValueError(f"This `rule` is discrete, but {family._name} is not. Use `Hyvarinen`.")
-    if is_concrete(steps.points, rule):
-        points, domain = np.asarray(steps.points), getattr(rule, "domain", None)
-        if hasattr(domain, "_contains"):
-            inside = domain._contains(points, points.shape[1:])  # pyright: ignore[reportOptionalMemberAccess]
-            require(inside, points, "`data`", outside_domain(domain), _name)
-        if hasattr(rule, "_admits"):
-            require(rule._admits(points), points, "`data`", rule._refusal(), _name)  # pyright: ignore[reportAttributeAccessIssue]
+    if is_concrete(steps.points, rule) and isinstance(domain := found.domain, Domain):
+        points = np.asarray(steps.points)
+        if is_concrete(inside := domain._inside(points, points.shape[1:])):
+            require(np.asarray(inside), points, "`data`", domain._refusal, _name)
     return rule
-
-
-def _takes_derivatives(rule: Any) -> bool:
-    return bool(getattr(rule, "_order", 0))
 
 
 def _scan(

@@ -1,7 +1,6 @@
 """Whether a quadrature holds a density's mass: a look beyond its bounds and between its points."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._checking import scalar_valued
-from .._domains.boxes import Interval, Positive
+from .._domains.discrete import Naturals
+from .._domains.named import contains
 from .._quadrature.extent import extent_of
 from .._quadrature.nodes import Numbers, Quadrature, gauss_legendre, product
-from .._rules.discrete.counts import Counts
-from .._rules.transformed import Transformed, is_discrete
+from .._rules.base import declared
 from .._types import LogDensity, Rule
 from .law import at_each
 
@@ -98,11 +97,11 @@ class Survey:
         self._rule, self._like = rule, np.asarray(over.points)
         points, weights = self._like.reshape(len(self._like), -1), np.asarray(over.weights, float)
         extent = extent_of(over)
-        self.is_sum = is_discrete(rule) or bool(extent.is_sum)
+        self.is_sum = declared(rule).is_discrete or bool(extent.is_sum)
         self._axes = _axes_of(points.astype(float), weights, extent.bounds, self.is_sum)
-        if self.is_sum and not isinstance(rule, Counts):
+        if self.is_sum and not isinstance(declared(rule).domain, Naturals):
             short = any(len(axis.nodes) < _FEWEST_COUNTS for axis in self._axes)
-            self._axes = [] if short or is_discrete(rule) else self._axes
+            self._axes = [] if short or declared(rule).is_discrete else self._axes
         self._depth = 96 if len(self._axes) == 1 else 32
         slabs = sum(6 + 2 * self._depth / len(axis.nodes) for axis in self._axes)
         if slabs * points.size > _MOST_ENTRIES:
@@ -123,8 +122,8 @@ class Survey:
 
     def heights(self, logdensity: LogDensity, points: Array) -> Float[Array, " num"]:
         """The log-density at `self.points`, which is −inf wherever it or the rule is undefined."""
-        admits, logdensity = _support_of(self._rule), scalar_valued(logdensity)
-        values = at_each(lambda x: jnp.where(admits(x), logdensity(x), -jnp.inf), points)
+        domain, logdensity = declared(self._rule).domain, scalar_valued(logdensity)
+        values = at_each(lambda x: jnp.where(contains(domain, x), logdensity(x), -jnp.inf), points)
         return jnp.where(jnp.isnan(values), -jnp.inf, values)
 
     @np.errstate(all="ignore")
@@ -220,16 +219,6 @@ def _continuous_axis(nodes: np.ndarray, weights: np.ndarray, lower: float, upper
         return _Axis(nodes, weights, (lower, upper), regular=True)
     gaps = np.gradient(nodes)
     return _Axis(nodes, gaps, (nodes[0] - gaps[0] / 2, nodes[-1] + gaps[-1] / 2))
-
-
-def _support_of(rule: Rule) -> Callable[[Array], Any]:
-    """A test for the points that the rule itself can score."""
-    if isinstance(rule, Transformed):
-        inner = _support_of(rule.rule)
-        return lambda x: jnp.isfinite(y := rule._forward(x)).all() & inner(y)
-    if isinstance(domain := getattr(rule, "domain", None), Positive | Interval):
-        return lambda x: jnp.all(domain._contains(x, x.shape))
-    return lambda x: True
 
 
 def _log_sum(masses: np.ndarray, axis: int | None = None) -> Any:

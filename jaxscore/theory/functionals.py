@@ -12,12 +12,13 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._checking import is_concrete, scalar_valued
 from .._quadrature.nodes import Quadrature
+from .._rules.base import without_noise
 from .._rules.guards import BadPoint, guarded
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._types import LogDensity, Model, Rule, Scalar
 from .coverage import Survey
-from .law import Law, as_vector, at_each, checked_rule, noise_free, normalised
+from .law import Law, as_vector, at_each, checked_rule, normalised
 
 
 def expected_score(
@@ -194,7 +195,7 @@ def explained(
         for index in np.flatnonzero(np.isnan(scores).any(1))[:1]:
             x, reason = truth.points[index], "has a NaN score, so a derivative is undefined there."
             try:
-                guarded(noise_free(rule), forecast, x, key)
+                guarded(without_noise(rule), forecast, x, key)
             except BadPoint as error:
                 reason = error.reason
             return ValueError(f"Under {name}, the quadrature's point {x} {reason}")

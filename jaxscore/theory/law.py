@@ -1,29 +1,23 @@
 """A density normalised over a quadrature, and the scores that it is averaged against."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-import scipy.special
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
-from .._checking import as_point, check_key, scalar_valued
+from .._checking import check_key, scalar_valued
 from .._parameters import split_estimated, with_jax_arrays
-from .._quadrature.nodes import Quadrature, check_quadrature, product
-from .._rules.guards import GuardedRule, guarded
-from .._rules.hyvarinen import Hyvarinen
-from .._rules.stochastic import Denoising, Sliced
-from .._rules.transformed import Transformed, held_rule
+from .._quadrature.nodes import Quadrature, check_quadrature
+from .._rules.base import declared, held_rule, without_noise
+from .._rules.guards import guarded
 from .._types import LogDensity, Rule, Scalar
 
 _DRAWS = 64
 _POINTS_AT_ONCE = 4096
-_HERMITE_NODES = {1: 32, 2: 12, 3: 6}
 
 
 class Law(NamedTuple):
@@ -38,8 +32,8 @@ class Law(NamedTuple):
 
     def scores(self, rule: Rule, logdensity: LogDensity, key: Any) -> Float[Array, "num draws"]:
         """The score at each point. Only a user's own rule is scored for several draws of noise."""
-        rule = noise_free(rule)
-        if key is None or _is_built_in(rule):
+        rule = without_noise(rule)
+        if key is None or declared(rule).is_stochastic is False:
             return at_each(lambda x: guarded(rule, logdensity, x, None), self.points)[:, None]
 
         def of_draws(point: tuple[Array, PRNGKeyArray]) -> Float[Array, " draws"]:
@@ -99,40 +93,3 @@ def as_vector(params: PyTree) -> tuple[Float[Array, " size"], Callable[[Array], 
         raise ValueError("`params` holds no floating-point entry to vary. Pass float arrays.")
     rest = with_jax_arrays(rest)
     return vector, lambda given: eqx.combine(unravel(given.astype(vector.dtype)), rest)
-
-
-def noise_free(rule: Rule) -> Rule:
-    """A built-in stochastic rule's expectation over its noise. Other rules are left alone."""
-    if isinstance(rule, Transformed):
-        return Transformed(noise_free(rule.rule), rule.forward, rule.inverse)
-    if isinstance(rule, Denoising):
-        return _MeanDenoising(rule)
-    return Hyvarinen() if isinstance(rule, Sliced) else rule
-
-
-class _MeanDenoising(GuardedRule):
-    rule: Denoising
-
-    def __call__(self, logdensity: LogDensity, x: Array, *, key: Any = None) -> Scalar:
-        x = as_point(x)
-        noise, weights = (jnp.asarray(part, x.dtype) for part in _normal_nodes(x.size))
-        given = functools.partial(self.rule._given_noise, logdensity, x)
-        return jnp.sum(weights * jax.vmap(given)(noise.reshape(-1, *x.shape)))
-
-
-def _normal_nodes(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """A quadrature for the standard normal law, for integrands that are even."""
-    if size in _HERMITE_NODES:
-        points, weights = product([scipy.special.roots_hermitenorm(_HERMITE_NODES[size])] * size)
-        half = len(points) // 2
-        return points[:half], weights[:half] / weights[:half].sum()
-    # A fixed sample with its covariance made exact, and with it the result for Gaussian models.
-    count = max(512, 2 * size)
-    frame = np.linalg.qr(np.random.default_rng(0).normal(size=(count, size)))[0]
-    return frame * count**0.5, np.full(count, 1 / count)
-
-
-def _is_built_in(rule: Rule) -> bool:
-    return (
-        _is_built_in(rule.rule) if isinstance(rule, Transformed) else isinstance(rule, GuardedRule)
-    )

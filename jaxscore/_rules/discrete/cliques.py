@@ -3,23 +3,27 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, DTypeLike, Int, PyTree
 
 from ..._checking import is_concrete, plain_number
+from ..._domains.discrete import Outcomes, is_whole_below
 from ..._types import Point, Scalar
 from ..guards import Guard
-from .base import DiscreteRule, is_whole_below, log_ratios
+from .base import DiscreteRule, log_ratios
 from .entropies import Entropy, checked_entropy, entropy_slopes
 from .ratios.density import DiscreteDensity
 
+# Above this, float32 cannot tell an outcome's number from the next.
+_MOST_OUTCOMES = 2**24
 
-class _Family(eqx.Module):
+
+class _SameSize(eqx.Module):
     """Cliques of one size, as tables, so that their number costs no code.
 
     Outcome x is in the cliques numbered `memberships[starts[x]:starts[x + 1]]`.
@@ -83,7 +87,7 @@ class Clique(DiscreteRule):
     """
 
     log_score_weight: float = eqx.field(static=True)
-    _families: tuple[_Family, ...]
+    _groups: tuple[_SameSize, ...]
     _num_outcomes: int = eqx.field(static=True)
 
     def __init__(
@@ -96,8 +100,8 @@ class Clique(DiscreteRule):
         self.log_score_weight = plain_number(log_score_weight, "log_score_weight", "non-negative")
         outcomes, sizes = _read_cliques(cliques)
         self._num_outcomes = int(outcomes.max()) + 1
-        self._families = tuple(
-            _Family(*group, self._num_outcomes) for group in _group(outcomes, sizes, entropy)
+        self._groups = tuple(
+            _SameSize(*group, self._num_outcomes) for group in _group(outcomes, sizes, entropy)
         )
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
@@ -107,31 +111,26 @@ class Clique(DiscreteRule):
                 "many sites use `Sitewise`, `PseudoLikelihood` or `RatioMatching`."
             )
 
-    def _codings(self, dtype: Any) -> tuple[bool, bool]:
-        return True, dtype == jnp.bool_ and self._num_outcomes == 2
+    @property
+    def domain(self) -> Outcomes:
+        return Outcomes(self._num_outcomes)
 
-    def _admits(self, x: Any) -> Bool[Array, "..."]:
-        return is_whole_below(x, self._num_outcomes)
-
-    def _refusal(self) -> str:
-        return (
-            f"is not an outcome of the `cliques`, which are the whole numbers 0 to "
-            f"{self._num_outcomes - 1}. Number the outcomes from 0, and list the last in a clique."
-        )
+    def _takes_booleans(self, dtype: DTypeLike) -> bool:
+        return dtype == jnp.bool_ and self._num_outcomes == 2
 
     def _score(self, density: DiscreteDensity, x: Point, guard: Guard) -> Scalar:
         # A bad point still needs cliques, or its derivatives would be 0 rather than NaN.
         x = jnp.clip(jnp.nan_to_num(x), 0, self._num_outcomes - 1)
         outcome = x.reshape(()).astype(jnp.int32)
-        found = [family.around(outcome) for family in self._families]
+        found = [group.around(outcome) for group in self._groups]
         neighbours = jnp.concatenate([near.members.ravel() for near in found])
         value, ratios = log_ratios(density, x, neighbours[:, None].astype(x.dtype), guard)
         parts = jnp.split(ratios, np.cumsum([near.members.size for near in found[:-1]], dtype=int))
         total = jnp.zeros_like(value)
-        for family, near, part in zip(self._families, found, parts, strict=True):
+        for group, near, part in zip(self._groups, found, parts, strict=True):
             observed = near.members == outcome
             logs = jnp.where(observed, 0, part.reshape(observed.shape))
-            slopes = entropy_slopes(family.entropies, near.choices, logs, observed)
+            slopes = entropy_slopes(group.entropies, near.choices, logs, observed)
             total += jnp.sum(jnp.where(near.real, slopes, 0))
         if self.log_score_weight:
             total += self.log_score_weight * self._log_score(density, value, x.shape, guard)
@@ -155,7 +154,9 @@ class Clique(DiscreteRule):
         return (top - value) + jnp.log(jnp.sum(jnp.exp(values - top)))
 
 
-def _read_cliques(cliques: Any) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " cliques"]]:
+def _read_cliques(
+    cliques: PyTree,
+) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " cliques"]]:
     """The outcomes of all the cliques end to end, and the size of each."""
     wanted = "`cliques` must be lists of whole numbers, such as `[[0, 1], [1, 2]]`"
     try:
@@ -171,7 +172,7 @@ def _read_cliques(cliques: Any) -> tuple[Int[np.ndarray, " entries"], Int[np.nda
     if outcomes.dtype.kind not in "iu" or outcomes.ndim != 1:
         raise TypeError(f"{wanted}, but holds entries of type {outcomes.dtype}.")
     owners = np.repeat(np.arange(len(sizes)), sizes)
-    if not (valid := is_whole_below(outcomes, 2**24)).all():
+    if not (valid := is_whole_below(outcomes, _MOST_OUTCOMES)).all():
         raise ValueError(
             f"Clique {owners[valid.argmin()]} holds {outcomes[valid.argmin()]}. Number the "
             "outcomes 0, 1, 2 and so on, up to 2²⁴ of them."
@@ -187,7 +188,7 @@ def _read_cliques(cliques: Any) -> tuple[Int[np.ndarray, " entries"], Int[np.nda
 
 
 def _group(
-    outcomes: np.ndarray, sizes: np.ndarray, entropy: Any
+    outcomes: np.ndarray, sizes: np.ndarray, entropy: Entropy | Sequence[Entropy]
 ) -> Iterable[tuple[list[Entropy], Int[np.ndarray, " cliques"], Int[np.ndarray, "cliques size"]]]:
     """For each size: its distinct entropies, checked; each clique's choice; and its members."""
     is_list = isinstance(entropy, list | tuple)

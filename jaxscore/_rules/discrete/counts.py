@@ -1,17 +1,16 @@
 """The neighbour rule on 0, 1, 2, …"""
 
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
 
 from ..._checking import plain_number
+from ..._domains.discrete import Naturals
 from ..._types import Point, Scalar
 from ..guards import Guard
-from .base import DiscreteRule, is_whole_below, log_ratios
+from .base import DiscreteRule, log_ratios
 from .ratios.density import DiscreteDensity
 
 
@@ -33,20 +32,12 @@ class Counts(DiscreteRule):
 
     a: float = eqx.field(static=True)
     m: float = eqx.field(static=True)
+    domain = Naturals()
 
     def __init__(self, *, a: float = 2, m: float = 2):
         self.a, self.m = plain_number(a, "a"), plain_number(m, "m")
         if self.m <= 0 or self.m == 1:
             raise ValueError(f"`m` must be positive and other than 1, got {m}.")
-
-    def _admits(self, x: Any) -> Bool[Array, "..."]:
-        return is_whole_below(x, math.inf)
-
-    def _refusal(self) -> str:
-        return (
-            "is not a count: it has an entry that is negative or fractional. Correct it, or use "
-            "`Hyvarinen` for measurements."
-        )
 
     def _score(self, density: DiscreteDensity, x: Point, guard: Guard) -> Scalar:
         a, m, counts, limits = self.a, self.m, x.ravel(), jnp.finfo(density.dtype)

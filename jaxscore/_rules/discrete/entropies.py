@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +15,14 @@ from .extended_range import slopes_at_exponentials
 
 Entropy = Callable[[Array], ArrayLike]
 
+# Pairs of weights, and factors, at which an entropy is tested. More would slow each construction.
 _PROBES = 16
 _FACTORS = (1 / 7, 13.0)
 # Wide enough for an entropy that computes in float32.
 _TOLERANCE = 1e-4
 
 
-def checked_entropy(entropy: Any, size: int, name: str = "`entropy`") -> Entropy:
+def checked_entropy(entropy: Entropy, size: int, name: str = "`entropy`") -> Entropy:
     """`entropy` as a pytree, once it has passed for 1-homogeneous and concave on `size` weights."""
     rng = np.random.default_rng(0)
     spreads = np.geomspace(0.1, 2, _PROBES)[:, None]

@@ -1,17 +1,15 @@
 """Rules on product spaces, with one clique for each site."""
 
 import abc
-import functools
-import operator
-from typing import Any
+from collections.abc import Iterable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, DTypeLike, Float
 
-from ..._checking import is_concrete
+from ..._domains.discrete import Finite
 from ..._types import Point, Scalar
 from ..guards import Guard
 from .base import DiscreteRule, log_ratios
@@ -20,33 +18,19 @@ from .ratios.density import DiscreteDensity
 
 LogRatios = Float[Array, "other_states sites"]
 
-# Up to this many, comparing with each state in turn is quicker than a search.
-_FEW_STATES = 8
-
 
 class _SiteRule(DiscreteRule):
     """A sum over the sites, of a score of each one's law given the rest."""
 
     states: tuple[float, ...] = eqx.field(static=True)
 
-    def _codings(self, dtype: Any) -> tuple[bool, bool]:
+    @property
+    def domain(self) -> Finite:
+        return Finite(self.states)
+
+    def _takes_booleans(self, dtype: DTypeLike) -> bool:
         logical = dtype == jnp.bool_ or isinstance(self.states[0], bool)
-        return all(s % 1 == 0 for s in self.states), logical and set(self.states) == {0, 1}
-
-    def _admits(self, x: Any) -> Bool[Array, "..."]:
-        x = x.astype(float)
-        # A state such as 0.1 is not the same number in data that were once float32.
-        spellings = np.union1d(self.states, np.array(self.states, np.float32)).tolist()
-        if len(spellings) > _FEW_STATES:
-            return (np if is_concrete(x) else jnp).isin(x, np.array(spellings, x.dtype))  # pyright: ignore[reportReturnType]
-        return functools.reduce(operator.or_, (x == state for state in spellings))
-
-    def _refusal(self) -> str:
-        shown = np.array2string(np.array(self.states), separator=", ", threshold=12)
-        return (
-            f"has an entry that is not one of the `states` {shown}. Pass the states that the data "
-            "use, or recode the data: `2 * x - 1` turns 0 and 1 into −1 and 1."
-        )
+        return logical and set(self.states) == {0, 1}
 
     def _score(self, density: DiscreteDensity, x: Point, guard: Guard) -> Scalar:
         states = np.sort(np.array(self.states, float))[:, None]
@@ -81,8 +65,8 @@ class Sitewise(_SiteRule):
 
     entropy: Entropy
 
-    def __init__(self, entropy: Entropy, states: Any):
-        self.states = _read_states(states)
+    def __init__(self, entropy: Entropy, states: Iterable[float]):
+        self.states = Finite(states).states
         self.entropy = checked_entropy(entropy, len(self.states))
 
     def _of_sites(self, ratios: LogRatios, above: Array) -> Float[Array, " sites"]:
@@ -106,8 +90,8 @@ class PseudoLikelihood(_SiteRule):
     0.6265
     """
 
-    def __init__(self, states: Any):
-        self.states = _read_states(states)
+    def __init__(self, states: Iterable[float]):
+        self.states = Finite(states).states
 
     def _of_sites(self, ratios: LogRatios, above: Array) -> Float[Array, " sites"]:
         if len(ratios) == 1:
@@ -130,8 +114,8 @@ class RatioMatching(_SiteRule):
     0.75
     """
 
-    def __init__(self, states: Any):
-        self.states = _read_states(states)
+    def __init__(self, states: Iterable[float]):
+        self.states = Finite(states).states
 
     def _of_sites(self, ratios: LogRatios, above: Array) -> Float[Array, " sites"]:
         shift = _largest(ratios)
@@ -143,17 +127,3 @@ class RatioMatching(_SiteRule):
 
 def _largest(ratios: LogRatios) -> Float[Array, " sites"]:
     return jnp.max(jax.lax.stop_gradient(ratios), 0, initial=0)
-
-
-def _read_states(states: Any) -> tuple[float, ...]:
-    wanted = "`states` must list the values that a site takes, such as `(-1, 1)` or `range(3)`"
-    if not is_concrete(states):
-        raise TypeError(f"{wanted}. They cannot be traced: create the rule outside `jit`.")
-    values = np.asarray(sorted(states) if isinstance(states, set | frozenset) else states)
-    if values.ndim != 1 or values.dtype.kind not in "biuf":
-        raise TypeError(f"{wanted}, got {states!r}.")
-    if len(values) < 2 or not np.isfinite(values).all():
-        raise ValueError(f"{wanted}: at least two, all finite. Got {states!r}.")
-    if len(np.unique(values.astype(np.float32))) < len(values):
-        raise ValueError(f"`states` must differ from each other, even in float32. Got {states!r}.")
-    return tuple(values.tolist())

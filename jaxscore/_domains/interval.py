@@ -1,19 +1,16 @@
-"""Supports with a boundary, each with the weight that keeps the Hyvärinen rule proper on it."""
+"""Bounds on each entry, with the weight that keeps the Hyvärinen rule proper within them."""
 
-from typing import Any
-
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import ArrayLike
 
 from .._checking import is_concrete
-from .._types import Point
-from .surfaces import Simplex, Sphere
+from .._types import Flags, Numbers, Point, Shape
+from .base import PlainDomain, SolidDomain
 
 
-class Positive(eqx.Module):
+class Positive(PlainDomain, SolidDomain):
     """Points with no negative coordinate. The default weight is wᵢ(x) = xᵢ².
 
     >>> exponential = lambda x: -3 * x
@@ -21,14 +18,17 @@ class Positive(eqx.Module):
     6.0
     """
 
-    def _contains(self, x: Any, point_shape: tuple[int, ...]) -> Bool[Array, "..."]:
-        return x >= 0
+    def _inside(self, points: Numbers, point_shape: Shape) -> Flags:
+        return points >= 0
+
+    def _bounds(self, shape: Shape) -> tuple[float, float]:
+        return 0, np.inf
 
     def _weight(self, x: Point) -> Point:
         return x**2
 
 
-class Interval(eqx.Module):
+class Interval(PlainDomain, SolidDomain):
     """Points with `lower` ≤ x ≤ `upper`. The bounds are numbers, or arrays that broadcast to x.
 
     The default weight is wᵢ(x) = ((xᵢ − lower)(upper − xᵢ)/(upper − lower))². Where one bound is
@@ -38,8 +38,8 @@ class Interval(eqx.Module):
     2.0
     """
 
-    lower: Any
-    upper: Any
+    lower: ArrayLike
+    upper: ArrayLike
 
     def __init__(self, lower: ArrayLike, upper: ArrayLike):
         self.lower, self.upper = _as_bound(lower, "lower"), _as_bound(upper, "upper")
@@ -56,20 +56,20 @@ class Interval(eqx.Module):
     def __repr__(self) -> str:
         return f"Interval({self.lower}, {self.upper})"
 
-    def _contains(self, x: Any, point_shape: tuple[int, ...]) -> Bool[Array, "..."]:
-        lower, upper = self._bounds(x, point_shape)
-        inside = (x >= lower) & (x <= upper)
-        if x.dtype.itemsize == 8:
+    def _inside(self, points: Numbers, point_shape: Shape) -> Flags:
+        lower, upper = self._bounds_like(points, point_shape)
+        inside = (points >= lower) & (points <= upper)
+        if points.dtype.itemsize == 8:
             # A point on the boundary stays on it when `fit` widens it, or its bound, from float32.
             with np.errstate(over="ignore"):
                 for given, bound in ((self.lower, lower), (self.upper, upper)):
                     narrow = getattr(given, "dtype", None) == np.float32
-                    point = x.astype(np.float32) if narrow else x
+                    point = points.astype(np.float32) if narrow else points
                     inside = inside | (point == bound.astype(np.float32).astype(point.dtype))
         return inside & (lower < upper)
 
     def _weight(self, x: Point) -> Point:
-        lower, upper = self._bounds(x, x.shape)
+        lower, upper = self._bounds_like(x, x.shape)
         has_lower, has_upper = jnp.isfinite(lower), jnp.isfinite(upper)
         # Infinite bounds are replaced first, or they would turn the derivatives into NaN.
         lower, upper = jnp.where(has_lower, lower, 0), jnp.where(has_upper, upper, 0)
@@ -78,9 +78,12 @@ class Interval(eqx.Module):
             jnp.where(has_lower, x - lower, 1) * jnp.where(has_upper, upper - x, 1) / width
         ) ** 2
 
-    def _bounds(self, x: Any, point_shape: tuple[int, ...]) -> list[Any]:
+    def _bounds(self, shape: Shape) -> tuple[ArrayLike, ArrayLike]:
+        return self.lower, self.upper
+
+    def _bounds_like(self, x: Numbers, point_shape: Shape) -> list[Numbers]:
         """The bounds in the precision of x, as NumPy arrays if x is one."""
-        xp: Any = np if isinstance(x, np.ndarray) else jnp
+        xp = np if isinstance(x, np.ndarray) else jnp
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else float
         bounds = [xp.asarray(bound, dtype) for bound in (self.lower, self.upper)]
         try:
@@ -92,7 +95,7 @@ class Interval(eqx.Module):
             ) from None
 
 
-def _as_bound(bound: Any, name: str) -> Any:
+def _as_bound(bound: ArrayLike, name: str) -> ArrayLike:
     if isinstance(bound, jax.Array):
         return bound
     if not is_concrete(bound):
@@ -102,6 +105,3 @@ def _as_bound(bound: Any, name: str) -> Any:
         raise TypeError(f"`{name}` must be a number or an array, got {bound!r}. No bound is `inf`.")
     # A Python number keeps the rule hashable, so that it can be a static argument.
     return array.astype(float) if array.ndim else float(array)
-
-
-Domain = Positive | Interval | Sphere | Simplex

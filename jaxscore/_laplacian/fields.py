@@ -1,4 +1,4 @@
-"""The functions that users put into rules: holding them, checking them, differentiating them."""
+"""Functions from points to points: whether they act on each entry alone, and their divergence."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._laplacian.derivatives import weight_drift
-from .._laplacian.plan import is_elementwise
 from .._tracing.program import trace
 from .._types import Point, Scalar
+from .derivatives import weight_drift
+from .plan import is_elementwise
 
 
 def acts_on_each_entry(function: Callable[[Array], Array], x: Array) -> bool:

@@ -1,0 +1,68 @@
+"""Named points, and the questions that are put to a domain, a dict of domains or None alike."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, PyTree
+
+from .._checking import as_point
+from .base import Domain
+
+Domains = Domain | dict[str, "Domains"] | None
+
+
+def map_named(function: Callable[[PyTree], PyTree], x: PyTree) -> PyTree:
+    """Apply `function` to each array of a point. Only a dict has parts: a list is an array."""
+    if isinstance(x, Mapping):
+        return {name: map_named(function, part) for name, part in x.items()}
+    return function(x)
+
+
+def ravel_point(x: PyTree) -> tuple[Float[Array, " size"], Callable[[Array], PyTree]]:
+    """All the entries of a named point, in the order of their names, and the way back."""
+    return ravel_pytree(map_named(as_point, x))
+
+
+def check_names(names: Mapping[str, object], x: PyTree, label: str = "The point `x`") -> None:
+    if not isinstance(x, Mapping):
+        raise TypeError(
+            f"{label} has no names, but the rule has the parts {list(names)}. Pass a dict with "
+            "those keys; for data, a frame with those columns will do too."
+        )
+    if set(x) != set(names):
+        raise ValueError(
+            f"{label} has the names {list(x)}, but the rule has the parts {list(names)}. Give "
+            "each name a rule, and pass what is not to be modelled as `covariates`."
+        )
+
+
+def map_parts(function: Callable[[Domain, Array], Array], domain: Domains, x: PyTree) -> PyTree:
+    """The point with `function(domain, part)` in place of each part that has a domain."""
+    if domain is None:
+        return x
+    if isinstance(domain, dict):
+        return {name: map_parts(function, domain[name], x[name]) for name in sorted(domain)}
+    if not isinstance(x, dict):
+        return function(domain, x)
+    vector, unravel = ravel_point(x)
+    return unravel(function(domain._for_vector(unravel), vector))
+
+
+def contains(domain: Domains, x: PyTree) -> Bool[Array, ""]:
+    flags = []
+    map_parts(lambda domain, part: (flags.append(domain.contains(part)), part)[1], domain, x)
+    return functools.reduce(jnp.logical_and, map(jnp.all, flags), jnp.bool_(True))
+
+
+def alias(domain: Domains, x: PyTree, turns: Float[Array, " entries"]) -> PyTree:
+    """The same point, with each angle moved by its own entry of `turns`."""
+    shifts = itertools.count()
+    return map_parts(lambda d, part: d._alias(part, jnp.roll(turns, -next(shifts))), domain, x)
+
+
+def each_domain(domain: Domains) -> list[Domain]:
+    return jax.tree.leaves(domain, is_leaf=lambda node: isinstance(node, Domain))

@@ -1,0 +1,75 @@
+"""Compositions."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .._checking import as_point, check_choice
+from .._laplacian.derivatives import derivatives
+from .._types import Flags, Method, Numbers, Point, Scalar, Shape
+from .base import Terms
+from .surface import Surface, hessian_form
+
+
+class Simplex(Surface):
+    """Compositions: all K parts, none negative, that add up to 1 to within 10⁻⁴.
+
+    With M = diag x − xxᵀ/Σx and a scalar weight w, `"aitchison"` gives W = wM², with w = 1 by
+    default. `"fisher"` gives W = wM, which is the rule for √x on the sphere; it needs a `weight`
+    that vanishes where a part does, such as `jnp.prod`. Densities are relative to Lebesgue measure
+    on any K − 1 parts, and may extend off the simplex in any smooth way.
+
+    >>> dirichlet = lambda x: jnp.sum(jnp.log(x))
+    >>> float(Hyvarinen(Simplex())(dirichlet, jnp.array([0.5, 0.5])))
+    -1.0
+    """
+
+    metric: Literal["aitchison", "fisher"] = eqx.field(
+        default="aitchison", static=True, kw_only=True
+    )
+    _remedy = "Give all its parts, none negative, and divide them by their sum."
+    _too_short = "Pass all the parts, or use `Interval(0, 1)`."
+
+    def __check_init__(self) -> None:
+        check_choice(self.metric, "metric", ("aitchison", "fisher"))
+
+    def weight_matrix(self, x: ArrayLike, v: ArrayLike) -> Point:
+        x, product = as_point(x), jnp.asarray(v)
+        for _ in range(1 if self.metric == "fisher" else 2):
+            product = x * (product - jnp.sum(x * product) / jnp.sum(x))
+        return product
+
+    def perturb(self, key: PRNGKeyArray, x: ArrayLike, scale: ArrayLike) -> Point:
+        """Add normal noise to the log-ratios. It is symmetric for their density, ℓ + Σ log xᵢ."""
+        x = as_point(x)
+        noise = jnp.asarray(scale, x.dtype) * jax.random.normal(key, x.shape, x.dtype)
+        return jax.nn.softmax(jnp.log(jnp.maximum(x, 0)) + noise, axis=None)
+
+    def _holds(self, vectors: Numbers, tolerance: float) -> Flags:
+        return (abs(vectors.sum(-1) - 1) <= tolerance) & (vectors.min(-1) >= -tolerance)
+
+    def _bounds(self, shape: Shape) -> tuple[float, float]:
+        return 0, 1
+
+    def _normals(self, x: Point) -> Float[Array, "1 size"]:
+        return jnp.full((1, x.size), x.size**-0.5, x.dtype)
+
+    def _terms(self, logdensity: Callable[[Array], Scalar], x: Point, method: Method) -> Terms:
+        is_fisher, shares = self.metric == "fisher", x / jnp.sum(x)
+        value, grad, laplacian = derivatives(logdensity, x, x if is_fisher else x**2, method=method)
+        centred = grad - jnp.sum(shares * grad)
+        flux = x * centred
+        if is_fisher:
+            # div M = 1 − K·shares, which is orthogonal to constants.
+            partner, drift, energy = -x, jnp.sum(centred), jnp.sum(flux * centred)
+        else:
+            # M² = diag x² + sym(partner sharesᵀ), and div M² = −(K + 2) M·shares.
+            partner = jnp.sum(x**2) * shares - 2 * x**2
+            drift, energy = -(x.size + 2) * jnp.sum(shares * flux), jnp.sum(flux**2)
+            flux = x * (flux - jnp.sum(shares * flux))
+        curvature = laplacian + hessian_form(logdensity, x, shares, partner)
+        return Terms(value, curvature + drift + energy / 2, flux)

@@ -1,0 +1,162 @@
+"""What a rule declares about itself. Nothing outside this folder knows more of a rule than that."""
+
+import abc
+import numbers
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import equinox as eqx
+from jaxtyping import ArrayLike, PyTree
+
+from .._checking import HeldFunction, checked_count, held, is_concrete
+from .._domains.base import Domain
+from .._domains.named import Domains
+from .._domains.preimage import is_discrete
+from .._types import AnyRule, Key, LogDensity, Scalar
+
+Path = tuple[str, ...]
+
+
+class Declared(NamedTuple):
+    """A rule's declarations, with None for what it does not say.
+
+    A `domain` of None is the whole space if `knows_domain`. `noise_scale` is that of any normal
+    noise by which the rule smooths the law. `parts` describes each name of a point that has them.
+    """
+
+    domain: Domains = None
+    knows_domain: bool = False
+    is_discrete: bool = False
+    order: int | None = None
+    is_stochastic: bool | None = None
+    is_homogeneous: bool | None = None
+    noise_scale: ArrayLike = 0
+    parts: "dict[str, Declared] | None" = None
+
+    @property
+    def has_discrete_part(self) -> bool:
+        return self.is_discrete or any(p.has_discrete_part for p in (self.parts or {}).values())
+
+    def parts_of(self, x: PyTree, path: Path = ()) -> Iterator[tuple[Path, "Declared", PyTree]]:
+        """The pieces of a point, or of a stack of them, that each have one rule, in leaf order."""
+        if self.parts and isinstance(x, dict) and set(x) == set(self.parts):
+            for name in sorted(x):
+                yield from self.parts[name].parts_of(x[name], (*path, name))
+        else:
+            # A change of variable may hide which entries belong to which part.
+            yield path, self._replace(knows_domain=False) if self.parts else self, x
+
+
+class _Undeclared:
+    """None on an instance. On a class it is absent, or a dataclass would take it for a default."""
+
+    def __get__(self, instance: object, owner: type) -> None:
+        if instance is None:
+            raise AttributeError("A rule's declarations are read from an instance.")
+
+
+class Rule(eqx.Module):
+    """A scoring rule S(x, ℓ) that declares what it is, and so gets all the checks of `fit`.
+
+    Any function `rule(logdensity, x, *, key=None)` is a rule too. A subclass is an Equinox module,
+    and makes each declaration as a class attribute, a field or a property. Each is None by default.
+
+    Attributes:
+        domain: where x lives: a `Domain`, a dict of them, or None for the whole space.
+        order: how many derivatives in x the score takes. None has it inferred, up to 2.
+        is_stochastic: whether the score draws random numbers from `key`.
+        is_homogeneous: whether adding a constant to ℓ leaves the score unchanged.
+
+    >>> class RootLaplacian(Rule):  # S = Δ√q/√q
+    ...     order, is_stochastic, is_homogeneous = 2, False, True
+    ...
+    ...     def __call__(self, logdensity, x, *, key=None):
+    ...         return laplacian(lambda y: jnp.exp((logdensity(y) - logdensity(x)) / 2), x)
+    >>> score(RootLaplacian(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [3.0]).tolist()
+    [1.75]
+    """
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> PyTree: ...
+
+    else:
+        domain = order = is_stochastic = is_homogeneous = _Undeclared()
+
+    def __check_init__(self) -> None:
+        if not _is_domain(self.domain):
+            raise TypeError(
+                "`domain` must be a `Domain`, such as `Positive()` or `Interval(lower, upper)`, "
+                f"or None, got {self.domain!r}."
+            )
+        if self.order is not None and is_concrete(self.order):
+            checked_count(self.order, "order", least=0)
+        for name in ("is_stochastic", "is_homogeneous"):
+            if is_concrete(flag := getattr(self, name)) and flag not in (None, True, False):
+                raise TypeError(f"`{name}` must be True, False or None, got {flag!r}.")
+
+    @abc.abstractmethod
+    def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
+        """The score of one point, for a `logdensity` that takes the point alone."""
+
+    def _declared(self) -> Declared:
+        return _from_attributes(self)
+
+    def _without_noise(self) -> AnyRule:
+        """The rule's expectation over its noise where that is known, and otherwise itself."""
+        return self
+
+
+class GuardedRule(Rule):
+    """A rule that checks its own point, so that `score` need not do it again."""
+
+    is_stochastic, is_homogeneous, _guards_its_point = False, True, True
+
+
+def declared(rule: AnyRule) -> Declared:
+    rule = unheld(rule)
+    return rule._declared() if isinstance(rule, Rule) else _from_attributes(rule)
+
+
+def without_noise(rule: AnyRule) -> AnyRule:
+    return rule._without_noise() if isinstance(rule, Rule) else rule
+
+
+def unheld(rule: AnyRule) -> AnyRule:
+    return rule.function if isinstance(rule, HeldFunction) else rule
+
+
+def held_rule(rule: AnyRule, name: str = "rule") -> AnyRule:
+    """Any rule as a pytree, once it is known to be one."""
+    if isinstance(rule, type):
+        kind = rule.__name__
+        raise TypeError(f"`{name}` is the class `{kind}`. Pass an instance: `{kind}(...)`.")
+    return held(rule, name, "logdensity", "x", key=None)
+
+
+def _from_attributes(rule: object) -> Declared:
+    """A plain callable may use these names for something else, so other values are passed over."""
+
+    def read(name: str, kind: type) -> PyTree:
+        return value if isinstance(value := getattr(rule, name, None), kind) else None
+
+    domain = getattr(rule, "domain", False)
+    found = Declared(
+        order=read("order", numbers.Integral),
+        is_stochastic=read("is_stochastic", bool),
+        is_homogeneous=read("is_homogeneous", bool),
+    )
+    return _on_domain(found, domain) if _is_domain(domain) else found
+
+
+def _on_domain(found: Declared, domain: PyTree) -> Declared:
+    found = found._replace(domain=domain, knows_domain=True, is_discrete=is_discrete(domain))
+    if isinstance(domain, dict):
+        return found._replace(parts={k: _on_domain(found, part) for k, part in domain.items()})
+    return found._replace(order=0) if found.is_discrete else found
+
+
+def _is_domain(value: object) -> bool:
+    if isinstance(value, dict):
+        return bool(value) and all(map(_is_domain, value.values()))
+    return isinstance(value, Domain | None)
