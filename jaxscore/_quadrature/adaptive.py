@@ -1,9 +1,9 @@
-"""Integrals and sums of a function given by its logarithm. Each is NaN unless it converged."""
+"""Integrals of a function given by its logarithm. Each is NaN unless it converged."""
 
 import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,15 @@ from .._types import Scalar
 from .floats import by_precision, derivatives_of, nan_unless, real
 from .nodes import product
 
+# A panel has _NODES to this power, which in three dimensions would take seconds for each step.
 MOST_DIMENSIONS = 2
+# Odd, so that every other node makes a coarser rule, whose difference estimates the error.
 _NODES = 33
-_NEGLIGIBLE = 45.0
+# A term this far below the total, as a logarithm, is lost in float64.
+NEGLIGIBLE = 45.0
+# A fall of log f between two nodes beyond which a peak may lie hidden there.
+_STEEP = 8
+_Parts = TypeVar("_Parts")
 
 
 class _Panels(NamedTuple):
@@ -37,6 +43,7 @@ def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
     Adaptive Clenshaw-Curtis in v, where z = sinh(sinh v), so that polynomial tails are covered.
     Its nodes include the ends of each panel, so a narrow peak on a border is seen from both sides.
     """
+    # v stops at `reach`, where z² still fits a float. The aim is well inside the `tolerance`.
     reach, capacity = by_precision(3.5, 4.0), 64 * dim
     target = by_precision(1e-4, 1e-10 if dim == 1 else 1e-7)
     fine, coarse = _clenshaw_curtis(_NODES), np.zeros(_NODES)
@@ -61,7 +68,7 @@ def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
         scaled = jnp.exp(values - jnp.where(peak == -jnp.inf, 0, peak))
         error = jnp.log(jnp.abs(real(np.stack(excess)) @ scaled)) + peak
         grid = values.reshape((_NODES,) * dim)
-        hidden = jnp.stack([_hidden_peak(jnp.moveaxis(grid, a, 0)) for a in range(dim)])
+        hidden = jnp.stack([hidden_peak(jnp.moveaxis(grid, a, 0)) for a in range(dim)])
         outermost = jnp.max(jnp.abs(points), 1) > reach * 0.999
         return _Panels(
             corners,
@@ -93,19 +100,29 @@ def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
     panels, _ = jax.lax.while_loop(unfinished, split_worst, (panels, jnp.array(size)))
     total = logsumexp(panels.mass)
     doubt = jnp.maximum(logsumexp(panels.error), jnp.max(panels.edge)) - total
+    total = with_derivatives(total, integrand, panels, panels.terms, lambda p: nodes(p.corners)[0])
+    return nan_unless(jnp.isfinite(total) & (doubt < np.log(tolerance())), total)
 
-    # Derivatives reuse the nodes. Far ones may overflow, so the heaviest stands in for them.
-    heaviest = jnp.argmax(panels.mass)
-    safe = nodes(panels.corners[heaviest])[0][jnp.argmax(panels.terms[heaviest])]
+
+def with_derivatives(
+    total: Scalar,
+    log_f: Callable[[Array], Array],
+    parts: _Parts,
+    terms: Float[Array, "parts nodes"],
+    nodes_of: Callable[[_Parts], Array],
+) -> Scalar:
+    """`total`, the log of the sum of `terms`, with the derivatives of `log_f` at the same nodes."""
+    # Far nodes may overflow, so the heaviest stands in for them.
+    heaviest, node = jnp.divmod(jnp.argmax(terms), terms.shape[1])
+    safe = nodes_of(jax.tree.map(lambda a: a[heaviest], parts))[node]
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def share(panel: _Panels) -> Array:
-        counts = panel.terms > total - _NEGLIGIBLE
-        values = jax.vmap(integrand)(jnp.where(counts[:, None], nodes(panel.corners)[0], safe))
-        return jnp.sum(jnp.exp(panel.terms - total + (values - stop_gradient(values))))
+    def share(part: tuple[_Parts, Array]) -> Array:
+        counts = (part[1] > total - NEGLIGIBLE).reshape(-1, *[1] * safe.ndim)
+        values = jax.vmap(log_f)(jnp.where(counts, nodes_of(part[0]), safe))
+        return jnp.sum(jnp.exp(part[1] - total + (values - stop_gradient(values))))
 
-    total = total + derivatives_of(jnp.log(jnp.sum(jax.lax.map(share, panels))))
-    return nan_unless(jnp.isfinite(total) & (doubt < np.log(_tolerance())), total)
+    return total + derivatives_of(jnp.log(jnp.sum(jax.lax.map(share, (parts, terms)))))
 
 
 def log_integral_near_normal(log_f: Callable[[Array], Array], dim: int) -> Scalar:
@@ -121,7 +138,7 @@ def log_integral_near_normal(log_f: Callable[[Array], Array], dim: int) -> Scala
     for axis in range(dim):
         along = jnp.moveaxis(values, axis, 0) - total
         shares = jnp.exp(along)
-        doubt += jnp.abs(shares[::2].sum() - shares[1::2].sum()) + jnp.exp(_hidden_peak(along))
+        doubt += jnp.abs(shares[::2].sum() - shares[1::2].sum()) + jnp.exp(hidden_peak(along))
         doubt += 1e4 * (shares[0] + shares[-1]).sum()
     return jax.lax.cond(
         doubt < by_precision(1e-4, 1e-6),
@@ -130,7 +147,8 @@ def log_integral_near_normal(log_f: Callable[[Array], Array], dim: int) -> Scala
     )
 
 
-def _tolerance() -> float:
+def tolerance() -> float:
+    """The estimated relative error above which a result is withheld. Most are far better."""
     return by_precision(2e-3, 1e-5)
 
 
@@ -155,46 +173,10 @@ def _first_panels(reach: float, dim: int, capacity: int) -> tuple[_Panels, int]:
     return _Panels(real(corners), terms, empty, real(error), empty), len(boxes)
 
 
-def _hidden_peak(values: Array) -> Array:
+def hidden_peak(values: Array) -> Array:
     """How high log f may rise unseen between the nodes along axis 0, were it a parabola."""
     rise = jnp.diff(values, axis=0, prepend=values[:1], append=values[-1:])
     is_top = (rise[:-1] >= 0) & (rise[1:] <= 0)
     rise = jnp.where(jnp.isfinite(rise), rise, 0)
     drop = jnp.maximum(rise[:-1], -rise[1:])
-    return jnp.max(jnp.where(is_top & (drop > 8), values + drop / 6, -jnp.inf))
-
-
-def log_sum_over_counts(
-    log_f: Callable[[Array], Array], mean: Array, spread: Array, *, search: bool
-) -> Scalar:
-    """log Σ f(y) over y = 0, 1, 2, …, for f near `mean` or, with `search`, anywhere.
-
-    A wide f is smooth, so every n-th term gives its sum to rounding error.
-    """
-    size = 512 if search else 256
-    mean, spread = stop_gradient((mean, spread))
-
-    def between(lower: Array, upper: Array) -> Array:
-        lower = jnp.floor(jnp.maximum(lower, 0))
-        stride = jnp.maximum(jnp.ceil((upper - lower) / (size - 1)), 1)
-        return lower + stride * real(jnp.arange(size))
-
-    def narrow(_: Array, grid: Array) -> Array:
-        values = stop_gradient(jax.vmap(log_f)(grid))
-        kept = jnp.arange(size)
-        counts = values > jnp.max(values) - _NEGLIGIBLE
-        counts |= values == jnp.max(values)
-        first, last = jnp.min(jnp.where(counts, kept, size)), jnp.max(jnp.where(counts, kept, 0))
-        return between(grid[jnp.maximum(first - 1, 0)], grid[jnp.minimum(last + 1, size - 1)])
-
-    if search:
-        wide = mean + (spread + 1) * real(np.sinh(np.linspace(-14, 14, size)))
-        grid = jax.lax.fori_loop(0, 3, narrow, jnp.round(jnp.maximum(wide, 0)))
-    else:
-        grid = between(mean - 12 * spread, mean + 12 * spread + 50)
-    values, stride = jax.vmap(log_f)(grid), (grid[-1] - grid[0]) / (size - 1)
-    total = logsumexp(values)
-    shares = jnp.exp(values - total)
-    aliasing = jnp.abs(jnp.sum(shares[::2] - shares[1::2])) + shares[0]
-    doubt = size * shares[-1] + jnp.where(stride > 1, aliasing, 0)
-    return nan_unless(jnp.isfinite(total) & (doubt < _tolerance()), total + jnp.log(stride))
+    return jnp.max(jnp.where(is_top & (drop > _STEEP), values + drop / 6, -jnp.inf))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._checking import is_concrete
-from .nodes import Flags, Numbers, Quadrature, gauss_legendre
+from .._types import Flags, Numbers
+from .nodes import Quadrature, gauss_legendre
 
 # A bound this near to 0 or 1, as a share of the width, is meant to be there.
 NEAR = 1e-3

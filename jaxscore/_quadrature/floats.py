@@ -1,14 +1,13 @@
 """The working precision, and NaN that stays visible in derivatives."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
 
-def real(value: Any) -> Array:
+def real(value: object) -> Array:
     """`value` in the working precision, which is JAX's default."""
     return jnp.asarray(value, jnp.result_type(float))
 

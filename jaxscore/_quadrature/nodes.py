@@ -9,16 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from jaxtyping import Array, ArrayLike, Bool, Float, Shaped
+from jaxtyping import Array, ArrayLike, Float, Shaped
 
 from .._checking import is_concrete
+from .._types import Numbers
 
 # Finding n Gauss-Legendre nodes takes time n², so longer rules are put together from panels.
 _LONGEST_PANEL = 2048
 # More would take gigabytes, and is likely to come from misreading `num` as the total.
 _MOST_POINTS = 10**8
-Numbers = Shaped[Array | np.ndarray, "..."]
-Flags = Bool[Array | np.ndarray, "..."]
 
 Listed = ArrayLike | Sequence["Listed"]
 

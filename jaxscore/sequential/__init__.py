@@ -1,5 +1,6 @@
 """Predict a stream one point at a time: natural-gradient SNML, and Bayes without the integral."""
 
+from ._families.base import Family
 from ._families.categorical import Bernoulli, Categorical
 from ._families.custom import Custom
 from ._families.logistic import LogisticRegression
@@ -21,6 +22,7 @@ __all__ = [
     "Categorical",
     "Custom",
     "Exponential",
+    "Family",
     "Flattened",
     "JointSNML",
     "LinearRegression",

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from .._checking import is_concrete
 from .._tracing.compile_cache import compile_for
@@ -16,7 +15,9 @@ from .._tracing.precision import full_precision
 from .._tracing.program import trace
 
 
-def compiled_call(function: Callable[..., Any], owner: Any, *args: Any, opaque: bool) -> Any:
+def compiled_call(
+    function: Callable[..., PyTree], owner: PyTree, *args: PyTree, opaque: bool
+) -> PyTree:
     """`function(owner, *args)`, compiled. `opaque` says that `owner` holds a user's function.
 
     Such a function may close over values that change, so it is traced anew on each call.
@@ -24,7 +25,7 @@ def compiled_call(function: Callable[..., Any], owner: Any, *args: Any, opaque: 
     if not opaque:
         return _compiled(function)(owner, *args)
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> PyTree:
         return _plainly(function, owner, *args)
 
     if is_concrete(owner, args):
@@ -32,17 +33,17 @@ def compiled_call(function: Callable[..., Any], owner: Any, *args: Any, opaque: 
     return jax.jit(call)(*args)
 
 
-def _plainly(function: Callable[..., Any], *args: Any) -> Any:
+def _plainly(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     with full_precision(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return function(*args)
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return jax.jit(functools.partial(_plainly, function))
 
 
-def skipping_non_finite(function: Callable[[], tuple[Array, Any]]) -> tuple[Array, Any]:
+def skipping_non_finite(function: Callable[[], tuple[Array, PyTree]]) -> tuple[Array, PyTree]:
     """`function()`, whose first result passes back no derivative unless it is finite.
 
     Leaving a NaN loss out of a total is not enough, since its derivative is 0 × NaN. That is
@@ -67,7 +68,7 @@ def skipping_non_finite(function: Callable[[], tuple[Array, Any]]) -> tuple[Arra
         return closed(*inputs)
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> Any:
+    def _(primals: PyTree, tangents: PyTree) -> PyTree:
         moving = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
         varied, held = eqx.partition(list(primals), moving)
         tangents = [t if moves else None for t, moves in zip(tangents, moving, strict=True)]
@@ -76,5 +77,5 @@ def skipping_non_finite(function: Callable[[], tuple[Array, Any]]) -> tuple[Arra
     return jax.tree.unflatten(layout[0], call(*program.constants.values()))
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: Array) -> bool:
     return jnp.issubdtype(jax.typeof(value).dtype, jnp.floating)

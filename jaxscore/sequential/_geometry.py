@@ -5,7 +5,7 @@ exponential connections are ∂ᵢ∂ⱼ∂′ₖC and ∂′ᵢ∂′ⱼ∂ₖC
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,16 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from .._checking import held, is_concrete
+from .._checking import HeldFunction, held, is_concrete
 from .._quadrature.floats import nan_unless, real
 from .._types import Scalar
 from ._compiling import compiled_call
-from ._families.base import Family, Vector, as_scalar_setting, check_family
+from ._families.base import Family, check_family
+from ._families.built_in import positive_number
 from ._families.custom import Custom
 from ._fisher_root import inverse_root
+from ._forecasts import Matrix, Vector
 from ._inputs import Steps, read_covariates, read_step, read_steps, stacked, whole
 from ._predictors.base import LogPrior, flat_prior
-from ._troubles import ADVICE, Trouble
+from ._troubles import Trouble, advice
 
 
 class _Member(NamedTuple):
@@ -32,7 +34,7 @@ class _Member(NamedTuple):
     params: Vector
     covariates: PyTree
 
-    def over_rows(self, function: Callable[[PyTree], Any]) -> Any:
+    def over_rows(self, function: Callable[[PyTree], Array]) -> Array:
         if self.covariates is None:
             return function(None)[None]
         return jax.vmap(function)(self.covariates)
@@ -40,10 +42,10 @@ class _Member(NamedTuple):
     def cross(self, truth: Vector, params: Vector) -> Scalar:
         return self.over_rows(lambda row: self.family._mean_log_density(truth, params, row)).mean()
 
-    def fisher(self) -> Float[Array, "d d"]:
+    def fisher(self) -> Matrix:
         return self.over_rows(lambda row: self.family._fisher(self.params, row)).mean(0)
 
-    def connections(self, root: Float[Array, "d d"]) -> tuple[Vector, Vector]:
+    def connections(self, root: Matrix) -> tuple[Vector, Vector]:
         """The traces Iⁱʲ Γᵢⱼₖ of the mixture and exponential connections, without a d³ tensor."""
         at = self.params
         mixture = jax.grad(lambda b: _trace(lambda a: self.cross(a, b), at, root))(at)
@@ -51,30 +53,28 @@ class _Member(NamedTuple):
         return mixture, exponential
 
 
-def _trace(function: Callable[[Vector], Any], at: Vector, root: Float[Array, "d d"]) -> Any:
+def _trace(function: Callable[[Vector], PyTree], at: Vector, root: Matrix) -> PyTree:
     """tr(I⁻¹∇²f), as second derivatives along the columns of a root of I⁻¹."""
 
-    def along(u: Vector) -> Any:
+    def along(u: Vector) -> PyTree:
         return jax.jvp(lambda p: jax.jvp(function, (p,), (u,))[1], (at,), (u,))[1]
 
     return jax.tree.map(lambda a: a.sum(0), jax.vmap(along, 1)(root))
 
 
 def _evaluate(
-    compute: Callable[..., Any],
+    compute: Callable[..., PyTree],
     family: Family,
-    params: Any,
+    params: PyTree,
     covariates: PyTree,
-    *extra: Any,
-    functions: Any = None,
-    inverts: bool = True,
-) -> Any:
-    vector = family._flatten(params)
-    opaque = isinstance(family, Custom) or functions is not None
-    owner = family, _Task(compute, inverts), functions
+    *extra: PyTree,
+    functions: tuple[Callable[..., PyTree] | None, ...] = (),
+) -> PyTree:
+    vector, opaque = family._flatten(params), family._is_opaque or bool(functions)
+    owner = family, HeldFunction(compute), functions
     result, trouble = compiled_call(_guarded, owner, vector, covariates, *extra, opaque=opaque)
     if is_concrete(trouble) and trouble:
-        reason = ADVICE[Trouble(int(trouble))]
+        reason = advice(trouble)
         if trouble == Trouble.DOMAIN:
             reason = "`params` is not finite, or not in the interior of the model's domain"
         if trouble == Trouble.SINGULAR and covariates is not None:
@@ -85,22 +85,19 @@ def _evaluate(
     return jax.tree.map(lambda a: a.astype(dtype), result)
 
 
-class _Task(eqx.Module):
-    compute: Callable[..., Any] = eqx.field(static=True)
-    inverts: bool = eqx.field(static=True)
-
-
-def _guarded(owner: Any, params: Vector, covariates: PyTree, *extra: Any) -> tuple[Any, Array]:
-    family, task, functions = owner
+def _guarded(
+    owner: PyTree, params: Vector, covariates: PyTree, *extra: PyTree
+) -> tuple[PyTree, Array]:
+    family, compute, functions = owner
     point = _Member(family, params, jax.tree.map(jnp.asarray, covariates))
     if family._width:
         point = point._replace(covariates=real(covariates))
     root, regular = inverse_root(point.fisher())
     trouble = jnp.max(point.over_rows(lambda row: family._trouble_at(params, row)))
     trouble = Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(params)), trouble)
-    if task.inverts:
+    if compute.function not in (_fisher, _skewness):
         trouble = jnp.where(trouble == 0, Trouble.SINGULAR.unless(regular), trouble)
-    result = task.compute(point, root, *extra, *(functions or ()))
+    result = compute(point, root, *extra, *functions)
     return jax.tree.map(lambda a: nan_unless(trouble == 0, a), result), trouble
 
 
@@ -108,7 +105,7 @@ def _name(row: int) -> str:
     return f"In row {row}"
 
 
-def _is_one_row(family: Family, params: Any, covariates: PyTree) -> bool:
+def _is_one_row(family: Family, params: PyTree, covariates: PyTree) -> bool:
     check_family(family)
     if covariates is None or family._width == 0:
         return True
@@ -130,7 +127,7 @@ def _is_one_row(family: Family, params: Any, covariates: PyTree) -> bool:
     return True
 
 
-def _rows(family: Family, params: Any, covariates: PyTree) -> PyTree:
+def _rows(family: Family, params: PyTree, covariates: PyTree) -> PyTree:
     if _is_one_row(family, params, covariates) and covariates is not None:
         covariates = stacked(whole(covariates) if family._width else covariates)
     return read_covariates(family, covariates, _name)
@@ -142,29 +139,29 @@ def _like_params(family: Family, vector: Vector) -> PyTree:
     )
 
 
-def fisher(family: Family, params: Any, *, covariates: PyTree = None) -> Float[Array, "d d"]:
+def fisher(family: Family, params: PyTree, *, covariates: PyTree = None) -> Matrix:
     """The Fisher matrix of one observation, I = E[ssᵀ], where s = ∇ log p(x | params).
 
     `covariates` is one row, or many, over which the geometry is averaged. The order of the
-    entries is that of the family's parameters, or of `ravel_pytree` for `Custom`.
+    entries is that of the family's parameters, or of `ravel_pytree` if they are a tree.
 
     >>> fisher(Normal(), [0.0, 2.0]).tolist()  # 1/v and 1/2v²
     [[0.5, 0.0], [0.0, 0.125]]
     """
-    return _evaluate(_fisher, family, params, _rows(family, params, covariates), inverts=False)
+    return _evaluate(_fisher, family, params, _rows(family, params, covariates))
 
 
 def _fisher(point: _Member, root: Array) -> Array:
     return point.fisher()
 
 
-def skewness(family: Family, params: Any, *, covariates: PyTree = None) -> Float[Array, "d d d"]:
+def skewness(family: Family, params: PyTree, *, covariates: PyTree = None) -> Float[Array, "d d d"]:
     """The skewness tensor of one observation, Tᵢⱼₖ = E[sᵢsⱼsₖ], as for `fisher`.
 
     >>> skewness(Poisson(), 2.0).tolist()  # 1/rate²
     [[[0.25]]]
     """
-    return _evaluate(_skewness, family, params, _rows(family, params, covariates), inverts=False)
+    return _evaluate(_skewness, family, params, _rows(family, params, covariates))
 
 
 def _skewness(point: _Member, root: Array) -> Array:
@@ -175,7 +172,7 @@ def _skewness(point: _Member, root: Array) -> Array:
     return connection(1, 0) - connection(0, 1)
 
 
-def shift(family: Family, params: Any, *, covariates: PyTree = None) -> PyTree:
+def shift(family: Family, params: PyTree, *, covariates: PyTree = None) -> PyTree:
     """The vector field Vⁱ = ¼ Iⁱʲ Tⱼₖₗ Iᵏˡ, shaped like `params`.
 
     Under Jeffreys' prior the posterior mean of a mean parameter is the estimate plus 2V/t.
@@ -194,7 +191,7 @@ def _shift(point: _Member, root: Array) -> Vector:
 
 
 def natural_gradient(
-    family: Family, params: Any, x: ArrayLike, *, covariates: PyTree = None
+    family: Family, params: PyTree, x: ArrayLike, *, covariates: PyTree = None
 ) -> PyTree:
     """I⁻¹s for the point `x`, shaped like `params`. After t observations, step by this/(t + 1).
 
@@ -218,8 +215,8 @@ def _natural_gradient(point: _Member, root: Array, steps: Steps) -> Vector:
 
 def posterior_mean(
     family: Family,
-    params: Any,
-    f: Callable[[Any], Any],
+    params: PyTree,
+    f: Callable[[PyTree], PyTree],
     count: ArrayLike,
     *,
     log_prior: LogPrior | None = None,
@@ -234,13 +231,19 @@ def posterior_mean(
     >>> round(float(posterior_mean(Bernoulli(), 0.3, lambda p: p, 100)), 4)  # p + (½ − p)/t
     0.302
     """
-    rows, count = _rows(family, params, covariates), as_scalar_setting(count, "count")
+    rows, count = _rows(family, params, covariates), positive_number(count, "count")
     log_prior = None if log_prior is None else held(log_prior, "log_prior", "params")
     functions = held(f, "f", "params"), log_prior
     return _evaluate(_posterior_mean, family, params, rows, count, functions=functions)
 
 
-def _posterior_mean(point: _Member, root: Array, count: Any, f: Any, log_prior: Any) -> PyTree:
+def _posterior_mean(
+    point: _Member,
+    root: Array,
+    count: Scalar,
+    f: Callable[[PyTree], PyTree],
+    log_prior: LogPrior | None,
+) -> PyTree:
     def function(params: Vector) -> PyTree:
         return jax.tree.map(real, f(point.family._present(params)))
 

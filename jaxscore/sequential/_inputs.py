@@ -1,7 +1,7 @@
 """Read points and covariates. Bad values raise where concrete, and are flagged where traced."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,20 @@ from .._checking import is_concrete
 from .._data.arrays import Stored, as_array
 from .._data.rows import is_list_of_numbers
 from .._quadrature.floats import derivatives_of, nan_unless, real
+from .._quadrature.nodes import Listed
+from .._types import Flags, Numbers
 from ._families.base import Family
 
 # Names a row in a message, from its position.
 Namer = Callable[[int], str]
+_Values = TypeVar("_Values", Array, np.ndarray)
 _NOT_FINITE = "is not finite. Drop or impute it."
 
 
 class Steps(NamedTuple):
     """Points and their covariates, stacked along axis 0, with shapes that suit the family."""
 
-    points: Any
+    points: Array  # Or a NumPy array, until they are `checked`.
     covariates: PyTree
 
     def spoiled_unless(self, ok: Bool[Array, " rows"], values: Array) -> Array:
@@ -38,11 +41,11 @@ class Steps(NamedTuple):
     def checked(self, family: Family) -> tuple["Steps", Bool[Array, " rows"]]:
         """The rows in the family's types, and which of them are valid."""
         points = widened(jnp.asarray(self.points))
-        ok = _each_row(jnp.isfinite(points)) & _each_row(family._admits(points))
+        ok = _each_row(jnp.isfinite(points)) & _each_row(jnp.asarray(family._admits(points)))
         for leaf in jax.tree.leaves(self.covariates):
             ok &= _each_row(jnp.isfinite(leaf))
 
-        def converted(leaf: Any) -> Array:
+        def converted(leaf: Numbers) -> Array:
             # A model of the user's own may index with its integer covariates.
             keep = family._width is None and not jnp.issubdtype(leaf.dtype, jnp.floating)
             return jnp.asarray(leaf) if keep else real(leaf)
@@ -50,21 +53,21 @@ class Steps(NamedTuple):
         return Steps(family._cast(points), jax.tree.map(converted, self.covariates)), ok
 
 
-def widened(points: Any) -> Any:
+def widened(points: _Values) -> _Values:
     """Points in a type that can be compared with the number of outcomes without wrapping round."""
     if points.dtype.kind in "biu" and points.dtype.itemsize < 4:
         return points.astype(np.int32)
     return points if points.dtype.kind == "i" else points.astype(jnp.result_type(float))
 
 
-def _each_row(ok: Any) -> Any:
-    return ok.all(tuple(range(1, ok.ndim))) if np.ndim(ok) > 1 else ok
+def _each_row(ok: _Values) -> _Values:
+    return ok.all(tuple(range(1, ok.ndim)))  # pyright: ignore[reportReturnType]
 
 
-def stacked(value: Any) -> Any:
+def stacked(value: PyTree) -> PyTree:
     """One point, or one row of covariates, as a stack of one."""
 
-    def stack(leaf: Any) -> Any:
+    def stack(leaf: Listed) -> Listed:
         if isinstance(leaf, jax.Array | np.ndarray):
             return leaf[None]
         return [leaf] if isinstance(leaf, list | tuple) else np.asarray(leaf)[None]
@@ -72,13 +75,13 @@ def stacked(value: Any) -> Any:
     return jax.tree.map(stack, value, is_leaf=is_list_of_numbers)
 
 
-def read_step(family: Family, x: Any, covariates: PyTree, name: Namer) -> Steps:
+def read_step(family: Family, x: Listed, covariates: PyTree, name: Namer) -> Steps:
     if family._width and covariates is not None:
         covariates = whole(covariates)
     return read_steps(family, stacked(whole(x)), stacked(covariates), name, "`x`")
 
 
-def whole(value: Any) -> Any:
+def whole(value: PyTree) -> PyTree:
     """A nested sequence as one array, rather than as a pytree of numbers."""
     if isinstance(value, jax.Array | dict):
         return value
@@ -86,7 +89,7 @@ def whole(value: Any) -> Any:
 
 
 def read_steps(
-    family: Family, data: Any, covariates: PyTree, name: Namer, label: str = "`data`"
+    family: Family, data: object, covariates: PyTree, name: Namer, label: str = "`data`"
 ) -> Steps:
     points = _shaped(_array(data, label, name), family._point_shape, label, family, name)
     if not len(points):
@@ -103,7 +106,7 @@ def read_steps(
         require(np.isfinite(values), values, label, _NOT_FINITE, name)
         if is_concrete(admitted := family._admits(values)) and not np.all(admitted):
             require(np.asarray(admitted), values, label, family._refusal(), name)
-    return Steps(points, covariates)
+    return Steps(cast(Array, points), covariates)
 
 
 def read_covariates(family: Family, covariates: PyTree, name: Namer) -> PyTree:
@@ -124,7 +127,7 @@ def read_covariates(family: Family, covariates: PyTree, name: Namer) -> PyTree:
     return covariates
 
 
-def _array(value: Any, label: str, name: Namer) -> Any:
+def _array(value: PyTree, label: str, name: Namer) -> Numbers:
     if isinstance(value, bytes):
         value = np.frombuffer(value, np.uint8)
     try:
@@ -142,7 +145,9 @@ def _array(value: Any, label: str, name: Namer) -> Any:
     return array[:] if isinstance(array, Stored) else array
 
 
-def _shaped(array: Any, shape: tuple[int, ...], label: str, family: Family, name: Namer) -> Any:
+def _shaped(
+    array: Numbers, shape: tuple[int, ...], label: str, family: Family, name: Namer
+) -> Numbers:
     # A lone number and a row of one cannot be mistaken for each other's meaning.
     if array.shape[1:] == shape or {array.shape[1:], shape} == {(), (1,)} or not len(array):
         return array.reshape(len(array), *shape)
@@ -152,8 +157,8 @@ def _shaped(array: Any, shape: tuple[int, ...], label: str, family: Family, name
     )
 
 
-def require(ok: Any, array: Any, label: str, reason: str, name: Namer) -> None:
-    bad = np.flatnonzero(~_each_row(ok))
+def require(ok: Flags, array: Numbers, label: str, reason: str, name: Namer) -> None:
+    bad = np.flatnonzero(~_each_row(np.asarray(ok)))
     if len(bad):
         shown = np.array2string(np.asarray(array)[bad[0]], threshold=8, max_line_width=200)
         others = f" This holds for {len(bad)} steps in all." if len(bad) > 1 else ""

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from .._quadrature.adaptive import log_integral
 from .._quadrature.floats import log_range
 from .._types import Scalar
-from ._families.base import Forecast, Vector
+from ._forecasts import Forecast, Vector
 
 OfVector = Callable[[Vector], Scalar]
 Likelihood = Callable[[Vector, Array], Scalar]

@@ -1,26 +1,25 @@
 """Predict each point of a stream from those before it, in one compiled scan."""
 
-import warnings
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._checking import is_concrete
+from .._checking import checked_count, is_concrete
 from .._domains.base import Domain
 from .._quadrature.floats import derivatives_of, nan_unless
 from .._rules.base import declared, held_rule
 from .._rules.guards import guarded
 from .._rules.logarithmic import log_score
-from .._types import Rule, Scalar
+from .._types import AnyRule, Scalar
+from .._warnings import warn
 from ._compiling import compiled_call, skipping_non_finite
-from ._families.base import Family, Forecast, Past
+from ._families.base import Family
+from ._forecasts import Forecast, Past
 from ._inputs import Steps, read_steps, require, widened
 from ._predictors.base import Predictor, State, check_room
-from ._troubles import ADVICE, Trouble
+from ._troubles import advice
 
 
 class Run(eqx.Module):
@@ -34,12 +33,12 @@ class Run(eqx.Module):
 
 def prequential(
     predictor: Predictor,
-    data: Any,
+    data: object,
     *,
     covariates: PyTree = None,
     state: State | None = None,
     start: int | None = None,
-    rule: Rule = log_score,
+    rule: AnyRule = log_score,
 ) -> Run:
     """Score each point under the prediction from those before it: total = Σ rule(pₜ, xₜ).
 
@@ -79,7 +78,7 @@ def prequential(
         return result
     result = Run(result.losses, int(result.start), result.total, result.state)
     if message := _doubt(predictor, result, troubles, rule):
-        warnings.warn(message, UserWarning, stacklevel=2)
+        warn(message)
     return result
 
 
@@ -87,17 +86,20 @@ def _name(row: int) -> str:
     return f"At step {row}"
 
 
-def _check_start(start: Any, size: int) -> None:
+def _check_start(start: ArrayLike | None, size: int) -> None:
     if start is None:
         return
-    given = np.asarray(start) if is_concrete(start) else start
-    if given.shape or given.dtype.kind not in "iu":
-        raise TypeError(f"`start` must be an integer, got {start!r}.")
-    if is_concrete(start) and not 0 <= start <= size:
+    # Of a traced start, only the type can be checked.
+    given = (
+        np.asarray(start)
+        if is_concrete(start)
+        else np.zeros(jnp.shape(start), jnp.result_type(start))
+    )
+    if checked_count(given[()], "start", 0) > size:
         raise ValueError(f"`start` must be between 0 and {size}, the number of steps, got {start}.")
 
 
-def _checked_rule(rule: Any, family: Family, steps: Steps) -> Rule:
+def _checked_rule(rule: AnyRule, family: Family, steps: Steps) -> AnyRule:
     rule = held_rule(rule)
     found = declared(rule)
     if family._discrete and found.order:
@@ -115,16 +117,16 @@ def _checked_rule(rule: Any, family: Family, steps: Steps) -> Rule:
 
 
 def _scan(
-    owner: tuple[Predictor, Rule | None], state: State, steps: Steps, start: Any
-) -> tuple[Run, Any]:
+    owner: tuple[Predictor, AnyRule | None], state: State, steps: Steps, start: Array | None
+) -> tuple[Run, Array | None]:
     (predictor, rule), size = owner, len(steps.points)
     family, index = predictor.family, jnp.arange(size)
     rows, ok = steps.checked(family)
 
-    def step(carry: tuple[PyTree, Array], row: Steps) -> tuple[tuple[PyTree, Array], Any]:
+    def step(carry: tuple[PyTree, Array], row: Steps) -> tuple[PyTree, PyTree]:
         past = Past(*carry, row.covariates)
 
-        def score() -> tuple[Scalar, Any]:
+        def score() -> tuple[Scalar, Array | None]:
             forecast = predictor._forecast(past)
             if rule is None:
                 return -forecast.log_prob(row.points), forecast.trouble
@@ -147,10 +149,10 @@ def _scan(
     return Run(losses, start, total, State(count, stats, valid, state._family)), troubles
 
 
-def _scored(rule: Rule, family: Family, forecast: Forecast, x: Array, count: Array) -> Scalar:
+def _scored(rule: AnyRule, family: Family, forecast: Forecast, x: Array, count: Array) -> Scalar:
     def logdensity(y: Array) -> Scalar:
         y = jnp.asarray(y)
-        inside = jnp.all(family._admits(widened(y)))
+        inside = jnp.all(family._admits(widened(y)[None]))
         value = forecast.log_prob(family._cast(jnp.where(inside, y, x)))
         if not family._discrete:
             return nan_unless(inside, value)
@@ -162,20 +164,21 @@ def _scored(rule: Rule, family: Family, forecast: Forecast, x: Array, count: Arr
     return guarded(rule, logdensity, point, jax.random.fold_in(jax.random.key(0), count))
 
 
-def _doubt(predictor: Predictor, result: Run, troubles: Any, rule: Rule) -> str | None:
+def _doubt(predictor: Predictor, result: Run, troubles: Array | None, rule: AnyRule) -> str | None:
     """What to say about the first undefined step that counts, or a last update that failed."""
     family, size = predictor.family, len(result.losses)
     failure = family._failure(result.state._stats)
     if not np.isnan(result.total):
-        if not failure:
-            return None
-        return f"The state has failed by step {size - 1}, because {ADVICE[Trouble(int(failure))]}."
+        if failure:
+            return f"The state has failed by step {size - 1}, because {advice(failure)}."
+        fault = family._audit(Past(result.state._stats, result.state.count))
+        return f"The losses are wrong, because {advice(fault)}." if fault else None
     undefined = result.start + np.flatnonzero(np.isnan(result.losses)[result.start :])
     first = int(undefined[0])
     if not result.state._valid:
         reason = "The state has met bad input under a trace, and cannot be used again."
-    elif troubles is not None and (trouble := int(np.asarray(troubles)[first])):
-        reason = f"The cause is that {ADVICE[Trouble(trouble)]}."
+    elif troubles is not None and (known := np.asarray(troubles)[undefined]).any():
+        reason = f"The cause is that {advice(known[known != 0][0])}."
     else:
         own = "" if rule is log_score else "The rule may also be undefined for this prediction."
         reason = " ".join(filter(None, [family._needs, predictor._caveat, own]))

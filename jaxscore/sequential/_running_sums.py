@@ -1,12 +1,12 @@
 """Totals that stay accurate over long float32 streams."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._quadrature.floats import by_precision, derivatives_of, real, resolution
 
@@ -20,7 +20,7 @@ class Sum(NamedTuple):
     low: Array
 
     @classmethod
-    def of(cls, value: Any) -> "Sum":
+    def of(cls, value: ArrayLike) -> "Sum":
         return cls(real(value), jnp.zeros_like(real(value)))
 
     @property
@@ -101,5 +101,6 @@ class Factor(NamedTuple):
     def independent(self) -> Bool[Array, " n"]:
         """Whether each column differs by more than rounding from a mix of those before it."""
         squares, pivots = self.unit**2, self.pivots.value
+        # The factor allows for rounding that builds up, and float32 has few digits to spare.
         noise = (by_precision(2, 256) * resolution()) ** 2 * pivots @ squares @ squares
         return pivots > noise

@@ -1,7 +1,7 @@
 """Whether a quadrature holds a density's mass: a look beyond its bounds and between its points."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +11,17 @@ from .._checking import scalar_valued
 from .._domains.discrete import Naturals
 from .._domains.named import contains
 from .._quadrature.extent import extent_of
-from .._quadrature.nodes import Numbers, Quadrature, gauss_legendre, product
+from .._quadrature.nodes import Quadrature, gauss_legendre, product
 from .._rules.base import declared
-from .._types import LogDensity, Rule
+from .._types import AnyRule, LogDensity, Numbers
 from .law import at_each
 
-VISIBLE_MASS = 1e-4
-_VISIBLE_ERROR = 1e-3
+# The share of the mass beyond the bounds, and the change under a finer rule, that earn a warning.
+# Smaller ones would warn of float32's rounding.
+VISIBLE_MASS, _VISIBLE_ERROR = 1e-4, 1e-3
+# One point among eight or more may hold this share before the rule counts as too coarse.
+_HEAVIEST_POINT = 0.6
+# A survey with more numbers than this would cost far more than the integral, and is left out.
 _MOST_ENTRIES = 3 * 10**7
 # A shorter run of integers is taken to list labels, not the first few counts.
 _FEWEST_COUNTS = 5
@@ -93,7 +97,7 @@ class Coverage(NamedTuple):
 class Survey:
     """The points at which to look for mass that `over` misses. It needs concrete values."""
 
-    def __init__(self, rule: Rule, over: Quadrature):
+    def __init__(self, rule: AnyRule, over: Quadrature):
         self._rule, self._like = rule, np.asarray(over.points)
         points, weights = self._like.reshape(len(self._like), -1), np.asarray(over.weights, float)
         extent = extent_of(over)
@@ -127,12 +131,12 @@ class Survey:
         return jnp.where(jnp.isnan(values), -jnp.inf, values)
 
     @np.errstate(all="ignore")
-    def coverage(self, heights: Any) -> Coverage:
+    def coverage(self, heights: Numbers) -> Coverage:
         # The clip stands in for +inf, which would turn a weight of 0 into NaN.
         heights = np.minimum(np.asarray(heights, float), 1e300)
         own, *pieces = np.split(heights + self._log_weights, self._ends[:-1])
         total = _log_sum(own)
-        is_resolved = self.is_sum or len(own) < 8 or own.max() - total < np.log(0.6)
+        is_resolved = self.is_sum or len(own) < 8 or own.max() - total < np.log(_HEAVIEST_POINT)
         outside, decays, reach = np.zeros((3, len(self._axes), 2))
         for number, axis in enumerate(self._axes):
             refined, *sides = pieces[5 * number : 5 * number + 5]
@@ -221,7 +225,7 @@ def _continuous_axis(nodes: np.ndarray, weights: np.ndarray, lower: float, upper
     return _Axis(nodes, gaps, (nodes[0] - gaps[0] / 2, nodes[-1] + gaps[-1] / 2))
 
 
-def _log_sum(masses: np.ndarray, axis: int | None = None) -> Any:
+def _log_sum(masses: np.ndarray, axis: int | None = None) -> np.ndarray:
     # SciPy's `logsumexp` is several times slower, and a search calls this thousands of times.
     peak = np.maximum(masses.max(axis, keepdims=True), -1e300)
     return np.log(np.exp(masses - peak).sum(axis)) + peak.squeeze(axis)

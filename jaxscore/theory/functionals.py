@@ -1,9 +1,7 @@
 """Expected score, entropy, divergence and decision metric, for any rule."""
 
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +14,19 @@ from .._rules.base import without_noise
 from .._rules.guards import BadPoint, guarded
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
-from .._types import LogDensity, Model, Rule, Scalar
+from .._types import AnyRule, Key, LogDensity, Model, Scalar
+from .._warnings import warn
 from .coverage import Survey
 from .law import Law, as_vector, at_each, checked_rule, normalised
 
 
 def expected_score(
-    rule: Rule, p: LogDensity, q: LogDensity, over: Quadrature, *, key: PRNGKeyArray | None = None
+    rule: AnyRule,
+    p: LogDensity,
+    q: LogDensity,
+    over: Quadrature,
+    *,
+    key: PRNGKeyArray | None = None,
 ) -> Scalar:
     """S(P, Q) = E_P S(X, Q): the mean score of the forecast Q when the truth is P.
 
@@ -42,14 +46,13 @@ def expected_score(
     rule = checked_rule(rule, over, key)
 
     def compute(over: Quadrature) -> Scalar:
-        truth = normalised(p, over)
-        return _mean_score(rule, truth, normalised(q, over), key)
+        return _mean_score(rule, normalised(p, over), normalised(q, over), key)
 
     return _checked(compute, rule, over, key, {"`p`": p, "`q`": q})
 
 
 def entropy(
-    rule: Rule, p: LogDensity, over: Quadrature, *, key: PRNGKeyArray | None = None
+    rule: AnyRule, p: LogDensity, over: Quadrature, *, key: PRNGKeyArray | None = None
 ) -> Scalar:
     """H(P) = S(P, P), the expected score of the truth. The arguments are as for `expected_score`.
 
@@ -66,7 +69,12 @@ def entropy(
 
 
 def divergence(
-    rule: Rule, p: LogDensity, q: LogDensity, over: Quadrature, *, key: PRNGKeyArray | None = None
+    rule: AnyRule,
+    p: LogDensity,
+    q: LogDensity,
+    over: Quadrature,
+    *,
+    key: PRNGKeyArray | None = None,
 ) -> Scalar:
     """d(P, Q) = S(P, Q) − S(P, P). The arguments are as for `expected_score`.
 
@@ -88,7 +96,7 @@ def divergence(
 
 
 def decision_metric(
-    rule: Rule,
+    rule: AnyRule,
     logdensity: Model,
     params: PyTree,
     over: Quadrature,
@@ -121,20 +129,20 @@ def decision_metric(
     return _checked(compute, rule, over, key, {"the model": member(vector)})
 
 
-def _mean_score(rule: Rule, truth: Law, forecast: Law, key: Any) -> Scalar:
+def _mean_score(rule: AnyRule, truth: Law, forecast: Law, key: Key) -> Scalar:
     return jnp.mean(truth.mean(truth.scores(rule, forecast.logdensity, key)))
 
 
-def run(compute: Callable[..., Any], *arguments: Any) -> Any:
+def run(compute: Callable[..., Array], *arguments: PyTree) -> Array:
     with full_precision():
         return compile_for(compute, *arguments)(*arguments)
 
 
 def _checked(
     compute: Callable[[Quadrature], Array],
-    rule: Rule,
+    rule: AnyRule,
     over: Quadrature,
-    key: Any,
+    key: Key,
     densities: dict[str, LogDensity],
 ) -> Array:
     """The result, with errors and warnings where it is concrete. The first density is the truth."""
@@ -150,12 +158,12 @@ def _checked(
         heights = run(functools.partial(survey.heights, logdensity), survey.points)
         complaint = is_concrete(heights) and survey.complaint(survey.coverage(heights), name)
         if complaint and (number == 0 or _needs_normaliser(rule, truth, over, key)):
-            warnings.warn(complaint, stacklevel=3)
+            warn(complaint)
             break
     return result
 
 
-def _needs_normaliser(rule: Rule, p: LogDensity, over: Quadrature, key: Any) -> bool:
+def _needs_normaliser(rule: AnyRule, p: LogDensity, over: Quadrature, key: Key) -> bool:
     """Whether the rule sees a constant added to the forecast, the only use of its own mass."""
 
     def compute(over: Quadrature) -> Array:
@@ -171,7 +179,7 @@ def _needs_normaliser(rule: Rule, p: LogDensity, over: Quadrature, key: Any) -> 
 
 
 def explained(
-    rule: Rule, over: Quadrature, key: Any, densities: dict[str, LogDensity]
+    rule: AnyRule, over: Quadrature, key: Key, densities: dict[str, LogDensity]
 ) -> ValueError:
     """The reason for a result of NaN."""
     points, used = np.asarray(over.points), np.asarray(over.weights) > 0

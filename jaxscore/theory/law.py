@@ -1,7 +1,7 @@
 """A density normalised over a quadrature, and the scores that it is averaged against."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,9 +14,11 @@ from .._parameters import split_estimated, with_jax_arrays
 from .._quadrature.nodes import Quadrature, check_quadrature
 from .._rules.base import declared, held_rule, without_noise
 from .._rules.guards import guarded
-from .._types import LogDensity, Rule, Scalar
+from .._types import AnyRule, Key, LogDensity, Scalar
 
+# For each point. The noise averages over the points too, so a few draws go far.
 _DRAWS = 64
+# More at once are no quicker, and take more memory.
 _POINTS_AT_ONCE = 4096
 
 
@@ -30,7 +32,7 @@ class Law(NamedTuple):
     points: Shaped[Array, "num ..."]
     log_probabilities: Float[Array, " num"]
 
-    def scores(self, rule: Rule, logdensity: LogDensity, key: Any) -> Float[Array, "num draws"]:
+    def scores(self, rule: AnyRule, logdensity: LogDensity, key: Key) -> Float[Array, "num draws"]:
         """The score at each point. Only a user's own rule is scored for several draws of noise."""
         rule = without_noise(rule)
         if key is None or declared(rule).is_stochastic is False:
@@ -72,13 +74,13 @@ def normalised(logdensity: LogDensity, over: Quadrature) -> Law:
     )
 
 
-def at_each(f: Callable[[Any], Array], points: PyTree) -> Array:
+def at_each(f: Callable[[PyTree], Array], points: PyTree) -> Array:
     if len(jax.tree.leaves(points)[0]) <= 2 * _POINTS_AT_ONCE:
         return jax.vmap(f)(points)
     return jax.lax.map(f, points, batch_size=_POINTS_AT_ONCE)
 
 
-def checked_rule(rule: Any, over: Any, key: Any) -> Rule:
+def checked_rule(rule: AnyRule, over: Quadrature, key: Key) -> AnyRule:
     """The rule as a pytree, once the arguments that all functions share are known to be sound."""
     check_quadrature(over)
     check_key(key)

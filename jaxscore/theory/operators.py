@@ -4,7 +4,6 @@ import inspect
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,8 @@ from .._checking import as_point, scalar_valued
 from .._rules.jets import Jet, alternating_sum, total_derivative
 from .._tracing.precision import full_precision
 from .._types import Scalar
+
+Operand = ArrayLike | Callable[..., ArrayLike]
 
 
 class Local:
@@ -41,7 +42,7 @@ class Local:
             of_scalars = jnp.vectorize(lambda x, *jet: self._of_jet(x, jet))
             return of_scalars(*(value.astype(dtype) for value in arguments))
 
-    def _combined(self, operation: Callable[[Any, Any], Any], other: Any) -> "Local":
+    def _combined(self, operation: Callable[[Array, ArrayLike], Array], other: Operand) -> "Local":
         if not callable(other):
             return Local(lambda x, jet: operation(self._at(x, jet), other), self._order)
         second = _local(other, None)
@@ -56,16 +57,16 @@ class Local:
     def _partials(self, x: Scalar, jet: Jet) -> Jet:
         return jax.grad(self._of_jet, 1)(x, jet)
 
-    def __add__(self, other: Any) -> "Local":
+    def __add__(self, other: Operand) -> "Local":
         return self._combined(operator.add, other)
 
-    def __sub__(self, other: Any) -> "Local":
+    def __sub__(self, other: Operand) -> "Local":
         return self._combined(operator.sub, other)
 
-    def __rsub__(self, other: Any) -> "Local":
+    def __rsub__(self, other: Operand) -> "Local":
         return -(self - other)
 
-    def __mul__(self, other: Any) -> "Local":
+    def __mul__(self, other: Operand) -> "Local":
         return self._combined(operator.mul, other)
 
     def __neg__(self) -> "Local":
@@ -125,7 +126,7 @@ def Lambda(phi: Callable[..., ArrayLike], *, order: int | None = None) -> Local:
     )
 
 
-def _local(f: Callable[..., Any], order: int | None) -> Local:
+def _local(f: Callable[..., ArrayLike], order: int | None) -> Local:
     if not callable(f):
         raise TypeError(f"An operator acts on a function `f(x, l0, l1, …)`, got {f!r}.")
     if order is None and isinstance(f, Local):
@@ -143,7 +144,7 @@ def _local(f: Callable[..., Any], order: int | None) -> Local:
     return Local(of_jet, int(order))
 
 
-def _order_of(f: Callable[..., Any]) -> int:
+def _order_of(f: Callable[..., ArrayLike]) -> int:
     parameters = inspect.signature(f).parameters.values()
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         raise TypeError(

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +15,20 @@ from .._quadrature.nodes import Quadrature
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._tracing.x64 import in_best_precision
-from .._types import LogDensity, Model, Rule, Scalar
+from .._types import AnyRule, Key, LogDensity, Model, Numbers
+from .._warnings import warn
 from .coverage import VISIBLE_MASS, Coverage, Survey
 from .functionals import explained
 from .law import as_vector, checked_rule, normalised
 
+# Descents that run side by side, and their steps. More would find more, and take longer.
 _PAIRS, _ROUNDS = 32, 30
+# Pairs are examined together while they have this many points in all, which bounds the memory.
 _POINTS_AT_ONCE = 2**16
+# A descent's first step, and that at which it has stalled, in units of the parameters.
+_FIRST_STEP, _LEAST_STEP = 0.1, 1e-3
+# A second quadrature confirms a negative divergence if it finds this share of it.
+_CONFIRMED = 0.9
 # Closer laws than this, in squared Hellinger distance, differ by little more than rounding.
 _LEAST_DISTANCE = 1e-6
 
@@ -53,7 +59,7 @@ class Finding:
 
 
 def check_propriety(
-    rule: Rule, logdensity: Model, params: PyTree, over: Quadrature, *, key: PRNGKeyArray
+    rule: AnyRule, logdensity: Model, params: PyTree, over: Quadrature, *, key: PRNGKeyArray
 ) -> Finding:
     """Look near `params` for two members P and Q of a model with d(P, Q) < 0.
 
@@ -87,7 +93,7 @@ def check_propriety(
 
     search, lowest, pair = in_best_precision(search_in)
     if search.complaint:
-        warnings.warn(search.complaint, stacklevel=2)
+        warn(search.complaint)
     if not search.num_pairs:
         raise ValueError(
             "The quadrature could integrate no pair of members near `params`, so nothing was "
@@ -99,14 +105,16 @@ def check_propriety(
 
 
 class _Comparison(NamedTuple):
-    divergence: Any
-    margin: Any  # The error that the divergence must exceed to count.
-    distance: Any
-    halves: Any  # The divergence from the even points alone, and from the odd ones.
+    divergence: Numbers
+    margin: Numbers  # The error that the divergence must exceed to count.
+    distance: Numbers
+    halves: Numbers  # The divergence from the even points alone, and from the odd ones.
 
 
 class _Search:
-    def __init__(self, rule: Rule, model: Model, params: PyTree, over: Quadrature, key: Any):
+    def __init__(
+        self, rule: AnyRule, model: Model, params: PyTree, over: Quadrature, key: PRNGKeyArray
+    ):
         self._rule, self._model, self._over = rule, model, over
         self._key, self._second_key = jax.random.split(key)
         start, self._as_params = as_vector(params)
@@ -131,7 +139,7 @@ class _Search:
         """The lowest divergence that is confirmed, and its pair of parameter vectors."""
         pairs, units = self._draw(rng)
         best, slopes = pairs, np.zeros_like(pairs)
-        lowest, steps = np.full(_PAIRS, np.inf), np.full(_PAIRS, 0.1)
+        lowest, steps = np.full(_PAIRS, np.inf), np.full(_PAIRS, _FIRST_STEP)
         for _ in range(_ROUNDS):
             examined = self._examine(pairs, self._over, self._survey.points)
             comparison, values, grads, heights = jax.tree.map(np.asarray, examined)
@@ -153,10 +161,10 @@ class _Search:
             directions /= np.linalg.norm(directions, axis=(1, 2), keepdims=True) + 1e-30
             pairs = best - np.minimum(steps, 1)[:, None, None] * units * directions
             # A descent starts afresh if it never began, has stalled, or chases a numerical error.
-            spent = np.isinf(lowest) | (steps < 1e-3) | (lowest < 0)
+            spent = np.isinf(lowest) | (steps < _LEAST_STEP) | (lowest < 0)
             fresh, fresh_units = self._draw(rng)
             pairs, units = _chosen(spent, fresh, pairs), _chosen(spent, fresh_units, units)
-            lowest[spent], steps[spent] = np.inf, 0.1
+            lowest[spent], steps[spent] = np.inf, _FIRST_STEP
             pairs = pairs.astype(self._start.dtype)
         return 0.0, np.tile(self._start, (2, 1))
 
@@ -178,20 +186,22 @@ class _Search:
         if self._is_on_trust and not np.all(halves < 0):
             return False
         second = self._second_opinion(pair, self._improved or self._over)
-        return bool(second.divergence < min(0.9 * divergence, -second.margin))
+        return bool(second.divergence < min(_CONFIRMED * divergence, -second.margin))
 
     @functools.cached_property
     def _second_opinion(self) -> Callable[..., _Comparison]:
         compare = functools.partial(self._compare, key=self._second_key)
         return compile_for(compare, np.tile(self._start, (2, 1)), self._improved or self._over)
 
-    def _examine_all(self, pairs: Array, over: Quadrature, probes: Array) -> Any:
-        def objective(pair: Array) -> tuple[Scalar, _Comparison]:
+    def _examine_all(
+        self, pairs: Array, over: Quadrature, probes: Array
+    ) -> tuple[_Comparison, Array, Array, Array]:
+        def objective(pair: Array) -> tuple[Numbers, _Comparison]:
             # Dividing by the distance keeps the descent from merely bringing Q to P.
             comparison = self._compare(pair, over, self._key)
             return (comparison.divergence + comparison.margin) / comparison.distance, comparison
 
-        def examine(pair: Array) -> Any:
+        def examine(pair: Array) -> tuple[_Comparison, Array, Array, Array]:
             (value, comparison), grad = jax.value_and_grad(objective, has_aux=True)(pair)
             heights = jax.vmap(lambda v: self._survey.heights(self._member(v), probes))(pair)
             return comparison, value, grad, heights
@@ -200,7 +210,7 @@ class _Search:
             return jax.vmap(examine)(pairs)
         return jax.lax.map(examine, pairs)
 
-    def _compare(self, pair: Array, over: Quadrature, key: Any) -> _Comparison:
+    def _compare(self, pair: Array, over: Quadrature, key: Key) -> _Comparison:
         truth = normalised(self._member(pair[0]), over)
 
         def scored(vector: Array) -> tuple[Array, Array]:
@@ -210,6 +220,7 @@ class _Search:
         scores, log_probabilities = jax.vmap(scored)(pair)
         gaps, roots = scores[1] - scores[0], jnp.exp(log_probabilities / 2)
         draws = truth.mean(gaps)
+        # A false alarm is worse than a miss, so the allowances for rounding and noise are wide.
         rounding = 100 * jnp.finfo(gaps.dtype).eps * jnp.abs(scores[0])
         margin = jnp.mean(truth.mean(1e-4 * jnp.abs(gaps) + rounding))
         margin += 5 * jnp.std(jax.lax.stop_gradient(draws)) / len(draws) ** 0.5
@@ -225,12 +236,12 @@ def _chosen(flags: np.ndarray, where_true: Pairs, where_false: Pairs) -> Pairs:
     return np.where(flags[:, None, None], where_true, where_false)
 
 
-def _widened(leaf: Any) -> Any:
+def _widened(leaf: object) -> object:
     is_float = isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
     return np.asarray(leaf, float) if is_float else leaf
 
 
-def _brief(leaf: Any) -> Any:
+def _brief(leaf: object) -> object:
     if not isinstance(leaf, jax.Array) or not jnp.issubdtype(leaf.dtype, jnp.floating):
         return leaf
     return np.vectorize(lambda value: float(f"{value:.4g}"), [float])(np.asarray(leaf)).tolist()

@@ -1,81 +1,126 @@
-"""What a family supplies to the predictors and to the geometry."""
+"""What a family is, and what it supplies to the predictors and to the geometry."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+import abc
+import dataclasses
+from typing import TYPE_CHECKING, ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from ..._checking import is_concrete
-from ..._quadrature.floats import nan_unless, real
-from ..._types import Scalar
-from .._troubles import Trouble
-
-Vector = Float[Array, " d"]
-# A log prior as a function of the flat parameter vector. None stands for Jeffreys' prior.
-Prior = Callable[[Vector], Scalar] | None
-
-
-class Past(NamedTuple):
-    """All that a prediction may depend on: statistics, their count, and the next covariates."""
-
-    stats: PyTree
-    count: Int[Array, ""]  # pyright: ignore[reportIncompatibleMethodOverride]
-    covariates: PyTree = None
-
-    @property
-    def t(self) -> Scalar:
-        return real(self.count)
-
-
-class Forecast(NamedTuple):
-    """A predictive log-density, which is NaN where undefined, and any known reason for that."""
-
-    log_prob: Callable[[Array], Scalar]
-    trouble: Int[Array, ""] | None = None
-
-
-class Expansion(NamedTuple):
-    """The flattened predictor's parts. `terms(x)` is ½(sᵀJ⁻¹s − tr J⁻¹I), and J⁻¹s."""
-
-    plug_in: Forecast
-    params: Vector
-    terms: Callable[[Array], tuple[Scalar, Vector]]
+from ..._domains.base import Domain
+from ..._domains.discrete import Finite
+from ..._quadrature.floats import real
+from ..._quadrature.over_domains import why_not_integrable
+from ..._types import Flags, Numbers, Scalar, Shape
+from .._compiling import compiled_call
+from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
+from . import derived
+from .formulas import Formulas
 
 
 class Family(eqx.Module):
-    """A parametric model. Its methods trust their inputs, and take flat parameter vectors."""
+    """An exponential family, p(x | θ) = h(x) exp(λ(θ)·T(x) − A(θ)). Subclass it for your own.
 
-    # None if it cannot be told.
-    _discrete: ClassVar[bool | None] = False
+    Write the four methods for one point, in `jax.numpy`, and set `support` to a `Domain`, or to
+    None for all real numbers. `params` is θ in any form: a number, a vector, a tuple or a dict,
+    with no redundant entry. If the methods take points of any length, set `point_shape` too.
+
+    It then works with `PlugIn`, `Flattened`, `JointSNML` and the geometry, and with `SNML` and
+    `Averaged` where their normaliser is finite. Methods that contradict each other give NaN, and
+    `prequential` says why.
+
+    >>> class Geometric(Family):
+    ...     support = Naturals()
+    ...
+    ...     def log_density(self, p, x):
+    ...         return jnp.log(p) + x * jnp.log1p(-p)
+    ...
+    ...     def statistic(self, x):
+    ...         return x
+    ...
+    ...     def estimate(self, mean):
+    ...         return 1 / (1 + mean)
+    ...
+    ...     def fisher(self, p):
+    ...         return 1 / (p**2 * (1 - p))
+    >>> predictor = PlugIn(Geometric())
+    >>> float(predictor.params(prequential(predictor, [2, 5, 2]).state))
+    0.25
+    """
+
+    if TYPE_CHECKING:
+        # Declared at run time, it would come first among the arguments of every subclass.
+        @property
+        def support(self) -> Domain | None: ...
+
+    # Whether the methods are a user's, which may read values that change between calls.
+    _is_opaque: ClassVar[bool] = True
+    # False if SNML's normaliser is known beforehand to be infinite.
     _has_snml: ClassVar[bool] = True
     # A sentence on what the estimate needs, for warnings.
-    _needs: ClassVar[str] = "The estimate needs one observation."
+    _needs: ClassVar[str] = (
+        "The estimate needs enough observations for `log_density` to be a number there, and for "
+        "`fisher` to be finite and positive definite."
+    )
 
-    # What a point is.
+    @abc.abstractmethod
+    def log_density(self, params: PyTree, x: Array, /) -> ArrayLike:
+        """log p(x | params), with its normaliser and every constant."""
+
+    @abc.abstractmethod
+    def statistic(self, x: Array, /) -> PyTree:
+        """The sufficient statistic T(x): a number, an array or a tuple of them."""
+
+    @abc.abstractmethod
+    def estimate(self, mean_statistic: PyTree, /) -> PyTree:
+        """The `params` under which T has this mean, which is the maximum-likelihood estimate."""
+
+    @abc.abstractmethod
+    def fisher(self, params: PyTree, /) -> ArrayLike:
+        """The Fisher matrix of one point, or a number. A dict's keys are in sorted order."""
+
+    def __check_init__(self) -> None:
+        self._check_declarations()
+
+    def _check_declarations(self) -> None:
+        Formulas(self)
 
     @property
-    def _point_shape(self) -> tuple[int, ...]:
-        return ()
+    def _name(self) -> str:
+        """The family, with the settings that fix the layout of its state."""
+        fixed = [field.name for field in dataclasses.fields(self) if field.metadata.get("static")]
+        shown = ", ".join(f"{name}={getattr(self, name)}" for name in fixed).partition("=")[2]
+        return f"`{type(self).__name__}({shown})`" if fixed else f"`{type(self).__name__}`"
+
+    # The hooks below trust their inputs, and take flat parameter vectors. First, what a point is.
+
+    @property
+    def _point_shape(self) -> Shape:
+        return Formulas(self).point_shape
 
     @property
     def _width(self) -> int | None:
         """The number of covariates, or None if it is not fixed."""
         return 0
 
-    def _admits(self, x: Any) -> Any:
-        """Whether each finite point is in the support. NumPy input gives NumPy output."""
-        return True
+    @property
+    def _discrete(self) -> bool | None:
+        """None if it cannot be told."""
+        return self.support is not None and self.support._is_discrete
+
+    def _admits(self, x: Numbers) -> Flags | bool:
+        """Whether each finite point of a stack is in the support, in NumPy where possible."""
+        return self.support is None or self.support._inside(x, self._point_shape)
 
     def _refusal(self) -> str:
         """What is wrong with a point that is not admitted, and the remedy."""
-        raise NotImplementedError
+        return f"is outside {self.support!r}, the `support` of {self._name}. Drop or correct it."
 
     def _cast(self, x: Array) -> Array:
-        return real(x)
+        """Labels are integers, so that they can index. Counts are floats, which do not overflow."""
+        is_label = isinstance(self.support, Finite) and self.support._is_whole
+        return x.astype(int) if is_label else real(x)
 
     @property
     def _capacity(self) -> int:
@@ -84,122 +129,94 @@ class Family(eqx.Module):
     # Learning.
 
     def _start(self, has_prior: bool) -> PyTree:
-        raise NotImplementedError
+        return derived.Totals.empty(Formulas(self))
 
     def _absorb(self, past: Past, x: Array) -> PyTree:
-        raise NotImplementedError
+        return past.stats.plus(Formulas(self), x, past.t)
+
+    def _at(self, past: Past) -> derived.Fitted:
+        return derived.Fitted(Formulas(self), past)
 
     def _estimate(self, past: Past) -> Vector:
-        raise NotImplementedError
+        return self._at(past).estimate()
 
     def _failure(self, stats: PyTree) -> Int[Array, ""] | None:
         """The trouble that stopped the learning, if any can."""
         return None
 
+    def _audit(self, past: Past) -> Int[Array, ""] | None:
+        """The trouble found by a check that is too costly to make at each step."""
+        return compiled_call(lambda f, past: f._at(past).audit(), self, past, opaque=True)
+
     def _present(self, params: Vector) -> PyTree:
         """The parameters as users see them."""
-        return params[0] if params.shape == (1,) else params
+        return Formulas(self).present(params)
 
     # Predicting.
 
     def _plug_in(self, past: Past) -> Forecast:
-        raise NotImplementedError
-
-    def _snml(self, past: Past, prior: Prior) -> Forecast:
-        raise NotImplementedError
+        return self._at(past).plug_in()
 
     def _expansion(self, past: Past) -> Expansion:
-        raise NotImplementedError
+        return self._at(past).expansion()
+
+    def _snml(self, past: Past, prior: Prior) -> Forecast:
+        return self._at(past).snml(prior)
 
     def _joint(self, past: Past, prior: Prior) -> Forecast:
-        raise NotImplementedError
+        return self._at(past).joint_snml(prior)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
-        raise NotImplementedError
+        raise ValueError(self._obstacle("Bayes", prior is not None))
 
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         """½ log det J, up to a constant."""
-        raise NotImplementedError
+        return Formulas(self).log_jeffreys(params)
 
     def _log_beta(self, past: Past, prior: Prior, params: Vector) -> Scalar:
         return real(0) if prior is None else prior(params) - self._log_jeffreys(past, params)
 
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
-        """Why `JointSNML` or `Bayes` cannot be computed, if that is so."""
-        if predictor == "Bayes" and has_prior and self._size > 2:
+        """Why "SNML", "JointSNML" or "Bayes" cannot be computed, if that is so."""
+        if predictor == "Bayes":
             return (
-                f"with `log_prior` it would integrate over {self._size} parameters, and can over "
-                "at most 2. `Flattened` agrees with it to O(1/t²)."
+                "its methods do not say over which parameters to integrate. `JointSNML` and "
+                "`Flattened` agree with it to O(1/t²)."
             )
-        return None
+        reason = why_not_integrable(self.support, self._point_shape)
+        return reason and f"its normaliser {reason}. `Flattened` needs none."
 
     # Geometry.
 
     @property
     def _size(self) -> int:
         """The number of parameters."""
-        return 1
+        return Formulas(self).size
 
-    def _flatten(self, params: Any) -> Vector:
-        vector = real(params)
-        if vector.size != self._size or vector.ndim > 1:
-            raise ValueError(
-                f"`params` must be a flat vector of {self._size} for {self._name}, got shape "
-                f"{vector.shape}. The family's docstring gives their order."
-            )
-        return vector.ravel()
+    def _flatten(self, params: PyTree) -> Vector:
+        return Formulas(self).flatten(params)
 
     def _trouble_at(self, params: Vector, covariates: PyTree) -> Int[Array, ""]:
-        return Trouble.DOMAIN.unless(self._contains(params))
-
-    def _contains(self, params: Vector) -> Bool[Array, ""]:
-        """Whether finite parameters are in the interior of the domain."""
-        return jnp.array(True)
+        return derived.trouble_at(Formulas(self), params)
 
     def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
         """log p(x), up to terms that are free of the parameters."""
-        raise NotImplementedError
+        return Formulas(self).log_density(params, x)
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
         """The mean of `_log_density` when x follows `truth`. All the geometry comes from it."""
-        raise NotImplementedError
+        return derived.mean_log_density(Formulas(self), truth, params)
 
-    def _fisher(self, params: Vector, covariates: PyTree) -> Float[Array, "d d"]:
-        return jax.jacfwd(jax.grad(self._mean_log_density, 1), 0)(params, params, covariates)
-
-    @property
-    def _name(self) -> str:
-        """The family, with the settings that fix the layout of its state."""
-        return f"`{type(self).__name__}`"
+    def _fisher(self, params: Vector, covariates: PyTree) -> Matrix:
+        return Formulas(self).fisher(params)
 
 
-def as_setting(value: Any, name: str, *, may_vanish: bool = False) -> Any:
-    """A positive setting. Python numbers stay so, and traced values that are invalid become NaN."""
-    if not is_concrete(value):
-        value = real(value)
-        return nan_unless(jnp.isfinite(value) & (value >= 0 if may_vanish else value > 0), value)
-    array = np.asarray(value)
-    if array.dtype.kind not in "iuf":
-        raise TypeError(f"`{name}` must be a number, got {value!r}.")
-    if not np.all(np.isfinite(array) & (array >= 0 if may_vanish else array > 0)):
-        bound = "non-negative" if may_vanish else "positive"
-        raise ValueError(f"`{name}` must be finite and {bound}, got {value!r}.")
-    return array.astype(float) if array.ndim else float(array)
-
-
-def as_scalar_setting(value: Any, name: str) -> Any:
-    value = as_setting(value, name)
-    if jnp.ndim(value):
-        raise ValueError(f"`{name}` must be a single number, got shape {jnp.shape(value)}.")
-    return value
-
-
-def check_family(family: Any) -> None:
+def check_family(family: object) -> None:
     if isinstance(family, type) and issubclass(family, Family):
         name = family.__name__
         raise TypeError(f"`family` is the class `{name}`. Pass an instance: `{name}(...)`.")
     if not isinstance(family, Family):
         raise TypeError(
             f"`family` must be a family such as `Poisson()`, got {type(family).__name__}. "
-            "Wrap your own log-density in `Custom`."
+            "Subclass `Family`, or wrap your own log-density in `Custom`."
         )

@@ -1,39 +1,38 @@
 """Families on the outcomes 0, …, k − 1, which need only a count of each."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 from ..._checking import checked_count
+from ..._domains.base import Domain
+from ..._domains.discrete import Outcomes
 from ..._quadrature.floats import by_precision, log_range, nan_unless, real, resolution
 from ..._types import Scalar
+from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._log_densities import deviance, limit_at_zero, log_or_minus_inf
 from .._posteriors import continued, posterior_outcomes, times
-from .base import Expansion, Family, Forecast, Past, Prior, Vector
+from .built_in import BuiltIn
 
 
-class OnOutcomes(Family):
+class OnOutcomes(BuiltIn):
     """A family whose points are the integers 0, …, k − 1."""
 
-    _discrete: ClassVar[bool | None] = True
+    @property
+    def support(self) -> Domain:
+        return Outcomes(self._outcomes)
 
     @property
     def _outcomes(self) -> int:
         return 2
 
-    def _admits(self, x: Any) -> Any:
-        return (x >= 0) & (x < self._outcomes) & (x % 1 == 0)
-
     def _refusal(self) -> str:
         return f"is not an outcome. Code the outcomes as the integers 0 to {self._outcomes - 1}."
-
-    def _cast(self, x: Array) -> Array:
-        return x.astype(int)
 
 
 class Tallied(OnOutcomes):
@@ -51,6 +50,12 @@ class Tallied(OnOutcomes):
     def _size(self) -> int:
         return self._outcomes - 1
 
+    def statistic(self, x: ArrayLike) -> Array:
+        return self._present(self._free(real(jnp.arange(self._outcomes) == x)))
+
+    def estimate(self, mean_statistic: ArrayLike) -> Array:
+        return real(mean_statistic)
+
     def _start(self, has_prior: bool) -> PyTree:
         return jnp.zeros(self._outcomes, int)
 
@@ -64,13 +69,13 @@ class Tallied(OnOutcomes):
     def _free(self, entries: Array) -> Array:
         return entries[..., :-1] if self._implied else entries[..., 1:]
 
-    def _completed(self, free: Array, implied: Any) -> Array:
+    def _completed(self, free: Array, implied: ArrayLike) -> Array:
         return jnp.insert(free, self._implied, implied)
 
     def _estimate(self, past: Past) -> Vector:
         return self._free(real(past.stats)) / past.t
 
-    def _additive(self, past: Past, pseudocount: Any) -> Forecast:
+    def _additive(self, past: Past, pseudocount: ArrayLike) -> Forecast:
         counts, t = self._tally(past)
         extra = real(pseudocount)
         total = t + (jnp.sum(extra) if extra.ndim else self._outcomes * extra)
@@ -100,7 +105,7 @@ class Tallied(OnOutcomes):
         def log_beta(y: Array) -> Scalar:
             shares = real(counts + (jnp.arange(self._outcomes) == y)) / (t + 1)
 
-            def nudged(small: Any) -> Scalar:
+            def nudged(small: ArrayLike) -> Scalar:
                 # Only the implied probability is found by a subtraction, which needs a margin.
                 smalls = self._completed(jnp.full(self._size, small * resolution()), small)
                 p = jnp.where(shares == 0, smalls, shares)
@@ -207,7 +212,3 @@ class Categorical(Tallied):
     @property
     def _outcomes(self) -> int:
         return self.k
-
-    @property
-    def _name(self) -> str:
-        return f"`Categorical({self.k})`"

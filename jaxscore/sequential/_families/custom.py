@@ -1,7 +1,7 @@
 """Any model that a quadrature can normalise, learned by natural-gradient steps."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,16 +12,20 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ..._checking import held, is_concrete, scalar_valued
+from ..._domains.base import Domain
+from ..._parameters import split_estimated, with_jax_arrays
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import Quadrature, check_quadrature
-from ..._types import Model, Scalar
+from ..._types import Flags, Model, Numbers, Scalar
 from .._fisher_root import inverse_root
+from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._running_sums import Sum
-from .._troubles import Trouble
-from .base import Expansion, Family, Forecast, Past, Prior, Vector, as_scalar_setting
+from .._troubles import Trouble, first_trouble
+from .built_in import BuiltIn, positive_number
 from .custom_edges import EDGE_LIMIT, PAIRS_AT_ONCE, Edges
 
-Matrix = Float[Array, "d d"]
+# In units of the last place: the spread that rounding alone gives a constant gradient.
+_ROUNDING = 32
 
 
 class _Learned(NamedTuple):
@@ -63,7 +67,7 @@ class _NodeLaw(NamedTuple):
         mean = shares @ gradients
         centred = gradients - mean
         # A parameter that only scales the density leaves rounding errors, which must count as 0.
-        centred *= shares @ centred**2 > (32 * resolution() * mean) ** 2
+        centred *= shares @ centred**2 > (_ROUNDING * resolution() * mean) ** 2
         return lambda x: gradient(params, x) - mean, centred.T * shares @ centred
 
     def trouble(self, params: Vector) -> Int[Array, ""]:
@@ -73,17 +77,12 @@ class _NodeLaw(NamedTuple):
         return Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(shares)), trouble)
 
 
-def _first(*troubles: Array) -> Int[Array, ""]:
-    earlier, *later = troubles
-    return jnp.where(earlier != 0, earlier, _first(*later)) if later else earlier
-
-
 def _forecast(log_prob: Callable[[Array], Scalar], *troubles: Array) -> Forecast:
-    trouble = _first(*troubles)
+    trouble = first_trouble(*troubles)
     return Forecast(lambda x: nan_unless(trouble == 0, log_prob(x)), trouble)
 
 
-class Custom(Family):
+class Custom(BuiltIn):
     """Your own model, `logdensity(params, x)` or `logdensity(params, x, covariates)`.
 
     It need not be normalised: the normaliser, the gradient s of the normalised log-density and
@@ -98,12 +97,13 @@ class Custom(Family):
     0.75
     """
 
+    _is_opaque: ClassVar[bool] = True
     _needs: ClassVar[str] = "Between the nodes, the density must be wider than their spacing."
 
     logdensity: Model
     params: PyTree
     over: Quadrature
-    count: Any
+    count: Array | float
     _edges: Edges = eqx.field(repr=False)
     _counts: bool | None = eqx.field(static=True, repr=False)
 
@@ -113,16 +113,22 @@ class Custom(Family):
             raise TypeError(f"`logdensity` must be a function, got {type(logdensity).__name__}.")
         is_plain = jax.tree_util.all_leaves([logdensity])
         self.logdensity = jax.tree_util.Partial(logdensity) if is_plain else logdensity
-        self.params, self.over = _with_float_arrays(params), over
-        self.count, self._edges = as_scalar_setting(count, "count"), Edges(over)
+        floats, rest = split_estimated(params)
+        self.params, self.over = eqx.combine(floats, rest), over
+        self.count, self._edges = positive_number(count, "count"), Edges(over)
         is_sum, is_box, *_ = self._edges.extent
         is_known = is_concrete(is_sum, is_box) and not (is_sum and is_box)
         self._counts = bool(is_sum) if is_known else None
-        floats = jax.tree.leaves(eqx.filter(self.params, eqx.is_inexact_array))
-        if not sum(leaf.size for leaf in floats):
+        if not self._size:
             raise ValueError("`params` holds nothing to estimate. Give it floats or float arrays.")
-        if is_concrete(floats) and not all(np.isfinite(leaf).all() for leaf in floats):
+        if is_concrete(floats) and not all(
+            np.isfinite(leaf).all() for leaf in jax.tree.leaves(floats)
+        ):
             raise ValueError("`params` is not finite. Start from numbers.")
+
+    @property
+    def support(self) -> Domain | None:
+        raise AttributeError("`Custom` has no `support`. Its quadrature `over` stands for that.")
 
     @property
     def _discrete(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -138,13 +144,13 @@ class Custom(Family):
 
     @property
     def _size(self) -> int:
-        return sum(a.size for a in jax.tree.leaves(eqx.filter(self.params, eqx.is_inexact_array)))
+        return sum(a.size for a in jax.tree.leaves(split_estimated(self.params)[0]))
 
     @property
     def _name(self) -> str:
         return f"`Custom` with {self._size} parameter{'s' * (self._size > 1)}"
 
-    def _admits(self, x: Any) -> Any:
+    def _admits(self, x: Numbers) -> Flags:
         return self._edges.holds(x)
 
     def _refusal(self) -> str:
@@ -153,12 +159,9 @@ class Custom(Family):
     def _cast(self, x: Array) -> Array:
         return self._edges.cast(x)
 
-    def _flatten(self, params: Any) -> Vector:
-        own = eqx.filter(self.params, eqx.is_inexact_array)
-        if eqx.is_array(own):
-            given = real(params)
-        else:
-            given = eqx.filter(_with_float_arrays(params), eqx.is_inexact_array)
+    def _flatten(self, params: PyTree) -> Vector:
+        own = split_estimated(self.params)[0]
+        given = real(params) if eqx.is_array(own) else split_estimated(params)[0]
         shapes = [jax.tree.map(np.shape, tree) for tree in (own, given)]
         if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
             raise ValueError(
@@ -168,9 +171,10 @@ class Custom(Family):
         return ravel_pytree(jax.tree.map(real, given))[0]
 
     def _present(self, params: Vector) -> PyTree:
-        floats, rest = eqx.partition(self.params, eqx.is_inexact_array)
-        rest = jax.tree.map(lambda a: jnp.asarray(a) if eqx.is_array(a) else a, rest)
-        return eqx.combine(ravel_pytree(jax.tree.map(real, floats))[1](params), rest)
+        floats, rest = split_estimated(self.params)
+        return eqx.combine(
+            ravel_pytree(jax.tree.map(real, floats))[1](params), with_jax_arrays(rest)
+        )
 
     def _model(self, covariates: PyTree) -> Callable[[Vector, Array], Scalar]:
         extra = () if covariates is None else (covariates,)
@@ -254,7 +258,7 @@ class Custom(Family):
             if slope is not None:
                 slope = slope.plus(jax.jacfwd(lambda p: law.scores(p)[1])(params.value))
         moved = params.plus(root @ ((score(x) + pull) @ root))
-        trouble = _first(
+        trouble = first_trouble(
             earlier,
             law.trouble(params.value),
             Trouble.SINGULAR.unless(regular),
@@ -349,7 +353,9 @@ class Custom(Family):
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         return self._jeffreys_near(past, self._law(params, past.covariates))(params)
 
-    def _obstacle(self, predictor: str, has_prior: bool) -> str:
+    def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
+        if predictor == "SNML":
+            return None
         return (
             "it needs the likelihood of the whole past, which natural-gradient steps do not keep. "
             "Use `Averaged` or `Flattened`."
@@ -367,13 +373,3 @@ class Custom(Family):
 
     def _fisher(self, params: Vector, covariates: PyTree) -> Matrix:
         return self._law(params, covariates).scores(params)[1]
-
-
-def _with_float_arrays(params: PyTree) -> PyTree:
-    """Python numbers are estimated, except inside an Equinox module, where they are settings."""
-
-    def convert(node: Any) -> Any:
-        is_number = isinstance(node, int | float) and not isinstance(node, bool)
-        return np.asarray(node, float) if is_number else node
-
-    return jax.tree.map(convert, params, is_leaf=lambda node: isinstance(node, eqx.Module))

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float
 from ..._checking import is_concrete
 from ..._quadrature.extent import NEAR, Extent, extent_of
 from ..._quadrature.floats import real, resolution
-from ..._quadrature.nodes import Flags, Numbers, Quadrature
-from ..._types import Scalar
+from ..._quadrature.nodes import Quadrature
+from ..._types import Flags, Numbers, Scalar
 
 # The most that the density on an open face may be, relative to its mean over the box.
 EDGE_LIMIT = 1e-3
@@ -111,7 +111,7 @@ class Edges(eqx.Module):
         is_sum, is_box, (lower, _), *_ = self.extent
         is_between = x is not None and jnp.any(real(x) % 1 != 0)
         is_integral = is_box & (jnp.logical_not(is_sum) | is_between)
-        return is_integral & (shares @ shares > _MOST_CONCENTRATION ** len(lower))
+        return (shares @ shares > _MOST_CONCENTRATION ** len(lower)) & is_integral
 
 
 @jax.jit

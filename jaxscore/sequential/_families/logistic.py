@@ -1,7 +1,8 @@
 """Logistic regression, which has no statistic of fixed size and so stores its rows."""
 
 import functools
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,18 +13,20 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ..._checking import checked_count
-from ..._quadrature.adaptive import log_integral_near_normal
+from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral_near_normal
 from ..._quadrature.floats import by_precision, nan_unless, real, resolution
 from ..._types import Scalar
 from .._fisher_root import inverse_root
+from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._posteriors import posterior_outcomes
-from .base import Expansion, Forecast, Past, Prior, Vector
 from .categorical import OnOutcomes
 
 # Each row is the covariates times 2x − 1, so that its likelihood is σ(row · θ). Rows of zeros,
 # which are those not yet filled, do not affect any fit.
 Rows = Float[Array, "rows d"]
+# Newton's method needs about ten steps where an estimate exists. The rest go to separable data.
 _MOST_STEPS = 100
+# By this many rows a posterior is near normal, and takes few nodes.
 _FEW_ROWS = 48
 
 
@@ -74,14 +77,14 @@ def _fit(rows: Rows) -> _Estimate:
     # On separable data every step moves some margin by about 1, so the steps never become small.
     tolerance = by_precision(1e-3, 1e-7)
 
-    def solve(_: Any, start: Vector) -> Vector:
+    def solve(_: object, start: Vector) -> Vector:
         carry = start, nan_unless(ranked, real(1)), jnp.array(0)
         params, size, _ = jax.lax.while_loop(
             lambda carry: (carry[1] > tolerance) & (carry[2] < _MOST_STEPS), newton, carry
         )
         return nan_unless(size <= tolerance, params)
 
-    def solve_linear(linear: Any, target: Vector) -> Vector:
+    def solve_linear(linear: Callable[[Vector], Vector], target: Vector) -> Vector:
         return jnp.linalg.solve(jax.jacfwd(linear)(target), target)
 
     params = jax.lax.custom_root(gradient, real(jnp.zeros(len(basis))), solve, solve_linear)
@@ -139,10 +142,6 @@ class LogisticRegression(OnOutcomes):
     @property
     def _capacity(self) -> int:
         return self.capacity
-
-    @property
-    def _name(self) -> str:
-        return f"`LogisticRegression({self.num_features}, capacity={self.capacity})`"
 
     def _start(self, has_prior: bool) -> Rows:
         return real(jnp.zeros((self.capacity, self.num_features)))
@@ -216,7 +215,7 @@ class LogisticRegression(OnOutcomes):
         return posterior_outcomes(log_posterior, log_prob, self._size, 2, log_integral_near_normal)
 
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
-        if predictor == "Bayes" and self.num_features > 2:
+        if predictor == "Bayes" and self.num_features > MOST_DIMENSIONS:
             return (
                 f"it has no closed form, and can integrate over at most 2 parameters, not "
                 f"{self.num_features}. `JointSNML` and `Flattened` agree with it to O(1/t²)."

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 from ..._checking import checked_count
 from ..._quadrature.floats import nan_unless, real
 from ..._types import Scalar
-from .base import Past, Vector
+from .._forecasts import Past, Vector
 from .categorical import Tallied, entry_at
 
 
@@ -62,10 +62,6 @@ class Markov(Tallied):
     @property
     def _outcomes(self) -> int:
         return self.k
-
-    @property
-    def _name(self) -> str:
-        return f"`Markov({self.k}, order={self.order})`"
 
     def _start(self, has_prior: bool) -> _Chain:
         table = jnp.zeros((self.k**self.order, self.k), int)

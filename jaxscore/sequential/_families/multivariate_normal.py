@@ -7,19 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 from ..._checking import checked_count
 from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral
 from ..._quadrature.floats import nan_unless, real
 from ..._types import Scalar
+from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._log_densities import LOG_2PI, log_student
 from .._posteriors import times
 from .._running_sums import Factor, Sum
-from .base import Expansion, Family, Forecast, Past, Prior, Vector
+from .built_in import BuiltIn
 from .normal import Normal
-
-Matrix = Float[Array, "dim dim"]
 
 
 class _Moments(NamedTuple):
@@ -54,7 +53,7 @@ class _Moments(NamedTuple):
         return -(jnp.sum(self.whitened(x) ** 2) + self.log_det + len(x) * LOG_2PI) / 2
 
 
-class MultivariateNormal(Family):
+class MultivariateNormal(BuiltIn):
     """Vectors x ~ N(mean, Σ) of length `dim`.
 
     The parameters are the mean, and then the lower triangle of Σ, row by row.
@@ -81,9 +80,12 @@ class MultivariateNormal(Family):
     def _size(self) -> int:
         return self.dim * (self.dim + 3) // 2
 
-    @property
-    def _name(self) -> str:
-        return f"`MultivariateNormal({self.dim})`"
+    def statistic(self, x: ArrayLike) -> Array:
+        return self._pack(real(x), jnp.outer(real(x), real(x)))
+
+    def estimate(self, mean_statistic: ArrayLike) -> Array:
+        mean = real(mean_statistic)[: self.dim]
+        return real(mean_statistic) - self._pack(0 * mean, jnp.outer(mean, mean))
 
     def _pack(self, mean: Vector, covariance: Matrix) -> Vector:
         return jnp.concatenate([mean, covariance[np.tril_indices(self.dim)]])
@@ -179,7 +181,7 @@ class MultivariateNormal(Family):
     def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
         mean, root = self._unpack(params)
         z = solve_triangular(root, x - mean, lower=True)
-        return -z @ z / 2 - jnp.sum(jnp.log(jnp.diag(root)))
+        return -(z @ z + self.dim * LOG_2PI) / 2 - jnp.sum(jnp.log(jnp.diag(root)))
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
         mean, root = self._unpack(truth)

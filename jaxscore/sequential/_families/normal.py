@@ -1,7 +1,7 @@
 """Families whose point is one normal variable with a mean that is linear in the parameters."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,10 +13,11 @@ from ..._checking import checked_count
 from ..._quadrature.adaptive import log_integral
 from ..._quadrature.floats import log_range, nan_unless, real
 from ..._types import Scalar
+from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._log_densities import LOG_2PI, log_gamma_kernel, log_normal, log_student
-from .._posteriors import posterior_predictive, prior_in_logarithm, times
+from .._posteriors import OfVector, posterior_predictive, prior_in_logarithm, times
 from .._running_sums import Factor, Sum
-from .base import Expansion, Family, Forecast, Past, Prior, Vector, as_scalar_setting
+from .built_in import BuiltIn, positive_number
 
 
 class _LeastSquares(NamedTuple):
@@ -38,10 +39,10 @@ class _Squares(NamedTuple):
     excess: Callable[[Vector], Scalar]
 
 
-class _Gaussian(Family):
+class _Gaussian(BuiltIn):
     """The parameters are the coefficients, and then the variance unless it is known."""
 
-    variance: eqx.AbstractVar[Any]
+    variance: eqx.AbstractVar[Array | float | None]
 
     def _features(self, covariates: PyTree) -> Vector:
         raise NotImplementedError
@@ -94,7 +95,7 @@ class _Gaussian(Family):
         return self._tilted(past, fit, log_density, prior, 1)
 
     def _tilted(
-        self, past: Past, fit: _LeastSquares, log_density: Any, prior: Prior, power: int
+        self, past: Past, fit: _LeastSquares, log_density: OfVector, prior: Prior, power: int
     ) -> Forecast:
         """A density of the residual, times a power of β at the refitted estimate."""
         if prior is None:
@@ -186,10 +187,17 @@ class Normal(_Gaussian):
         "The estimate needs one observation, or two distinct ones if the variance is unknown."
     )
 
-    variance: Any
+    variance: Array | float | None
 
     def __init__(self, *, variance: ArrayLike | None = None):
-        self.variance = None if variance is None else as_scalar_setting(variance, "variance")
+        self.variance = None if variance is None else positive_number(variance, "variance")
+
+    def statistic(self, x: ArrayLike) -> Array:
+        return real(x) if self._known else jnp.stack([real(x), real(x) ** 2])
+
+    def estimate(self, mean_statistic: ArrayLike) -> Array:
+        moments = real(mean_statistic)
+        return moments if self._known else moments.at[1].add(-(moments[0] ** 2))
 
     def _features(self, covariates: PyTree) -> Vector:
         return real([1])
@@ -247,19 +255,15 @@ class LinearRegression(_Gaussian):
     )
 
     num_features: int = eqx.field(static=True)
-    variance: Any
+    variance: Array | float | None
 
     def __init__(self, num_features: int, *, variance: ArrayLike | None = None):
         self.num_features = checked_count(num_features, "num_features")
-        self.variance = None if variance is None else as_scalar_setting(variance, "variance")
+        self.variance = None if variance is None else positive_number(variance, "variance")
 
     @property
     def _width(self) -> int:
         return self.num_features
-
-    @property
-    def _name(self) -> str:
-        return f"`LinearRegression({self.num_features})`"
 
     def _features(self, covariates: PyTree) -> Vector:
         return covariates

@@ -1,22 +1,31 @@
 """The Poisson and exponential families, which need only the sum of the observations."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jaxtyping import Array, Bool, PyTree
+from jax.scipy.special import gammaln, xlogy
+from jaxtyping import Array, ArrayLike, Bool, PyTree
 
-from ..._quadrature.adaptive import log_integral, log_sum_over_counts
-from ..._quadrature.floats import log_range, nan_unless
+from ..._domains.base import Domain
+from ..._domains.discrete import Naturals
+from ..._domains.interval import Positive
+from ..._quadrature.adaptive import log_integral
+from ..._quadrature.counts import log_sum_near_poisson
+from ..._quadrature.floats import log_range, nan_unless, real
 from ..._types import Scalar
+from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._log_densities import deviance, limit_at_zero, log_gamma_kernel, log_poisson_peak
-from .._posteriors import posterior_predictive, prior_in_logarithm, times
+from .._posteriors import OfVector, posterior_predictive, prior_in_logarithm, times
 from .._running_sums import Sum
-from .base import Expansion, Family, Forecast, Past, Prior, Vector
+from .built_in import BuiltIn
 
 
-class _Rate(Family):
+class _Rate(BuiltIn):
     """The likelihood is a gamma kernel in the rate: rateˢʰᵃᵖᵉ exp(−exposure · rate)."""
+
+    def statistic(self, x: ArrayLike) -> Array:
+        return real(x)
 
     def _start(self, has_prior: bool) -> Sum:
         return Sum.of(0)
@@ -38,7 +47,7 @@ class _Rate(Family):
     def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
         raise NotImplementedError
 
-    def _integrated(self, past: Past, prior: Any) -> Forecast:
+    def _integrated(self, past: Past, prior: OfVector) -> Forecast:
         shape, exposure = self._kernel(past)
         centre = stop_gradient(jnp.maximum(shape, 1) / jnp.where(exposure > 0, exposure, 1))
         scale = stop_gradient((shape + 1) ** -0.5)
@@ -65,13 +74,16 @@ class Poisson(_Rate):
     2.0
     """
 
-    _discrete: ClassVar[bool | None] = True
     _needs: ClassVar[str] = (
         "The estimate needs one observation, and is on the boundary while every count is 0."
     )
 
-    def _admits(self, x: Any) -> Any:
-        return (x >= 0) & (x % 1 == 0)
+    @property
+    def support(self) -> Domain:
+        return Naturals()
+
+    def estimate(self, mean_statistic: ArrayLike) -> Array:
+        return real(mean_statistic)
 
     def _refusal(self) -> str:
         return "is not a count. `Poisson` takes the non-negative integers: drop or correct it."
@@ -108,20 +120,20 @@ class Poisson(_Rate):
 
         return self._normalised(past, log_weight, prior, 1)
 
-    def _normalised(self, past: Past, log_weight: Any, prior: Prior, power: int) -> Forecast:
+    def _normalised(self, past: Past, log_weight: OfVector, prior: Prior, power: int) -> Forecast:
         def weighted(x: Array) -> Scalar:
             if prior is None:
                 return log_weight(x)
             rate, _ = self._refit(past, x)
 
-            def nudged(small: Any) -> Scalar:
+            def nudged(small: ArrayLike) -> Scalar:
                 return self._log_beta(past, prior, jnp.where(rate == 0, small, rate)[None])
 
             return log_weight(x) + power * limit_at_zero(nudged, 1e-15)
 
         total, t = past.stats.value, jnp.maximum(past.t, 1)
         spread = jnp.sqrt(total * (t + 1)) / t
-        normaliser = log_sum_over_counts(weighted, total / t, spread, search=prior is not None)
+        normaliser = log_sum_near_poisson(weighted, total / t, spread, search=prior is not None)
         defined = (past.count > 0) | (prior is not None)
         return Forecast(lambda x: nan_unless(defined, weighted(x) - normaliser))
 
@@ -153,10 +165,10 @@ class Poisson(_Rate):
         return -jnp.log(params[0]) / 2
 
     def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
-        return x * jnp.log(params[0]) - params[0]
+        return xlogy(x, params[0]) - params[0] - gammaln(x + 1)
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
-        return self._log_density(params, truth[0], covariates)
+        return truth[0] * jnp.log(params[0]) - params[0]
 
 
 class Exponential(_Rate):
@@ -170,8 +182,12 @@ class Exponential(_Rate):
     _has_snml: ClassVar[bool] = False
     _needs: ClassVar[str] = "The estimate needs one positive observation."
 
-    def _admits(self, x: Any) -> Any:
-        return x >= 0
+    @property
+    def support(self) -> Domain:
+        return Positive()
+
+    def estimate(self, mean_statistic: ArrayLike) -> Array:
+        return 1 / real(mean_statistic)
 
     def _refusal(self) -> str:
         return "is negative. `Exponential` takes non-negative values: drop or correct it."

@@ -1,7 +1,7 @@
 """A predictor's state, and the methods that all predictors share."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -12,12 +12,12 @@ from ..._checking import is_concrete, scalar_valued
 from ..._quadrature.floats import nan_unless, real
 from ..._types import Scalar
 from .._compiling import compiled_call
-from .._families.base import Family, Forecast, Past, Prior
-from .._families.custom import Custom
+from .._families.base import Family
+from .._forecasts import Forecast, Past, Prior
 from .._inputs import Namer, Steps, read_step
-from .._troubles import ADVICE, Trouble
+from .._troubles import advice
 
-LogPrior = Callable[[Any], ArrayLike]
+LogPrior = Callable[[PyTree], ArrayLike]
 
 
 class State(eqx.Module):
@@ -54,21 +54,15 @@ class Predictor(eqx.Module):
         name = _step_of(state)
         step = read_step(self.family, x, covariates, name)
         check_room(self.family, state, 1, name)
-        state = compiled_call(
-            _update, self.family, state, step, opaque=isinstance(self.family, Custom)
-        )
+        state = compiled_call(_update, self.family, state, step, opaque=self.family._is_opaque)
         if is_concrete(trouble := self.family._failure(state._stats)) and trouble:
-            raise ValueError(
-                f"{name(0)}: the update failed, because {ADVICE[Trouble(int(trouble))]}."
-            )
+            raise ValueError(f"{name(0)}: the update failed, because {advice(trouble)}.")
         return state
 
     def params(self, state: State) -> PyTree:
         """The maximum-likelihood estimate, which ignores any prior. NaN if it does not exist."""
         self._check_state(state)
-        estimate = compiled_call(
-            _estimate, self.family, state, opaque=isinstance(self.family, Custom)
-        )
+        estimate = compiled_call(_estimate, self.family, state, opaque=self.family._is_opaque)
         return self.family._present(estimate)
 
     def _forecast(self, past: Past) -> Forecast:
@@ -79,9 +73,9 @@ class Predictor(eqx.Module):
 
     @property
     def _opaque(self) -> bool:
-        return isinstance(self.family, Custom) or self._prior() is not None
+        return self.family._is_opaque or self._prior() is not None
 
-    def _check_state(self, state: Any) -> None:
+    def _check_state(self, state: object) -> None:
         if not isinstance(state, State):
             raise TypeError(
                 "`state` must come from `init`, from `update` or from a run's `.state`, got "
@@ -103,7 +97,8 @@ def check_room(family: Family, state: State, steps: int, name: Namer) -> None:
     # A traced count is at least 0, which may be enough to tell.
     room = family._capacity - (int(state.count) if is_concrete(state.count) else 0)
     if steps > room:
-        remedy = "Raise `capacity`" if hasattr(family, "capacity") else "Turn on `jax_enable_x64`"
+        is_chosen = family._capacity < jnp.iinfo(jnp.result_type(int)).max
+        remedy = "Raise `capacity`" if is_chosen else "Turn on `jax_enable_x64`"
         raise ValueError(
             f"{name(max(room, 0))}: the capacity of {family._name}, {family._capacity} "
             f"observations, is exceeded. {remedy}."

@@ -9,45 +9,34 @@ from jaxtyping import Array
 from ..._checking import held
 from ..._quadrature.floats import nan_unless
 from ..._types import Scalar
-from .._families.base import Family, Forecast, Past, Prior, check_family
+from .._families.base import Family, check_family
+from .._forecasts import Forecast, Past, Prior
 from .base import LogPrior, Predictor, flat_prior
 
 
 class _WithPrior(Predictor):
     family: Family
     log_prior: LogPrior | None
+    # The predictor whose formula the family must supply, beyond the expansion that all have.
+    _needs: ClassVar[str] = ""
+    _caveat: ClassVar[str] = (
+        "With `log_prior`, the weights must also be finite and have a finite, positive sum."
+    )
 
     def __init__(self, family: Family, *, log_prior: LogPrior | None = None):
         check_family(family)
         self.family = family
         self.log_prior = None if log_prior is None else held(log_prior, "log_prior", "params")
-        if reason := self._obstacle():
+        if reason := self._needs and family._obstacle(self._needs, log_prior is not None):
             raise ValueError(
                 f"`{type(self).__name__}` cannot be used with {family._name}: {reason}"
             )
-
-    def _obstacle(self) -> str | None:
-        return None
 
     def _prior(self) -> Prior:
         return flat_prior(self.family, self.log_prior)
 
 
-class _OnSNML(_WithPrior):
-    _caveat: ClassVar[str] = (
-        "With `log_prior`, the weights must also be finite and have a finite, positive sum."
-    )
-
-    def _obstacle(self) -> str | None:
-        if self.family._has_snml:
-            return None
-        return (
-            "SNML's weights decay so slowly that its normaliser is infinite at every step. Use "
-            "`JointSNML` or `Flattened`."
-        )
-
-
-class SNML(_OnSNML):
+class SNML(_WithPrior):
     """Sequential normalised maximum likelihood: p(x) ∝ β(θ̂₊ₓ)² p(x | θ̂₊ₓ).
 
     θ̂₊ₓ is the estimate with x appended. `log_prior(params)` is a log-density π, relative to
@@ -58,17 +47,21 @@ class SNML(_OnSNML):
     array([0.5  , 0.667, 0.25 ], dtype=float32)
     """
 
+    _needs: ClassVar[str] = "SNML"
+
     def _forecast(self, past: Past) -> Forecast:
         return self.family._snml(past, self._prior())
 
 
-class Averaged(_OnSNML):
+class Averaged(_WithPrior):
     """½ `PlugIn` + ½ `SNML`. Their errors cancel, leaving Bayes for `log_prior` to O(1/t²).
 
     >>> run = prequential(Averaged(Bernoulli()), [1, 0, 0, 0, 1])
     >>> round(float(np.exp(-run.losses[-1])), 4)  # (1/4 + 2/6)/2, where Bayes gives 0.3
     0.2917
     """
+
+    _needs: ClassVar[str] = "SNML"
 
     def _forecast(self, past: Past) -> Forecast:
         plug_in, snml = self.family._plug_in(past), self.family._snml(past, self._prior())
@@ -123,10 +116,7 @@ class JointSNML(_WithPrior):
     0.8
     """
 
-    _caveat: ClassVar[str] = _OnSNML._caveat
-
-    def _obstacle(self) -> str | None:
-        return self.family._obstacle("JointSNML", self.log_prior is not None)
+    _needs: ClassVar[str] = "JointSNML"
 
     def _forecast(self, past: Past) -> Forecast:
         return self.family._joint(past, self._prior())
@@ -143,13 +133,11 @@ class Bayes(_WithPrior):
     0.25
     """
 
+    _needs: ClassVar[str] = "Bayes"
     _caveat: ClassVar[str] = (
         "`Bayes` needs only a proper posterior, but its integral can fail for a prior that is "
         "NaN somewhere, or very rough or narrow, above all in float32."
     )
-
-    def _obstacle(self) -> str | None:
-        return self.family._obstacle("Bayes", self.log_prior is not None)
 
     def _forecast(self, past: Past) -> Forecast:
         return self.family._bayes(past, self._prior())

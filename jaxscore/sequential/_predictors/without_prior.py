@@ -1,12 +1,13 @@
 """The predictors that take no `log_prior`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from .._families.base import Family, Forecast, Past, as_setting, check_family
+from ..._types import Numbers
+from .._families.base import Family, check_family
+from .._families.built_in import signed
 from .._families.categorical import Tallied
+from .._forecasts import Forecast, Past
 from .base import Predictor
 
 
@@ -40,7 +41,7 @@ class Additive(Predictor):
     """
 
     family: Tallied
-    pseudocount: Any
+    pseudocount: Numbers | float
 
     def __init__(self, family: Family, pseudocount: ArrayLike):
         check_family(family)
@@ -50,7 +51,7 @@ class Additive(Predictor):
                 f"{family._name}. Use a predictor that takes `log_prior`."
             )
         self.family = family  # pyright: ignore[reportIncompatibleVariableOverride]
-        self.pseudocount = as_setting(pseudocount, "pseudocount", may_vanish=True)
+        self.pseudocount = signed(pseudocount, "pseudocount", "non-negative")
         if jnp.shape(self.pseudocount) not in ((), (family._outcomes,)):
             raise ValueError(
                 f"`pseudocount` must be one number, or one for each of the {family._outcomes} "

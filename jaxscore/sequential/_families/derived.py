@@ -1,0 +1,216 @@
+"""The predictors and the geometry of an exponential family, from its four methods alone.
+
+η is the mean of the statistic T. Everything rests on one identity, which holds in any parameters:
+the gradient of log p(x | θ) is s = I (∂θ/∂η)(T(x) − η). It is also the test that the methods agree.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._quadrature.floats import by_precision, nan_unless, real, resolution
+from ..._quadrature.nodes import gauss_legendre
+from ..._quadrature.over_domains import Landmarks, Space, scattered_points, why_not_integrable
+from ..._types import Scalar
+from .._fisher_root import inverse_root
+from .._forecasts import Expansion, Forecast, Past, Prior, Vector
+from .._posteriors import times
+from .._running_sums import Sum
+from .._troubles import Trouble, first_trouble
+from .formulas import Formulas
+
+# The error, in standard deviations of one point, that counts as a fault. A slip in a formula is
+# far larger, and rounding is smaller until it has taken all but two digits of the parameters.
+_TOLERANCE = 0.02
+# A point whose gradient is this many times the least would add only rounding to an expectation.
+_FARTHEST = 1e6
+
+
+class Totals(NamedTuple):
+    """Only `statistic` bears on a prediction. The rest places the nodes, and tests the methods."""
+
+    statistic: Sum
+    points: Sum
+    largest: Array
+    witnesses: Float[Array, "2 ..."]  # The last point, and one whose statistic is far from η.
+
+    @classmethod
+    def empty(cls, formulas: Formulas) -> "Totals":
+        zero = real(jnp.zeros(formulas.point_shape))
+        statistic = Sum.of(jnp.zeros(formulas.statistic_size))
+        return cls(statistic, Sum.of(zero), zero, jnp.stack([zero, zero]))
+
+    def plus(self, formulas: Formulas, x: Array, t: Scalar) -> "Totals":
+        total, x = self.statistic.plus(formulas.statistic(x)), stop_gradient(real(x))
+        old, new = (
+            jnp.abs(formulas.statistic(y) - total.value / (t + 1)).sum()
+            for y in (self.witnesses[1], x)
+        )
+        witnesses = jnp.stack([x, jnp.where((t > 0) & (old > new), self.witnesses[1], x)])
+        return Totals(total, self.points.plus(x), jnp.maximum(self.largest, x), witnesses)
+
+
+class Fitted:
+    """A family at the estimate from `past`."""
+
+    def __init__(self, formulas: Formulas, past: Past):
+        self._formulas, self._t, totals = formulas, past.t, past.stats
+        self._mean = totals.statistic.value / jnp.maximum(past.t, 1)
+        self._params = formulas.estimate(self._mean)
+        self._root, regular = inverse_root(formulas.fisher(self._params))
+        self._is_interior = regular & jnp.all(jnp.isfinite(self._params)) & (past.t > 0)
+        self._trouble = jnp.where(past.t > 0, self._fault(totals.witnesses), 0)
+        # On the boundary, a discrete law is still a law. A continuous one has collapsed to a point.
+        self._exists = self._is_interior | (bool(formulas.family._discrete) & (past.t > 0))
+        mean = totals.points.value / jnp.maximum(past.t, 1)
+        self._landmarks = Landmarks(mean, totals.witnesses[0], totals.largest)
+
+    def estimate(self) -> Vector:
+        return nan_unless(self._t > 0, self._params)
+
+    def plug_in(self) -> Forecast:
+        return self._forecast(self._log_density, self._exists)
+
+    def expansion(self) -> Expansion:
+        def terms(x: Array) -> tuple[Scalar, Vector]:
+            white = jax.grad(self._formulas.log_density)(self._params, x) @ self._root
+            return (white @ white - len(white)) / (2 * self._t), self._root @ white / self._t
+
+        return Expansion(self._forecast(self._log_density, self._is_interior), self._params, terms)
+
+    def snml(self, prior: Prior) -> Forecast:
+        # A tail like 1/|x| is exponentially small in t, and no integral would notice it. It has
+        # the same form at every t, so it is sought where it is largest.
+        space = self._space()
+        diverges = space.has_heavy_tail(lambda x: self._log_weight(x, real(1), prior, 2))
+        trouble = Trouble.INFINITE.unless(~(diverges & self._exists))
+        return self._normalised(space, lambda x: self._log_weight(x, self._t, prior, 2), trouble)
+
+    def joint_snml(self, prior: Prior) -> Forecast:
+        def log_weight(x: Array) -> Scalar:
+            # The refit lowers the past's log-likelihood by t times a divergence.
+            step = (self._formulas.statistic(x) - self._mean) / (self._t + 1)
+            loss = jnp.where(self._t > 0, self._t * self._divergence(step), 0)
+            return self._log_weight(x, self._t, prior, 1) - loss
+
+        return self._normalised(self._space(), log_weight)
+
+    def audit(self) -> Int[Array, ""] | None:
+        if why_not_integrable(self._formulas.support, self._formulas.point_shape):
+            return None
+        is_one = jnp.abs(self._space().log_total(self._log_density)) < _TOLERANCE / 2
+        return Trouble.UNNORMALISED.unless(is_one | ~self._is_interior | (self._trouble != 0))
+
+    def _log_density(self, x: Array) -> Scalar:
+        return self._formulas.log_density(self._params, x)
+
+    def _space(self) -> Space:
+        return Space(self._formulas.support, self._landmarks, self._log_density)
+
+    def _forecast(
+        self, log_prob: Callable[[Array], Scalar], defined: Bool[Array, ""], *troubles: Array
+    ) -> Forecast:
+        trouble = first_trouble(self._trouble, *troubles)
+        return Forecast(lambda x: nan_unless(defined & (trouble == 0), log_prob(x)), trouble)
+
+    def _normalised(
+        self, space: Space, log_weight: Callable[[Array], Scalar], *troubles: Array
+    ) -> Forecast:
+        total, defined = space.log_total(log_weight), self._exists | space.is_finite
+        failed = Trouble.NORMALISER.unless(jnp.isfinite(total) | ~self._is_interior)
+        return self._forecast(lambda x: log_weight(x) - total, defined, *troubles, failed)
+
+    def _log_weight(self, x: Array, t: Scalar, prior: Prior, power: int) -> Scalar:
+        """log β(θ̂₊ₓ)ᵖᵒʷᵉʳ p(x | θ̂₊ₓ), were the past `t` points long."""
+        formulas = self._formulas
+        refit = formulas.estimate(self._mean + (formulas.statistic(x) - self._mean) / (t + 1))
+        value = formulas.log_density(refit, x)
+        if prior is None:
+            return value
+        return times(value, power * (prior(refit) - formulas.log_jeffreys(refit)))
+
+    def _divergence(self, step: Vector) -> Scalar:
+        """KL(η ‖ η + step) = ∫₀¹ u q(u) du, with q the step's squared Fisher length at η + u·step.
+
+        No large numbers are subtracted, so it keeps its digits however long the past is.
+        """
+
+        def q(u: Scalar) -> Scalar:
+            params, move = jax.jvp(self._formulas.estimate, (self._mean + u * step,), (step,))
+            return move @ self._formulas.fisher(params) @ move
+
+        # For a long step q falls steeply at first, so the nodes are spread evenly in log(u + ε),
+        # with 1/ε the size of that fall. On the boundary q(0) is infinite, and u q(u) stands in.
+        tiny = resolution() ** 0.5
+        start, near, end = stop_gradient(jax.vmap(q)(real([0, tiny, 1])))
+        fall = jnp.log(jnp.where(jnp.isfinite(start), start, tiny * near) / end)
+        fall = jnp.where(jnp.isfinite(fall), fall, 0).clip(0.01, 40)
+        nodes, weights = map(real, gauss_legendre(int(by_precision(12, 32))))
+        u, du = jnp.expm1(fall * nodes) / jnp.expm1(fall), fall * jnp.exp(fall * nodes)
+        total = (weights * u * du) @ jax.vmap(q)(u) / jnp.expm1(fall)
+        return jnp.where(jnp.all(step == 0) & ~self._is_interior, 0, total)
+
+    def _fault(self, witnesses: Array) -> Int[Array, ""]:
+        formulas, (mean, params) = self._formulas, stop_gradient((self._mean, self._params))
+        fisher, slopes = formulas.fisher(params), jax.jacfwd(formulas.estimate)(mean)
+
+        def disagrees(x: Array) -> Bool[Array, ""]:
+            move = slopes @ (formulas.statistic(x) - mean)
+            gap = jax.grad(formulas.log_density)(params, x) - fisher @ move
+            scale = jnp.abs(fisher) @ jnp.abs(move) + jnp.abs(jnp.diag(fisher)) ** 0.5
+            return jnp.any(jnp.abs(gap) > _TOLERANCE * scale)
+
+        blur = slopes * (resolution() * mean)
+        is_blurred = self._is_interior & (jnp.sum(blur * (fisher @ blur)) > _TOLERANCE**2)
+        agree = ~jnp.any(jax.vmap(disagrees)(witnesses))
+        return Trouble.ROUNDING.unless(~is_blurred, Trouble.INCONSISTENT.unless(agree))
+
+
+def _expectation(formulas: Formulas, params: Vector) -> tuple[Array, Array]:
+    """Points, and weights of either sign, that give the mean of anything linear in T(x).
+
+    Weights that add up to 1 and give s the mean 0 give T the mean η. So no integral is needed, and
+    the derivatives in `params` are exact too.
+    """
+    fixed, points = stop_gradient(params), scattered_points(formulas.support, formulas.point_shape)
+    root = stop_gradient(inverse_root(formulas.fisher(fixed))[0])
+
+    def features(params: Vector, x: Array) -> Vector:
+        value, gradient = jax.value_and_grad(formulas.log_density)(params, x)
+        return nan_unless(jnp.isfinite(value), jnp.append(1, gradient @ root))
+
+    def table(params: Vector) -> Array:
+        return jax.vmap(features, (None, 0))(params, points)
+
+    norms = jnp.nan_to_num(jnp.linalg.norm(table(fixed), axis=1), nan=jnp.inf, posinf=jnp.inf)
+    used = norms < _FARTHEST * norms.min()
+    points = points[jnp.where(used, jnp.arange(len(points)), jnp.argmin(norms))]
+    # The points nearest to the law count most, which keeps the weights small.
+    trust = jnp.where(used, (norms.min() / norms) ** 2, 0)[:, None]
+    basis = stop_gradient(trust * jnp.linalg.qr(trust * table(fixed))[0])
+    return points, basis @ jnp.linalg.solve(table(params).T @ basis, jnp.eye(len(root) + 1)[0])
+
+
+def mean_log_density(formulas: Formulas, truth: Vector, params: Vector) -> Scalar:
+    points, weights = _expectation(formulas, truth)
+    return weights @ jax.vmap(formulas.log_density, (None, 0))(params, points)
+
+
+def trouble_at(formulas: Formulas, params: Vector) -> Int[Array, ""]:
+    fisher, (points, weights) = formulas.fisher(params), _expectation(formulas, params)
+    root, regular = inverse_root(fisher)
+    values = jax.vmap(formulas.log_density, (None, 0))(params, points)
+    inside = jnp.all(jnp.isfinite(fisher) & (jnp.diag(fisher) > 0)) & jnp.all(jnp.isfinite(values))
+    miss = formulas.estimate(weights @ jax.vmap(formulas.statistic)(points)) - params
+    hessians = jax.vmap(jax.jacfwd(jax.grad(formulas.log_density)), (None, 0))(params, points)
+    gap = root.T @ (jnp.tensordot(weights, hessians, 1) + fisher) @ root
+    agree = miss @ fisher @ miss + jnp.sum(gap**2) < _TOLERANCE**2
+    return first_trouble(
+        Trouble.DOMAIN.unless(inside),
+        Trouble.SINGULAR.unless(regular),
+        Trouble.INCONSISTENT.unless(agree),
+    )
