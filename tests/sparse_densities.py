@@ -44,6 +44,26 @@ def standardised(h, axis=None):
     return (h - h.mean(axis, keepdims=True)) * lax.rsqrt(h.var(axis, keepdims=True) + 0.1)
 
 
+def random_layer(rng, p, h):
+    """A convolution or a pool with random settings, in a random layout."""
+    sides = tuple(rng.integers(1, 4, 2).tolist())
+    strides, dilation, spacing = (tuple(rng.choice([1, 1, 2], 2).tolist()) for _ in range(3))
+    reach = (np.array(sides) - 1) * dilation
+    padding = [(int(rng.integers(-1, 3)), int(r) + 1) for r in reach]
+    if rng.random() < 0.25:
+        window = (1, *sides), (1, *strides), [(0, 0), *padding], (1, *spacing), (1, *dilation)
+        return lax.reduce_window(h, 0.0, lax.add, *window)
+    groups = len(h) if rng.random() < 0.4 else 1
+    orders = [rng.permutation(4) for _ in range(3)]
+    kernel = take(p, groups * int(rng.integers(1, 3)), len(h) // groups, *sides)
+    layouts = lax.ConvDimensionNumbers(*(tuple(np.argsort(order).tolist()) for order in orders))
+    operands = h[None].transpose(orders[0]), kernel.transpose(orders[1])
+    result = lax.conv_general_dilated(
+        *operands, strides, padding, spacing, dilation, layouts, groups
+    )
+    return result.transpose(layouts.out_spec)[0]
+
+
 def flax_network(p, x):
     def layer(h, kernel, **options):
         module = linen.Conv(kernel.shape[-1], kernel.shape[:2], use_bias=False, **options)

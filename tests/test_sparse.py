@@ -16,6 +16,7 @@ from sparse_densities import (
     conv,
     features,
     local,
+    random_layer,
     standardised,
     take,
 )
@@ -71,26 +72,6 @@ def test_a_graph_of_traced_edges_with_two_rounds_of_messages():
         return local(x)
 
     assert_matches_definition(model, PARAMS, X, order=0)
-
-
-def random_layer(rng, p, h):
-    """A convolution or a pool with random settings, in a random layout."""
-    sides = tuple(rng.integers(1, 4, 2).tolist())
-    strides, dilation, spacing = (tuple(rng.choice([1, 1, 2], 2).tolist()) for _ in range(3))
-    reach = (np.array(sides) - 1) * dilation
-    padding = [(int(rng.integers(-1, 3)), int(r) + 1) for r in reach]
-    if rng.random() < 0.25:
-        window = (1, *sides), (1, *strides), [(0, 0), *padding], (1, *spacing), (1, *dilation)
-        return lax.reduce_window(h, 0.0, lax.add, *window)
-    groups = len(h) if rng.random() < 0.4 else 1
-    orders = [rng.permutation(4) for _ in range(3)]
-    kernel = take(p, groups * int(rng.integers(1, 3)), len(h) // groups, *sides)
-    layouts = lax.ConvDimensionNumbers(*(tuple(np.argsort(order).tolist()) for order in orders))
-    operands = h[None].transpose(orders[0]), kernel.transpose(orders[1])
-    result = lax.conv_general_dilated(
-        *operands, strides, padding, spacing, dilation, layouts, groups
-    )
-    return result.transpose(layouts.out_spec)[0]
 
 
 @settings(max_examples=10)

@@ -27,7 +27,7 @@ from .factored import (
 from .moves import broadcast, push_move, with_new_axes
 from .products import Dot, scatter_rows
 from .slabs import gather_slabs, slabs, slabs_of_identity
-from .squared_norms import Image, is_distinct, prefix_image, scatter_image, squared_map
+from .squared_norms import KnownNorms, is_distinct, prefix_sums, segment_sums, squared_map
 
 # Each entry of the operand enters each entry of the result at most once.
 _SQUARABLE = frozenset({"conv_general_dilated", "dot_general", "reduce_sum", "reduce_window_sum"})
@@ -102,7 +102,7 @@ def _segment_sum(
         only = [terms if slot == updates else () for slot in node.inputs]
         return _through_tables(node, values, only, directions)[0]
 
-    image = Term(scatter_image(node, values, terms, directions, write_out))
+    image = Term(segment_sums(node, values, terms, directions, write_out))
     return directions.add([*given.get(operand, ()), image], values[operand].shape)
 
 
@@ -163,7 +163,7 @@ def _keep_form(
     if name == "cumsum":
         for term in [term for term in rest if is_distinct(term, operand.shape)]:
             later = functools.partial(write_out, (term,))
-            terms.append(Term(prefix_image(node, values, term, directions, later)))
+            terms.append(Term(prefix_sums(node, values, term, directions, later)))
             rest.remove(term)
 
     if dot:
@@ -174,7 +174,7 @@ def _keep_form(
     if spreads and len(rest) == 1 and is_distinct(term := rest[0], operand.shape):
         squares, shared = squared_map(node, values, term, directions), node.fixed and term.shared
         cut = slabs_of_identity(term, operand, places) if places else None
-        image = Image(squares, functools.partial(write_out, (term,)), shared)
+        image = KnownNorms(squares, functools.partial(write_out, (term,)), shared)
         terms.append(of_slabs(*cut, shared, squares) if cut else Term(image))
     elif rest:
         terms += write_out(tuple(rest))

@@ -28,22 +28,22 @@ from .factored import (
     total,
 )
 from .moves import Bundle
-from .squared_norms import Image
+from .squared_norms import KnownNorms
 
 # Slabs start as an identity matrix of this size at most.
 _LARGEST_SLAB = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Slabs(Image):
+class Slabs(KnownNorms):
     """`rows[f]` holds, at position u along `axis`, the derivative in coordinate f of slab u."""
 
     rows: Float[Array, "rows *shape"]
     axis: int
     directions: Directions
 
-    def moved(self, move: Move) -> Image:
-        return Image(self.squares, self.write_out, self.shared).moved(move)
+    def moved(self, move: Move) -> KnownNorms:
+        return KnownNorms(self.squares, self.write_out, self.shared).moved(move)
 
     def moved_with_axes(self, move: Move, places: Sequence[int | None]) -> Implicit:
         if (axis := places[self.axis]) is None:

@@ -31,7 +31,7 @@ from .moves import destinations, move_terms
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Image(Implicit):
+class KnownNorms(Implicit):
     """`squares` is its inner product with itself, and `write_out` builds it in full.
 
     `moves` have been applied since the map. Until then `with_selection` may know more products.
@@ -47,7 +47,7 @@ class Image(Implicit):
     def shape(self) -> Shape:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self.squares.shape
 
-    def moved(self, move: Move) -> "Image":
+    def moved(self, move: Move) -> "KnownNorms":
         return dataclasses.replace(self, squares=move(self.squares), moves=(*self.moves, move))
 
     def written_out(self, directions: Directions) -> Jacobian:
@@ -84,13 +84,13 @@ def squared_map(
     return node.function(held)(squares.astype(dtype))[0]
 
 
-def scatter_image(
+def segment_sums(
     node: Node,
     values: dict[Slot, Any],
     jacobian: Jacobian,
     directions: Directions,
     write_out: Callable[[], Jacobian],
-) -> Image:
+) -> KnownNorms:
     """A segment sum of selections. Sorting brings together the updates that share a direction.
 
     The cost follows the number of edges, whatever the degrees, and the edges may be traced.
@@ -125,11 +125,11 @@ def scatter_image(
         return by_target(jnp.where(theirs == index, entries, 0))
 
     shared = node.fixed and all(term.shared for term in jacobian)
-    return Image(by_target(merged**2), write_out, shared, with_selection)
+    return KnownNorms(by_target(merged**2), write_out, shared, with_selection)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Run:
+class _Summands:
     """What a cumulative sum adds up, as (lane, step) in the order of summation."""
 
     selection: Selection
@@ -148,13 +148,13 @@ class _Run:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Prefix(Image):
+class PrefixSums(KnownNorms):
     """A cumulative sum. Each entry sums its lane of `run` up to flat position `end`, if not -1."""
 
-    run: _Run
+    run: _Summands
     end: Int[Array, "*shape"]
 
-    def moved(self, move: Move) -> "Prefix":
+    def moved(self, move: Move) -> "PrefixSums":
         return dataclasses.replace(super().moved(move), end=move(self.end + 1) - 1)  # pyright: ignore[reportReturnType]
 
     def inner(self, other: Basis, directions: Directions) -> Array | None:
@@ -165,7 +165,7 @@ class Prefix(Image):
             place = jnp.where(other.index < 0, -1, run.places(directions.count)[other.index])
             entries = product(run.scale.ravel()[place], directions.weights_of(other))
             return jnp.where(run.reaches(place, self.end), entries, 0)
-        if not isinstance(other, Prefix) or other.run.layout != run.layout:
+        if not isinstance(other, PrefixSums) or other.run.layout != run.layout:
             return None
         weights = directions.weights_of(Selection(run.index, shared=False))
         if other.run.selection is run.selection:
@@ -184,13 +184,13 @@ class Prefix(Image):
         return jnp.where(run.reaches(first, last), jnp.cumsum(steps, 1).ravel()[first], 0)
 
 
-def prefix_image(
+def prefix_sums(
     node: Node,
     values: dict[Slot, Any],
     term: Term,
     directions: Directions,
     write_out: Callable[[], Jacobian],
-) -> Prefix:
+) -> PrefixSums:
     operand, axis, reverse = values[node.inputs[0]], *map(node.step.params.get, ("axis", "reverse"))
     assert isinstance(term.basis, Selection) and axis is not None
 
@@ -199,8 +199,10 @@ def prefix_image(
         return lanes[:, ::-1] if reverse else lanes
 
     layout = operand.shape, axis, bool(reverse)
-    run = _Run(term.basis, layout, as_lanes(term.basis.index), as_lanes(scale_of(term, operand)))
+    run = _Summands(
+        term.basis, layout, as_lanes(term.basis.index), as_lanes(scale_of(term, operand))
+    )
     end = jnp.arange(operand.size).reshape(jnp.moveaxis(term.basis.index, axis, -1).shape)
     end = jnp.moveaxis(end[..., ::-1] if reverse else end, -1, axis)
     squares = squared_map(node, values, term, directions)
-    return Prefix(squares, write_out, term.shared, run=run, end=end)
+    return PrefixSums(squares, write_out, term.shared, run=run, end=end)

@@ -1,0 +1,50 @@
+"""Jitted in float32 with XLA's default optimisations, each fast path equals its definition.
+
+The rest of the suite runs in float64 without them, and XLA has miscompiled second derivatives.
+The definition runs in float64 in NumPy, out of the compiler's reach.
+"""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from fast_paths import CASES, COPIES, RULES, as_users_run
+from interpreter import interpret
+
+# Relative to the largest entry. Rounding stays well below it, and a wrong term well above.
+TOLERANCE = 1e-4
+# Each case takes seconds to compile, so the others wait for --slow.
+QUICK = {"tables", "rewrites", "colours", "all by products", "couplings", "updates", "random 0"}
+
+
+@pytest.fixture(scope="module")
+def users_process():
+    """A fresh interpreter, since XLA reads its flags only once."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("XLA_FLAGS", "JAX_ENABLE_X64", "JAX_DISABLE_MOST_OPTIMIZATIONS"):
+                patch.delenv(name, raising=False)
+            pool.submit(int).result()
+        yield pool
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
+)
+def test_value_and_gradient(name, users_process):
+    entry = ("score", "loss")[list(CASES).index(name) % 2]
+    running, case = users_process.submit(as_users_run, name, entry), CASES[name]
+
+    def mean(params, rows):
+        definition = RULES[case.rule][1]
+        scores = jax.vmap(lambda x: definition(lambda y: case.model(params, y), x))(rows)
+        return scores.mean(), scores
+
+    grad, scores = interpret(jax.grad(mean, has_aux=True), *map(np.float64, case.inputs()))
+    value = np.tile(scores, COPIES) if entry == "score" else scores.mean()
+    for got, wanted, scale in zip(running.result(), (value, grad), (scores, grad), strict=True):
+        assert got.dtype == np.float32
+        assert np.all(np.isfinite(wanted))
+        np.testing.assert_allclose(got, wanted, 0, TOLERANCE * max(np.abs(scale).max(), 0.1))
