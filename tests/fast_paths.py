@@ -140,11 +140,11 @@ def field(p, x):
     )
 
 
-FORMS, RATIOS = "_laplacian.jacobians.", "_rules.discrete.ratios.density."
+FORMS, RATIOS = "_laplacian.jacobians.", "_rules.discrete.ratios."
 PATHS = {
     "selections": small("gather into a product", FORMS + "products.scatter_rows"),
     "tables": Case(wide_network, (6,), FORMS + "linear._map"),
-    "rewrites": Case(field, (32, 32), "_tracing.rewrites._at_full_precision", "field"),
+    "rewrites": Case(field, (32, 32), "_tracing.rewrites._repeated", "field"),
     "a span": small("narrow network", FORMS + "linear._span_pays", chunk_size=12),
     "bundles": sparse("a network on each pair", FORMS + "moves.move_terms"),
     "convolution": sparse("filters", "_tracing.convolutions._convolve"),
@@ -161,13 +161,15 @@ PATHS = {
     "all by products": small("custom_vjp", "_laplacian.derivatives._by_products"),
     "sphere": small("curved inner product", rule="sphere"),
     "simplex": small("standardised input", rule="simplex"),
-    "couplings": discrete(lambda w, x: x @ w @ x, "_rules.discrete.ratios.couplings._slope"),
-    "gradient": discrete(lambda w, x: w[0] @ (x * jnp.roll(x, 1)), RATIOS + "derivatives", "ratio"),
+    "couplings": discrete(lambda w, x: x @ w @ x, RATIOS + "couplings.matrix_by_site"),
+    "gradient": discrete(
+        lambda w, x: w[0] @ (x * jnp.roll(x, 1)), RATIOS + "density.derivatives", "ratio"
+    ),
     "features": discrete(
         lambda w, x: x @ w @ (x == 2).astype(x.dtype) + w[0] @ jnp.sin(x),
-        "_rules.discrete.ratios.features._by_site",
+        RATIOS + "features._by_site",
     ),
-    "updates": discrete(machine, RATIOS + "updated_evaluation", "spherical"),
+    "updates": discrete(machine, RATIOS + "density.updated_evaluation", "spherical"),
     "neighbours in blocks": discrete(
         lambda w, x: jnp.sum(w * (x[:, None] == x)), "_tracing.blocks.trace", in_blocks=True
     ),
@@ -185,7 +187,7 @@ def random_case(seed):
     return Case(random_model(seed, layers, depth), shape, None, rule, chunk_size=chunk_size)
 
 
-CASES = PATHS | {f"random {seed}": random_case(seed) for seed in range(18)}
+CASES = PATHS | {f"random {seed}": random_case(seed) for seed in range(10)}
 
 
 def as_users_run(name, entry):

@@ -3,14 +3,17 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .._tracing import primitives
 from .._tracing.custom_rules import calls_itself, trace_rule
 from .._tracing.primitives import CUSTOM_JVP
-from .._tracing.program import Program, Slot, Step
+from .._tracing.program import Program, Slot, Step, Values
+
+# Every value restates its chain, so an unrolled loop would cost its length squared to trace.
+_LONGEST_CHAIN = 32
 
 
 class Unsupported(Exception):
@@ -42,16 +45,8 @@ class Node:
     two_sided: bool = False
     selects: bool = False
 
-    def function(self, values: dict[Slot, Any]) -> Callable[..., list[Any]]:
-        """The step as a function from `inputs` to `outputs`, its other operands held fixed."""
-
-        def run(*args: Any) -> list[Any]:
-            given = dict(zip(self.inputs, args, strict=True))
-            operands = (given[s] if s in given else values[s] for s in self.step.inputs)
-            results = dict(zip(self.step.outputs, self.step.run(*operands), strict=True))
-            return [results[slot] for slot in self.outputs]
-
-        return run
+    def function(self, values: Values) -> Callable[..., list[Array]]:
+        return self.step.as_function(self.inputs, self.outputs, values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,14 +195,10 @@ def _fuse_elementwise(program: Program, nodes: dict[Step, Node]) -> dict[Step, N
             continue
         (root,), (output,) = sources, node.outputs
         chain = {node}.union(*(chains.get(slot, ()) for slot in node.inputs))
-        # Every value restates its chain, so an unrolled loop would cost its length squared.
         if len(chain) <= _LONGEST_CHAIN and program.shape(root) == program.shape(output):
             roots[output], chains[output] = root, chain
             fused[step] = _compose(program, sorted(chain, key=order.__getitem__), root)
     return fused
-
-
-_LONGEST_CHAIN = 32
 
 
 def _compose(program: Program, chain: Sequence[Node], root: Slot) -> Node:

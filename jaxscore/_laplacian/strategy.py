@@ -46,6 +46,7 @@ def structured_derivatives(
 
 
 def _allowance() -> int:
+    """Entries of tables for one point. Blocks recompute them, so they are put off for a while."""
     return 4 * working_size()
 
 

@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ from .jacobians.factored import (
     scaled,
     total,
 )
-from .jacobians.linear import push_linear, push_tables
+from .jacobians.linear import push_linear
 from .jacobians.moves import broadcast
 from .jacobians.slabs import cross_share
 from .plan import Kind, Node, Plan
@@ -112,15 +111,13 @@ class Sweep:
             if not any(map(any, sides)):
                 share, outputs = [], [same(())] * len(node.outputs)
             elif node.kind is Kind.LINEAR:
-                push = functools.partial(push_linear, node, self.values)
-                left = max(products_left, 1)
-                share, outputs = [], _on_both_sides(lambda js: push(js, directions, left), sides)  # noqa: B023
+                share, outputs = [], self._push(node, sides, directions, max(products_left, 1))
                 products_left -= _is_matrix_product(node)
             elif node.kind is Kind.ELEMENTWISE:
                 visit = self._visit_elementwise
                 share, outputs = visit(node, sides, directions, node in counted, wanted[node])
             elif node not in counted:
-                carry = self._push_product if node.kind is Kind.BILINEAR else self._push_dense
+                carry = self._push_product if node.kind is Kind.BILINEAR else self._push
                 share, outputs = [], carry(node, sides, directions)
             else:
                 visit = self._visit_bilinear if node.kind is Kind.BILINEAR else self._visit_opaque
@@ -211,7 +208,7 @@ class Sweep:
             for side, slot in enumerate(node.step.inputs):
                 # Fresh slots keep the operands apart when they are one value.
                 step = dataclasses.replace(node.step, inputs=(-1, -2))
-                values = dict(zip(step.inputs, map(self.values.get, node.step.inputs), strict=True))
+                values = {-1 - i: self.values[old] for i, old in enumerate(node.step.inputs)}
                 values[node.outputs[0]] = result
                 linear = dataclasses.replace(node, step=step, inputs=(step.inputs[side],))
                 jacobian = jacobians[node.inputs.index(slot)]
@@ -230,7 +227,7 @@ class Sweep:
         entries = self._interior(node) + sum(array.size for array in (*primals, *adjoints))
         directions.reserve(directions.count * entries, shared=False)
 
-        def value_and_cotangents(*args: Array) -> Any:
+        def value_and_cotangents(*args: Array) -> tuple[list[Array], Sequence[Array]]:
             results, pull_back = jax.vjp(function, *args)
             return results, pull_back(adjoints)
 
@@ -243,17 +240,14 @@ class Sweep:
             for rows, changes in zip(inner, products, strict=True)
         ]
         if all(left is right for left, right in sides):
-            return shares, [same(_dense(rows)) for rows in tangents]
-        return shares, self._push_dense(node, sides, directions) if wanted else []
+            return shares, [same((Term(Dense(rows, shared=False)),)) for rows in tangents]
+        return shares, self._push(node, sides, directions) if wanted else []
 
-    def _push_dense(self, node: Node, sides: list[Sides], directions: Directions) -> list[Sides]:
+    def _push(
+        self, node: Node, sides: list[Sides], directions: Directions, products_left: int = 1
+    ) -> list[Sides]:
         def push(jacobians: Sequence[Jacobian]) -> list[Jacobian]:
-            if not any(jacobians):
-                return [()] * len(node.outputs)
-            size = sum(self.values[slot].size for slot in node.outputs)
-            directions.reserve(directions.count * size, shared=False)
-            tables = map(directions.table, jacobians, (self.values[s] for s in node.inputs))
-            return list(map(_dense, push_tables(node, self.values, list(tables))))
+            return push_linear(node, self.values, jacobians, directions, products_left)
 
         return _on_both_sides(push, sides)
 
@@ -273,10 +267,6 @@ def _weighted_sum(rows: Array, directions: Directions) -> Scalar:
 
 def _is_matrix_product(node: Node) -> bool:
     return node.kind is Kind.LINEAR and node.step.name in ("dot_general", "conv_general_dilated")
-
-
-def _dense(rows: Array) -> Jacobian:
-    return (Term(Dense(rows, shared=False)),)
 
 
 def same(jacobian: Jacobian) -> Sides:

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from .primitives import CUSTOM_JVP, CUSTOM_VJP
 from .program import Program, Step, flatten, is_jaxpr, trace
@@ -26,11 +26,11 @@ _Result = TypeVar("_Result")
 _CAPACITY = 96
 
 
-def compile_for(fn: Callable[..., _Result], *examples: Any) -> Callable[..., _Result]:
+def compile_for(fn: Callable[..., _Result], *examples: PyTree) -> Callable[..., _Result]:
     """`fn`, compiled for arguments with the types of `examples`."""
     structure = []
 
-    def flat(*args: Any) -> list[Any]:
+    def flat(*args: PyTree) -> list[Array]:
         leaves, tree = jax.tree.flatten(fn(*args))
         structure.append(tree)
         return leaves
@@ -39,7 +39,7 @@ def compile_for(fn: Callable[..., _Result], *examples: Any) -> Callable[..., _Re
     constants, closed = list(program.constants.values()), program.with_constants_as_inputs()
     if any(isinstance(value, Tracer) for value in (*constants, *jax.tree.leaves(examples))):
         # An outer transformation will need the custom derivatives, which the key leaves out.
-        run: Callable[..., Any] = closed
+        run = closed
     else:
         run = remembered(describe_program(closed), lambda: jax.jit(closed))
         constants = jax.device_put(constants)
@@ -58,7 +58,7 @@ def _kept_for(key: Hashable) -> list[Any]:
     return []
 
 
-def identify(program: Program, source: Any) -> Hashable | None:
+def identify(program: Program, source: object) -> Hashable | None:
     """A key that is equal only for programs with the same values and derivatives, or None.
 
     Custom derivatives cannot be compared, so the function `source` then stands for them.
@@ -83,7 +83,7 @@ def describe_program(program: Program) -> Hashable:
     return steps, values, program.inputs, program.outputs, tuple(program.types)
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: object) -> Hashable:
     if is_jaxpr(value):
         return describe_program(flatten(value))
     if isinstance(value, tuple | list):

@@ -7,7 +7,6 @@ would run an order of magnitude slower.
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jaxtyping import Array
 
 from .program import Program, Step
 
-# Each tap along an axis is a slice to compile.
+# Each tap along an axis is a slice to compile, so a wider window stays a convolution.
 _MOST_TAPS = 32
 
 
@@ -26,7 +25,7 @@ def with_convolutions_as_products(program: Program) -> Program:
         return program
     return program.replace(
         steps=tuple(
-            dataclasses.replace(step, run=functools.partial(_convolve, **step.params))
+            dataclasses.replace(step, run=functools.partial(_convolve, step))
             if _suits(program, step)
             else step
             for step in program.steps
@@ -43,7 +42,8 @@ def _suits(program: Program, step: Step) -> bool:
     return filled and taps <= _MOST_TAPS and step.params.get("out_sharding") is None
 
 
-def _convolve(image: Array, kernel: Array, **params: Any) -> list[Array]:
+def _convolve(step: Step, image: Array, kernel: Array) -> list[Array]:
+    params = step.params
     layouts, groups = params["dimension_numbers"], params["feature_group_count"]
     (batch, channel, *space), (produced, consumed, *window) = layouts[:2]
     kernel = jnp.transpose(kernel, (*window[::-1], consumed, produced))

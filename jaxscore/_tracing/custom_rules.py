@@ -34,7 +34,7 @@ def trace_rule(
 def calls_itself(rule: Program, moving: Sequence[int]) -> bool:
     """Whether a rule gets its results from a call that has the same rule."""
     inputs, outputs = rule.inputs[: -len(moving)], rule.outputs[: len(rule.outputs) // 2]
-    value = rule.replace(inputs=inputs, outputs=outputs).pruned()
+    value = rule.replace(inputs=inputs).yielding(outputs)
     if [step.name for step in value.steps] != [CUSTOM_JVP]:
         return False
     again = trace_rule(value, [rule.types[slot] for slot in inputs], moving)
@@ -86,14 +86,15 @@ def _normalisers(
     """The calls that reduce `axes`, with any number of the other axes left to `vmap`."""
     names = ["b"] * (floats > 1) + ["where"] * (len(types) > floats)
     others = [axis for axis in range(rank) if axis not in axes]
-    functions = [jax.nn.softmax] + [
+    functions: list[Callable[..., PyTree]] = [jax.nn.softmax]
+    functions += [
         functools.partial(jax.nn.logsumexp, keepdims=keepdims, return_sign=return_sign)
         for return_sign, keepdims in itertools.product((False, True), repeat=2)
     ]
     for count, function in itertools.product(range(len(others) + 1), functions):
         inner = tuple(axis - sum(other < axis for other in others[:count]) for axis in axes)
 
-        def call(a: Array, *rest: Array, function=function, inner=inner) -> PyTree:
+        def call(a: Array, *rest: Array, function: Callable = function, inner=inner) -> PyTree:
             return function(a, axis=inner, **dict(zip(names, rest, strict=True)))
 
         for done, axis in reversed(list(enumerate(others[:count]))):

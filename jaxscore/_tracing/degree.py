@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from .loops import carried_inputs
 from .primitives import CALLS, CHECKPOINTS, LINEAR, PRODUCTS
@@ -41,7 +41,7 @@ def _step_degrees(program: Program, step: Step, given: list[float]) -> list[floa
     if name == "cond" and not given[0]:
         branches = [polynomial_degree(branch, given[1:]) for branch in step.subprograms()]
         return [max(degrees) for degrees in zip(*branches, strict=True)]
-    if name == "is_finite" or (name == "eq" and _is_infinite(literal)):
+    if name == "is_finite" or (name == "eq" and literal is not None and np.isinf(literal)):
         degree = 0
     elif name in LINEAR or name == "select_n":
         degree = max(given)  # An index or predicate that varies is already infinite.
@@ -49,10 +49,8 @@ def _step_degrees(program: Program, step: Step, given: list[float]) -> list[floa
         degree = sum(given)
     elif name == "div" and not given[1]:
         degree = given[0]
-    elif name == "triangular_solve" and not given[0]:
-        degree = given[1]
-    elif name == "polynomial" and not given[0]:
-        degree = max(given)
+    elif name in ("polynomial", "triangular_solve") and not given[0]:
+        degree = max(given)  # Linear in all but their first operand.
     elif name == "square":
         degree = 2 * given[0]
     elif name == "integer_pow" and step.params["y"] >= 0:
@@ -64,12 +62,8 @@ def _step_degrees(program: Program, step: Step, given: list[float]) -> list[floa
     return [degree] * len(step.outputs)
 
 
-def _is_infinite(value: Any) -> bool:
-    return value is not None and bool(np.isinf(value))
-
-
-def _is_natural(value: Any) -> bool:
-    return value is not None and not jnp.iscomplexobj(value) and value > 0 and value % 1 == 0
+def _is_natural(value: Array | None) -> bool:
+    return value is not None and not jnp.iscomplexobj(value) and bool(value > 0 and value % 1 == 0)
 
 
 def _scan_degrees(program: Program, step: Step, given: list[float]) -> list[float]:

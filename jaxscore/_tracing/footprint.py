@@ -10,11 +10,13 @@ from .program import Program, Slot, Step
 # XLA fuses these into their consumers, so only a share of their results is ever stored.
 _FUSED = ELEMENTWISE | {"broadcast_in_dim", "iota", "reshape", "squeeze"}
 _STORED_SHARE = 1 / 16
+# Larger chunks mean fewer turns of a loop, until they spill out of a cache or fill the memory.
+_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**22, 2**27
 
 
 def working_size() -> int:
     """Array entries to work on at once: a CPU's cache, or a slice of an accelerator's memory."""
-    return 2**22 if jax.default_backend() == "cpu" else 2**27
+    return _CPU_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRIES
 
 
 def footprint(program: Program, slots: Collection[Slot] | None = None) -> float:

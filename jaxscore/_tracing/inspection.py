@@ -1,7 +1,6 @@
 """What a model's steps reveal about it: where it may break, how flexible it is, what it indexes."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -81,10 +80,10 @@ def unchecked_lookups(program: Program) -> list[Step]:
     ]
 
 
-def overshoot(program: Program, lookups: Sequence[Step], *arguments: Any) -> Int[Array, "steps 3"]:
+def overshoot(program: Program, lookups: Sequence[Step], *args: Array) -> Int[Array, "steps 3"]:
     """For each lookup: how far an index lies out of range, that index, and its axis's length."""
     slots = tuple(slot for step in lookups for slot in step.inputs[1:])
-    values = dict(zip(slots, program.replace(outputs=slots).pruned()(*arguments), strict=True))
+    values = dict(zip(slots, program.yielding(slots)(*args), strict=True))
     found = []
     for step in lookups:
         lengths = np.array(program.shape(step.inputs[0]))

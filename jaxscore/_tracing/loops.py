@@ -7,7 +7,6 @@ only a counter and a total. Without the loop, the structure of such a model is i
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +89,7 @@ def _run(
     order: Sequence[_Carry],
     length: int,
     reverse: bool,
-    *operands: Any,
+    *operands: Array,
 ) -> list[Array]:
     flip = (lambda array: array[::-1]) if reverse else (lambda array: array)
     shared, starts = operands[: carried.start], [jnp.asarray(a) for a in operands[carried]]
@@ -99,7 +98,7 @@ def _run(
     sliced, finals = [flip(array) for array in operands[carried.stop :]], list(starts)
 
     def at_every_step(outputs: Sequence[Slot]) -> list[Array]:
-        part = functools.partial(body.replace(outputs=tuple(outputs)).pruned(), *shared)
+        part = functools.partial(body.yielding(outputs), *shared)
         return jax.vmap(part, axis_size=length)(*seen, *sliced)
 
     for carry in order:

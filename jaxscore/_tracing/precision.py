@@ -25,8 +25,7 @@ def coarsest_resolution(program: Program, sources: Sequence[Slot]) -> float:
 
 def draws_in_64_bits(program: Program, ignored_keys: Sequence[Slot]) -> bool:
     """Whether it draws random numbers that would come out otherwise with x64 off."""
-    ignored = program.descendants(ignored_keys)
-    own = program.replace(steps=tuple(s for s in program.steps if ignored.isdisjoint(s.outputs)))
+    own = program.without(program.descendants(ignored_keys))
     return any(
         step.name == "random_gamma"
         or (step.name == "random_bits" and step.params["bit_width"] > 32)

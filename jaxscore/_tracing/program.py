@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
+from jaxtyping import Array, DTypeLike, PyTree
 
 from .primitives import CALLS, CUSTOM_JVP, CUSTOM_VJP, STANDARD
 from .x64 import keep_widths_apart
 
 # Values are numbered, because one jaxpr's variables may be inlined many times.
 Slot = int
+Values = dict[Slot, Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +29,7 @@ class Step:
     params: Mapping[str, Any]
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
-    run: Callable[..., Sequence[Any]]
+    run: Callable[..., Sequence[Array]]
     has_effects: bool = False
     # A primitive that is not one of JAX's standard ones. It may hide any function and any rule.
     sealed: Primitive | None = None
@@ -39,6 +41,30 @@ class Step:
     @property
     def may_lack_forward_mode(self) -> bool:
         return self.name == CUSTOM_VJP or self.sealed is not None
+
+    @property
+    def only_reshapes(self) -> bool:
+        """Whether it keeps every entry, in the same order."""
+        return self.name == "squeeze" or (self.name == "reshape" and not self.params["dimensions"])
+
+    def as_function(
+        self, inputs: Sequence[Slot], outputs: Sequence[Slot], values: Values
+    ) -> Callable[..., list[Array]]:
+        """From `inputs` to `outputs`, with its other operands held at `values`."""
+
+        def run(*args: Array) -> list[Array]:
+            given = dict(zip(inputs, args, strict=True))
+            results = self.run(*(given[s] if s in given else values[s] for s in self.inputs))
+            return [results[self.outputs.index(slot)] for slot in outputs]
+
+        return run
+
+    def linearised(
+        self, inputs: Sequence[Slot], outputs: Sequence[Slot], values: Values
+    ) -> Callable[..., list[Array]]:
+        """From the tangents of `inputs` to those of `outputs`."""
+        function, primals = self.as_function(inputs, outputs, values), [values[s] for s in inputs]
+        return lambda *tangents: jax.jvp(function, primals, list(tangents))[1]
 
     def subprograms(self) -> Iterator["Program"]:
         """The bodies of a scan, a cond, a custom derivative and the like."""
@@ -55,20 +81,20 @@ class Program:
     steps: tuple[Step, ...]
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
-    constants: Mapping[Slot, Any]
-    literals: Mapping[Slot, Any]
-    types: Sequence[Any]
+    constants: Mapping[Slot, Array]
+    literals: Mapping[Slot, Array]
+    types: Sequence[ShapedArray]
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: Array) -> list[Array]:
         values = self.initial_values(*args)
         for step in self.steps:
             execute(step, values)
         return [values[slot] for slot in self.outputs]
 
-    def initial_values(self, *args: Any) -> dict[Slot, Any]:
+    def initial_values(self, *args: Array) -> Values:
         return {**self.literals, **self.constants, **dict(zip(self.inputs, args, strict=True))}
 
-    def replace(self, **changes: Any) -> "Program":
+    def replace(self, **changes: object) -> "Program":
         return dataclasses.replace(self, **changes)
 
     def pruned(self) -> "Program":
@@ -80,6 +106,20 @@ class Program:
                 used.update(step.inputs)
         constants = {slot: value for slot, value in self.constants.items() if slot in used}
         return self.replace(steps=tuple(reversed(kept)), constants=constants)
+
+    def yielding(self, outputs: Iterable[Slot]) -> "Program":
+        return self.replace(outputs=tuple(outputs)).pruned()
+
+    def without(self, slots: Iterable[Slot]) -> "Program":
+        """What is left to do once `slots` are given."""
+        given = set(slots)
+        return self.replace(steps=tuple(s for s in self.steps if given.isdisjoint(s.outputs)))
+
+    def used(self) -> list[Slot]:
+        """The slots that a step reads or the program returns, each once."""
+        return list(
+            dict.fromkeys([*(s for step in self.steps for s in step.inputs), *self.outputs])
+        )
 
     def with_constants_as_inputs(self) -> "Program":
         return self.replace(inputs=(*self.constants, *self.inputs), constants={})
@@ -103,7 +143,7 @@ class Program:
     def is_array(self, slot: Slot) -> bool:
         return isinstance(self.types[slot], ShapedArray)
 
-    def has_kind(self, slot: Slot, kind: Any) -> bool:
+    def has_kind(self, slot: Slot, kind: DTypeLike) -> bool:
         return self.is_array(slot) and jnp.issubdtype(self.types[slot].dtype, kind)
 
     def shape(self, slot: Slot) -> tuple[int, ...]:
@@ -113,16 +153,16 @@ class Program:
         return math.prod(self.shape(slot))
 
 
-def execute(step: Step, values: dict[Slot, Any]) -> None:
+def execute(step: Step, values: Values) -> None:
     results = step.run(*(values[slot] for slot in step.inputs))
     values.update(zip(step.outputs, results, strict=True))
 
 
-def is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: object) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
-def trace(fn: Callable[..., Any], *args: Any, inline: frozenset[str] = CALLS) -> Program:
+def trace(fn: Callable[..., PyTree], *args: PyTree, inline: frozenset[str] = CALLS) -> Program:
     """Trace `fn` afresh. The program maps the leaves of `args` to the leaves of the result."""
     try:
         # A new wrapper each time: JAX caches on identity, which would miss a mutated closure.
@@ -140,9 +180,9 @@ def trace(fn: Callable[..., Any], *args: Any, inline: frozenset[str] = CALLS) ->
 def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
     """Convert a jaxpr, open or closed, splicing in the bodies of the calls named by `inline`."""
     steps: list[Step] = []
-    types: list[Any] = []
-    constants: dict[Slot, Any] = {}
-    literals: dict[Slot, Any] = {}
+    types: list[ShapedArray] = []
+    constants: Values = {}
+    literals: Values = {}
 
     def new_slot(variable: Any) -> Slot:
         types.append(variable.aval)
@@ -179,7 +219,7 @@ def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
     return Program(tuple(steps), inputs, outputs, constants, literals, types)
 
 
-def _bind(eqn: JaxprEqn, *args: Any, **overrides: Any) -> Sequence[Any]:
+def _bind(eqn: JaxprEqn, *args: Array, **overrides: object) -> Sequence[Array]:
     if jax.sharding.get_abstract_mesh().manual_axes:
         args = _varying_alike(eqn, args)
         if eqn.primitive.name == "pvary":
@@ -190,10 +230,10 @@ def _bind(eqn: JaxprEqn, *args: Any, **overrides: Any) -> Sequence[Any]:
     return result if eqn.primitive.multiple_results else [result]
 
 
-def _varying_alike(eqn: JaxprEqn, args: Sequence[Any]) -> tuple[Any, ...]:
+def _varying_alike(eqn: JaxprEqn, args: Sequence[Array]) -> tuple[Array, ...]:
     """Inside `shard_map` operands must vary over the same axes, and ours may not be as traced."""
 
-    def axes(aval: Any) -> frozenset[Any]:
+    def axes(aval: object) -> frozenset[Hashable]:
         return aval.manual_axis_type.varying if isinstance(aval, ShapedArray) else frozenset()
 
     has = [axes(jax.typeof(arg)) for arg in args]

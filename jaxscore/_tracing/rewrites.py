@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -128,10 +127,11 @@ def _sum_by_product(program: Program, step: Step) -> Step:
         return step
 
     def run(array: Array) -> Sequence[Array]:
-        summed = jnp.ones(shape[axis], array.dtype) @ array.reshape(shape[axis], -1)
+        ones = jnp.ones(shape[axis], array.dtype)
+        summed = jnp.matmul(ones, array.reshape(shape[axis], -1), precision="highest")
         return step.run(summed.reshape(*shape[:axis], 1, *shape[axis + 1 :]))
 
-    return dataclasses.replace(step, run=_at_full_precision(run))
+    return dataclasses.replace(step, run=run)
 
 
 def _broadcast_by_product(program: Program, step: Step) -> Step:
@@ -148,22 +148,16 @@ def _broadcast_by_product(program: Program, step: Step) -> Step:
     if all(axis is None for axis in axes) or program.types[step.outputs[0]].dtype.itemsize < 4:
         return step
 
-    def repeated(array: Array, narrow: tuple[int, ...], axis: int | None) -> Array:
-        if axis is None:
-            return array
-        copies = jnp.tensordot(jnp.ones(shape[axis], array.dtype), array.ravel(), 0)
-        return copies.reshape(*narrow[:axis], shape[axis], *narrow[axis + 1 :])
-
     def run(*operands: Array) -> Sequence[Array]:
-        arrays = list(map(repeated, operands, shapes, axes))
+        arrays = [_repeated(*each, shape) for each in zip(operands, shapes, axes, strict=True)]
         return _spread(arrays[0], shape) if step.name == "broadcast_in_dim" else step.run(*arrays)
 
-    return dataclasses.replace(step, run=_at_full_precision(run))
+    return dataclasses.replace(step, run=run)
 
 
-def _at_full_precision(run: Callable[..., Any]) -> Callable[..., Any]:
-    def exact(*operands: Array) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return run(*operands)
-
-    return exact
+def _repeated(array: Array, narrow: Sequence[int], axis: int | None, shape: Sequence[int]) -> Array:
+    if axis is None:
+        return array
+    ones = jnp.ones(shape[axis], array.dtype)
+    copies = jnp.tensordot(ones, array.ravel(), 0, precision="highest")
+    return copies.reshape(*narrow[:axis], shape[axis], *narrow[axis + 1 :])

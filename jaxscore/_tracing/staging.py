@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jaxtyping import Array, Float
@@ -28,7 +27,9 @@ class Staged:
     row_entries: float
     _program: Program
 
-    def for_chunks(self, chunk: Sequence[Any]) -> Callable[..., Float[Array, " rows"]]:
+    def for_chunks(
+        self, chunk: Sequence[Array | jax.ShapeDtypeStruct]
+    ) -> Callable[..., Float[Array, " rows"]]:
         """The function `(shared, rows) -> results`, for rows with the types of `chunk`."""
 
         def of_row(shared: Sequence[Array], row: Sequence[Array]) -> Array:
@@ -39,7 +40,9 @@ class Staged:
         return lambda shared, rows: batched(*shared, *rows)[0]
 
 
-def stage(of_row: Callable[[list[Array]], Array], row: Sequence[Any]) -> Staged:
+def stage(
+    of_row: Callable[[list[Array]], Array], row: Sequence[Array | jax.ShapeDtypeStruct]
+) -> Staged:
     """Trace `of_row` for the types in `row`, and evaluate all that does not depend on the row.
 
     Everything it closes over, integer tracers included, ends up in `shared`.
@@ -52,16 +55,10 @@ def stage(of_row: Callable[[list[Array]], Array], row: Sequence[Any]) -> Staged:
     program = with_late_broadcasts(program)
     per_row = program.descendants(program.inputs)
     once = tuple(s for s in program.steps if per_row.isdisjoint(s.outputs) and not s.has_effects)
-    stored = {
-        *program.constants,
-        *(s for step in once if step.name not in _FREE for s in step.outputs),
-    }
-    each = program.replace(
-        steps=tuple(step for step in program.steps if stored.isdisjoint(step.outputs))
-    ).pruned()
-    used = (*(slot for step in each.steps for slot in step.inputs), *each.outputs)
-    crossing = tuple(dict.fromkeys(slot for slot in used if slot in stored))
-    shared = program.replace(steps=once, inputs=(), outputs=crossing).pruned()()
+    stored = {*program.constants}.union(*(s.outputs for s in once if s.name not in _FREE))
+    each = program.without(stored).pruned()
+    crossing = [slot for slot in each.used() if slot in stored]
+    shared = program.replace(steps=once, inputs=()).yielding(crossing)()
     each = each.replace(
         steps=tuple(_with_row_operand_first(each, step, per_row) for step in each.steps),
         inputs=(*crossing, *program.inputs),

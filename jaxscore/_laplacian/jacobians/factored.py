@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,8 @@ from jaxtyping import Array, Float, Inexact, Int
 Shape = tuple[int, ...]
 # Copies entries to new places, and fills the rest with zeros. It takes any dtype.
 Move = Callable[[Array], Array]
+# Where a step sends each axis that it keeps whole, and None for the others. Empty if unknown.
+Places = Sequence[int | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +44,7 @@ class Selection:
     def shape(self) -> Shape:
         return self.index.shape
 
-    def moved(self, move: Move) -> "Selection":
+    def moved(self, move: Move, places: Places = ()) -> "Selection":
         return Selection(move(self.index + 1) - 1, self.shared)
 
 
@@ -70,7 +72,7 @@ class Dense:
     def with_rows(self, rows: Array, shared: bool = True) -> "Dense":
         return dataclasses.replace(self, rows=rows, shared=self.shared and shared)
 
-    def moved(self, move: Move) -> "Dense":
+    def moved(self, move: Move, places: Places = ()) -> "Dense":
         return self.with_rows(jax.vmap(move)(self.rows))
 
 
@@ -84,11 +86,7 @@ class Implicit(abc.ABC):
     def shape(self) -> Shape: ...
 
     @abc.abstractmethod
-    def moved(self, move: Move) -> "Implicit": ...
-
-    def moved_with_axes(self, move: Move, places: Sequence[int | None]) -> "Implicit":
-        """The same, for a move that keeps each axis whole at its place, unless that is None."""
-        return self.moved(move)
+    def moved(self, move: Move, places: Places = ()) -> "Implicit": ...
 
     @abc.abstractmethod
     def written_out(self, directions: "Directions") -> "Jacobian": ...
@@ -118,19 +116,21 @@ Jacobian = tuple[Term, ...]
 
 # An inner product costs the square of the number of terms, so longer sums are multiplied out.
 MOST_TERMS = 8
+# A shared table is stored once for all the points of a chunk, so it counts for less.
+_SHARED_COST = 1 / 4
 
 
 class TooLarge(Exception):
     """The dense Jacobians would outgrow their allowance: take the directions in blocks."""
 
 
-def total(arrays: Iterable[Any]) -> Any:
-    return functools.reduce(operator.add, arrays)
+def total(arrays: Iterable[Array | float]) -> Array:
+    return functools.reduce(operator.add, arrays)  # pyright: ignore
 
 
-def product(*factors: Any) -> Any:
+def product(*factors: Array | int | None) -> Any:
     """The product of the factors that are not None, or None if there are none."""
-    present = [factor for factor in factors if factor is not None]
+    present: list = [factor for factor in factors if factor is not None]
     return functools.reduce(operator.mul, present) if present else None
 
 
@@ -142,7 +142,7 @@ def scaled(jacobian: Jacobian, slope: Array, fixed: bool) -> Jacobian:
     return tuple(Term(t.basis, product(t.scale, slope), t.fixed and fixed) for t in jacobian)
 
 
-def scale_of(term: Term, like: Any) -> Array:
+def scale_of(term: Term, like: Array) -> Array:
     return jnp.ones(like.shape, like.dtype) if term.scale is None else term.scale
 
 
@@ -193,14 +193,13 @@ class Directions:
         return tuple(terms)
 
     def reserve(self, entries: float, shared: bool) -> None:
-        # A shared table is stored once for all the points of a chunk.
-        self._allowance -= entries / 4 if shared else entries
+        self._allowance -= entries * _SHARED_COST if shared else entries
         if self._allowance < 0:
             raise TooLarge
 
     def add(self, terms: Iterable[Term], shape: Shape) -> Jacobian:
         """The sum of `terms`, with like terms gathered."""
-        groups: dict[Any, list[Term]] = {}
+        groups: dict[Hashable, list[Term]] = {}
         for term in terms:
             identity = isinstance(term.basis, Selection) and term.basis.in_order
             groups.setdefault(term.basis.shape if identity else term.basis, []).append(term)
@@ -228,7 +227,7 @@ class Directions:
         shared = shared and all(not isinstance(b, Dense) or b.stretch is None for b in bases)
         return Dense(jnp.broadcast_to(rows, (count, *shape)), shared, span=span)
 
-    def table(self, jacobian: Jacobian, like: Any) -> Inexact[Array, "rows *shape"]:
+    def table(self, jacobian: Jacobian, like: Array) -> Inexact[Array, "rows *shape"]:
         """The plain Jacobian of a value with the shape and dtype of `like`."""
         if not jacobian:
             return jnp.zeros((self.count, *like.shape), like.dtype)

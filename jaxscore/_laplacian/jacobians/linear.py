@@ -3,20 +3,20 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..._tracing.primitives import MOVES
-from ..._tracing.program import Slot
-from ..plan import Node
+from ..._tracing.program import Values
+from ..plan import Kind, Node
 from .factored import (
     MOST_TERMS,
     Dense,
     Directions,
     Jacobian,
+    Places,
     Selection,
     Shape,
     Term,
@@ -31,19 +31,23 @@ from .squared_norms import KnownNorms, is_distinct, prefix_sums, segment_sums, s
 
 # Each entry of the operand enters each entry of the result at most once.
 _SQUARABLE = frozenset({"conv_general_dilated", "dot_general", "reduce_sum", "reduce_window_sum"})
+# A table with this many times as many rows as a result has sources may be cheaper by colours.
+_WASTE = 2
 
 
 def push_linear(
     node: Node,
-    values: dict[Slot, Any],
+    values: Values,
     jacobians: Sequence[Jacobian],
     directions: Directions,
     products_left: int,
 ) -> list[Jacobian]:
-    """The Jacobians of the outputs. `products_left` counts matrix products from this step on."""
+    """The Jacobians of any step's outputs. `products_left` counts matrix products from here on."""
     name, params, operand = node.step.name, node.step.params, values[node.inputs[0]]
     if not any(jacobians):
         return [()] * len(node.outputs)
+    if node.kind is Kind.OPAQUE:
+        return _through_tables(node, values, jacobians, directions)
     if name == "broadcast_in_dim":
         axes = params["broadcast_dimensions"]
         return [broadcast(jacobians[0], operand.shape, params["shape"], axes)]
@@ -63,19 +67,22 @@ def push_linear(
     return [_keep_form(node, values, jacobians[0], directions, write_out)]
 
 
-def push_tables(node: Node, values: dict[Slot, Any], tables: Sequence[Array]) -> list[Array]:
+def _push_tables(node: Node, values: Values, tables: Sequence[Array]) -> list[Array]:
     """The chain rule for any step, one row at a time."""
-    function, primals = node.function(values), [values[slot] for slot in node.inputs]
-    return jax.vmap(lambda *rows: jax.jvp(function, primals, list(rows))[1])(*tables)
+    return jax.vmap(node.step.linearised(node.inputs, node.outputs, values))(*tables)
 
 
 def _through_tables(
-    node: Node, values: dict[Slot, Any], jacobians: Sequence[Jacobian], directions: Directions
+    node: Node, values: Values, jacobians: Sequence[Jacobian], directions: Directions
 ) -> list[Jacobian]:
     shared = node.fixed and all(map(_is_shared, jacobians))
     tables = [directions.table(j, values[s]) for j, s in zip(jacobians, node.inputs, strict=True)]
     directions.reserve(directions.count * sum(values[s].size for s in node.outputs), shared)
-    return [(Term(Dense(rows, shared)),) for rows in push_tables(node, values, tables)]
+    return [(Term(Dense(rows, shared)),) for rows in _push_tables(node, values, tables)]
+
+
+def _are_selections(terms: Sequence[Term]) -> bool:
+    return all(isinstance(term.basis, Selection) for term in terms)
 
 
 def _is_shared(jacobian: Jacobian) -> bool:
@@ -83,16 +90,12 @@ def _is_shared(jacobian: Jacobian) -> bool:
 
 
 def _segment_sum(
-    node: Node, values: dict[Slot, Any], jacobians: Sequence[Jacobian], directions: Directions
+    node: Node, values: Values, jacobians: Sequence[Jacobian], directions: Directions
 ) -> Jacobian | None:
     operand, _, updates = node.step.inputs
     given = dict(zip(node.inputs, jacobians, strict=True))
     terms = given.get(updates, ())
-    if (
-        operand == updates
-        or not terms
-        or not all(isinstance(term.basis, Selection) for term in terms)
-    ):
+    if operand == updates or not terms or not _are_selections(terms):
         return None
     if directions.count <= MOST_TERMS * len(terms) or not _is_real(node, values):
         return None  # A table is then cheaper than a sort.
@@ -102,11 +105,11 @@ def _segment_sum(
         only = [terms if slot == updates else () for slot in node.inputs]
         return _through_tables(node, values, only, directions)[0]
 
-    image = Term(segment_sums(node, values, terms, directions, write_out))
-    return directions.add([*given.get(operand, ()), image], values[operand].shape)
+    sums = Term(segment_sums(node, values, terms, directions, write_out))
+    return directions.add([*given.get(operand, ()), sums], values[operand].shape)
 
 
-def _is_real(node: Node, values: dict[Slot, Any]) -> bool:
+def _is_real(node: Node, values: Values) -> bool:
     """Whether all its operands and results are real, and none is empty."""
     arrays = [jnp.asarray(values[slot]) for slot in (*node.step.inputs, *node.outputs)]
     return all(array.size and not jnp.iscomplexobj(array) for array in arrays)
@@ -114,7 +117,7 @@ def _is_real(node: Node, values: dict[Slot, Any]) -> bool:
 
 def _keep_form(
     node: Node,
-    values: dict[Slot, Any],
+    values: Values,
     jacobian: Jacobian,
     directions: Directions,
     write_out: Callable[[Jacobian], Jacobian],
@@ -124,7 +127,7 @@ def _keep_form(
     if not _is_real(node, values):
         return write_out(jacobian)
     dot = Dot(node, values) if name == "dot_general" else None
-    places: list[int | None] | None = dot.places if dot else None
+    places = dot.places if dot else ()
     if name == "reduce_sum":
         kept = [axis for axis in range(operand.ndim) if axis not in node.step.params["axes"]]
         places = [kept.index(axis) if axis in kept else None for axis in range(operand.ndim)]
@@ -132,7 +135,7 @@ def _keep_form(
     tables, others = gather_slabs(jacobian, operand) if places else ({}, jacobian)
     narrow = [term for term in others if _is_constant_where_summed(term, places)]
     rest = [term for term in others if term not in narrow]
-    if dot and not all(isinstance(term.basis, Selection) for term in rest):
+    if dot and not _are_selections(rest):
         return write_out(jacobian)  # A table must go through the product in any case.
     if dot and dot.places.count(None) > 1 and any(dot.places[axis] is None for axis in tables):
         return write_out(jacobian)
@@ -141,7 +144,6 @@ def _keep_form(
         return node.function(values)(array.astype(operand.dtype))[0]
 
     def of_slabs(rows: Array, axis: int, shared: bool, squares: Array | None = None) -> Term:
-        assert places is not None
         place, shared = places[axis], shared and node.fixed
         if place is not None:
             rows = dot(rows) if dot else jax.vmap(apply)(rows)
@@ -158,7 +160,7 @@ def _keep_form(
         directions.reserve(len(rows) * result.size, shared)
         terms.append(of_slabs(rows, axis, shared))
     for term in narrow:
-        basis = with_new_axes(term.basis, places or (), result.ndim)
+        basis = with_new_axes(term.basis, places, result.ndim)
         terms.append(Term(basis, apply(scale_of(term, operand)), term.fixed and node.fixed))
     if name == "cumsum":
         for term in [term for term in rest if is_distinct(term, operand.shape)]:
@@ -174,21 +176,19 @@ def _keep_form(
     if spreads and len(rest) == 1 and is_distinct(term := rest[0], operand.shape):
         squares, shared = squared_map(node, values, term, directions), node.fixed and term.shared
         cut = slabs_of_identity(term, operand, places) if places else None
-        image = KnownNorms(squares, functools.partial(write_out, (term,)), shared)
-        terms.append(of_slabs(*cut, shared, squares) if cut else Term(image))
+        norms = KnownNorms(squares, functools.partial(write_out, (term,)), shared)
+        terms.append(of_slabs(*cut, shared, squares) if cut else Term(norms))
     elif rest:
         terms += write_out(tuple(rest))
     return directions.add(terms, result.shape)
 
 
-def _is_constant_where_summed(term: Term, places: Sequence[int | None] | None) -> bool:
+def _is_constant_where_summed(term: Term, places: Places) -> bool:
     """Then the step maps only the term's scale."""
-    return places is not None and all(
-        length == 1 for length, place in zip(term.basis.shape, places, strict=True) if place is None
-    )
+    return bool(places) and all(term.basis.shape[a] == 1 for a, p in enumerate(places) if p is None)
 
 
-def _sum(jacobian: Jacobian, operand: Any, axes: Shape, directions: Directions) -> Jacobian:
+def _sum(jacobian: Jacobian, operand: Array, axes: Shape, directions: Directions) -> Jacobian:
     """Sum over `axes` without first multiplying scales into bases."""
     kept = [axis for axis in range(operand.ndim) if axis not in axes]
     shape = tuple(operand.shape[axis] for axis in kept)
@@ -216,7 +216,7 @@ def _sum(jacobian: Jacobian, operand: Any, axes: Shape, directions: Directions) 
             rows = jnp.transpose(summed, (*sorted(axes), *kept)).reshape(directions.count, *shape)
             terms.append(Term(Dense(rows, term.shared)))
         else:
-            if directions.count > 2 * length:
+            if directions.count > _WASTE * length:
                 directions.on_waste()
             directions.reserve(directions.count * math.prod(shape), term.shared)
             rows = scatter_rows(gathered(basis.index), gathered(scale), directions.count)
@@ -236,7 +236,7 @@ def _sum_rows(basis: Dense, scale: Array, axes: Shape) -> Array:
 
 def _map(
     node: Node,
-    values: dict[Slot, Any],
+    values: Values,
     jacobian: Jacobian,
     directions: Directions,
     products_left: int,
@@ -245,7 +245,7 @@ def _map(
     operand, result = values[node.inputs[0]], values[node.outputs[0]]
     dot = Dot(node, values) if node.step.name == "dot_general" else None
     apply: Callable[[Array], Array] = dot or (
-        lambda rows: push_tables(node, values, [rows.astype(operand.dtype)])[0]
+        lambda rows: _push_tables(node, values, [rows.astype(operand.dtype)])[0]
     )
 
     def of_identity() -> Array:
@@ -282,8 +282,8 @@ def _map(
             return relative if narrow else directions.expand(relative)
 
     shared = node.fixed and _is_shared(jacobian)
-    if dot and all(isinstance(term.basis, Selection) for term in jacobian):
-        if directions.count > 2 * dot.length:
+    if dot and _are_selections(jacobian):
+        if directions.count > _WASTE * dot.length:
             directions.on_waste()
         directions.reserve(max(directions.count, dot.length) * result.size, shared)
         return Dense(dot.of_selections(jacobian, directions.count), shared)

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int
 
-from ..._tracing.program import Slot, Step
+from ..._tracing.program import Slot, Step, Values
 from ..plan import Node
 from .factored import (
     Basis,
@@ -19,6 +19,7 @@ from .factored import (
     Implicit,
     Jacobian,
     Move,
+    Places,
     Selection,
     Shape,
     Term,
@@ -46,10 +47,7 @@ class Bundle(Implicit):
         parts = (part for term in self.terms for part in (term.basis, term.scale))
         return jnp.broadcast_shapes(*(part.shape for part in parts if part is not None))
 
-    def moved(self, move: Move) -> "Bundle":
-        return Bundle(move_terms(self.terms, move), self.shared)
-
-    def moved_with_axes(self, move: Move, places: Sequence[int | None]) -> "Bundle":
+    def moved(self, move: Move, places: Places = ()) -> "Bundle":
         return Bundle(move_terms(self.terms, move, places), self.shared)
 
     def written_out(self, directions: Directions) -> Jacobian:
@@ -59,17 +57,14 @@ class Bundle(Implicit):
         return directions.inner(self.terms, self.terms if other is self else (Term(other),))
 
 
-def move_terms(jacobian: Jacobian, move: Move, places: Sequence[int | None] = ()) -> Jacobian:
-    def moved(basis: Basis) -> Basis:
-        whole_axes = places and isinstance(basis, Implicit)
-        return basis.moved_with_axes(move, places) if whole_axes else basis.moved(move)  # pyright: ignore[reportAttributeAccessIssue]
-
+def move_terms(jacobian: Jacobian, move: Move, places: Places = ()) -> Jacobian:
     return tuple(
-        Term(moved(t.basis), None if t.scale is None else move(t.scale), t.fixed) for t in jacobian
+        Term(t.basis.moved(move, places), None if t.scale is None else move(t.scale), t.fixed)
+        for t in jacobian
     )
 
 
-def with_new_axes(basis: Basis, axes: Sequence[int | None], ndim: int) -> Basis:
+def with_new_axes(basis: Basis, axes: Places, ndim: int) -> Basis:
     """Send each axis to its place in `axes`, or drop it, being of length 1, where that is None."""
     kept = [axis for axis, place in enumerate(axes) if place is not None]
     places = [place for place in axes if place is not None]
@@ -85,7 +80,7 @@ def with_new_axes(basis: Basis, axes: Sequence[int | None], ndim: int) -> Basis:
     if isinstance(basis, Selection):
         in_order = basis.in_order and places == sorted(places)
         return Selection(move(basis.index), basis.shared, basis.distinct, in_order)
-    return move_terms((Term(basis),), move, axes)[0].basis
+    return basis.moved(move, axes)
 
 
 def broadcast(jacobian: Jacobian, old: Shape, shape: Shape, axes: Sequence[int]) -> Jacobian:
@@ -106,11 +101,13 @@ def broadcast(jacobian: Jacobian, old: Shape, shape: Shape, axes: Sequence[int])
     )
 
 
-def run_move(node: Node, values: Mapping[Slot, Any], arrays: Mapping[Slot, Any]) -> list[Array]:
+def run_move(
+    node: Node, values: Mapping[Slot, Any], arrays: Mapping[Slot, ArrayLike]
+) -> list[Array]:
     """Apply a move to `arrays`, with zeros for every other floating-point operand."""
     step, dtype = node.step, jnp.result_type(*arrays.values())
 
-    def operand(slot: Slot) -> Any:
+    def operand(slot: Slot) -> Array:
         value = values[slot]
         if slot in arrays:
             return jnp.broadcast_to(arrays[slot], value.shape).astype(dtype)
@@ -123,14 +120,14 @@ def run_move(node: Node, values: Mapping[Slot, Any], arrays: Mapping[Slot, Any])
 
 
 def push_move(
-    node: Node, values: dict[Slot, Any], jacobians: Sequence[Jacobian], directions: Directions
+    node: Node, values: Values, jacobians: Sequence[Jacobian], directions: Directions
 ) -> list[Jacobian]:
     """A move acts on scales and bases separately."""
     outputs: list[list[Term]] = [[] for _ in node.outputs]
     for group in _alike_terms(dict(zip(node.inputs, jacobians, strict=True))):
         bases = {slot: term.basis for slot, term in group.items()}
         moved = _move_bases(node, values, bases, directions)
-        scales: Sequence[Any] = [None] * len(moved)
+        scales: Sequence[Array | None] = [None] * len(moved)
         if any(term.scale is not None for term in group.values()):
             scales = run_move(node, values, {s: scale_of(t, values[s]) for s, t in group.items()})
         fixed = node.fixed and all(term.fixed for term in group.values())
@@ -141,13 +138,13 @@ def push_move(
 
 
 def _move_bases(
-    node: Node, values: dict[Slot, Any], bases: dict[Slot, Any], directions: Directions
+    node: Node, values: Values, bases: dict[Slot, Any], directions: Directions
 ) -> list[Basis]:
     step, (slot, first) = node.step, next(iter(bases.items()))
     shared = node.fixed and all(basis.shared for basis in bases.values())
     if isinstance(first, Implicit):
         return [
-            first.moved_with_axes(
+            first.moved(
                 lambda array, i=i: run_move(node, values, {slot: array})[i],
                 _whole_axes(step, values[slot].shape, values[output].shape),
             )
@@ -162,48 +159,44 @@ def _move_bases(
         return [first.with_rows(table, shared) for table in tables]
     whole = first.shape == values[slot].shape
     once = step.name in _ONE_TO_ONE or (step.name == "pad" and tuple(bases) == step.inputs[:1])
-    reshapes = _only_reshapes(step)
     distinct = first.distinct and whole and once and step.inputs.count(slot) == 1
     # Shifted by one, so that the zeros which a step fills in mean "no direction".
     indices = run_move(node, values, {slot: basis.index + 1 for slot, basis in bases.items()})
     return [
-        Selection(i - 1, shared, distinct, first.in_order and whole and reshapes) for i in indices
+        Selection(i - 1, shared, distinct, first.in_order and whole and step.only_reshapes)
+        for i in indices
     ]
 
 
-def _whole_axes(step: Step, old: Shape, new: Shape) -> list[int | None]:
+def _whole_axes(step: Step, old: Shape, new: Shape) -> Places:
     """Where each axis goes, if the step neither cuts it, joins it to another nor reorders it."""
     if step.name == "transpose":
         return [list(step.params["permutation"]).index(axis) for axis in range(len(old))]
     if step.name in ("slice", "split", "concatenate"):
         return [axis if length == new[axis] else None for axis, length in enumerate(old)]
-    if not _only_reshapes(step):
+    if not step.only_reshapes:
         return [None] * len(old)
     places = {(math.prod(new[:axis]), length): axis for axis, length in enumerate(new)}
     return [places.get((math.prod(old[:axis]), length)) for axis, length in enumerate(old)]
 
 
-def _only_reshapes(step: Step) -> bool:
-    return step.name == "squeeze" or (step.name == "reshape" and not step.params["dimensions"])
-
-
 def _alike_terms(jacobians: dict[Slot, Jacobian]) -> list[dict[Slot, Term]]:
     """Group terms that can share one output term, taking at most one from each operand."""
-    groups: dict[Any, dict[Slot, Term]] = {}
+    groups: dict[Hashable, dict[Slot, Term]] = {}
     for slot, jacobian in jacobians.items():
         for term in jacobian:
             basis = term.basis
-            form: Any = None
-            if not isinstance(basis, Selection):
-                form = (
-                    (basis.span, id(basis.stretch)) if isinstance(basis, Dense) else (slot, basis)
-                )
+            form: Hashable = (slot, basis) if isinstance(basis, Implicit) else None
+            if isinstance(basis, Dense):
+                form = basis.span, id(basis.stretch)
             free = next(n for n in itertools.count() if slot not in groups.get((form, n), ()))
             groups.setdefault((form, free), {})[slot] = term
     return list(groups.values())
 
 
-def destinations(step: Step, shape: Shape, indices: Any, updates: Shape) -> Int[Array, "*updates"]:
+def destinations(
+    step: Step, shape: Shape, indices: Array, updates: Shape
+) -> Int[Array, "*updates"]:
     """The flat position in an array of `shape` to which a scatter sends each update, or -1."""
     numbers = step.params["dimension_numbers"]
     thin = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._tracing.program import Slot
+from ..._tracing.program import Values
 from ..plan import Node
-from .factored import Jacobian, Selection, Shape, Term, scale_of
+from .factored import Jacobian, Places, Selection, Shape, Term, scale_of
 
 
 def scatter_rows(index: Array, entries: Array, count: int) -> Array:
@@ -23,7 +22,7 @@ def scatter_rows(index: Array, entries: Array, count: int) -> Array:
 class Dot:
     """A matrix product, as a map of one operand's Jacobian."""
 
-    def __init__(self, node: Node, values: dict[Slot, Any]):
+    def __init__(self, node: Node, values: Values):
         side = node.step.inputs.index(node.inputs[0])
         contracting, batch = node.step.params["dimension_numbers"]
         self._operand = values[node.inputs[0]]
@@ -37,7 +36,7 @@ class Dot:
         self.contracts_everything = not self._axes.batch and not self._axes.free
 
     @property
-    def places(self) -> list[int | None]:
+    def places(self) -> Places:
         """Which axis of the result each axis of the operand becomes, if it is not contracted."""
         axes, skipped = self._axes, len(self._matrix_axes.free) if self._swapped else 0
         places = {axis: place for place, axis in enumerate(axes.batch)}

@@ -7,21 +7,20 @@ All the slabs can share one table, which has as many rows as a slab has coordina
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..._tracing.program import Slot
+from ..._tracing.program import Values
 from ..plan import Node
 from .factored import (
     Basis,
     Dense,
     Directions,
-    Implicit,
     Jacobian,
     Move,
+    Places,
     Selection,
     Term,
     product,
@@ -30,7 +29,7 @@ from .factored import (
 from .moves import Bundle
 from .squared_norms import KnownNorms
 
-# Slabs start as an identity matrix of this size at most.
+# Slabs start as an identity matrix, which above this size costs more than it saves.
 _LARGEST_SLAB = 256
 
 
@@ -42,21 +41,22 @@ class Slabs(KnownNorms):
     axis: int
     directions: Directions
 
-    def moved(self, move: Move) -> KnownNorms:
-        return KnownNorms(self.squares, self.write_out, self.shared).moved(move)
+    @property
+    def positions(self) -> Array:
+        return _along(self.axis, self.shape)
 
-    def moved_with_axes(self, move: Move, places: Sequence[int | None]) -> Implicit:
-        if (axis := places[self.axis]) is None:
-            return self.moved(move)
+    def moved(self, move: Move, places: Places = ()) -> KnownNorms:
+        if not places or (axis := places[self.axis]) is None:
+            return KnownNorms(self.squares, self.write_out, self.shared).moved(move)
         rows = jax.vmap(move)(self.rows)
         return slabs(rows, axis, self.shared, self.directions, move(self.squares))
 
     def inner(self, other: Basis, directions: Directions) -> Array | None:
         if other is self:
             return self.squares
-        rows, positions = weighted_rows(self.rows, self.axis, directions), _positions(self)
+        rows, positions = weighted_rows(self.rows, self.axis, directions), self.positions
         if isinstance(other, Slabs) and len(other.rows) == len(rows):
-            return jnp.where(positions == _positions(other), jnp.sum(rows * other.rows, 0), 0)
+            return jnp.where(positions == other.positions, jnp.sum(rows * other.rows, 0), 0)
         if isinstance(other, Selection):
             slab, place = jnp.divmod(other.index, len(rows))
             picked = jnp.take_along_axis(rows, place[None], 0, mode="clip")[0]
@@ -80,7 +80,7 @@ def slabs(
     def write_out() -> Jacobian:
         directions.on_waste()
         directions.reserve(directions.count * math.prod(basis.shape), shared)
-        own = jnp.arange(basis.shape[axis]).reshape(-1, *[1] * rows.ndim) == _positions(basis)
+        own = jnp.arange(basis.shape[axis]).reshape(-1, *[1] * rows.ndim) == basis.positions
         table = jnp.where(own, rows, 0).reshape(directions.count, *basis.shape)
         return (Term(Dense(table, shared)),)
 
@@ -88,10 +88,6 @@ def slabs(
         squares = jnp.sum(weighted_rows(rows, axis, directions) * rows, 0)
     basis = Slabs(squares, write_out, shared, rows=rows, axis=axis, directions=directions)
     return basis
-
-
-def _positions(basis: Slabs) -> Array:
-    return _along(basis.axis, basis.shape)
 
 
 def _along(axis: int, shape: Sequence[int]) -> Array:
@@ -107,9 +103,7 @@ def weighted_rows(rows: Array, axis: int, directions: Directions) -> Array:
     return rows if directions.weights is None else rows * _by_slab(directions.weights, rows, axis)
 
 
-def slabs_of_identity(
-    term: Term, like: Any, places: Sequence[int | None]
-) -> tuple[Array, int] | None:
+def slabs_of_identity(term: Term, like: Array, places: Places) -> tuple[Array, int] | None:
     """The rows and axis of a scaled copy of x, if its first long axis has a place in the result."""
     basis = term.basis
     if not (isinstance(basis, Selection) and basis.in_order and basis.shape == like.shape):
@@ -122,7 +116,7 @@ def slabs_of_identity(
     return jnp.broadcast_to(product(units, term.scale), (len(units), *like.shape)), axis
 
 
-def gather_slabs(jacobian: Jacobian, like: Any) -> tuple[dict[int, tuple[Array, bool]], Jacobian]:
+def gather_slabs(jacobian: Jacobian, like: Array) -> tuple[dict[int, tuple[Array, bool]], Jacobian]:
     """One table for each axis that has slabs, with whether it is shared; and the other terms."""
     groups: dict[int, list[tuple[Array, bool]]] = {}
     rest = []
@@ -145,7 +139,7 @@ def gather_slabs(jacobian: Jacobian, like: Any) -> tuple[dict[int, tuple[Array, 
 
 def cross_share(
     node: Node,
-    values: dict[Slot, Any],
+    values: Values,
     adjoint: Array,
     pair: Sequence[Jacobian],
     directions: Directions,

@@ -1,4 +1,4 @@
-"""Linear images of selections, whose squared norms need no table.
+"""Linear maps of selections, whose squared norms need no table.
 
 If each entry of u moves along its own direction, with scale s, then the Jacobian of Mu has the
 squared norms (M∘M)(w s²): one more application of the map, with its coefficients squared.
@@ -6,14 +6,13 @@ squared norms (M∘M)(w s²): one more application of the map, with its coeffici
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..._tracing.program import Slot
+from ..._tracing.program import Values
 from ..plan import Node
 from .factored import (
     Basis,
@@ -21,6 +20,7 @@ from .factored import (
     Implicit,
     Jacobian,
     Move,
+    Places,
     Selection,
     Shape,
     Term,
@@ -47,7 +47,7 @@ class KnownNorms(Implicit):
     def shape(self) -> Shape:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self.squares.shape
 
-    def moved(self, move: Move) -> "KnownNorms":
+    def moved(self, move: Move, places: Places = ()) -> "KnownNorms":
         return dataclasses.replace(self, squares=move(self.squares), moves=(*self.moves, move))
 
     def written_out(self, directions: Directions) -> Jacobian:
@@ -70,7 +70,7 @@ def is_distinct(term: Term, shape: Shape) -> bool:
 
 
 def squared_map(
-    node: Node, values: dict[Slot, Any], term: Term, directions: Directions
+    node: Node, values: Values, term: Term, directions: Directions
 ) -> Float[Array, "*shape"]:
     """The squared norms after a sum, or after a product or convolution with a constant."""
     operand, dtype = values[node.inputs[0]], values[node.outputs[0]].dtype
@@ -86,7 +86,7 @@ def squared_map(
 
 def segment_sums(
     node: Node,
-    values: dict[Slot, Any],
+    values: Values,
     jacobian: Jacobian,
     directions: Directions,
     write_out: Callable[[], Jacobian],
@@ -98,7 +98,7 @@ def segment_sums(
     operand, indices, updates = (values[slot] for slot in node.step.inputs)
     size, dtype = math.prod(operand.shape), values[node.outputs[0]].dtype
 
-    def joined(arrays: Any) -> Array:
+    def joined(arrays: Iterable[Array]) -> Array:
         return jnp.concatenate([jnp.broadcast_to(a, updates.shape).ravel() for a in arrays])
 
     index = joined(term.basis.index for term in jacobian)  # pyright: ignore[reportAttributeAccessIssue]
@@ -154,7 +154,7 @@ class PrefixSums(KnownNorms):
     run: _Summands
     end: Int[Array, "*shape"]
 
-    def moved(self, move: Move) -> "PrefixSums":
+    def moved(self, move: Move, places: Places = ()) -> "PrefixSums":
         return dataclasses.replace(super().moved(move), end=move(self.end + 1) - 1)  # pyright: ignore[reportReturnType]
 
     def inner(self, other: Basis, directions: Directions) -> Array | None:
@@ -186,7 +186,7 @@ class PrefixSums(KnownNorms):
 
 def prefix_sums(
     node: Node,
-    values: dict[Slot, Any],
+    values: Values,
     term: Term,
     directions: Directions,
     write_out: Callable[[], Jacobian],

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +19,8 @@ _FEWEST_COORDINATES = 16
 _LARGEST_SHARE = 0.75
 # A value is a hub if one entry depends on this many times as many coordinates as it has entries.
 _HUB_RATIO = 2
+# The row of a hub that meets x again carries three tables where a colour's carries one.
+_MIXED_HUB_COST = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ def find_colouring(plan: Plan, counted: Collection[Node]) -> Colouring | None:
     after_hubs = frozenset(node for node in nodes if not reached.isdisjoint(node.inputs))
     mixed = any(interactions[node].width for node in after_hubs)
 
-    most_rows -= (3 if mixed else 1) * sum(map(plan.program.size, hubs))
+    most_rows -= (_MIXED_HUB_COST if mixed else 1) * sum(map(plan.program.size, hubs))
     patterns = list(dict.fromkeys(interactions[node] for node in plan.nodes if node in nodes))
     if not nodes or max(1, *(pattern.width for pattern in patterns)) > most_rows:
         return None
@@ -104,21 +105,21 @@ def _find_interactions(
 
 def _remembered_colours(patterns: Sequence[Pattern], most: int) -> np.ndarray | None:
     """A fit traces its model many times, and a large image takes a second to colour."""
-    sets: Any = scipy.sparse.vstack([pattern.used_sets() for pattern in patterns], format="csc")
+    sets = scipy.sparse.csc_array(scipy.sparse.vstack([p.used_sets() for p in patterns]))
     digest = hashlib.sha256(repr((sets.shape, most)).encode())
     digest.update(sets.indptr.tobytes())
     digest.update(sets.indices.tobytes())
     return remembered(digest.digest(), lambda: _colour_greedily(sets, most))
 
 
-def _colour_greedily(sets: Any, most: int) -> np.ndarray | None:
+def _colour_greedily(sets: scipy.sparse.csc_array, most: int) -> np.ndarray | None:
     """Give each column of a CSC matrix in turn the first colour that none of its rows has yet.
 
     In this order a box stencil on a grid gets exactly as many colours as the box has entries.
     """
-    rows, columns = sets.shape
+    rows, columns = int(sets.indices.max(initial=0)) + 1, len(sets.indptr) - 1
     taken = np.zeros((rows, 1), "<u8")  # One bit for each colour.
-    colours, starts = np.zeros(columns, np.int32), sets.indptr.tolist()
+    colours, starts = np.zeros(columns, np.int32), list(map(int, sets.indptr))
     for column in range(columns):
         members = sets.indices[starts[column] : starts[column + 1]]
         used = int.from_bytes(np.bitwise_or.reduce(taken[members]).tobytes(), "little")

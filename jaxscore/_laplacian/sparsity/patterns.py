@@ -7,12 +7,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import scipy.sparse
 from jax.core import Tracer
+from jaxtyping import Array, ArrayLike
 
 from ..._tracing.primitives import ELEMENTWISE, MOVES
 from ..._tracing.program import Program, Slot
@@ -26,6 +26,8 @@ _CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"
 _SCATTERS = frozenset({"scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-sub"})
 # Listing more coordinates than this for one value would take longer than compiling it.
 _MOST_LISTED = 2**28
+# A row of booleans for each set of coordinates.
+Sets = scipy.sparse.csr_array
 
 
 class Unknown(Exception):
@@ -40,14 +42,14 @@ class Pattern:
     """
 
     ids: np.ndarray
-    sets: Any
+    sets: Sets
 
     @functools.cached_property
     def width(self) -> int:
         """The most coordinates that one entry depends on."""
         return int(np.diff(self.sets.indptr)[self.ids].max(initial=0))
 
-    def used_sets(self) -> Any:
+    def used_sets(self) -> Sets:
         return self.sets[np.unique(self.ids)]
 
 
@@ -62,12 +64,12 @@ class Patterns:
 
     def of_point(self) -> Pattern:
         ids = np.arange(1, self._size + 1, dtype=np.int32)
-        sets = scipy.sparse.eye_array(self._size + 1, self._size, k=-1, dtype=bool, format="csr")
+        sets = Sets(scipy.sparse.eye_array(self._size + 1, self._size, k=-1, dtype=bool))
         return Pattern(ids.reshape(self._program.shape(self._program.inputs[0])), sets)
 
     def empty(self, slot: Slot) -> Pattern:
         ids = np.zeros([1] * len(self._program.shape(slot)), np.int32)
-        return Pattern(ids, scipy.sparse.csr_array((1, self._size), dtype=bool))
+        return Pattern(ids, Sets((1, self._size), dtype=bool))
 
     def unite(self, patterns: Sequence[Pattern]) -> Pattern:
         """Entry by entry, with broadcasting."""
@@ -117,13 +119,13 @@ class Patterns:
             return [self._convolve(node, pattern)]
         raise Unknown
 
-    def _static(self, slot: Slot) -> Any:
+    def _static(self, slot: Slot) -> Array:
         """The value of an index array, if it is known now."""
         if slot in self._traced:
             raise Unknown
         steps = tuple(step for step in self._program.steps if not step.has_effects)
         with jax.ensure_compile_time_eval():
-            return self._program.replace(steps=steps, inputs=(), outputs=(slot,)).pruned()()[0]
+            return self._program.replace(steps=steps, inputs=()).yielding([slot])()[0]
 
     def _full(self, ids: np.ndarray, slot: Slot) -> np.ndarray:
         return np.broadcast_to(ids, self._program.shape(slot))
@@ -140,9 +142,7 @@ class Patterns:
         if step.name == "transpose":
             return [Pattern(ids[0].transpose(step.params["permutation"]), sets)]
         arrays = {slot: self._full(each, slot) for slot, each in zip(node.inputs, ids, strict=True)}
-        if step.name in ("reshape", "squeeze") and not (
-            step.name == "reshape" and step.params["dimensions"]
-        ):
+        if step.only_reshapes:
             moved = [arrays[node.inputs[0]].reshape(program.shape(node.outputs[0]))]
         else:
             held = {
@@ -212,7 +212,7 @@ class Patterns:
         pattern: Pattern,
         input_axes: Sequence[int],
         output_axes: Sequence[int],
-        settings: Sequence[Any],
+        settings: Sequence[Sequence],
     ) -> Pattern:
         """Unite over a sliding window on the last axes of `pattern`, one axis at a time."""
         before, after = (self._program.shape(slots[0]) for slots in (node.inputs, node.outputs))
@@ -230,7 +230,7 @@ class Patterns:
         return pattern
 
 
-def _concrete(array: Any) -> np.ndarray:
+def _concrete(array: ArrayLike) -> np.ndarray:
     if isinstance(array, Tracer):
         raise Unknown
     return np.asarray(array)
@@ -243,14 +243,14 @@ def _narrowed(ids: np.ndarray, first_axis: int = 0) -> np.ndarray:
     return ids
 
 
-def _in_one_table(patterns: Sequence[Pattern]) -> tuple[list[np.ndarray], Any]:
+def _in_one_table(patterns: Sequence[Pattern]) -> tuple[list[np.ndarray], Sets]:
     tables = {id(pattern.sets): pattern.sets for pattern in patterns}
-    starts = np.cumsum([0, *(table.shape[0] for table in tables.values())]).tolist()
+    starts = np.cumsum([0, *(len(table.indptr) - 1 for table in tables.values())]).tolist()
     offsets = dict(zip(tables, starts, strict=False))
     ids = [np.where(p.ids > 0, p.ids + offsets[id(p.sets)], 0).astype(np.int32) for p in patterns]
     if len(tables) == 1:
         return ids, patterns[0].sets
-    return ids, scipy.sparse.vstack(list(tables.values()), format="csr")
+    return ids, Sets(scipy.sparse.vstack(list(tables.values())))
 
 
 def _merge_axes(pattern: Pattern, axes: Sequence[int]) -> Pattern:
@@ -260,7 +260,7 @@ def _merge_axes(pattern: Pattern, axes: Sequence[int]) -> Pattern:
     return _union(members.reshape(-1, *shape), pattern.sets)
 
 
-def _union(members: np.ndarray, sets: Any) -> Pattern:
+def _union(members: np.ndarray, sets: Sets) -> Pattern:
     """Unite along the first axis of an array of row numbers."""
     members = _narrowed(members, first_axis=1)
     if np.all(members == members[0]):
@@ -271,11 +271,11 @@ def _union(members: np.ndarray, sets: Any) -> Pattern:
     )
 
 
-def _grouped(targets: np.ndarray, ids: np.ndarray, shape: tuple[int, ...], sets: Any) -> Pattern:
+def _grouped(targets: np.ndarray, ids: np.ndarray, shape: tuple[int, ...], sets: Sets) -> Pattern:
     """Each entry of an array of `shape` gets the union of the rows `ids` that are sent to it."""
     count = math.prod(shape)
-    incidence = scipy.sparse.csr_array(
-        (np.ones(len(ids), bool), (targets + 1, ids)), shape=(count + 1, sets.shape[0])
+    incidence = Sets(
+        (np.ones(len(ids), bool), (targets + 1, ids)), shape=(count + 1, len(sets.indptr) - 1)
     )
     if np.diff(sets.indptr)[incidence.indices].sum() > _MOST_LISTED:
         raise Unknown

@@ -4,8 +4,7 @@ The gradient of `x @ J @ x` multiplies by J and then by Jᵀ. With the Hessian J
 point needs only one product, and finding it this way costs no more than reading J.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -37,17 +36,23 @@ def coupling_matrix(f: Callable[[Point], Scalar], x: Point) -> Float[Array, "sit
             continue
         moving = [slot for slot in dict.fromkeys(step.inputs) if slot in varying]
         given = [jacobians[slot] for slot in moving]
+        slope = step.linearised(moving, step.outputs, values)
         if _is_product(step):
-            side = 1 - step.inputs.index(moving[0])
-            (axis,) = step.params["dimension_numbers"][0][side]
-            found = given[0][:, None] * jnp.moveaxis(values[step.inputs[side]], axis, 0)
+            found = given[0][:, None] * matrix_by_site(step, moving[0], values)
         elif all(jacobian.ndim == 1 for jacobian in given):
-            found = _slope(step, values, moving, *given)
+            (found,) = slope(*given)
         else:
             dense = (jnp.diag(jacobian) if jacobian.ndim == 1 else jacobian for jacobian in given)
-            found = jax.vmap(partial(_slope, step, values, moving))(*dense)
+            (found,) = jax.vmap(slope)(*dense)
         jacobians[step.outputs[0]] = found.astype(program.types[step.outputs[0]].dtype)
     return jacobians[program.outputs[0]]
+
+
+def matrix_by_site(step: Step, vector: Slot, values: Mapping[Slot, Array]) -> Array:
+    """The other operand of a product, with a row for each entry of `vector`."""
+    side = 1 - step.inputs.index(vector)
+    (axis,) = step.params["dimension_numbers"][0][side]
+    return jnp.moveaxis(values[step.inputs[side]], axis, 0)
 
 
 def _has_single_products(program: Program, steps: list[Step], varying: set[Slot]) -> bool:
@@ -74,11 +79,3 @@ def _has_single_products(program: Program, steps: list[Step], varying: set[Slot]
 def _is_product(step: Step) -> bool:
     """One that contracts nothing only scales, as the gradient of `x @ y` does."""
     return step.name == "dot_general" and bool(step.params["dimension_numbers"][0][0])
-
-
-def _slope(step: Step, values: dict[Slot, Array], moving: list[Slot], *tangents: Array) -> Array:
-    def run(*operands: Array) -> Array:
-        given = dict(zip(moving, operands, strict=True))
-        return step.run(*(given.get(slot, values[slot]) for slot in step.inputs))[0]
-
-    return jax.jvp(run, [values[slot] for slot in moving], list(tangents))[1]

@@ -3,10 +3,11 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
@@ -37,8 +38,8 @@ class DiscreteDensity:
     """
 
     _function: Callable[[Array], Scalar]
-    _coding: Any
-    dtype: Any
+    _coding: np.dtype
+    dtype: np.dtype
     _program: Program | None = None
 
     def __call__(self, x: Point) -> Scalar:
@@ -106,7 +107,7 @@ class DiscreteDensity:
         point: Callable[[Array], Point],
         count: int,
         valid: Point | None = None,
-        like: Any = None,
+        like: Array | None = None,
     ) -> Float[Array, " count"]:
         """ℓ at `point(0)`, `point(1)` and so on, in bounded memory.
 
@@ -182,7 +183,7 @@ def _trace_for_booleans(f: Callable[[Array], Scalar], x: Array) -> Program:
     return trace(f, jax.ShapeDtypeStruct(x.shape, bool))
 
 
-def _at_least_single(dtype: Any) -> Any:
+def _at_least_single(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype if dtype.itemsize >= 4 else jnp.float32)
 
 

@@ -101,10 +101,8 @@ def feature_form(program: Program) -> FeatureForm | None:
         elif _degree(program.replace(steps=(step,), outputs=step.outputs), moving, []) == math.inf:
             linear.append(output)
 
-    cut = {*coupled, *linear}
-    outer = program.replace(steps=tuple(s for s in program.steps if cut.isdisjoint(s.outputs)))
-    outer = outer.pruned()
-    used = {*outer.outputs, *(slot for step in outer.steps for slot in step.inputs)}
+    outer = program.without(coupled + linear).pruned()
+    used = set(outer.used())
     if not all(program.has_kind(slot, jnp.floating) for slot in used & varying):
         return None
     coupled, linear = ([slot for slot in slots if slot in used] for slots in (coupled, linear))
@@ -112,8 +110,7 @@ def feature_form(program: Program) -> FeatureForm | None:
         return None
     if _degree(outer, coupled, []) < 2:
         coupled = []
-    features = program.replace(outputs=inputs).pruned()
-    return FeatureForm(features, outer.replace(inputs=inputs), len(coupled))
+    return FeatureForm(program.yielding(inputs), outer.replace(inputs=inputs), len(coupled))
 
 
 def _degree(program: Program, once: list[Slot], twice: list[Slot]) -> float:
@@ -128,4 +125,4 @@ def _keeps_sites(program: Program, step: Step, point: Slot) -> bool:
         return False
     if step.name == "broadcast_in_dim":
         return tuple(step.params["broadcast_dimensions"][: len(shape)]) == (*range(len(shape)),)
-    return step.name in ELEMENTWISE or (step.name == "reshape" and not step.params["dimensions"])
+    return step.name in ELEMENTWISE or step.only_reshapes

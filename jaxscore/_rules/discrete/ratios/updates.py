@@ -5,7 +5,6 @@ differently from the product itself, so it is kept to functions with no jump and
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from ...._tracing.footprint import footprint
 from ...._tracing.primitives import CUSTOM_JVP, ELEMENTWISE, LINEAR, PRODUCTS
 from ...._tracing.program import Program, Slot, Step
 from ...._types import Point, Scalar
+from .couplings import matrix_by_site
 
 _POSITIVE = frozenset({"cosh", "exp", "logistic"})
 _KEEP_POSITIVE = frozenset({"add", "broadcast_in_dim", "convert_element_type", "mul", "reduce_sum"})
@@ -27,7 +27,9 @@ _BRANCHING = frozenset({"eq", "gt", "is_finite", "lt", "ne", "select_n", "stop_g
 def is_regular(program: Program, also: frozenset[str] = frozenset()) -> bool:
     """Whether it is provably finite and continuous in its inputs, overflow aside."""
     varying = program.descendants(program.inputs)
-    positive = {slot for slot, value in program.literals.items() if _is_positive(value)}
+    positive = {
+        s for s, value in program.literals.items() if not jnp.iscomplexobj(value) and value > 0
+    }
     for step in program.steps:
         signs = [slot in positive for slot in step.inputs]
         if step.name in _POSITIVE or (step.name in _KEEP_POSITIVE and all(signs)):
@@ -48,10 +50,6 @@ def is_regular(program: Program, also: frozenset[str] = frozenset()) -> bool:
     return True
 
 
-def _is_positive(value: Any) -> bool:
-    return not jnp.iscomplexobj(value) and bool(value > 0)
-
-
 def updated_evaluation(
     program: Program, x: Point, alternatives: Float[Array, "alternatives sites"]
 ) -> tuple[Callable[[Array, Point], Scalar], float]:
@@ -62,20 +60,21 @@ def updated_evaluation(
         moving = [slot for slot in step.inputs if slot in varying]
         if not moving or not sitewise.issuperset(moving):
             continue
-        if _is_sitewise(step) and program.size(step.outputs[0]) == x.size:
+        if (step.only_reshapes or step.name in ELEMENTWISE) and program.size(
+            step.outputs[0]
+        ) == x.size:
             sitewise.update(step.outputs)
         elif len(moving) == 1 and _sums_over_sites(program, step, moving[0]):
             layers.append((step, moving[0]))
 
     outputs = tuple(step.outputs[0] for step, _ in layers)
-    features = program.replace(outputs=tuple(slot for _, slot in layers)).pruned()
-    starts = program.replace(outputs=outputs).pruned()(x)
+    features = program.yielding(slot for _, slot in layers)
+    starts = program.yielding(outputs)(x)
     # Every site takes its alternative at once, since the features do not mix them.
     changed = jax.vmap(features)(alternatives.reshape(-1, *x.shape))
     changes = [(new - old).ravel() for new, old in zip(changed, features(x), strict=True)]
     rows = [_rows(program, step, slot) for step, slot in layers]
-    later = tuple(step for step in program.steps if set(outputs).isdisjoint(step.outputs))
-    rest = program.replace(steps=later, inputs=(point, *outputs)).pruned()
+    rest = program.without(outputs).replace(inputs=(point, *outputs)).pruned()
 
     def at(number: Array, neighbour: Point) -> Scalar:
         updated = (
@@ -84,14 +83,8 @@ def updated_evaluation(
         )
         return rest(neighbour, *updated)[0]
 
-    used = {slot for step in rest.steps for slot in step.inputs}
-    entries = sum(program.size(slot) for slot in rest.inputs if slot in used)
+    entries = sum(program.size(slot) for slot in rest.used() if slot in rest.inputs)
     return at, 1 + entries + footprint(rest, rest.descendants(rest.inputs))
-
-
-def _is_sitewise(step: Step) -> bool:
-    keeps_order = step.name == "reshape" and step.params["dimensions"] is None
-    return keeps_order or step.name == "squeeze" or step.name in ELEMENTWISE
 
 
 def _sums_over_sites(program: Program, step: Step, features: Slot) -> bool:
@@ -107,6 +100,4 @@ def _rows(program: Program, step: Step, features: Slot) -> Float[Array, "sites .
     """What each site's feature is multiplied by."""
     if step.name == "reduce_sum":
         return jnp.ones(program.size(features), program.types[features].dtype)
-    side = 1 - step.inputs.index(features)
-    (axis,) = step.params["dimension_numbers"][0][side]
-    return jnp.moveaxis(program.constants[step.inputs[side]], axis, 0)
+    return matrix_by_site(step, features, program.constants)
