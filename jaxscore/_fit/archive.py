@@ -184,9 +184,7 @@ def shapes_like(
     return shapes
 
 
-def unpack(
-    entries: list[Header], arrays: Mapping[str, np.ndarray], like: PyTree, group: str
-) -> PyTree:
+def unpack(entries: list[Header], arrays: PyTree, like: PyTree, group: str) -> PyTree:
     """The saved tree, as NumPy arrays and keys, with the settings of `like`."""
     leaves, tree = jax.tree.flatten(like)
     for number, entry in enumerate(entries):

@@ -96,7 +96,9 @@ class Checkpoint:
         header, arrays = archive.read(self._path, "checkpoint", expect)
         state = {g: archive.unpack(e, arrays, like[g], g) for g, e in header["trees"].items()}
         self._check_identity(header, parameters.ravel(state.pop("start")))
-        self._monitor.restore(header["monitor"], arrays["history"], state.pop("best", None))
+        self._monitor.restore(
+            header["monitor"], arrays["history"].tolist(), state.pop("best", None)
+        )
         return state, header["notes"]
 
     def _check_identity(self, header: archive.Header, start: Vector) -> None:

@@ -69,6 +69,7 @@ class Monitor:
         if held_out_score < self.best_score:
             self.best, self.best_score, self.best_step = parameters(), held_out_score, self.steps
             self._checks_since_best = 0
+        # The margin leaves out rounding, once a solver has all but converged.
         self.has_passed_best = held_out_score - self.best_score > 1e-6 * abs(self.best_score)
         return self._checks_since_best >= _PATIENCE and self.steps >= _OVERRUN * self.best_step
 

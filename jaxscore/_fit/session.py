@@ -182,7 +182,7 @@ class Session:
     def _warn_if_rounded(self, result: FitResult, errors: np.ndarray) -> None:
         parameters = self.problem.parameters
         kept = parameters.ravel(parameters.floats_at(result.estimate))
-        is_exact = errors < 1e-13 * np.abs(result.estimate)
+        is_exact = errors < 1e-13 * np.abs(result.estimate)  # Such an error is only rounding.
         if len(lost := np.flatnonzero((np.abs(kept - result.estimate) > errors) & ~is_exact)):
             warn(
                 f"The precision of `params` (float32, or less) rounds {parameters.describe(lost)} "

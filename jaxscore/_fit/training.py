@@ -35,6 +35,7 @@ def _on_plain_parameters(
     optimizer: optax.GradientTransformationExtraArgs,
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.lookahead` alone wants fast and slow parameters. Keep the slow ones in its state."""
+    inner: Callable[..., PyTree] = optimizer.update
 
     def init(params: PyTree) -> PyTree:
         state = optimizer.init(params)
@@ -43,11 +44,9 @@ def _on_plain_parameters(
     def update(grads: PyTree, both: PyTree, params: PyTree, **extra: object) -> PyTree:
         state, slow = both
         if slow is None:
-            updates, state = optimizer.update(grads, state, params, **extra)
+            updates, state = inner(grads, state, params, **extra)
             return updates, (state, None)
-        updates, state = optimizer.update(
-            grads, state, optax.LookaheadParams(params, slow), **extra
-        )
+        updates, state = inner(grads, state, optax.LookaheadParams(params, slow), **extra)
         return updates.fast, (state, optax.apply_updates(slow, updates.slow))
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
@@ -113,6 +112,7 @@ class Trainer:
     def run(self, monitor: Monitor, checkpoint: Checkpoint) -> Outcome:
         ravel, name = self._problem.parameters.ravel, "trained by the optimiser"
         held_out, start, devices = self._held_out_mean, self._start, self._problem.devices
+        # A check passes over the held-out rows, so a short run makes a hundred at most.
         between_checks = (
             int(np.clip(self._max_steps // 100, 1, 50)) if held_out else self._max_steps
         )

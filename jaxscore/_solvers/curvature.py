@@ -38,6 +38,7 @@ class DenseCurvature:
             self._scale[:, None] * hessian * self._scale
         )
         self._top = max(np.abs(self._values).max(), 1.0)
+        # Where it varies, the estimate's own error adds to rounding.
         self._flat = np.abs(self._values) <= max(FLAT_ROUNDINGS * eps, 1e-12 * varies) * self._top
         self._downward = ~self._flat & (self._values < 0)
 
@@ -112,7 +113,7 @@ class IterativeCurvature:
         found = self._iterate(-grad, at, self._eps**0.4, None)
         if found.is_accurate:
             return found
-        return self._iterate(-grad, at, self._eps**0.4, self._equilibrate())
+        return self._iterate(-grad, at, self._eps**0.4, self._equilibrate(), found.step)
 
     def undetermined(self) -> Mask:
         """Solving H y = H z recovers all of a random z but its part in the null space."""
@@ -130,16 +131,24 @@ class IterativeCurvature:
         return self._scale
 
     def _iterate(
-        self, target: Vector, at: Vector, tolerance: float, scale: Vector | None
+        self,
+        target: Vector,
+        at: Vector,
+        tolerance: float,
+        scale: Vector | None,
+        start: Vector | None = None,
     ) -> Direction:
         scale, most = (np.ones_like(at), _PLAIN_PRODUCTS) if scale is None else (scale, self._most)
-        eps, least = self._eps, np.linalg.norm(target / scale)
+        product, eps = products.rescaled(self._product, scale), self._eps
         # A gradient is a difference of terms as large as this, so it has that much rounding.
         noise = 10 * eps * np.linalg.norm(self._product(at) / scale)
-        goal = max(tolerance * least, noise)
-        solution = best = np.zeros_like(target)
-        product = products.rescaled(self._product, scale)
-        moves = products.conjugate_gradients(product, target / scale, eps)
+        goal = max(tolerance * np.linalg.norm(residual := target / scale), noise)
+        solution = best = np.zeros_like(target) if start is None else start * scale
+        residual = residual - product(solution) if solution.any() else residual
+        least, moves = (
+            np.linalg.norm(residual),
+            products.conjugate_gradients(product, residual, eps),
+        )
         try:
             for _ in range(most):
                 if least <= goal:

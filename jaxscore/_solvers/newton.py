@@ -24,7 +24,7 @@ class NoConvergence(Exception):
         self.cause, self.along = cause, along
 
 
-class Survey(NamedTuple):
+class Assessment(NamedTuple):
     """How things stand at one point. `error` shrinks to 0 at a minimum.
 
     `gain` and the relative `sizes` are those of the latest step, whether proposed or taken.
@@ -40,7 +40,7 @@ class Survey(NamedTuple):
 
 
 class Newton(abc.ABC):
-    """A subclass supplies the step, a survey of where it leads, and a message for each failure."""
+    """A subclass supplies the step, an assessment of each point, and a message for each failure."""
 
     _MESSAGES: ClassVar[dict[Cause, str]]
     _MOST_STALLS: ClassVar[int] = STALLS
@@ -49,18 +49,18 @@ class Newton(abc.ABC):
     def __init__(self, objective: SmoothFunction):
         self._objective, self._eps = objective, objective.eps
         self._size, self._quadratic = len(objective.start), objective.is_quadratic
-        # The size of the Hessian's diagonal, where a survey has found it.
+        # The size of the Hessian's diagonal, where an assessment has found it.
         self._diagonal: Vector | None = None
 
     @abc.abstractmethod
-    def _survey(self) -> Survey: ...
+    def _assess(self) -> Assessment: ...
 
     @abc.abstractmethod
-    def _step(self, survey: Survey, taken: int) -> None:
+    def _step(self, state: Assessment, taken: int) -> None:
         """Move to a better point, or raise `NoConvergence`."""
 
     def _leave_saddle(self) -> bool:
-        """Move off a point that has passed the survey, if it proves not to be a minimum."""
+        """Move off a point that has passed its assessment, if it proves not to be a minimum."""
         return False
 
     def _offer(self, **place: float) -> None:  # noqa: B027
@@ -68,23 +68,23 @@ class Newton(abc.ABC):
 
     def _iterate(
         self, most: int, first: int = 0, smallest: float = np.inf, stalls: int = 0
-    ) -> Survey:
+    ) -> Assessment:
         """Step until `_current` is a minimum, or raise `NoConvergence`."""
         for taken in range(first, most + 1):
             self._offer(first=taken, smallest=float(smallest), stalls=stalls)
-            survey = self._survey()
+            state = self._assess()
             # Once the gain is lost in rounding, only a halving error can tell of progress.
-            unseen = survey.gain <= self._rounding()
-            stalls = stalls + 1 if unseen and survey.error > smallest / 2 else 0
-            smallest = min(smallest, survey.error) if unseen else np.inf
-            if survey.is_exact or (survey.is_close and stalls >= STALLS):
+            unseen = state.gain <= self._rounding()
+            stalls = stalls + 1 if unseen and state.error > smallest / 2 else 0
+            smallest = min(smallest, state.error) if unseen else np.inf
+            if state.is_exact or (state.is_close and stalls >= STALLS):
                 if not self._leave_saddle():
-                    return survey
+                    return state
                 smallest, stalls = np.inf, 0
-            elif survey.is_sliding or stalls >= self._MOST_STALLS:
-                raise NoConvergence(Cause.STALLED, survey.sizes)
+            elif state.is_sliding or stalls >= self._MOST_STALLS:
+                raise NoConvergence(Cause.STALLED, state.sizes)
             elif taken < most:
-                self._step(survey, taken)
+                self._step(state, taken)
         raise NoConvergence(Cause.OUT_OF_STEPS, self._current.grad)
 
     def _magnitude(self) -> float:

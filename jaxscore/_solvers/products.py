@@ -47,15 +47,19 @@ class Move(NamedTuple):
     step: Vector
     change: Vector
 
+    @property
+    def curvature(self) -> float:
+        return float(self.step @ self.change) / (float(self.step @ self.step) or 1)
+
     def times(self, length: float) -> "Move":
         return Move(length * self.step, length * self.change)
 
     def curves_up(self, eps: float, top: float) -> bool:
-        return self.step @ self.change > FLAT_ROUNDINGS * eps * top * (self.step @ self.step)
+        return self.curvature > FLAT_ROUNDINGS * eps * top
 
     def curves_down(self, eps: float, top: float) -> bool:
         """The margin is wide, because this is taken as proof that there is no minimum."""
-        return not self.step @ self.change >= -np.sqrt(eps) * top * (self.step @ self.step)
+        return not self.curvature >= -np.sqrt(eps) * top
 
 
 class NotPositive(Exception):
@@ -81,16 +85,15 @@ def conjugate_gradients(
     """
     move = first or Move(step := precondition(residual), product(step))
     while True:
-        curvature = move.step @ move.change
-        top = max(top, curvature / (move.step @ move.step or 1))
-        if not move.curves_up(eps, top):
+        if not move.curves_up(eps, top := max(top, move.curvature)):
             raise NotPositive(move, move.curves_down(eps, top))
-        taken = move.times(residual @ move.step / curvature)
+        bend = float(move.step @ move.change)
+        taken = move.times(float(residual @ move.step) / bend)
         residual = residual - taken.change
         yield taken, residual
         # Hestenes and Stiefel's form makes the next direction conjugate to any `first` one.
         step = precondition(residual)
-        step = step - step @ move.change / curvature * move.step
+        step = step - step @ move.change / bend * move.step
         move = Move(step, product(step))
 
 

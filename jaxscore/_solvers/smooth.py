@@ -16,7 +16,7 @@ from .curvature import (
     curvature_at,
     dense_curvature,
 )
-from .newton import Newton, NoConvergence, Survey
+from .newton import Assessment, Newton, NoConvergence
 from .outcome import Cause, Outcome, Status
 from .protocols import Observer, SmoothFunction
 from .searches import halving_search, keeps_falling, wolfe_search
@@ -75,8 +75,8 @@ class SmoothSolver(Newton):
             most = self._max_steps - self._steps + place.get("first", 0)
             most = most if self._few else min(most, _NEWTON_STEPS_IF_MANY)
             try:
-                survey = self._iterate(_NEWTON_STEPS_IF_MANY if self._quadratic else most, **place)
-                return Outcome(self._finish(survey), f"converged by {self.name}")
+                state = self._iterate(_NEWTON_STEPS_IF_MANY if self._quadratic else most, **place)
+                return Outcome(self._finish(state), f"converged by {self.name}")
             except NoConvergence as failure:
                 return self._failed(failure)
 
@@ -144,7 +144,7 @@ class SmoothSolver(Newton):
                 current = halving_search(self._objective, current, step, trusted=False) or current
         return current
 
-    def _survey(self) -> Survey:
+    def _assess(self) -> Assessment:
         at, _, grad = self._current
         if not (self._quadratic and self.curvature):
             self.curvature = curvature_at(self._objective, at)
@@ -158,24 +158,24 @@ class SmoothSolver(Newton):
         sizes = self._relative_sizes(step, self._magnitude())
         is_exact = escape is None and is_accurate and sizes.max() <= self._tight
         is_close = escape is None and (is_accurate or self._few) and sizes.max() <= self._loose
-        return Survey(sizes.max(), -grad @ step, sizes, is_exact, is_close)
+        return Assessment(sizes.max(), float(-grad @ step), sizes, is_exact, is_close)
 
-    def _step(self, survey: Survey, taken: int) -> None:
-        (step, escape, is_accurate), unseen = self._direction, survey.gain <= self._rounding()
+    def _step(self, state: Assessment, taken: int) -> None:
+        (step, escape, is_accurate), unseen = self._direction, state.gain <= self._rounding()
         if self._quadratic and not is_accurate:
             raise NoConvergence(Cause.OUT_OF_STEPS, step)
         trusted = escape is None and (unseen or self._quadratic)
         if (found := halving_search(self._objective, self._current, step, trusted)) is None:
-            raise NoConvergence(Cause.NO_DESCENT, survey.sizes)
+            raise NoConvergence(Cause.NO_DESCENT, state.sizes)
         sweeps = self._few and not (self._quadratic or unseen or (taken + 1) % _STEPS_PER_SWEEP)
         self._advance(self._sweep_blocks(found) if sweeps else found)
 
-    def _finish(self, survey: Survey) -> Vector:
+    def _finish(self, state: Assessment) -> Vector:
         """The minimum, once its flat directions are known to lead nowhere lower."""
         current, step = self._current, self._step_to_valley_floor()
         if step is None:
-            step = self._direction.step * survey.is_exact
-            self._warn_if_rounded(survey.sizes, survey.error)
+            step = self._direction.step * state.is_exact
+            self._warn_if_rounded(state.sizes, state.error)
         if self._quadratic and not self._steps:
             self._advance(current)
         if isinstance(curvature := self.curvature, DenseCurvature):

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._types import Iterate, Vector
 from ..curvature import FEW_PARAMETERS, PRODUCTS_PER_STEP, DenseCurvature, IterativeCurvature
-from ..newton import STALLS, Newton, NoConvergence, Survey
+from ..newton import STALLS, Assessment, Newton, NoConvergence
 from ..outcome import Cause
 from ..products import Mask, Move, dense_matrix, rescaled, restricted
 from ..protocols import SmoothFunction
@@ -97,7 +97,7 @@ class ProximalNewton(Newton):
         self._current, self._slides = start, 0
         self._gain, self._sizes = np.inf, np.full(self._size, np.inf)
 
-    def _survey(self) -> Survey:
+    def _assess(self) -> Assessment:
         self._update_preconditioner()
         residual, sizes = self._residual(), self._sizes
         # A small gradient is not enough, since it also shrinks on the way to infinity. And the
@@ -105,14 +105,15 @@ class ProximalNewton(Newton):
         settled = sizes.max() < (np.inf if self._quadratic else max(1e-4, self._eps**0.4))
         is_exact = settled and bool(np.all(residual <= self._tolerance()))
         is_close = settled and residual.max() <= np.sqrt(self._eps * self._magnitude())
-        return Survey(residual.max(), self._gain, sizes, is_exact, is_close, self._slides >= STALLS)
+        is_sliding = self._slides >= STALLS
+        return Assessment(residual.max(), self._gain, sizes, is_exact, is_close, is_sliding)
 
-    def _step(self, survey: Survey, taken: int) -> None:
-        before, self._gain = self._current.at, self._damped_step(survey.error)
+    def _step(self, state: Assessment, taken: int) -> None:
+        before, self._gain = self._current.at, self._damped_step(state.error)
         self._sizes = self._relative_sizes(self._current.at - before, self._value_scale())
         # Steps that gain next to nothing, and yet stay long, are on their way to infinity.
         is_idle = self._gain <= self._eps**0.7 * self._value_scale() and not self._quadratic
-        is_long = self._sizes.max() > max(1e-3, 0.85 * survey.sizes.max())
+        is_long = self._sizes.max() > max(1e-3, 0.85 * state.sizes.max())
         self._slides = self._slides + 1 if is_idle and is_long else 0
 
     def _damped_step(self, error: float) -> float:
@@ -172,7 +173,7 @@ class ProximalNewton(Newton):
         at, scaled = self._current.at, self._current.at * self._scale
         if scaled @ scaled <= self._eps**-0.4 * abs(self._current.value):
             return
-        error = self._eps * (scaled @ scaled) / abs(at @ self._product(at))
+        error = float(self._eps * (scaled @ scaled) / abs(at @ self._product(at)))
         if error > 1e-2:  # Under two digits, it cannot be told from a ray that has no minimum.
             raise NoMinimum(scaled)
         self._warn_if_rounded(scaled, error)
