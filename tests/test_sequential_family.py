@@ -132,6 +132,7 @@ def test_the_geometric_family_has_its_closed_forms():
     np.testing.assert_allclose(found, expected, 1e-8)
 
 
+@pytest.mark.slow
 def test_a_long_float32_stream_keeps_the_correction_to_the_plug_in(float32):
     data = np.random.default_rng(0).geometric(0.2, 200_000) - 1
     y = np.array([0, 4, 60])
@@ -141,12 +142,16 @@ def test_a_long_float32_stream_keeps_the_correction_to_the_plug_in(float32):
     )
 
 
-@pytest.mark.parametrize(("family", "data"), [(Geometric(), [2, 0, 5]), (Normal(), [1, 3, 0.5])])
+@pytest.mark.parametrize(
+    ("family", "data"),
+    [(Geometric(), [2, 0, 5]), pytest.param(Normal(), [1, 3, 0.5], marks=pytest.mark.slow)],
+)
 def test_an_infinite_normaliser_is_never_a_number(family, data):
     with pytest.warns(UserWarning, match="normaliser is infinite. Use `JointSNML`"):
         assert np.isnan(seq.prequential(seq.SNML(family), data * 30).losses).all()
 
 
+@pytest.mark.slow
 def test_poisson_in_its_natural_parameter():
     data, y = [9_900, 10_150, 10_010], np.array([9_800, 10_000, 10_300])
     expected = stats.poisson.pmf(y, (sum(data) + y) / 4) / (1 + 1 / 3)
@@ -160,18 +165,36 @@ def test_bernoulli_from_the_first_step_and_on_the_boundary():
     np.testing.assert_allclose(np.exp(-run.losses), [1 / 2, 4 / 5, 4 / 31, 27 / 43])
 
 
-def test_joint_snml_is_bayes_for_the_exponential_and_normal_families():
+def test_joint_snml_is_bayes_for_the_exponential_family():
     y = np.array([0, 1e-4, 0.3])
     (found,) = predicted([seq.JointSNML(Exponential())], [2e-4], y)
     np.testing.assert_allclose(found, stats.lomax.pdf(y, 1, scale=2e-4), 1e-7)
+
+
+@pytest.mark.slow
+def test_joint_snml_is_bayes_for_the_normal_family():
     (found,) = predicted([seq.JointSNML(Normal())], [100.0, 500.0], y := np.array([-900, 1e4]))
     np.testing.assert_allclose(found, stats.t.pdf(y, 2, 300, 200 * 1.5**0.5), 1e-7)
 
 
+@pytest.mark.slow
 def test_points_that_are_vectors():
     y = np.array([[0.0, 1], [4, -2]])
     (found,) = predicted([seq.SNML(Location())], [[1.0, 0], [3, 2]], y)
     np.testing.assert_allclose(found, stats.norm.pdf(y, [2, 1], 1.5).prod(1), 1e-6)
+
+
+@pytest.mark.slow
+def test_a_total_can_be_differentiated_through_the_normaliser():
+    def total(power):
+        def log_prior(p):
+            return (power - 1) * jnp.log(p) - jnp.log1p(-p) / 2
+
+        predictor = seq.JointSNML(Geometric(), log_prior=log_prior)
+        return seq.prequential(predictor, np.array([2, 0, 5, 1]), start=3).total
+
+    above, below = (geometric_joint(3, 7, np.arange(1e5), 1 + h)[1] for h in (1e-5, -1e-5))
+    assert jax.jit(jax.grad(total))(1.0) == pytest.approx(np.log(below / above) / 2e-5, rel=1e-6)
 
 
 def test_the_geometry():
@@ -201,7 +224,7 @@ def variant(base, **members):
     ("members", "message"),
     [
         ({"fisher": lambda self, p: 1 / p**2}, "methods disagree"),
-        ({"estimate": lambda self, mean: 1 / (2 + mean)}, "methods disagree"),
+        pytest.param({"estimate": lambda self, m: 1 / (2 + m)}, "disagree", marks=pytest.mark.slow),
         ({"support": js.Finite(range(9))}, "does not add up to 1"),
     ],
 )
@@ -210,6 +233,7 @@ def test_a_wrong_formula_is_reported(members, message):
         seq.prequential(seq.Flattened(variant(Geometric, **members)), [2, 0, 5, 1])
 
 
+@pytest.mark.slow
 def test_a_variance_lost_in_rounding_is_reported(float32):
     with pytest.warns(UserWarning, match="Centre the data"):
         seq.prequential(seq.PlugIn(Normal()), [2000.0, 2002.0, 1999.0], start=2)
@@ -230,6 +254,7 @@ METHODS = {name: vars(Geometric)[name] for name in seq.Family.__abstractmethods_
         (lambda: seq.Bayes(Geometric()), ValueError, "`JointSNML` and `Flattened`"),
         (lambda: seq.JointSNML(variant(Location, support=js.Sphere())), ValueError, "not a box"),
         (lambda: seq.prequential(seq.PlugIn(Geometric()), [1, 0.5]), ValueError, "1.*`support`"),
+        (lambda: seq.prequential(seq.PlugIn(Geometric()), [[1, 2]]), ValueError, "`point_shape`"),
         (lambda: seq.fisher(Normal(), {"mean": 0, "s": 1}), ValueError, "shaped like"),
     ],
 )

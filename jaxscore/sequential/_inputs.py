@@ -153,7 +153,7 @@ def _shaped(
         return array.reshape(len(array), *shape)
     raise ValueError(
         f"{name(0)}: {label} has shape {array.shape[1:]}, but {family._name} takes shape {shape} "
-        "for each step. Correct its width, or use `jax.vmap` for many points or streams."
+        f"for each step. {family._shape_remedy}, or use `jax.vmap` for many points or streams."
     )
 
 

@@ -90,12 +90,8 @@ def _check_start(start: ArrayLike | None, size: int) -> None:
     if start is None:
         return
     # Of a traced start, only the type can be checked.
-    given = (
-        np.asarray(start)
-        if is_concrete(start)
-        else np.zeros(jnp.shape(start), jnp.result_type(start))
-    )
-    if checked_count(given[()], "start", 0) > size:
+    given = start if is_concrete(start) else np.zeros(jnp.shape(start), jnp.result_type(start))
+    if checked_count(np.asarray(given)[()], "start", 0) > size:
         raise ValueError(f"`start` must be between 0 and {size}, the number of steps, got {start}.")
 
 

@@ -94,7 +94,7 @@ class Coverage(NamedTuple):
     peak: float  # The highest normalised log-density.
 
 
-class Survey:
+class MassSurvey:
     """The points at which to look for mass that `over` misses. It needs concrete values."""
 
     def __init__(self, rule: AnyRule, over: Quadrature):

@@ -16,7 +16,7 @@ from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._types import AnyRule, Key, LogDensity, Model, Scalar
 from .._warnings import warn
-from .coverage import Survey
+from .coverage import MassSurvey
 from .law import Law, as_vector, at_each, checked_rule, normalised
 
 
@@ -62,8 +62,7 @@ def entropy(
     rule = checked_rule(rule, over, key)
 
     def compute(over: Quadrature) -> Scalar:
-        truth = normalised(p, over)
-        return _mean_score(rule, truth, truth, key)
+        return _mean_score(rule, truth := normalised(p, over), truth, key)
 
     return _checked(compute, rule, over, key, {"`p`": p})
 
@@ -153,7 +152,7 @@ def _checked(
         return result
     if np.isnan(result).any():
         raise explained(rule, over, key, densities)
-    survey, (truth, *_) = Survey(rule, over), densities.values()
+    survey, (truth, *_) = MassSurvey(rule, over), densities.values()
     for number, (name, logdensity) in enumerate(densities.items()):
         heights = run(functools.partial(survey.heights, logdensity), survey.points)
         complaint = is_concrete(heights) and survey.complaint(survey.coverage(heights), name)

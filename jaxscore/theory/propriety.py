@@ -17,7 +17,7 @@ from .._tracing.precision import full_precision
 from .._tracing.x64 import in_best_precision
 from .._types import AnyRule, Key, LogDensity, Model, Numbers
 from .._warnings import warn
-from .coverage import VISIBLE_MASS, Coverage, Survey
+from .coverage import VISIBLE_MASS, Coverage, MassSurvey
 from .functionals import explained
 from .law import as_vector, checked_rule, normalised
 
@@ -118,7 +118,7 @@ class _Search:
         self._rule, self._model, self._over = rule, model, over
         self._key, self._second_key = jax.random.split(key)
         start, self._as_params = as_vector(params)
-        self._start, self._survey = np.asarray(start), Survey(rule, over)
+        self._start, self._survey = np.asarray(start), MassSurvey(rule, over)
         self.num_pairs = 0
 
         example = np.tile(self._start, (_PAIRS, 2, 1))

@@ -58,6 +58,7 @@ class Family(eqx.Module):
     _is_opaque: ClassVar[bool] = True
     # False if SNML's normaliser is known beforehand to be infinite.
     _has_snml: ClassVar[bool] = True
+    _shape_remedy: ClassVar[str] = "Set the family's `point_shape`"
     # A sentence on what the estimate needs, for warnings.
     _needs: ClassVar[str] = (
         "The estimate needs enough observations for `log_density` to be a number there, and for "

@@ -12,7 +12,7 @@ from ..._domains.base import Domain
 from ..._quadrature.adaptive import MOST_DIMENSIONS
 from ..._quadrature.floats import nan_unless, real
 from ..._types import Numbers, Scalar, Shape
-from .._forecasts import Matrix, Past, Vector
+from .._forecasts import Forecast, Matrix, Past, Vector
 from .._inputs import read_covariates, read_step
 from .._troubles import Trouble
 from .base import Family
@@ -22,6 +22,7 @@ class BuiltIn(Family):
     """The parameters are one flat vector, and the public methods follow from the hooks."""
 
     _is_opaque: ClassVar[bool] = False
+    _shape_remedy: ClassVar[str] = "Correct its width"
 
     @property
     def _point_shape(self) -> Shape:
@@ -57,6 +58,10 @@ class BuiltIn(Family):
 
     def _present(self, params: Vector) -> PyTree:
         return params[0] if params.shape == (1,) else params
+
+    def _plug_in(self, past: Past) -> Forecast:
+        params = self._estimate(past)
+        return Forecast(lambda x: self._log_density(params, x, past.covariates))
 
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
         if predictor == "SNML" and not self._has_snml:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from ..._checking import held, is_concrete, scalar_valued
 from ..._domains.base import Domain
@@ -22,10 +22,7 @@ from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._running_sums import Sum
 from .._troubles import Trouble, first_trouble
 from .built_in import BuiltIn, positive_number
-from .custom_edges import EDGE_LIMIT, PAIRS_AT_ONCE, Edges
-
-# In units of the last place: the spread that rounding alone gives a constant gradient.
-_ROUNDING = 32
+from .custom_nodes import EDGE_LIMIT, PAIRS_AT_ONCE, Edges, NodeLaw
 
 
 class _Learned(NamedTuple):
@@ -36,50 +33,15 @@ class _Learned(NamedTuple):
     trouble: Int[Array, ""]
 
 
-class _NodeLaw(NamedTuple):
-    """The model at one value of the covariates, on nodes where its density is positive."""
-
-    model: Callable[[Vector, Array], Scalar]
-    nodes: Array
-    log_weights: Float[Array, " nodes"]
-    exposed: Float[Array, " nodes"]
-    edges: Edges
-
-    def values(self, params: Vector) -> Array:
-        return jax.vmap(self.model, (None, 0))(params, self.nodes)
-
-    def shares(self, params: Vector) -> Array:
-        return jax.nn.softmax(self.values(params) + self.log_weights)
-
-    def density(self, params: Vector) -> Callable[[Array], Scalar]:
-        log_normaliser = jax.nn.logsumexp(self.values(params) + self.log_weights)
-        return lambda x: self.model(params, x) - log_normaliser
-
-    def resolved(self, params: Vector) -> Callable[[Array], Scalar]:
-        """`density`, or NaN at a point for which the nodes are too far apart."""
-        density, shares = self.density(params), self.shares(params)
-        return lambda x: nan_unless(~self.edges.too_coarse(shares, x), density(x))
-
-    def scores(self, params: Vector) -> tuple[Callable[[Array], Vector], Matrix]:
-        """x ↦ s(x), and the Fisher matrix."""
-        shares, gradient = self.shares(params), jax.grad(self.model)
-        gradients = jax.vmap(gradient, (None, 0))(params, self.nodes)
-        mean = shares @ gradients
-        centred = gradients - mean
-        # A parameter that only scales the density leaves rounding errors, which must count as 0.
-        centred *= shares @ centred**2 > (_ROUNDING * resolution() * mean) ** 2
-        return lambda x: gradient(params, x) - mean, centred.T * shares @ centred
-
-    def trouble(self, params: Vector) -> Int[Array, ""]:
-        shares = self.shares(params)
-        trouble = Trouble.COARSE.unless(~self.edges.too_coarse(shares))
-        trouble = Trouble.EDGE.unless(self.exposed @ shares < EDGE_LIMIT, trouble)
-        return Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(shares)), trouble)
-
-
-def _forecast(log_prob: Callable[[Array], Scalar], *troubles: Array) -> Forecast:
-    trouble = first_trouble(*troubles)
-    return Forecast(lambda x: nan_unless(trouble == 0, log_prob(x)), trouble)
+def _forecast(
+    past: Past, law: NodeLaw, log_prob: Callable[[Array], Scalar], *troubles: Array
+) -> Forecast:
+    params, shares = past.stats.params.value, law.shares(past.stats.params.value)
+    trouble = first_trouble(past.stats.trouble, law.trouble(params), *troubles)
+    return Forecast(
+        lambda x: nan_unless((trouble == 0) & ~law.edges.too_coarse(shares, x), log_prob(x)),
+        trouble,
+    )
 
 
 class Custom(BuiltIn):
@@ -131,7 +93,7 @@ class Custom(BuiltIn):
         raise AttributeError("`Custom` has no `support`. Its quadrature `over` stands for that.")
 
     @property
-    def _discrete(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def _discrete(self) -> bool | None:
         return self._counts
 
     @property
@@ -186,9 +148,9 @@ class Custom(BuiltIn):
 
         return model
 
-    def _law(self, params: Vector, covariates: PyTree) -> _NodeLaw:
+    def _law(self, params: Vector, covariates: PyTree) -> NodeLaw:
         model, edges = self._model(covariates), self._edges
-        law = _NodeLaw(model, edges.nodes, jnp.log(real(self.over.weights)), real(0), edges)
+        law = NodeLaw(model, edges.nodes, jnp.log(real(self.over.weights)), real(0), edges)
         fixed = stop_gradient(params)
         terms = stop_gradient(law.values(fixed) + law.log_weights)
         exposed = edges.exposed(
@@ -210,7 +172,7 @@ class Custom(BuiltIn):
         params, information = Sum.of(self._flatten(self.params)), Sum.of(jnp.zeros((size, size)))
         return _Learned(params, information, slope, information, jnp.zeros((), jnp.int8))
 
-    def _initial_fisher(self, law: _NodeLaw, fisher: Matrix) -> Matrix:
+    def _initial_fisher(self, law: NodeLaw, fisher: Matrix) -> Matrix:
         initial = law.scores(self._flatten(self.params))[1]
         return jnp.where(jnp.all(jnp.isfinite(initial)), initial, fisher)
 
@@ -225,7 +187,7 @@ class Custom(BuiltIn):
         doubt = jnp.minimum(jnp.exp(1 - rows / self._size), 1)
         return self.count * (mean + doubt * (jnp.diag(jnp.diag(mean)) - mean))
 
-    def _pooled(self, past: Past, law: _NodeLaw, fisher: Matrix) -> tuple[Matrix, Vector]:
+    def _pooled(self, past: Past, law: NodeLaw, fisher: Matrix) -> tuple[Matrix, Vector]:
         """J after the next row, and the gradient that comes from revising the earlier rows' part.
 
         That takes back a step which was long only because the first covariates were small.
@@ -276,7 +238,7 @@ class Custom(BuiltIn):
     def _plug_in(self, past: Past) -> Forecast:
         params = past.stats.params.value
         law = self._law(params, past.covariates)
-        return _forecast(law.resolved(params), past.stats.trouble, law.trouble(params))
+        return _forecast(past, law, law.density(params))
 
     def _snml(self, past: Past, prior: Prior) -> Forecast:
         params = past.stats.params.value
@@ -299,11 +261,9 @@ class Custom(BuiltIn):
         log_normaliser = jax.nn.logsumexp(log_weights + law.log_weights)
         shares = jnp.exp(log_weights + law.log_weights - log_normaliser)
         return _forecast(
-            lambda x: nan_unless(
-                ~law.edges.too_coarse(law.shares(params), x), trial(x)[0] - log_normaliser
-            ),
-            past.stats.trouble,
-            law.trouble(params),
+            past,
+            law,
+            lambda x: trial(x)[0] - log_normaliser,
             Trouble.SINGULAR.unless(regular),
             Trouble.TRIAL_STEP.unless(jnp.isfinite(log_normaliser)),
             Trouble.TRIAL_EDGE.unless((law.exposed + edges) @ shares < EDGE_LIMIT),
@@ -323,15 +283,10 @@ class Custom(BuiltIn):
             white = score(x) @ root
             return (white @ white - shares @ norms) / 2, root @ white
 
-        plug_in = _forecast(
-            law.resolved(params),
-            past.stats.trouble,
-            law.trouble(params),
-            Trouble.SINGULAR.unless(regular),
-        )
+        plug_in = _forecast(past, law, law.density(params), Trouble.SINGULAR.unless(regular))
         return Expansion(plug_in, params, terms)
 
-    def _jeffreys_near(self, past: Past, law: _NodeLaw) -> Callable[[Vector], Scalar]:
+    def _jeffreys_near(self, past: Past, law: NodeLaw) -> Callable[[Vector], Scalar]:
         """½ log det J. Past rows are not kept, so their part is linear around the estimate."""
 
         def own(params: Vector) -> Matrix:

@@ -152,10 +152,6 @@ class LogisticRegression(OnOutcomes):
     def _estimate(self, past: Past) -> Vector:
         return _fit(past.stats).params
 
-    def _plug_in(self, past: Past) -> Forecast:
-        params = self._estimate(past)
-        return Forecast(lambda x: self._log_density(params, x, past.covariates))
-
     def _snml(self, past: Past, prior: Prior) -> Forecast:
         return self._refitted(past, prior, joint=False)
 

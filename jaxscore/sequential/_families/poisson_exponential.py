@@ -198,10 +198,6 @@ class Exponential(_Rate):
     def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
         return log_rate - x * jnp.exp(jnp.minimum(log_rate, log_range()))
 
-    def _plug_in(self, past: Past) -> Forecast:
-        params = self._estimate(past)
-        return Forecast(lambda x: self._log_density(params, x, None))
-
     def _expansion(self, past: Past) -> Expansion:
         params = self._estimate(past)
 

@@ -1,18 +1,21 @@
-"""The points that `Custom`'s quadrature admits, and the signs that it does not hold a density."""
+"""`Custom`'s model on its quadrature, and the signs that the nodes do not hold its density."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from ..._checking import is_concrete
 from ..._quadrature.extent import NEAR, Extent, extent_of
 from ..._quadrature.floats import real, resolution
 from ..._quadrature.nodes import Quadrature
 from ..._types import Flags, Numbers, Scalar
+from .._forecasts import Matrix, Vector
+from .._troubles import Trouble
 
 # The most that the density on an open face may be, relative to its mean over the box.
 EDGE_LIMIT = 1e-3
@@ -22,6 +25,8 @@ _SHORTEST_TRUNCATION = 8
 _MOST_CONCENTRATION = 0.35
 # A density is periodic if a shift changes its logarithm by less than this share of its range.
 _PERIOD_TOLERANCE = 1e-3
+# In units of the last place: the spread that rounding alone gives a constant gradient.
+_ROUNDING = 32
 # Pairs of points that are compared at once, which bounds the memory.
 PAIRS_AT_ONCE = 2**20
 
@@ -112,6 +117,42 @@ class Edges(eqx.Module):
         is_between = x is not None and jnp.any(real(x) % 1 != 0)
         is_integral = is_box & (jnp.logical_not(is_sum) | is_between)
         return (shares @ shares > _MOST_CONCENTRATION ** len(lower)) & is_integral
+
+
+class NodeLaw(NamedTuple):
+    """The model at one value of the covariates, on nodes where its density is positive."""
+
+    model: Callable[[Vector, Array], Scalar]
+    nodes: Array
+    log_weights: Float[Array, " nodes"]
+    exposed: Float[Array, " nodes"]
+    edges: Edges
+
+    def values(self, params: Vector) -> Array:
+        return jax.vmap(self.model, (None, 0))(params, self.nodes)
+
+    def shares(self, params: Vector) -> Array:
+        return jax.nn.softmax(self.values(params) + self.log_weights)
+
+    def density(self, params: Vector) -> Callable[[Array], Scalar]:
+        log_normaliser = jax.nn.logsumexp(self.values(params) + self.log_weights)
+        return lambda x: self.model(params, x) - log_normaliser
+
+    def scores(self, params: Vector) -> tuple[Callable[[Array], Vector], Matrix]:
+        """x ↦ s(x), and the Fisher matrix."""
+        shares, gradient = self.shares(params), jax.grad(self.model)
+        gradients = jax.vmap(gradient, (None, 0))(params, self.nodes)
+        mean = shares @ gradients
+        centred = gradients - mean
+        # A parameter that only scales the density leaves rounding errors, which must count as 0.
+        centred *= shares @ centred**2 > (_ROUNDING * resolution() * mean) ** 2
+        return lambda x: gradient(params, x) - mean, centred.T * shares @ centred
+
+    def trouble(self, params: Vector) -> Int[Array, ""]:
+        shares = self.shares(params)
+        trouble = Trouble.COARSE.unless(~self.edges.too_coarse(shares))
+        trouble = Trouble.EDGE.unless(self.exposed @ shares < EDGE_LIMIT, trouble)
+        return Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(shares)), trouble)
 
 
 @jax.jit
