@@ -16,7 +16,7 @@ from interpreter import interpret
 # Relative to the largest entry. Rounding stays well below it, and a wrong term well above.
 TOLERANCE = 1e-4
 # Each case takes seconds to compile, so the others wait for --slow.
-QUICK = {"tables", "rewrites", "colours", "all by products", "couplings", "updates", "random 0"}
+QUICK = {"tables", "rewrites", "couplings", "random 0"}
 
 
 @pytest.fixture(scope="module")
