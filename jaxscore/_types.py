@@ -38,6 +38,3 @@ class AnyRule(Protocol):
     def __call__(
         self, logdensity: LogDensity, x: PyTree, /, *, key: PRNGKeyArray | None = None
     ) -> Scalar: ...
-
-
-Rule = AnyRule

@@ -5,11 +5,11 @@ matplotlib is optional, and is imported only when a new figure is needed.
 
 import math
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
-from jaxtyping import Float, PyTree, Shaped
+from jaxtyping import Float, PyTree
 
 from ._data.rows import read_rows
 from ._fit.path import PathResult
@@ -23,20 +23,27 @@ if TYPE_CHECKING:
 
 __all__ = ["density", "history", "path", "regret"]
 
+# Finer than a screen shows, and still one quick call of the model.
 _CELLS_PER_AXIS = {1: 1000, 2: 200}
+# Beyond these, bars, a legend or a noisy line can no longer be read.
 _MOST_BINS = 100
 _MOST_LABELS = 10
 _MOST_STEPS_UNSMOOTHED = 200
 
 
 def density(
-    logdensity: Model, params: PyTree, data: Any, *, limits: Any = None, ax: "Axes | None" = None
+    logdensity: Model,
+    params: PyTree,
+    data: PyTree,
+    *,
+    limits: PyTree = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """Draw a model of one or two variables over its data: a curve on a histogram, or contours.
 
     The height is s·exp(ℓ)/∫exp(ℓ), where the integral is over the window and s is the share of
     the data inside it. Where ℓ is not finite the density is 0. Data of an integer type are drawn
-    on their own lattice, with probabilities. A frame's column names label the axes.
+    on their own lattice, with probabilities. Column names, or a dict's, label the axes.
 
     Args:
         logdensity, params, data: as for `score`, without covariates.
@@ -50,18 +57,25 @@ def density(
     >>> print(f"{ax.lines[0].get_ydata().max():.3f}")  # 1/√(2π)
     0.399
     """
-    rows = np.asarray(read_rows(log_score, data).data)
-    points = rows.reshape(len(rows), -1)
-    count = points.shape[1]
+    rows = read_rows(log_score, data).loaded().data
+    parts = {name: rows[name] for name in data} if isinstance(rows, dict) else {None: rows}
+    columns = [c for part in parts.values() for c in np.reshape(part, (len(part), -1)).T]
+    count = len(columns)
     if count not in _CELLS_PER_AXIS:
+        shapes = jax.tree.map(lambda array: array.shape[1:], rows)
         raise ValueError(
-            f"`density` draws one or two variables, but each point has shape {rows.shape[1:]}. "
+            f"`density` draws one or two variables, but each point has shape {shapes}. "
             "Pass two columns, with a log-density that holds the others fixed."
         )
-    windows = zip(points.T, _read_limits(limits, count), strict=True)
+    windows = zip(map(np.asarray, columns), _read_limits(limits, count), strict=True)
     centres, edges = zip(*(_cells(*pair, _CELLS_PER_AXIS[count]) for pair in windows), strict=True)
     grid = np.stack(np.meshgrid(*centres), -1)
-    heights = _heights(logdensity, params, grid.reshape(-1, *rows.shape[1:]))
+    cells, points = iter(np.meshgrid(*centres)), np.stack(columns, 1)
+    nodes = {
+        name: np.stack([next(cells) for _ in range(part[0].size)], -1).reshape(-1, *part.shape[1:])
+        for name, part in parts.items()
+    }
+    heights = _heights(logdensity, params, nodes.get(None, nodes))
     lower, upper = np.array([edge[[0, -1]] for edge in edges]).T
     share = np.all((lower <= points) & (points <= upper), 1).mean() or 1
     heights = heights.reshape(grid.shape[:-1]) * share / heights.mean() / np.prod(upper - lower)
@@ -83,7 +97,7 @@ def density(
         size = np.clip(2000 / len(points), 0.5, 10)
         ax.scatter(*points.T, s=size, color="darkorange", linewidths=0, label="data")
         ax.set(xlim=(lower[0], upper[0]), ylim=(lower[1], upper[1]))
-    names = getattr(data, "columns", [getattr(data, "name", None)])
+    names = getattr(data, "columns", [getattr(data, "name", None)] if None in parts else parts)
     for set_label, name in zip((ax.set_xlabel, ax.set_ylabel), names, strict=False):
         if isinstance(name, str):
             set_label(name)
@@ -91,7 +105,7 @@ def density(
     return ax
 
 
-def _read_limits(limits: Any, count: int) -> list[Any]:
+def _read_limits(limits: PyTree, count: int) -> list[np.ndarray | None]:
     if limits is None:
         return [None] * count
     try:
@@ -106,7 +120,9 @@ def _read_limits(limits: Any, count: int) -> list[Any]:
     return list(pairs)
 
 
-def _cells(column: np.ndarray, limits: Any, most: int) -> tuple[np.ndarray, np.ndarray]:
+def _cells(
+    column: np.ndarray, limits: np.ndarray | None, most: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The centres and edges of equal cells. Centres avoid a pole at the end of the support."""
     if column.dtype.kind not in "biu":
         lower, upper = _window(column.astype(float)) if limits is None else limits
@@ -136,9 +152,7 @@ def _window(column: np.ndarray) -> tuple[float, float]:
     return max(lower - margin, floor), min(upper + margin, ceiling)
 
 
-def _heights(
-    logdensity: Model, params: PyTree, grid: Shaped[np.ndarray, "cells ..."]
-) -> Float[np.ndarray, " cells"]:
+def _heights(logdensity: Model, params: PyTree, grid: PyTree) -> Float[np.ndarray, " cells"]:
     # Under a trace, a point outside the support scores NaN instead of raising an error.
     logs = -np.asarray(
         jax.jit(lambda grid: score(log_score, logdensity, params, grid))(grid), float
@@ -219,7 +233,7 @@ def path(result: PathResult, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def regret(runs: Any, *, baseline: Hashable = None, ax: "Axes | None" = None) -> "Axes":
+def regret(runs: PyTree, *, baseline: Hashable = None, ax: "Axes | None" = None) -> "Axes":
     """Draw Σₛ₌ₜ₀ᵗ (lossₛ − the baseline's lossₛ) for each run, where t₀ is their latest `start`.
 
     Args:
@@ -254,7 +268,7 @@ def regret(runs: Any, *, baseline: Hashable = None, ax: "Axes | None" = None) ->
     return ax
 
 
-def _cumulative_losses(runs: Any) -> tuple[int, dict[Any, Float[np.ndarray, " steps"]]]:
+def _cumulative_losses(runs: PyTree) -> tuple[int, dict[Hashable, Float[np.ndarray, " steps"]]]:
     if hasattr(runs, "losses"):
         runs = [runs]
     if isinstance(runs, list | tuple):
@@ -284,7 +298,7 @@ def _finite(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def _require(result: Any, kind: type, purpose: str) -> None:
+def _require(result: object, kind: type, purpose: str) -> None:
     if not isinstance(result, kind):
         raise TypeError(f"{purpose}, a `{kind.__name__}`, but got a {type(result).__name__}.")
 

@@ -112,6 +112,22 @@ def fits_equal_those_on_one_device(folder):
             js.fit(RULE, location, start + jax.process_index(), DATA, mesh=mesh)
 
 
+def a_product_spans_the_mesh():
+    def model(p, x):
+        return location(p[0], x["value"]) + p[1] * x["label"]
+
+    rule = js.Product({"value": RULE, "label": js.PseudoLikelihood((0, 1))})
+    data, mesh = {"value": DATA[:60, 0], "label": DATA[:60, 1] > 0}, mesh_of(AxisType.Explicit)
+    own = np.array_split(np.arange(60), jax.process_count())[jax.process_index()]
+    mean, share = data["value"].mean(), data["label"].mean()
+    spread = jax.device_put(data, NamedSharding(mesh, jax.P(("a", "b"))))
+    for rows, options in (spread, {}), (jax.tree.map(lambda a: a[own], data), {"mesh": mesh}):
+        result = js.fit(rule, model, np.zeros(2), rows, **options)
+        np.testing.assert_allclose(result.estimate, [mean, np.log(share / (1 - share))])
+    scores = js.score(rule, model, np.zeros(2), spread)
+    assert scores.sharding.is_equivalent_to(spread["value"].sharding, 1)
+
+
 if __name__ == "__main__":
     folder, *cluster = sys.argv[1:] or [tempfile.mkdtemp()]
     jax.config.update("jax_platforms", "cpu")
@@ -131,4 +147,5 @@ if __name__ == "__main__":
         sharded_inputs_stay_sharded(AxisType.Explicit)
         a_loss_inside_shard_map()
     fits_equal_those_on_one_device(Path(folder))
+    a_product_spans_the_mesh()
     print("all equal")

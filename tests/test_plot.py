@@ -153,3 +153,11 @@ def test_the_draws_follow_the_fitted_energy(float32, tmp_path, monkeypatch):
     below = np.searchsorted(np.sort(found["draws"]), grid) / len(found["draws"])
     np.testing.assert_allclose(below, scipy.special.softmax(logs).cumsum(), atol=0.03)
     assert (tmp_path / "sampling.png").stat().st_size > 10_000
+
+
+def test_a_density_of_named_points_keeps_their_order_and_names():
+    data = {"weight": [0.5, 1.5, 1.0], "age": [-1.0, 1.0, 0.2]}
+    model = lambda p, x: -p * (x["weight"] - 1) ** 2 - x["age"] ** 2  # noqa: E731
+    ax = js.plot.density(model, 4.0, data, limits=[(-2, 4), (-5, 5)])
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("weight", "age")
+    assert ax.collections[0].zmax == pytest.approx(2 / np.pi, 2e-3)

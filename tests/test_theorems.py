@@ -56,6 +56,18 @@ def composition(theta, x):
     return theta[0] * x[0] * x[1] + theta[1] * x[2] + 3 * jnp.sum(jnp.log(x))
 
 
+def wave(theta, x):
+    return theta[0] * jnp.cos(2 * np.pi * x) + theta[1] * jnp.sin(4 * np.pi * x)
+
+
+def named(x):
+    return {"value": x[0], "label": x[1]}
+
+
+def unnamed(y):
+    return jnp.stack([y["value"], y["label"]])
+
+
 def labels(theta, x):
     return theta[0] * x + theta[1] * jnp.array([1.0, -1.0, 0.5, 2.0])[x]
 
@@ -81,6 +93,10 @@ LINE, PLANE = Quadrature.interval(-5, 5, 120), Quadrature.interval([-4, -4], [4,
 HALF_LINE, UNIT = Quadrature.interval(0, 40, 300), Quadrature.interval(0, 1, 200)
 SPINS = Quadrature.finite([[a, b] for a in (-1, 1) for b in (-1, 1)])
 LEVELS = Quadrature.finite([[a, b] for a in range(3) for b in range(3)])
+MIXED = js.Product({"value": js.Sliced(), "label": js.RatioMatching((0, 1))})
+LINE_AND_LABEL = Quadrature(
+    [[x, label] for x in LINE.points for label in (0, 1)], np.repeat(LINE.weights, 2)
+)
 CASES = {
     "log": Case(js.log_score, quartic, LINE, 1),
     "own": Case(own_rule, quartic, LINE),
@@ -92,6 +108,9 @@ CASES = {
     "fisher": Case(
         js.Hyvarinen(js.Simplex(metric="fisher"), weight=jnp.prod), composition, SIMPLEX
     ),
+    "circle": Case(js.Hyvarinen(js.Circle(1)), wave, UNIT),
+    "region": Case(js.Hyvarinen(js.Region(lambda x: (x, 1 - x))), quartic, UNIT),
+    "product": Case(js.Transformed(MIXED, named, unnamed), plane, LINE_AND_LABEL),
     "sliced": Case(js.Sliced(), plane, PLANE),
     "denoising": Case(
         js.Denoising(NOISE),

@@ -13,6 +13,7 @@ from .._types import Flags, Numbers, Point, Shape
 from .base import Domain
 from .circle import Circle
 from .named import Domains, alias, contains, each_domain, map_named, map_parts, ravel_point
+from .tangents import ranked_basis
 
 
 class Preimage(Domain):
@@ -58,7 +59,8 @@ class Preimage(Domain):
         if not isinstance(self.image, Domain) or (normals := self.image._normals(y)) is None:
             return None
         carried = normals @ jax.jacfwd(self._forward)(x).reshape(y.size, x.size)
-        return jnp.linalg.pinv(carried) @ carried
+        is_normal = jnp.arange(x.size) < jnp.round(jnp.sum(normals**2))
+        return jnp.where(is_normal[:, None], ranked_basis(carried.T @ carried)[0], 0)
 
     def _alias(self, x: Array, turns: Float[Array, " entries"]) -> Array:
         return self.inverse(alias(self.image, self._forward(x), turns))

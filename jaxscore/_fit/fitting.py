@@ -20,7 +20,7 @@ from .._parameters import Parameters
 from .._rules.base import declared
 from .._scoring.problem import Penalty, Problem
 from .._scoring.scoring import Scorer
-from .._types import Model, Rule
+from .._types import AnyRule, Model
 from .checkpoint import Checkpoint
 from .monitor import Monitor
 from .result import FitError, FitResult
@@ -32,7 +32,7 @@ _MOST_PARAMETERS_FOR_COVARIANCE = 10_000
 
 
 def fit(
-    rule: Rule,
+    rule: AnyRule,
     logdensity: Model,
     params: PyTree,
     data: object,

@@ -21,7 +21,7 @@ from .._scoring.problem import Problem
 from .._scoring.scoring import Scorer
 from .._solvers.l1.continuation import Continuation, PerStrength
 from .._solvers.products import Mask
-from .._types import Iterate, Model, Rule, Vector
+from .._types import AnyRule, Iterate, Model, Vector
 from .monitor import Monitor
 from .result import FitError
 from .session import refuse_start
@@ -63,7 +63,7 @@ class PathResult:
 
 
 def fit_path(
-    rule: Rule,
+    rule: AnyRule,
     logdensity: Model,
     params: PyTree,
     data: object,

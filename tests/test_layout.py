@@ -1,0 +1,66 @@
+"""The design that the folders show: who may import whom, and who may know what."""
+
+import ast
+import collections
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "jaxscore"
+LAYERS = """
+    _types _checking _warnings _parameters _tracing _laplacian _domains _rules _quadrature _data
+    _scoring _solvers _checks _inference _fit theory sequential plot __init__
+""".split()  # noqa: SIM905
+TREES = {
+    path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text("utf-8"))
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+
+
+def nodes(layer, kind):
+    for path, tree in TREES.items():
+        if path[0] == layer:
+            yield from ((path, node) for node in ast.walk(tree) if isinstance(node, kind))
+
+
+def imports(layer):
+    """Each name that a layer takes from the package, with the layer that it comes from."""
+    for path, node in nodes(layer, ast.ImportFrom):
+        for alias in node.names if node.level else ():
+            source = *path[: -node.level], *(node.module or alias.name).split(".")
+            yield source[0], alias.name
+
+
+def test_every_folder_has_its_place_and_can_be_held_in_mind():
+    assert {path[0] for path in TREES} == set(LAYERS)
+    sizes = collections.Counter(path[:-1] for path in TREES if path[-1] != "__init__")
+    assert max(sizes.values()) <= 14
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_from_those_before_it(layer):
+    assert {source for source, _ in imports(layer)} <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_solvers_know_only_vectors_and_functions():
+    allowed = {"_types", "_warnings", "_tracing", "_solvers"}
+    assert {source for source, _ in imports("_solvers")} <= allowed
+
+
+def test_nothing_outside_the_rules_knows_a_rule_s_class():
+    classes = {node.name for _, node in nodes("_rules", ast.ClassDef) if node.bases}
+    rules = classes - {"BadPoint", "Declared"}
+    assert {"Hyvarinen", "DiscreteRule", "Product"} <= rules
+    for layer in set(LAYERS) - {"_rules", "__init__"}:
+        assert not rules & {name for source, name in imports(layer) if source == "_rules"}
+
+
+def test_only_tracing_touches_jaxprs():
+    for layer in set(LAYERS) - {"_tracing"}:
+        modules = {node.module or "" for _, node in nodes(layer, ast.ImportFrom)}
+        assert not [name for name in modules if name.startswith(("jax.extend", "jax.interpreters"))]
+
+
+def test_no_two_classes_share_a_name():
+    names = [node.name for layer in LAYERS for _, node in nodes(layer, ast.ClassDef)]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
