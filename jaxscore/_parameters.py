@@ -1,16 +1,16 @@
 """Which entries of a parameter tree are estimated, what they are called, and their vector form."""
 
+import types
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, DTypeLike, Float, PyTree
 
-from ._types import Vector
+from ._types import Numbers, Vector
 
 
 class Parameters:
@@ -100,7 +100,7 @@ class Parameters:
             vector = jnp.asarray(self._all, vector.dtype).at[self._free].set(vector)
         return self._split(vector, jnp)
 
-    def from_arrays(self, arrays: Sequence[Array], dtype: Any) -> PyTree:
+    def from_arrays(self, arrays: Sequence[Array], dtype: DTypeLike) -> PyTree:
         """The tree of floats, given the leaves that `free_arrays` lists."""
         given, pairs = iter(arrays), zip(self._leaves, self._masks, strict=True)
         leaves = [jnp.asarray(leaf, dtype) if mask.all() else next(given) for leaf, mask in pairs]
@@ -130,7 +130,7 @@ class Parameters:
 
         return jax.tree.map(convert, self._split(whole, np), self.floats)
 
-    def _split(self, whole: Any, xp: Any) -> PyTree:
+    def _split(self, whole: Numbers, xp: types.ModuleType) -> PyTree:
         parts = xp.split(whole, np.cumsum([leaf.size for leaf in self._leaves])[:-1])
         leaves = [part.reshape(leaf.shape) for part, leaf in zip(parts, self._leaves, strict=True)]
         return jax.tree.unflatten(self._tree, leaves)

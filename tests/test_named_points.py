@@ -138,6 +138,14 @@ def test_a_label_means_the_same_however_it_is_stored(dtype, sign):
     np.testing.assert_allclose(js.score(rule, model, 3.0, data), expected)
 
 
+@pytest.mark.parametrize("dtype", [bool, int, float])
+def test_states_that_are_booleans_reach_every_part_as_booleans(dtype):
+    rule = js.Product({"x": js.Hyvarinen(), "wet": js.RatioMatching((False, True))})
+    data = {"x": [0.0, 0.0], "wet": np.array([0, 1], dtype)}
+    found = js.score(rule, lambda p, x: p * ~x["wet"] * x["x"], 2.0, data)
+    np.testing.assert_allclose(found, [2 + 1 / 4, 1 / 4])
+
+
 def network(p, x):
     return jnp.sum(jnp.tanh(p * x["b"] + x["a"])) - x["a"] ** 2 - x["b"] @ x["b"]
 

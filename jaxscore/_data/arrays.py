@@ -34,7 +34,7 @@ class Stored:
         return _narrowed(np.asarray(self._array[self._source_rows(index)]), self.dtype)
 
     def select(self, index: Int[np.ndarray, " n"]) -> "Stored":
-        return Stored(self._array, self.dtype, self._source_rows(index))
+        return Stored(self._array, self.dtype, np.asarray(self._source_rows(index)))
 
     def _source_rows(self, index: Index) -> Index:
         return index if self._index is None else self._index[index]

@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
+from .._types import Numbers
 from .arrays import Stored, as_array
 from .pieces import Devices
 from .rows import is_list_of_numbers, is_missing, is_points
@@ -99,7 +100,7 @@ def _joined(original: PyTree, given: PyTree) -> PyTree:
     return jax.tree.unflatten(tree, [_concatenated(array[:]) for array in arrays])
 
 
-def _concatenated(array: np.ndarray) -> np.ndarray:
+def _concatenated(array: Numbers) -> np.ndarray:
     # As bytes, which JAX cannot narrow, and in pieces, which any device can hold.
     own = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     sizes = _from_all(np.array([own.size], np.int64).view(np.uint8)).view(np.int64).ravel()

@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from .._checking import is_concrete
 from .._domains.base import Domain
 from .._domains.named import Domains, check_names, map_named, ravel_point
 from .._rules.base import declared
-from .._types import AnyRule, Flags
+from .._types import AnyRule, Flags, Numbers
 from .arrays import AnyArray, Index, Stored, as_array, is_on_host
 from .sharding import is_spread
 
@@ -182,7 +182,7 @@ def _is_at_hand(*trees: PyTree) -> bool:
     return is_concrete(trees) and not is_spread(trees)
 
 
-def _checked_weights(weights: PyTree, name: str) -> Any:
+def _checked_weights(weights: PyTree, name: str) -> Numbers:
     """The weights over their largest, so that no scale can overflow or vanish in a sum."""
     if weights.ndim != 1:
         raise ValueError(f"{name} must hold one number per row, got shape {weights.shape}.")
@@ -210,8 +210,8 @@ def _check_finite(array: AnyArray, weights: PyTree, name: str) -> None:
 
 def _check_domain(domain: Domain, points: PyTree, weights: PyTree, name: str) -> None:
     if not isinstance(points, dict):
-        test = functools.partial(domain._inside, point_shape=points.shape[1:])
-        return _require(test, points, weights, name, domain._refusal)
+        inside = functools.partial(domain._inside, point_shape=points.shape[1:])
+        return _require(inside, points, weights, name, domain._refusal)
     vector, unravel = ravel_point(jax.tree.map(lambda array: np.zeros(array.shape[1:]), points))
 
     def test(block: PyTree) -> Flags:

@@ -81,7 +81,7 @@ def with_automatic_axes(fn: Callable[[PyTree], Array], inputs: PyTree, like: PyT
     arrays, rest = eqx.partition(inputs, lambda leaf: isinstance(leaf, jax.Array))
     mesh = jax.typeof(explicit[0]).sharding.mesh if context.empty else context
     with jax.sharding.use_abstract_mesh(mesh):
-        automatic: Callable[..., Array] = jax.sharding.auto_axes(
+        automatic: Callable[..., PyTree] = jax.sharding.auto_axes(
             lambda arrays: fn(eqx.combine(arrays, rest)), axes=mesh.explicit_axes, out_sharding=spec
         )
         return automatic(arrays)

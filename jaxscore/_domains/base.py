@@ -80,6 +80,10 @@ class Domain(eqx.Module):
         """A box around the domain, whose bounds broadcast to a point."""
         return -np.inf, np.inf
 
+    def _takes_booleans(self, dtype: np.dtype) -> bool:
+        """Whether a model may be given booleans, for data of this type."""
+        return False
+
     def _nearest(self, x: Point) -> Point:
         """A point on a chord of the domain, brought back into it where that is known how."""
         return x

@@ -91,6 +91,10 @@ class Finite(_Discrete):
     def _bounds(self, shape: Shape) -> tuple[float, float]:
         return min(self.states), max(self.states)
 
+    def _takes_booleans(self, dtype: np.dtype) -> bool:
+        is_logical = dtype.kind == "b" or isinstance(self.states[0], bool)
+        return is_logical and len(self.states) == 2 and set(self.states) == {0, 1}
+
     def _changed(self, key: PRNGKeyArray, x: Array) -> Array:
         states = np.sort(np.array(self.states, float))
         places = jnp.searchsorted((states[:-1] + states[1:]) / 2, x.astype(float))

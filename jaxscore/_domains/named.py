@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -52,10 +52,19 @@ def map_parts(function: Callable[[Domain, Array], Array], domain: Domains, x: Py
     return unravel(function(domain._for_vector(unravel), vector))
 
 
+def each_part(domain: Domains, x: PyTree) -> Iterator[tuple[Domain, Array]]:
+    """Each part of the point that has a domain, as one array."""
+    if isinstance(domain, dict):
+        for name, part in domain.items():
+            yield from each_part(part, x[name])
+    elif domain is not None:
+        vector, unravel = ravel_point(x) if isinstance(x, dict) else (x, None)
+        yield domain._for_vector(unravel) if unravel else domain, vector
+
+
 def contains(domain: Domains, x: PyTree) -> Bool[Array, ""]:
-    flags = []
-    map_parts(lambda domain, part: (flags.append(domain.contains(part)), part)[1], domain, x)
-    return functools.reduce(jnp.logical_and, map(jnp.all, flags), jnp.bool_(True))
+    flags = (jnp.all(part.contains(array)) for part, array in each_part(domain, x))
+    return functools.reduce(jnp.logical_and, flags, jnp.bool_(True))
 
 
 def alias(domain: Domains, x: PyTree, turns: Float[Array, " entries"]) -> PyTree:

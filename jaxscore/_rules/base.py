@@ -2,7 +2,7 @@
 
 import abc
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
@@ -47,12 +47,16 @@ class Declared(NamedTuple):
             yield path, self._replace(knows_domain=False) if self.parts else self, x
 
 
-class _Undeclared:
-    """None on an instance. On a class it is absent, or a dataclass would take it for a default."""
+class _Declaration:
+    """Read on instances. On a class it is absent, or a dataclass would make it a default."""
 
-    def __get__(self, instance: object, owner: type) -> None:
-        if instance is None:
+    def __init__(self, read: Callable[["Rule"], PyTree] = lambda rule: None):
+        self._read = read
+
+    def __get__(self, rule: "Rule | None", owner: type) -> PyTree:
+        if rule is None:
             raise AttributeError("A rule's declarations are read from an instance.")
+        return self._read(rule)
 
 
 class Rule(eqx.Module):
@@ -81,7 +85,7 @@ class Rule(eqx.Module):
         def __getattr__(self, name: str) -> PyTree: ...
 
     else:
-        domain = order = is_stochastic = is_homogeneous = _Undeclared()
+        domain = order = is_stochastic = is_homogeneous = _Declaration()
 
     def __check_init__(self) -> None:
         if not _is_domain(self.domain):
@@ -111,6 +115,15 @@ class GuardedRule(Rule):
     """A rule that checks its own point, so that `score` need not do it again."""
 
     is_stochastic, is_homogeneous, _guards_its_point = False, True, True
+
+
+class Wrapper(GuardedRule):
+    """A rule made of others. Its `_declared` works out from theirs what it declares."""
+
+    domain = _Declaration(lambda rule: rule._declared().domain)
+    order = _Declaration(lambda rule: rule._declared().order)
+    is_stochastic = _Declaration(lambda rule: rule._declared().is_stochastic)  # pyright: ignore[reportAssignmentType]
+    is_homogeneous = _Declaration(lambda rule: rule._declared().is_homogeneous)  # pyright: ignore[reportAssignmentType]
 
 
 def declared(rule: AnyRule) -> Declared:

@@ -6,8 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from .._checking import as_point, is_concrete, scalar_valued
-from .._domains.base import Domain
-from .._domains.named import Domains, check_names, map_named, map_parts
+from .._domains.named import Domains, check_names, each_part, map_named
 from .._types import AnyRule, Flags, Key, LogDensity, Scalar
 from .base import Rule, declared, unheld
 
@@ -38,11 +37,8 @@ class Guard:
         self._ok = self._ok & jnp.all(condition)
 
     def require_inside(self, domain: Domains, x: PyTree) -> None:
-        def require(domain: Domain, part: Array) -> Array:
-            self.require(domain.contains(part), domain._refusal)
-            return part
-
-        map_parts(require, domain, x)
+        for part, array in each_part(domain, x):
+            self.require(part.contains(array), part._refusal)
 
     def require_density(self, value: Scalar, may_vanish: Flags | bool = False) -> None:
         self.require(

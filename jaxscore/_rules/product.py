@@ -2,21 +2,23 @@
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import DTypeLike, PyTree
 
 from .._checking import scalar_valued
-from .._domains.named import Domains, check_names, map_named
+from .._domains.base import Domain
+from .._domains.named import check_names, map_named
 from .._tracing.program import trace
 from .._types import AnyRule, Key, LogDensity, Scalar
-from .base import Declared, GuardedRule, declared, held_rule, without_noise
+from .base import Declared, Wrapper, declared, held_rule, without_noise
 from .guards import BadPoint, Guard, guarded
 
 
-class Product(GuardedRule):
+class Product(Wrapper):
     """The rule for points whose parts are of different kinds, continuous or discrete.
 
     S(x, ℓ) = Σₖ Sₖ(xₖ, ℓ as a function of xₖ alone), which scores each part given the others. It is
@@ -41,25 +43,6 @@ class Product(GuardedRule):
             raise ValueError("`rules` is empty. Give a rule for each name in a point.")
         self.rules = {name: held_rule(rules[name], f"rules[{name!r}]") for name in sorted(rules)}
 
-    @property
-    def domain(self) -> Domains:
-        return {name: part.domain for name, part in self._parts().items()}
-
-    @property
-    def order(self) -> int | None:
-        orders = [part.order for part in self._parts().values()]
-        return None if None in orders else max(filter(None, orders), default=0)
-
-    @property
-    def is_stochastic(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        flags = [part.is_stochastic for part in self._parts().values()]
-        return True in flags or (None if None in flags else False)
-
-    @property
-    def is_homogeneous(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        flags = [part.is_homogeneous for part in self._parts().values()]
-        return False not in flags and (None if None in flags else True)
-
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         check_names(self.rules, x)
         logdensity, scores = scalar_valued(logdensity), []
@@ -76,11 +59,23 @@ class Product(GuardedRule):
         guard.require_inside(self.domain, map_named(jnp.asarray, x))
         return guard.finish(functools.reduce(jnp.add, scores))
 
-    def _parts(self) -> dict[str, Declared]:
-        return {name: declared(rule) for name, rule in self.rules.items()}
-
     def _declared(self) -> Declared:
-        return super()._declared()._replace(parts=self._parts())
+        parts = {name: declared(rule) for name, rule in self.rules.items()}
+
+        def joint(name: str, decisive: bool) -> bool | None:
+            flags = [getattr(part, name) for part in parts.values()]
+            return decisive if decisive in flags else None if None in flags else not decisive
+
+        orders = [part.order for part in parts.values()]
+        return Declared(
+            domain={name: part.domain for name, part in parts.items()},
+            knows_domain=all(part.knows_domain for part in parts.values()),
+            is_discrete=all(part.is_discrete for part in parts.values()),
+            order=None if None in orders else max(order or 0 for order in orders),
+            is_stochastic=joint("is_stochastic", decisive=True),
+            is_homogeneous=joint("is_homogeneous", decisive=False),
+            parts=parts,
+        )
 
     def _without_noise(self) -> "Product":
         return Product({name: without_noise(rule) for name, rule in self.rules.items()})
@@ -93,20 +88,14 @@ def as_model_takes(rule: Declared, logdensity: LogDensity, x: PyTree) -> PyTree:
     """
     leaves, tree = jax.tree.flatten(x)
     owners = [part for _, part, piece in rule.parts_of(x) for _ in jax.tree.leaves(piece)]
-    given = [jnp.result_type(leaf) for leaf in leaves]
-    floats, stored, whole = [], [], []
-    for owner, dtype in zip(owners, given, strict=True):
-        is_float, integer = jnp.issubdtype(dtype, jnp.floating), jnp.result_type(int)
-        floats.append(jnp.result_type(float) if not is_float and _is_number(owner) else dtype)
-        is_whole = owner.is_discrete and (not is_float or getattr(owner.domain, "_is_whole", False))
-        whole.append(integer if is_whole else floats[-1])
-        stored.append(dtype if owner.is_discrete and (is_float or dtype.kind == "b") else whole[-1])
+    floats, stored, whole = zip(*map(_codings, owners, map(jnp.result_type, leaves)), strict=True)
 
-    def accepts(types: list[DTypeLike]) -> bool:
+    def accepts(types: Sequence[DTypeLike]) -> bool:
         shapes = map(jax.ShapeDtypeStruct, map(jnp.shape, leaves), types)
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("error", DeprecationWarning)  # `one_hot` only warns.
+                # Given floats, `one_hot` only warns that it will refuse them one day.
+                warnings.filterwarnings("error", category=DeprecationWarning, module=r"jax\.")
                 trace(logdensity, tree.unflatten(shapes))
         except Exception:  # A fault of the model itself comes up again when it is scored.
             return False
@@ -116,11 +105,19 @@ def as_model_takes(rule: Declared, logdensity: LogDensity, x: PyTree) -> PyTree:
     if floats != whole and not accepts(floats):
         types = next(filter(accepts, (stored, whole)), stored)
         for place, wanted in enumerate(floats):
-            relaxed = [*types[:place], wanted, *types[place + 1 :]]
+            relaxed = (*types[:place], wanted, *types[place + 1 :])
             types = relaxed if relaxed not in (types, floats) and accepts(relaxed) else types
     return tree.unflatten(leaf.astype(kind) for leaf, kind in zip(leaves, types, strict=True))
 
 
-def _is_number(part: Declared) -> bool:
-    """A rule that says nothing is given its integers as they are."""
-    return bool(part.order or part.is_discrete)
+def _codings(part: Declared, given: np.dtype) -> tuple[DTypeLike, DTypeLike, DTypeLike]:
+    """The types to try for a leaf: floats, the nearest to how it is stored, and integers."""
+    is_float, integer = jnp.issubdtype(given, jnp.floating), jnp.result_type(int)
+    # A rule that declares nothing is given its integers as they are.
+    number = given if is_float or not (part.order or part.is_discrete) else jnp.result_type(float)
+    if not part.is_discrete:
+        return number, number, number
+    domain = part.domain if isinstance(part.domain, Domain) else None
+    whole = integer if not is_float or (domain and domain._is_whole) else given
+    is_logical = given.kind == "b" or (domain and domain._takes_booleans(given))
+    return number, bool if is_logical else given if is_float else integer, whole

@@ -16,14 +16,14 @@ from .._domains.preimage import Preimage
 from .._laplacian.fields import acts_on_each_entry
 from .._tracing.precision import full_precision
 from .._types import AnyRule, Key, LogDensity, Point, Scalar
-from .base import Declared, GuardedRule, declared, held_rule, without_noise
+from .base import Declared, Wrapper, declared, held_rule, without_noise
 from .guards import BadPoint, Guard, guarded
 
 # Relative errors that a round trip may make: far above rounding, and far below a wrong inverse's.
 _ERROR_IN_X, _ERROR_IN_Y = 1e-3, 1e-5
 
 
-class Transformed(GuardedRule):
+class Transformed(Wrapper):
     """`rule`, applied to the law of y = `forward(x)`. The model and the data stay in terms of x.
 
     S(x, ℓ) = rule(y ↦ ℓ(inverse(y)) + log |det ∂inverse/∂y|, forward(x)). The two functions are a
@@ -49,22 +49,6 @@ class Transformed(GuardedRule):
     ):
         self.rule = held_rule(rule)
         self.forward, self.inverse = held(forward, "forward", "x"), held(inverse, "inverse", "y")
-
-    @property
-    def domain(self) -> Preimage:
-        return Preimage(declared(self.rule).domain, self.forward, self.inverse)
-
-    @property
-    def order(self) -> int | None:
-        return declared(self.rule).order
-
-    @property
-    def is_stochastic(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return declared(self.rule).is_stochastic
-
-    @property
-    def is_homogeneous(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return declared(self.rule).is_homogeneous
 
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         inner, logdensity = declared(self.rule), scalar_valued(logdensity)
@@ -98,7 +82,8 @@ class Transformed(GuardedRule):
             parts = inner.parts and {k: carried(part, None) for k, part in inner.parts.items()}
             return inner._replace(domain=domain, noise_scale=0, parts=parts)
 
-        return carried(declared(self.rule), self.domain)
+        inner = declared(self.rule)
+        return carried(inner, Preimage(inner.domain, self.forward, self.inverse))
 
     def _without_noise(self) -> "Transformed":
         return Transformed(without_noise(self.rule), self.forward, self.inverse)

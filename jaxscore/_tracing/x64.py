@@ -45,9 +45,10 @@ def keep_widths_apart() -> bool:
     """
     try:
         from jax.interpreters.xla import canonicalize_dtype_handlers as handlers
-    except ImportError:
+
+        probe, convert = np.zeros(1), handlers[np.ndarray]
+    except (ImportError, KeyError):
         return False
-    probe, convert = np.zeros(1), handlers[np.ndarray]
     with jax.enable_x64(False):
         narrow = convert(probe)
     with jax.enable_x64(True):

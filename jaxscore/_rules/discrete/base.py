@@ -5,7 +5,7 @@ import abc
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, DTypeLike, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from ..._checking import check_unnamed, is_concrete, scalar_valued
 from ..._tracing.precision import full_precision
@@ -22,6 +22,7 @@ class DiscreteRule(GuardedRule):
 
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         check_unnamed(x)
+        domain = self.domain
         given = np.asarray(x) if is_concrete(x) else jnp.asarray(x)
         if jnp.issubdtype(given.dtype, jnp.complexfloating):
             raise TypeError("`x` is complex. Number the states with real values.")
@@ -32,10 +33,10 @@ class DiscreteRule(GuardedRule):
         x = jnp.asarray(given.astype(float))
         # Under a trace there is no message to choose, and the domain's test covers NaN.
         guard = Guard(x if is_concrete(x) else jnp.zeros(()))
-        guard.require(self.domain._inside(given, given.shape), self.domain._refusal)
+        guard.require(domain._inside(given, given.shape), domain._refusal)
         x, model = jax.lax.stop_gradient(x), scalar_valued(logdensity)
         with full_precision():
-            whole, boolean = self.domain._is_whole, self._takes_booleans(given.dtype)
+            whole, boolean = domain._is_whole, domain._takes_booleans(given.dtype)
             density = discrete_density(model, given, whole=whole, boolean=boolean)
             # The model is traced by now; these settings cover only our own arithmetic.
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -45,10 +46,6 @@ class DiscreteRule(GuardedRule):
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if 0 in shape:
             raise ValueError(f"The point `x` is empty (shape {shape}). Give it at least one site.")
-
-    def _takes_booleans(self, dtype: DTypeLike) -> bool:
-        """Whether the model may be given booleans, for data of this type."""
-        return False
 
     @abc.abstractmethod
     def _score(self, density: DiscreteDensity, x: Point, guard: Guard) -> Scalar: ...

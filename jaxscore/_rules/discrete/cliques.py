@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, DTypeLike, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from ..._checking import is_concrete, plain_number
 from ..._domains.discrete import Outcomes, is_whole_below
@@ -114,9 +114,6 @@ class Clique(DiscreteRule):
     @property
     def domain(self) -> Outcomes:
         return Outcomes(self._num_outcomes)
-
-    def _takes_booleans(self, dtype: DTypeLike) -> bool:
-        return dtype == jnp.bool_ and self._num_outcomes == 2
 
     def _score(self, density: DiscreteDensity, x: Point, guard: Guard) -> Scalar:
         # A bad point still needs cliques, or its derivatives would be 0 rather than NaN.

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, DTypeLike, Float
+from jaxtyping import Array, Bool, Float
 
 from ..._domains.discrete import Finite
 from ..._types import Point, Scalar
@@ -27,10 +27,6 @@ class _SiteRule(DiscreteRule):
     @property
     def domain(self) -> Finite:
         return Finite(self.states)
-
-    def _takes_booleans(self, dtype: DTypeLike) -> bool:
-        logical = dtype == jnp.bool_ or isinstance(self.states[0], bool)
-        return logical and set(self.states) == {0, 1}
 
     def _score(self, density: DiscreteDensity, x: Point, guard: Guard) -> Scalar:
         states = np.sort(np.array(self.states, float))[:, None]

@@ -16,7 +16,7 @@ from ...._tracing.blocks import map_in_blocks
 from ...._tracing.degree import polynomial_degree
 from ...._tracing.footprint import footprint
 from ...._tracing.program import Program, execute, trace
-from ...._types import Point, Scalar
+from ...._types import Numbers, Point, Scalar
 from .couplings import coupling_matrix
 from .features import feature_form
 from .updates import is_regular, updated_evaluation
@@ -131,7 +131,7 @@ class DiscreteDensity:
 
 
 def discrete_density(
-    f: Callable[[Array], Scalar], x: Array, *, whole: bool, boolean: bool
+    f: Callable[[Array], Scalar], x: Numbers, *, whole: bool, boolean: bool
 ) -> DiscreteDensity:
     """Trace `f` for the first type of point that it accepts: floats, booleans, then integers.
 
@@ -167,7 +167,7 @@ def discrete_density(
     return _from_program(program)
 
 
-def _trace_for_floats(f: Callable[[Array], Scalar], x: Array) -> Program:
+def _trace_for_floats(f: Callable[[Array], Scalar], x: Numbers) -> Program:
     if jnp.issubdtype(x.dtype, jnp.floating):
         return trace(f, jax.ShapeDtypeStruct(x.shape, _at_least_single(x.dtype)))
     # Integers have no precision of their own. A weak type finds that of the parameters.
@@ -179,7 +179,7 @@ def _trace_for_floats(f: Callable[[Array], Scalar], x: Array) -> Program:
     return trace(f, jax.ShapeDtypeStruct(x.shape, _at_least_single(dtype)))
 
 
-def _trace_for_booleans(f: Callable[[Array], Scalar], x: Array) -> Program:
+def _trace_for_booleans(f: Callable[[Array], Scalar], x: Numbers) -> Program:
     return trace(f, jax.ShapeDtypeStruct(x.shape, bool))
 
 
