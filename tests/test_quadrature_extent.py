@@ -9,7 +9,7 @@ import scipy.stats
 import jaxscore as js
 import jaxscore.sequential as seq
 from jaxscore import Quadrature, theory
-from jaxscore._quadrature.extent import extent_of
+from jaxscore._quadrature.nodes import extent_of
 
 
 def location(mean, x):

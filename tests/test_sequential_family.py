@@ -165,6 +165,7 @@ def test_bernoulli_from_the_first_step_and_on_the_boundary():
     np.testing.assert_allclose(np.exp(-run.losses), [1 / 2, 4 / 5, 4 / 31, 27 / 43])
 
 
+@pytest.mark.slow
 def test_joint_snml_is_bayes_for_the_exponential_family():
     y = np.array([0, 1e-4, 0.3])
     (found,) = predicted([seq.JointSNML(Exponential())], [2e-4], y)
@@ -197,6 +198,7 @@ def test_a_total_can_be_differentiated_through_the_normaliser():
     assert jax.jit(jax.grad(total))(1.0) == pytest.approx(np.log(below / above) / 2e-5, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_geometry():
     p, family = 0.2, Geometric()
 

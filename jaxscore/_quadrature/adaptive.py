@@ -1,4 +1,4 @@
-"""Integrals of a function given by its logarithm. Each is NaN unless it converged."""
+"""Integrals and sums of a function given by its logarithm. Each is NaN unless it converged."""
 
 import functools
 import itertools
@@ -21,9 +21,11 @@ MOST_DIMENSIONS = 2
 # Odd, so that every other node makes a coarser rule, whose difference estimates the error.
 _NODES = 33
 # A term this far below the total, as a logarithm, is lost in float64.
-NEGLIGIBLE = 45.0
+_NEGLIGIBLE = 45.0
 # A fall of log f between two nodes beyond which a peak may lie hidden there.
 _STEEP = 8
+# A block of a sum has this many strides. There is room to follow a tail like 1/y² to ten digits.
+_STRIDES, _MOST_BLOCKS = 32, 96
 _Parts = TypeVar("_Parts")
 
 
@@ -43,7 +45,7 @@ def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
     Adaptive Clenshaw-Curtis in v, where z = sinh(sinh v), so that polynomial tails are covered.
     Its nodes include the ends of each panel, so a narrow peak on a border is seen from both sides.
     """
-    # v stops at `reach`, where z² still fits a float. The aim is well inside the `tolerance`.
+    # v stops at `reach`, where z² still fits a float. The aim is well inside the `_tolerance`.
     reach, capacity = by_precision(3.5, 4.0), 64 * dim
     target = by_precision(1e-4, 1e-10 if dim == 1 else 1e-7)
     fine, coarse = _clenshaw_curtis(_NODES), np.zeros(_NODES)
@@ -68,7 +70,7 @@ def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
         scaled = jnp.exp(values - jnp.where(peak == -jnp.inf, 0, peak))
         error = jnp.log(jnp.abs(real(np.stack(excess)) @ scaled)) + peak
         grid = values.reshape((_NODES,) * dim)
-        hidden = jnp.stack([hidden_peak(jnp.moveaxis(grid, a, 0)) for a in range(dim)])
+        hidden = jnp.stack([_hidden_peak(jnp.moveaxis(grid, a, 0)) for a in range(dim)])
         outermost = jnp.max(jnp.abs(points), 1) > reach * 0.999
         return _Panels(
             corners,
@@ -100,11 +102,11 @@ def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
     panels, _ = jax.lax.while_loop(unfinished, split_worst, (panels, jnp.array(size)))
     total = logsumexp(panels.mass)
     doubt = jnp.maximum(logsumexp(panels.error), jnp.max(panels.edge)) - total
-    total = with_derivatives(total, integrand, panels, panels.terms, lambda p: nodes(p.corners)[0])
-    return nan_unless(jnp.isfinite(total) & (doubt < np.log(tolerance())), total)
+    total = _with_derivatives(total, integrand, panels, panels.terms, lambda p: nodes(p.corners)[0])
+    return nan_unless(jnp.isfinite(total) & (doubt < np.log(_tolerance())), total)
 
 
-def with_derivatives(
+def _with_derivatives(
     total: Scalar,
     log_f: Callable[[Array], Array],
     parts: _Parts,
@@ -118,7 +120,7 @@ def with_derivatives(
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def share(part: tuple[_Parts, Array]) -> Array:
-        counts = (part[1] > total - NEGLIGIBLE).reshape(-1, *[1] * safe.ndim)
+        counts = (part[1] > total - _NEGLIGIBLE).reshape(-1, *[1] * safe.ndim)
         values = jax.vmap(log_f)(jnp.where(counts, nodes_of(part[0]), safe))
         return jnp.sum(jnp.exp(part[1] - total + (values - stop_gradient(values))))
 
@@ -138,7 +140,7 @@ def log_integral_near_normal(log_f: Callable[[Array], Array], dim: int) -> Scala
     for axis in range(dim):
         along = jnp.moveaxis(values, axis, 0) - total
         shares = jnp.exp(along)
-        doubt += jnp.abs(shares[::2].sum() - shares[1::2].sum()) + jnp.exp(hidden_peak(along))
+        doubt += jnp.abs(shares[::2].sum() - shares[1::2].sum()) + jnp.exp(_hidden_peak(along))
         doubt += 1e4 * (shares[0] + shares[-1]).sum()
     return jax.lax.cond(
         doubt < by_precision(1e-4, 1e-6),
@@ -147,7 +149,7 @@ def log_integral_near_normal(log_f: Callable[[Array], Array], dim: int) -> Scala
     )
 
 
-def tolerance() -> float:
+def _tolerance() -> float:
     """The estimated relative error above which a result is withheld. Most are far better."""
     return by_precision(2e-3, 1e-5)
 
@@ -173,10 +175,122 @@ def _first_panels(reach: float, dim: int, capacity: int) -> tuple[_Panels, int]:
     return _Panels(real(corners), terms, empty, real(error), empty), len(boxes)
 
 
-def hidden_peak(values: Array) -> Array:
+def _hidden_peak(values: Array) -> Array:
     """How high log f may rise unseen between the nodes along axis 0, were it a parabola."""
     rise = jnp.diff(values, axis=0, prepend=values[:1], append=values[-1:])
     is_top = (rise[:-1] >= 0) & (rise[1:] <= 0)
     rise = jnp.where(jnp.isfinite(rise), rise, 0)
     drop = jnp.maximum(rise[:-1], -rise[1:])
     return jnp.max(jnp.where(is_top & (drop > _STEEP), values + drop / 6, -jnp.inf))
+
+
+class _Blocks(NamedTuple):
+    """Runs of integers, each seen at every `stride`-th. The last three are logarithms."""
+
+    first: Float[Array, " blocks"]
+    stride: Float[Array, " blocks"]
+    terms: Float[Array, "blocks nodes"]
+    mass: Float[Array, " blocks"]
+    error: Float[Array, " blocks"]
+
+
+# The blocks, the integer at which they end, log f there, and their number.
+_Progress = tuple[_Blocks, Scalar, Scalar, Array]
+
+
+def log_sum_over_naturals(log_f: Callable[[Scalar], Scalar], past: Scalar) -> Scalar:
+    """log Σ f(y), for an f of any width or tail that is smooth beyond its first 32 terms.
+
+    Blocks of doubling length are added until they pass `past` and the tail is negligible, and any
+    with a large error is halved. f is only ever given integers.
+    """
+    target, steps = np.log(by_precision(1e-5, 1e-10)), np.arange(_STRIDES + 1)
+    gaps = 2 ** np.arange(4)[:, None]
+    trapezoids = real(gaps * (steps % gaps == 0) / np.where(steps % _STRIDES, 1, 2))
+
+    def weights(stride: Scalar, order: int) -> Array:
+        # A trapezoid sum is a series in its squared gap. The sum itself is that at a gap of 1.
+        squares = 4.0 ** np.arange(order)
+        mix = real(np.linalg.inv(np.vander(squares))).T @ jnp.vander(stride[None] ** -2, order)[0]
+        mix = jnp.where(stride == 1, np.arange(order) == 0, mix)
+        return (stride * mix @ trapezoids[:order]).at[np.array([0, -1])].add(real([0.5, -0.5]))
+
+    def measure(first: Scalar, stride: Scalar) -> tuple[_Blocks, Scalar]:
+        values = stop_gradient(jax.vmap(log_f)(first + stride * real(steps)))
+        peak, best = jnp.max(values), weights(stride, 4)
+        scaled = jnp.exp(values - jnp.where(peak == -jnp.inf, 0, peak))
+        mass = jnp.log(best @ scaled) + peak
+        error = jnp.log(jnp.abs((best - weights(stride, 3)) @ scaled)) + peak
+        error = jnp.where(stride > 1, jnp.maximum(error, _hidden_peak(values)), -jnp.inf)
+        return _Blocks(first, stride, values + jnp.log(best), mass, error), values[-1]
+
+    def doubts(blocks: _Blocks, end: Scalar, edge: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+        """The total, the error within the blocks, and the mass beyond them if f falls like 1/y²."""
+        total = logsumexp(blocks.mass)
+        is_unseen = (end <= past) | (total == -jnp.inf)
+        return total, logsumexp(blocks.error), jnp.where(is_unseen, jnp.inf, edge + jnp.log(end))
+
+    def unfinished(carry: _Progress) -> Array:
+        total, within, beyond = doubts(*carry[:3])
+        return (carry[3] + 2 <= _MOST_BLOCKS) & (jnp.maximum(within, beyond) > total + target)
+
+    def improve(carry: _Progress) -> _Progress:
+        blocks, end, edge, size = carry
+        worst = jnp.argmax(blocks.error)
+        grows = doubts(blocks, end, edge)[2] > blocks.error[worst]
+        half, next_end = blocks.stride[worst] / 2, jnp.maximum(2 * end, _STRIDES)
+        halves = blocks.first[worst] + half * real([0, _STRIDES]), jnp.stack([half, half])
+        further = jnp.stack([end, next_end]), jnp.stack([next_end - end, next_end]) / _STRIDES
+        new, edges = jax.vmap(measure)(*jnp.where(grows, jnp.stack(further), jnp.stack(halves)))
+        places = jnp.stack([jnp.where(grows, size + 1, worst), size])
+        blocks = jax.tree.map(lambda old, new: old.at[places].set(new), blocks, new)
+        end, edge = jnp.where(grows, 2 * next_end, end), jnp.where(grows, edges[1], edge)
+        return blocks, end, edge, size + 1 + grows
+
+    zeros = real(np.zeros(_MOST_BLOCKS))
+    nothing = real(np.full((_MOST_BLOCKS, len(steps)), -np.inf))
+    empty = _Blocks(zeros, zeros, nothing, nothing[:, 0], nothing[:, 0])
+    start = empty, real(0), real(0), jnp.array(0)
+    blocks, end, edge, _ = jax.lax.while_loop(unfinished, improve, start)
+    total, within, beyond = doubts(blocks, end, edge)
+    total = _with_derivatives(
+        total, log_f, blocks, blocks.terms, lambda b: b.first + b.stride * real(steps)
+    )
+    return nan_unless(jnp.maximum(within, beyond) < total + np.log(_tolerance()), total)
+
+
+def log_sum_near_poisson(
+    log_f: Callable[[Array], Array], mean: Array, spread: Array, *, search: bool
+) -> Scalar:
+    """log Σ f(y) over y = 0, 1, 2, …, for f near `mean` or, with `search`, anywhere.
+
+    A wide f is smooth, so every n-th term gives its sum to rounding error.
+    """
+    # One grid of fixed size, for tails that are known to be light, is quicker than adapting.
+    size = 512 if search else 256
+    mean, spread = stop_gradient((mean, spread))
+
+    def between(lower: Array, upper: Array) -> Array:
+        lower = jnp.floor(jnp.maximum(lower, 0))
+        stride = jnp.maximum(jnp.ceil((upper - lower) / (size - 1)), 1)
+        return lower + stride * real(jnp.arange(size))
+
+    def narrow(_: Array, grid: Array) -> Array:
+        values = stop_gradient(jax.vmap(log_f)(grid))
+        kept = jnp.arange(size)
+        counts = values > jnp.max(values) - _NEGLIGIBLE
+        counts |= values == jnp.max(values)
+        first, last = jnp.min(jnp.where(counts, kept, size)), jnp.max(jnp.where(counts, kept, 0))
+        return between(grid[jnp.maximum(first - 1, 0)], grid[jnp.minimum(last + 1, size - 1)])
+
+    if search:
+        wide = mean + (spread + 1) * real(np.sinh(np.linspace(-14, 14, size)))
+        grid = jax.lax.fori_loop(0, 3, narrow, jnp.round(jnp.maximum(wide, 0)))
+    else:
+        grid = between(mean - 12 * spread, mean + 12 * spread + 50)
+    values, stride = jax.vmap(log_f)(grid), (grid[-1] - grid[0]) / (size - 1)
+    total = logsumexp(values)
+    shares = jnp.exp(values - total)
+    aliasing = jnp.abs(jnp.sum(shares[::2] - shares[1::2])) + shares[0]
+    doubt = size * shares[-1] + jnp.where(stride > 1, aliasing, 0)
+    return nan_unless(jnp.isfinite(total) & (doubt < _tolerance()), total + jnp.log(stride))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,8 +17,7 @@ from .._domains.circle import Circle
 from .._domains.discrete import Finite, Naturals
 from .._domains.interval import Interval, Positive
 from .._types import Scalar, Shape
-from .adaptive import MOST_DIMENSIONS, log_integral
-from .counts import log_sum_over_naturals
+from .adaptive import MOST_DIMENSIONS, log_integral, log_sum_over_naturals
 from .floats import by_precision, real
 
 OfPoint = Callable[[Array], Scalar]
@@ -29,14 +28,6 @@ _TAIL = 30 * 10.0 ** np.arange(6)
 # The widths that a law may have, and the distances from its centre at which its tails are seen.
 _WIDTHS = 4.0 ** np.arange(-25, 26)
 _DISTANCES = np.sinh(np.arange(0.5, 16.5, 0.5))
-
-
-class Landmarks(NamedTuple):
-    """Three summaries of the data, each shaped like a point."""
-
-    mean: Array
-    last: Array
-    largest: Array
 
 
 def why_not_integrable(domain: Domain | None, shape: Shape) -> str | None:
@@ -53,10 +44,13 @@ def why_not_integrable(domain: Domain | None, shape: Shape) -> str | None:
 
 
 class Space:
-    """A domain that `why_not_integrable` accepts. `guide` is a log-density of the right width."""
+    """A domain that `why_not_integrable` accepts. `guide` is a log-density of the right width.
 
-    def __init__(self, domain: Domain | None, landmarks: Landmarks, guide: OfPoint):
-        self._domain, self._shape = domain, landmarks.mean.shape
+    `landmarks` are the mean, the last and the largest of the data, each shaped like a point.
+    """
+
+    def __init__(self, domain: Domain | None, landmarks: Sequence[Array], guide: OfPoint):
+        self._domain, self._shape = domain, landmarks[0].shape
         self.is_finite = isinstance(domain, Finite)
         mean, last, self._largest = (stop_gradient(a).ravel() for a in landmarks)
         self._centre, self._axes = mean, np.concatenate([np.eye(len(mean)), -np.eye(len(mean))])
@@ -123,9 +117,8 @@ class Space:
 
         def charted(z: Array) -> Scalar:
             x, log_slope = self._box.point(self._centre + self._width * z)
-            return (
-                jnp.where(jnp.isfinite(x).all(), log_f(x.reshape(self._shape)), jnp.nan) + log_slope
-            )
+            value = log_f(x.reshape(self._shape))
+            return jnp.where(jnp.isfinite(x).all(), value, jnp.nan) + log_slope
 
         return charted
 

@@ -1,16 +1,14 @@
 """Predict a stream one point at a time: natural-gradient SNML, and Bayes without the integral."""
 
 from ._families.base import Family
-from ._families.categorical import Bernoulli, Categorical
+from ._families.categorical import Bernoulli, Categorical, Markov
 from ._families.custom import Custom
 from ._families.logistic import LogisticRegression
-from ._families.markov import Markov
 from ._families.multivariate_normal import MultivariateNormal
 from ._families.normal import LinearRegression, Normal
 from ._families.poisson_exponential import Exponential, Poisson
 from ._geometry import fisher, natural_gradient, posterior_mean, shift, skewness
-from ._predictors.with_prior import SNML, Averaged, Bayes, Flattened, JointSNML
-from ._predictors.without_prior import Additive, PlugIn
+from ._predictors import SNML, Additive, Averaged, Bayes, Flattened, JointSNML, PlugIn
 from ._prequential import prequential
 
 __all__ = [

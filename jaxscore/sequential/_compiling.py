@@ -23,11 +23,8 @@ def compiled_call(
     Such a function may close over values that change, so it is traced anew on each call.
     """
     if not opaque:
-        return _compiled(function)(owner, *args)
-
-    def call(*args: PyTree) -> PyTree:
-        return _plainly(function, owner, *args)
-
+        return _compiled(function, owner, *args)
+    call = functools.partial(_plainly, function, owner)
     if is_concrete(owner, args):
         return compile_for(call, *args)(*args)
     return jax.jit(call)(*args)
@@ -38,9 +35,7 @@ def _plainly(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
         return function(*args)
 
 
-@functools.cache
-def _compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    return jax.jit(functools.partial(_plainly, function))
+_compiled = jax.jit(_plainly, static_argnums=0)
 
 
 def skipping_non_finite(function: Callable[[], tuple[Array, PyTree]]) -> tuple[Array, PyTree]:

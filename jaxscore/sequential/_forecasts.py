@@ -1,9 +1,12 @@
-"""What passes between a predictor and a family."""
+"""What passes between a predictor and a family: the past, a forecast, or why there is none."""
 
+import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxtyping import Array, Float, Int, PyTree
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from .._quadrature.floats import real
 from .._types import Scalar
@@ -39,3 +42,63 @@ class Expansion(NamedTuple):
     plug_in: Forecast
     params: Vector
     terms: Callable[[Array], tuple[Scalar, Vector]]
+
+
+class Trouble(enum.IntEnum):
+    """Why a family that computes numerically has no answer."""
+
+    NONE = 0
+    DOMAIN = 1
+    SINGULAR = 2
+    EDGE = 3
+    COARSE = 4
+    TRIAL_STEP = 5
+    NO_DENSITY = 6
+    TRIAL_EDGE = 7
+    INCONSISTENT = 8
+    ROUNDING = 9
+    INFINITE = 10
+    NORMALISER = 11
+    UNNORMALISED = 12
+
+    def unless(self, ok: Bool[Array, ""], otherwise: ArrayLike = 0) -> Int[Array, ""]:
+        return jnp.where(ok, otherwise, int(self)).astype(jnp.int8)
+
+
+_ADVICE = {
+    Trouble.DOMAIN: "the parameters are outside the model's domain, where its log-density is not "
+    "finite. Use unconstrained parameters such as logarithms, or raise `count` for shorter steps",
+    Trouble.SINGULAR: "the Fisher matrix is singular or not finite. Remove any redundant "
+    "parameter, and check that the covariates seen determine the rest",
+    Trouble.EDGE: "the edge of the quadrature holds too much of a normaliser. Widen it. If the "
+    "support ends there, return -inf beyond it",
+    Trouble.TRIAL_EDGE: "the edge of the quadrature holds too much of SNML's normaliser. Widen it "
+    "if it is tight. If it is wide, steps towards its far points overshoot, or the normaliser is "
+    "infinite: raise `count`, use mean parameters, or use `Flattened`",
+    Trouble.COARSE: "the density is too narrow for the quadrature. Give that more points or, if "
+    "they are outcomes, use `Quadrature.finite`",
+    Trouble.TRIAL_STEP: "SNML's step towards some point of the quadrature leaves the model's "
+    "domain. Use mean parameters or unconstrained ones, raise `count`, or use `Flattened`",
+    Trouble.NO_DENSITY: "an observation had no finite log-density or gradient, so no step could "
+    "be taken. Check that it lies in the model's support",
+    Trouble.INCONSISTENT: "the family's methods disagree by more than rounding should explain. "
+    "`estimate` must give the parameters under which `statistic` has that mean, and `fisher` must "
+    "be in those same parameters, none of them redundant, with a dict's keys in sorted order",
+    Trouble.ROUNDING: "the estimate is lost in the rounding of the mean statistic. Centre the "
+    "data, use float64, or `start` once the points differ",
+    Trouble.INFINITE: "SNML's weights decay so slowly that its normaliser is infinite. Use "
+    "`JointSNML` or `Flattened`",
+    Trouble.NORMALISER: "the normaliser is infinite, or its sum or integral did not converge. "
+    "Check `support`, and that the methods and any prior are numbers all over it. Otherwise "
+    "`start` later, or use float64 or `Flattened`",
+    Trouble.UNNORMALISED: "the family's density does not add up to 1 over its `support`. Check "
+    "that, and that `log_density` has every constant and is not spoiled by rounding",
+}
+
+
+def advice(trouble: ArrayLike) -> str:
+    return _ADVICE[Trouble(int(np.asarray(trouble)))]
+
+
+def first_trouble(earlier: Array, *later: Array) -> Int[Array, ""]:
+    return jnp.where(earlier != 0, earlier, first_trouble(*later)) if later else earlier

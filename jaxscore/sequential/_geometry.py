@@ -17,14 +17,15 @@ from .._checking import HeldFunction, held, is_concrete
 from .._quadrature.floats import nan_unless, real
 from .._types import Scalar
 from ._compiling import compiled_call
+from ._factors import inverse_root
 from ._families.base import Family, check_family
 from ._families.built_in import positive_number
 from ._families.custom import Custom
-from ._fisher_root import inverse_root
-from ._forecasts import Matrix, Vector
-from ._inputs import Steps, read_covariates, read_step, read_steps, stacked, whole
-from ._predictors.base import LogPrior, flat_prior
-from ._troubles import Trouble, advice
+from ._forecasts import Matrix, Trouble, Vector, advice, first_trouble
+from ._inputs import Namer, Steps, read_covariates, read_step, read_steps, stacked, whole
+from ._predictors import LogPrior, flat_prior
+
+_in_row: Namer = "In row {}".format
 
 
 class _Member(NamedTuple):
@@ -44,6 +45,13 @@ class _Member(NamedTuple):
 
     def fisher(self) -> Matrix:
         return self.over_rows(lambda row: self.family._fisher(self.params, row)).mean(0)
+
+    def skewness(self) -> Float[Array, "d d d"]:
+        def connection(once: int, twice: int) -> Array:
+            third = jax.jacfwd(jax.jacfwd(jax.grad(self.cross, once), twice), twice)
+            return third(self.params, self.params)
+
+        return connection(1, 0) - connection(0, 1)
 
     def connections(self, root: Matrix) -> tuple[Vector, Vector]:
         """The traces Iⁱʲ Γᵢⱼₖ of the mixture and exponential connections, without a d³ tensor."""
@@ -92,17 +100,13 @@ def _guarded(
     point = _Member(family, params, jax.tree.map(jnp.asarray, covariates))
     if family._width:
         point = point._replace(covariates=real(covariates))
-    root, regular = inverse_root(point.fisher())
     trouble = jnp.max(point.over_rows(lambda row: family._trouble_at(params, row)))
     trouble = Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(params)), trouble)
-    if compute.function not in (_fisher, _skewness):
-        trouble = jnp.where(trouble == 0, Trouble.SINGULAR.unless(regular), trouble)
-    result = compute(point, root, *extra, *functions)
+    if compute.function not in (_Member.fisher, _Member.skewness):
+        root, regular = inverse_root(point.fisher())
+        trouble, extra = first_trouble(trouble, Trouble.SINGULAR.unless(regular)), (root, *extra)
+    result = compute(point, *extra, *functions)
     return jax.tree.map(lambda a: nan_unless(trouble == 0, a), result), trouble
-
-
-def _name(row: int) -> str:
-    return f"In row {row}"
 
 
 def _is_one_row(family: Family, params: PyTree, covariates: PyTree) -> bool:
@@ -114,14 +118,10 @@ def _is_one_row(family: Family, params: PyTree, covariates: PyTree) -> bool:
             family._width == 1 and np.size(whole(covariates)) > 1
         )
     # Only the model knows the shape of a row: it is one if the model takes it and gives a scalar.
-    rows = read_covariates(family, stacked(covariates), _name)
+    rows = read_covariates(family, stacked(covariates), _in_row)
     try:
-        jax.eval_shape(
-            lambda rows: family._model(jax.tree.map(lambda a: a[0], rows))(
-                family._flatten(params), family._edges.nodes[0]
-            ),
-            rows,
-        )
+        at = family._flatten(params), family._edges.nodes[0]
+        jax.eval_shape(lambda row: family._model(row)(*at), jax.tree.map(lambda a: a[0], rows))
     except (TypeError, ValueError):
         return any(leaf.ndim == 1 for leaf in jax.tree.leaves(rows))
     return True
@@ -130,7 +130,7 @@ def _is_one_row(family: Family, params: PyTree, covariates: PyTree) -> bool:
 def _rows(family: Family, params: PyTree, covariates: PyTree) -> PyTree:
     if _is_one_row(family, params, covariates) and covariates is not None:
         covariates = stacked(whole(covariates) if family._width else covariates)
-    return read_covariates(family, covariates, _name)
+    return read_covariates(family, covariates, _in_row)
 
 
 def _like_params(family: Family, vector: Vector) -> PyTree:
@@ -148,11 +148,7 @@ def fisher(family: Family, params: PyTree, *, covariates: PyTree = None) -> Matr
     >>> fisher(Normal(), [0.0, 2.0]).tolist()  # 1/v and 1/2v²
     [[0.5, 0.0], [0.0, 0.125]]
     """
-    return _evaluate(_fisher, family, params, _rows(family, params, covariates))
-
-
-def _fisher(point: _Member, root: Array) -> Array:
-    return point.fisher()
+    return _evaluate(_Member.fisher, family, params, _rows(family, params, covariates))
 
 
 def skewness(family: Family, params: PyTree, *, covariates: PyTree = None) -> Float[Array, "d d d"]:
@@ -161,15 +157,7 @@ def skewness(family: Family, params: PyTree, *, covariates: PyTree = None) -> Fl
     >>> skewness(Poisson(), 2.0).tolist()  # 1/rate²
     [[[0.25]]]
     """
-    return _evaluate(_skewness, family, params, _rows(family, params, covariates))
-
-
-def _skewness(point: _Member, root: Array) -> Array:
-    def connection(once: int, twice: int) -> Array:
-        third = jax.jacfwd(jax.jacfwd(jax.grad(point.cross, once), twice), twice)
-        return third(point.params, point.params)
-
-    return connection(1, 0) - connection(0, 1)
+    return _evaluate(_Member.skewness, family, params, _rows(family, params, covariates))
 
 
 def shift(family: Family, params: PyTree, *, covariates: PyTree = None) -> PyTree:
@@ -180,9 +168,8 @@ def shift(family: Family, params: PyTree, *, covariates: PyTree = None) -> PyTre
     >>> round(float(shift(Bernoulli(), 0.3)), 4)  # (1 − 2p)/4
     0.1
     """
-    return _like_params(
-        family, _evaluate(_shift, family, params, _rows(family, params, covariates))
-    )
+    rows = _rows(family, params, covariates)
+    return _like_params(family, _evaluate(_shift, family, params, rows))
 
 
 def _shift(point: _Member, root: Array) -> Vector:
@@ -201,10 +188,9 @@ def natural_gradient(
     3.0
     """
     read = read_step if _is_one_row(family, params, covariates) else read_steps
-    steps = read(family, x, covariates, _name)
-    return _like_params(
-        family, _evaluate(_natural_gradient, family, params, steps.covariates, steps)
-    )
+    steps = read(family, x, covariates, _in_row)
+    step = _evaluate(_natural_gradient, family, params, steps.covariates, steps)
+    return _like_params(family, step)
 
 
 def _natural_gradient(point: _Member, root: Array, steps: Steps) -> Vector:

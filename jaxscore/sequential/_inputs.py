@@ -40,7 +40,7 @@ class Steps(NamedTuple):
 
     def checked(self, family: Family) -> tuple["Steps", Bool[Array, " rows"]]:
         """The rows in the family's types, and which of them are valid."""
-        points = widened(jnp.asarray(self.points))
+        points = jnp.asarray(self.points)
         ok = _each_row(jnp.isfinite(points)) & _each_row(jnp.asarray(family._admits(points)))
         for leaf in jax.tree.leaves(self.covariates):
             ok &= _each_row(jnp.isfinite(leaf))
@@ -51,13 +51,6 @@ class Steps(NamedTuple):
             return jnp.asarray(leaf) if keep else real(leaf)
 
         return Steps(family._cast(points), jax.tree.map(converted, self.covariates)), ok
-
-
-def widened(points: _Values) -> _Values:
-    """Points in a type that can be compared with the number of outcomes without wrapping round."""
-    if points.dtype.kind in "biu" and points.dtype.itemsize < 4:
-        return points.astype(np.int32)
-    return points if points.dtype.kind == "i" else points.astype(jnp.result_type(float))
 
 
 def _each_row(ok: _Values) -> _Values:
@@ -102,7 +95,7 @@ def read_steps(
                 "Give one for each point, along axis 0."
             )
     if is_concrete(points):
-        values = widened(np.asarray(points))
+        values = np.asarray(points)
         require(np.isfinite(values), values, label, _NOT_FINITE, name)
         if is_concrete(admitted := family._admits(values)) and not np.all(admitted):
             require(np.asarray(admitted), values, label, family._refusal(), name)

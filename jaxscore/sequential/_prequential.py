@@ -16,10 +16,11 @@ from .._types import AnyRule, Scalar
 from .._warnings import warn
 from ._compiling import compiled_call, skipping_non_finite
 from ._families.base import Family
-from ._forecasts import Forecast, Past
-from ._inputs import Steps, read_steps, require, widened
-from ._predictors.base import Predictor, State, check_room
-from ._troubles import advice
+from ._forecasts import Forecast, Past, advice
+from ._inputs import Namer, Steps, read_steps, require
+from ._predictors import Predictor, State, check_room
+
+_at_step: Namer = "At step {}".format
 
 
 class Run(eqx.Module):
@@ -66,8 +67,8 @@ def prequential(
     family = predictor.family
     state = predictor.init() if state is None else state
     predictor._check_state(state)
-    steps = read_steps(family, data, covariates, _name)
-    check_room(family, state, len(steps.points), _name)
+    steps = read_steps(family, data, covariates, _at_step)
+    check_room(family, state, len(steps.points), _at_step)
     _check_start(start, len(steps.points))
     if rule is log_score:
         owner, opaque = (predictor, None), predictor._opaque
@@ -80,10 +81,6 @@ def prequential(
     if message := _doubt(predictor, result, troubles, rule):
         warn(message)
     return result
-
-
-def _name(row: int) -> str:
-    return f"At step {row}"
 
 
 def _check_start(start: ArrayLike | None, size: int) -> None:
@@ -108,7 +105,7 @@ def _checked_rule(rule: AnyRule, family: Family, steps: Steps) -> AnyRule:
     if is_concrete(steps.points, rule) and isinstance(domain := found.domain, Domain):
         points = np.asarray(steps.points)
         if is_concrete(inside := domain._inside(points, points.shape[1:])):
-            require(np.asarray(inside), points, "`data`", domain._refusal, _name)
+            require(np.asarray(inside), points, "`data`", domain._refusal, _at_step)
     return rule
 
 
@@ -148,7 +145,7 @@ def _scan(
 def _scored(rule: AnyRule, family: Family, forecast: Forecast, x: Array, count: Array) -> Scalar:
     def logdensity(y: Array) -> Scalar:
         y = jnp.asarray(y)
-        inside = jnp.all(family._admits(widened(y)[None]))
+        inside = jnp.all(family._admits(y[None]))
         value = forecast.log_prob(family._cast(jnp.where(inside, y, x)))
         if not family._discrete:
             return nan_unless(inside, value)

@@ -10,8 +10,7 @@ from jaxtyping import Array, Bool, Float
 from .._checking import scalar_valued
 from .._domains.discrete import Naturals
 from .._domains.named import contains
-from .._quadrature.extent import extent_of
-from .._quadrature.nodes import Quadrature, gauss_legendre, product
+from .._quadrature.nodes import Quadrature, extent_of, gauss_legendre, product
 from .._rules.base import declared
 from .._types import AnyRule, LogDensity, Numbers
 from .law import at_each

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._checking import is_concrete, scalar_valued
+from .._quadrature.floats import nan_unless
 from .._quadrature.nodes import Quadrature
 from .._rules.base import without_noise
 from .._rules.guards import BadPoint, guarded
@@ -44,10 +45,7 @@ def expected_score(
     4.0
     """
     rule = checked_rule(rule, over, key)
-
-    def compute(over: Quadrature) -> Scalar:
-        return _mean_score(rule, normalised(p, over), normalised(q, over), key)
-
+    compute = functools.partial(_mean_score, rule, key)
     return _checked(compute, rule, over, key, {"`p`": p, "`q`": q})
 
 
@@ -60,11 +58,7 @@ def entropy(
     0.6931
     """
     rule = checked_rule(rule, over, key)
-
-    def compute(over: Quadrature) -> Scalar:
-        return _mean_score(rule, truth := normalised(p, over), truth, key)
-
-    return _checked(compute, rule, over, key, {"`p`": p})
+    return _checked(lambda law: _mean_score(rule, key, law, law), rule, over, key, {"`p`": p})
 
 
 def divergence(
@@ -86,8 +80,7 @@ def divergence(
     """
     rule = checked_rule(rule, over, key)
 
-    def compute(over: Quadrature) -> Scalar:
-        truth, forecast = normalised(p, over), normalised(q, over)
+    def compute(truth: Law, forecast: Law) -> Scalar:
         offered, best = (truth.scores(rule, law.logdensity, key) for law in (forecast, truth))
         return jnp.mean(truth.mean(offered - best))
 
@@ -117,18 +110,17 @@ def decision_metric(
     def member(vector: Array) -> LogDensity:
         return functools.partial(logdensity, as_params(vector))
 
-    def compute(over: Quadrature) -> Array:
-        truth = normalised(member(vector), over)
-        expected = lambda v: _mean_score(rule, truth, normalised(member(v), over), key)  # noqa: E731
-        # A derivative that is identically zero would hide a bad score.
-        valid = jnp.where(jnp.isfinite(_mean_score(rule, truth, truth, key)), 1, jnp.nan)
+    def compute(truth: Law) -> Array:
+        expected = lambda v: _mean_score(rule, key, truth, normalised(member(v), over))  # noqa: E731
         hessian = jax.hessian(expected)(vector)
-        return (hessian + hessian.T) / 2 * valid.astype(hessian.dtype)
+        # A derivative that is identically zero would hide a bad score.
+        valid = jnp.isfinite(_mean_score(rule, key, truth, truth))
+        return nan_unless(valid, (hessian + hessian.T) / 2)
 
     return _checked(compute, rule, over, key, {"the model": member(vector)})
 
 
-def _mean_score(rule: AnyRule, truth: Law, forecast: Law, key: Key) -> Scalar:
+def _mean_score(rule: AnyRule, key: Key, truth: Law, forecast: Law) -> Scalar:
     return jnp.mean(truth.mean(truth.scores(rule, forecast.logdensity, key)))
 
 
@@ -138,16 +130,16 @@ def run(compute: Callable[..., Array], *arguments: PyTree) -> Array:
 
 
 def _checked(
-    compute: Callable[[Quadrature], Array],
+    compute: Callable[..., Array],
     rule: AnyRule,
     over: Quadrature,
     key: Key,
     densities: dict[str, LogDensity],
 ) -> Array:
-    """The result, with errors and warnings where it is concrete. The first density is the truth."""
+    """`compute(*laws)`, with errors and warnings where it is concrete. The truth comes first."""
     for name, logdensity in densities.items():
         scalar_valued(logdensity, name)
-    result = run(compute, over)
+    result = run(lambda over: compute(*(normalised(f, over) for f in densities.values())), over)
     if not is_concrete(result, over):
         return result
     if np.isnan(result).any():

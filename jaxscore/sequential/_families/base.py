@@ -5,18 +5,20 @@ import dataclasses
 from typing import TYPE_CHECKING, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from ..._domains.base import Domain
 from ..._domains.discrete import Finite
-from ..._quadrature.floats import real
+from ..._quadrature.floats import nan_unless, real
 from ..._quadrature.over_domains import why_not_integrable
 from ..._types import Flags, Numbers, Scalar, Shape
 from .._compiling import compiled_call
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
 from . import derived
-from .formulas import Formulas
+from .shapes import flattened, shaped_like, shapes_of, size_of
 
 
 class Family(eqx.Module):
@@ -56,8 +58,6 @@ class Family(eqx.Module):
 
     # Whether the methods are a user's, which may read values that change between calls.
     _is_opaque: ClassVar[bool] = True
-    # False if SNML's normaliser is known beforehand to be infinite.
-    _has_snml: ClassVar[bool] = True
     _shape_remedy: ClassVar[str] = "Set the family's `point_shape`"
     # A sentence on what the estimate needs, for warnings.
     _needs: ClassVar[str] = (
@@ -85,7 +85,7 @@ class Family(eqx.Module):
         self._check_declarations()
 
     def _check_declarations(self) -> None:
-        Formulas(self)
+        shapes_of(self)
 
     @property
     def _name(self) -> str:
@@ -98,7 +98,7 @@ class Family(eqx.Module):
 
     @property
     def _point_shape(self) -> Shape:
-        return Formulas(self).point_shape
+        return shapes_of(self).point
 
     @property
     def _width(self) -> int | None:
@@ -130,16 +130,20 @@ class Family(eqx.Module):
     # Learning.
 
     def _start(self, has_prior: bool) -> PyTree:
-        return derived.Totals.empty(Formulas(self))
+        return derived.Totals.empty(self)
 
     def _absorb(self, past: Past, x: Array) -> PyTree:
-        return past.stats.plus(Formulas(self), x, past.t)
+        return past.stats.plus(self, x, past.t)
 
-    def _at(self, past: Past) -> derived.Fitted:
-        return derived.Fitted(Formulas(self), past)
+    def _statistic(self, x: Array) -> Vector:
+        return flattened(self.statistic(self._cast(x)))
+
+    def _params_for(self, mean: Vector) -> Vector:
+        return flattened(self.estimate(shaped_like(shapes_of(self).statistic, mean)))
 
     def _estimate(self, past: Past) -> Vector:
-        return self._at(past).estimate()
+        mean = past.stats.statistic.value / jnp.maximum(past.t, 1)
+        return nan_unless(past.count > 0, self._params_for(mean))
 
     def _failure(self, stats: PyTree) -> Int[Array, ""] | None:
         """The trouble that stopped the learning, if any can."""
@@ -147,32 +151,32 @@ class Family(eqx.Module):
 
     def _audit(self, past: Past) -> Int[Array, ""] | None:
         """The trouble found by a check that is too costly to make at each step."""
-        return compiled_call(lambda f, past: f._at(past).audit(), self, past, opaque=True)
+        return compiled_call(lambda *at: derived.Fitted(*at).audit(), self, past, opaque=True)
 
     def _present(self, params: Vector) -> PyTree:
         """The parameters as users see them."""
-        return Formulas(self).present(params)
+        return shaped_like(shapes_of(self).params, params)
 
     # Predicting.
 
     def _plug_in(self, past: Past) -> Forecast:
-        return self._at(past).plug_in()
+        return derived.Fitted(self, past).plug_in()
 
     def _expansion(self, past: Past) -> Expansion:
-        return self._at(past).expansion()
+        return derived.Fitted(self, past).expansion()
 
-    def _snml(self, past: Past, prior: Prior) -> Forecast:
-        return self._at(past).snml(prior)
-
-    def _joint(self, past: Past, prior: Prior) -> Forecast:
-        return self._at(past).joint_snml(prior)
+    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
+        """With `joint`, the weights hold the past's likelihood, and β in place of β²."""
+        fitted = derived.Fitted(self, past)
+        return fitted.joint_snml(prior) if joint else fitted.snml(prior)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         raise ValueError(self._obstacle("Bayes", prior is not None))
 
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         """½ log det J, up to a constant."""
-        return Formulas(self).log_jeffreys(params)
+        fisher = self._fisher(params)
+        return (jnp.log(fisher[0, 0]) if self._size == 1 else jnp.linalg.slogdet(fisher)[1]) / 2
 
     def _log_beta(self, past: Past, prior: Prior, params: Vector) -> Scalar:
         return real(0) if prior is None else prior(params) - self._log_jeffreys(past, params)
@@ -192,24 +196,32 @@ class Family(eqx.Module):
     @property
     def _size(self) -> int:
         """The number of parameters."""
-        return Formulas(self).size
+        return size_of(shapes_of(self).params)
 
     def _flatten(self, params: PyTree) -> Vector:
-        return Formulas(self).flatten(params)
+        """A list, a tuple and a vector stand for each other. A dict must have the same keys."""
+        own, vector = shapes_of(self).params, flattened(params)
+        keys = [set(tree) if isinstance(tree, dict) else None for tree in (params, own)]
+        if len(vector) != self._size or keys[0] != keys[1]:
+            raise ValueError(
+                f"`params` must be shaped like the estimate of {self._name}, "
+                f"{jax.tree.map(np.shape, own)}, but is shaped {jax.tree.map(np.shape, params)}."
+            )
+        return vector
 
     def _trouble_at(self, params: Vector, covariates: PyTree) -> Int[Array, ""]:
-        return derived.trouble_at(Formulas(self), params)
+        return derived.trouble_at(self, params)
 
-    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
         """log p(x), up to terms that are free of the parameters."""
-        return Formulas(self).log_density(params, x)
+        return real(self.log_density(self._present(params), self._cast(x)))
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
         """The mean of `_log_density` when x follows `truth`. All the geometry comes from it."""
-        return derived.mean_log_density(Formulas(self), truth, params)
+        return derived.mean_log_density(self, truth, params)
 
-    def _fisher(self, params: Vector, covariates: PyTree) -> Matrix:
-        return Formulas(self).fisher(params)
+    def _fisher(self, params: Vector, covariates: PyTree = None) -> Matrix:
+        return real(self.fisher(self._present(params))).reshape(self._size, self._size)
 
 
 def check_family(family: object) -> None:

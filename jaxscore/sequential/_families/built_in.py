@@ -5,16 +5,15 @@ from typing import ClassVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from ..._checking import Sign, check_number, check_numbers, is_concrete
 from ..._domains.base import Domain
 from ..._quadrature.adaptive import MOST_DIMENSIONS
 from ..._quadrature.floats import nan_unless, real
 from ..._types import Numbers, Scalar, Shape
-from .._forecasts import Forecast, Matrix, Past, Vector
+from .._forecasts import Forecast, Matrix, Past, Trouble, Vector
 from .._inputs import read_covariates, read_step
-from .._troubles import Trouble
 from .base import Family
 
 
@@ -22,6 +21,8 @@ class BuiltIn(Family):
     """The parameters are one flat vector, and the public methods follow from the hooks."""
 
     _is_opaque: ClassVar[bool] = False
+    # False if SNML's normaliser is known beforehand to be infinite.
+    _has_snml: ClassVar[bool] = True
     _shape_remedy: ClassVar[str] = "Correct its width"
 
     @property
@@ -34,7 +35,7 @@ class BuiltIn(Family):
 
     def log_density(self, params: PyTree, x: ArrayLike) -> Scalar:
         rows, ok = read_step(self, x, None, lambda _: "In `log_density`").checked(self)
-        return nan_unless(ok[0], self._log_density(self._flatten(params), rows.points[0], None))
+        return nan_unless(ok[0], self._log_density(self._flatten(params), rows.points[0]))
 
     def statistic(self, x: ArrayLike) -> Array:
         raise TypeError(f"{self._name} has no statistic of x alone. A predictor learns it.")
@@ -60,8 +61,7 @@ class BuiltIn(Family):
         return params[0] if params.shape == (1,) else params
 
     def _plug_in(self, past: Past) -> Forecast:
-        params = self._estimate(past)
-        return Forecast(lambda x: self._log_density(params, x, past.covariates))
+        return self._expansion(past).plug_in
 
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
         if predictor == "SNML" and not self._has_snml:
@@ -78,7 +78,7 @@ class BuiltIn(Family):
 
     @property
     def _size(self) -> int:
-        return 1
+        return self._width or 1
 
     def _flatten(self, params: PyTree) -> Vector:
         vector = real(params)
@@ -90,13 +90,11 @@ class BuiltIn(Family):
         return vector.ravel()
 
     def _trouble_at(self, params: Vector, covariates: PyTree) -> Int[Array, ""]:
-        return Trouble.DOMAIN.unless(self._contains(params))
+        # On the boundary and beyond it, the entropy holds the logarithm of 0 or less.
+        entropy = -self._mean_log_density(params, params, covariates)
+        return Trouble.DOMAIN.unless(jnp.isfinite(entropy))
 
-    def _contains(self, params: Vector) -> Bool[Array, ""]:
-        """Whether finite parameters are in the interior of the domain."""
-        return jnp.array(True)
-
-    def _fisher(self, params: Vector, covariates: PyTree) -> Matrix:
+    def _fisher(self, params: Vector, covariates: PyTree = None) -> Matrix:
         return jax.jacfwd(jax.grad(self._mean_log_density, 1), 0)(params, params, covariates)
 
 

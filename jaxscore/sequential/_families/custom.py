@@ -17,10 +17,8 @@ from ..._parameters import split_estimated, with_jax_arrays
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import Quadrature, check_quadrature
 from ..._types import Flags, Model, Numbers, Scalar
-from .._fisher_root import inverse_root
-from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
-from .._running_sums import Sum
-from .._troubles import Trouble, first_trouble
+from .._factors import Sum, inverse_root
+from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector, first_trouble
 from .built_in import BuiltIn, positive_number
 from .custom_nodes import EDGE_LIMIT, PAIRS_AT_ONCE, Edges, NodeLaw
 
@@ -240,7 +238,7 @@ class Custom(BuiltIn):
         law = self._law(params, past.covariates)
         return _forecast(past, law, law.density(params))
 
-    def _snml(self, past: Past, prior: Prior) -> Forecast:
+    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         params = past.stats.params.value
         law = self._law(params, past.covariates)
         score, fisher = law.scores(params)
@@ -319,12 +317,12 @@ class Custom(BuiltIn):
     def _trouble_at(self, params: Vector, covariates: PyTree) -> Int[Array, ""]:
         return self._law(params, covariates).trouble(params)
 
-    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
         return self._law(params, covariates).density(params)(x)
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
         law = self._law(truth, covariates)
         return law.shares(truth) @ jax.vmap(law.density(params))(law.nodes)
 
-    def _fisher(self, params: Vector, covariates: PyTree) -> Matrix:
+    def _fisher(self, params: Vector, covariates: PyTree = None) -> Matrix:
         return self._law(params, covariates).scores(params)[1]

@@ -10,12 +10,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._checking import is_concrete
-from ..._quadrature.extent import NEAR, Extent, extent_of
 from ..._quadrature.floats import real, resolution
-from ..._quadrature.nodes import Quadrature
+from ..._quadrature.nodes import NEAR, Extent, Quadrature, extent_of
 from ..._types import Flags, Numbers, Scalar
-from .._forecasts import Matrix, Vector
-from .._troubles import Trouble
+from .._forecasts import Matrix, Trouble, Vector
 
 # The most that the density on an open face may be, relative to its mean over the box.
 EDGE_LIMIT = 1e-3

@@ -5,7 +5,7 @@ the gradient of log p(x | θ) is s = I (∂θ/∂η)(T(x) − η). It is also th
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._quadrature.floats import by_precision, nan_unless, real, resolution
 from ..._quadrature.nodes import gauss_legendre
-from ..._quadrature.over_domains import Landmarks, Space, scattered_points, why_not_integrable
+from ..._quadrature.over_domains import Space, scattered_points, why_not_integrable
 from ..._types import Scalar
-from .._fisher_root import inverse_root
-from .._forecasts import Expansion, Forecast, Past, Prior, Vector
-from .._posteriors import times
-from .._running_sums import Sum
-from .._troubles import Trouble, first_trouble
-from .formulas import Formulas
+from .._factors import Sum, inverse_root
+from .._forecasts import Expansion, Forecast, Past, Prior, Trouble, Vector, first_trouble
+from .._log_densities import times
+from .shapes import shapes_of, size_of
+
+if TYPE_CHECKING:
+    from .base import Family
 
 # The error, in standard deviations of one point, that counts as a fault. A slip in a formula is
 # far larger, and rounding is smaller until it has taken all but two digits of the parameters.
@@ -39,15 +40,15 @@ class Totals(NamedTuple):
     witnesses: Float[Array, "2 ..."]  # The last point, and one whose statistic is far from η.
 
     @classmethod
-    def empty(cls, formulas: Formulas) -> "Totals":
-        zero = real(jnp.zeros(formulas.point_shape))
-        statistic = Sum.of(jnp.zeros(formulas.statistic_size))
+    def empty(cls, family: "Family") -> "Totals":
+        zero = real(jnp.zeros(family._point_shape))
+        statistic = Sum.of(jnp.zeros(size_of(shapes_of(family).statistic)))
         return cls(statistic, Sum.of(zero), zero, jnp.stack([zero, zero]))
 
-    def plus(self, formulas: Formulas, x: Array, t: Scalar) -> "Totals":
-        total, x = self.statistic.plus(formulas.statistic(x)), stop_gradient(real(x))
+    def plus(self, family: "Family", x: Array, t: Scalar) -> "Totals":
+        total, x = self.statistic.plus(family._statistic(x)), stop_gradient(real(x))
         old, new = (
-            jnp.abs(formulas.statistic(y) - total.value / (t + 1)).sum()
+            jnp.abs(family._statistic(y) - total.value / (t + 1)).sum()
             for y in (self.witnesses[1], x)
         )
         witnesses = jnp.stack([x, jnp.where((t > 0) & (old > new), self.witnesses[1], x)])
@@ -57,27 +58,24 @@ class Totals(NamedTuple):
 class Fitted:
     """A family at the estimate from `past`."""
 
-    def __init__(self, formulas: Formulas, past: Past):
-        self._formulas, self._t, totals = formulas, past.t, past.stats
+    def __init__(self, family: "Family", past: Past):
+        self._family, self._past, self._t, totals = family, past, past.t, past.stats
         self._mean = totals.statistic.value / jnp.maximum(past.t, 1)
-        self._params = formulas.estimate(self._mean)
-        self._root, regular = inverse_root(formulas.fisher(self._params))
+        self._params = family._params_for(self._mean)
+        self._root, regular = inverse_root(family._fisher(self._params))
         self._is_interior = regular & jnp.all(jnp.isfinite(self._params)) & (past.t > 0)
         self._trouble = jnp.where(past.t > 0, self._fault(totals.witnesses), 0)
         # On the boundary, a discrete law is still a law. A continuous one has collapsed to a point.
-        self._exists = self._is_interior | (bool(formulas.family._discrete) & (past.t > 0))
+        self._exists = self._is_interior | (bool(family._discrete) & (past.t > 0))
         mean = totals.points.value / jnp.maximum(past.t, 1)
-        self._landmarks = Landmarks(mean, totals.witnesses[0], totals.largest)
-
-    def estimate(self) -> Vector:
-        return nan_unless(self._t > 0, self._params)
+        self._landmarks = mean, totals.witnesses[0], totals.largest
 
     def plug_in(self) -> Forecast:
         return self._forecast(self._log_density, self._exists)
 
     def expansion(self) -> Expansion:
         def terms(x: Array) -> tuple[Scalar, Vector]:
-            white = jax.grad(self._formulas.log_density)(self._params, x) @ self._root
+            white = jax.grad(self._family._log_density)(self._params, x) @ self._root
             return (white @ white - len(white)) / (2 * self._t), self._root @ white / self._t
 
         return Expansion(self._forecast(self._log_density, self._is_interior), self._params, terms)
@@ -93,23 +91,23 @@ class Fitted:
     def joint_snml(self, prior: Prior) -> Forecast:
         def log_weight(x: Array) -> Scalar:
             # The refit lowers the past's log-likelihood by t times a divergence.
-            step = (self._formulas.statistic(x) - self._mean) / (self._t + 1)
+            step = (self._family._statistic(x) - self._mean) / (self._t + 1)
             loss = jnp.where(self._t > 0, self._t * self._divergence(step), 0)
             return self._log_weight(x, self._t, prior, 1) - loss
 
         return self._normalised(self._space(), log_weight)
 
     def audit(self) -> Int[Array, ""] | None:
-        if why_not_integrable(self._formulas.support, self._formulas.point_shape):
+        if why_not_integrable(self._family.support, self._family._point_shape):
             return None
         is_one = jnp.abs(self._space().log_total(self._log_density)) < _TOLERANCE / 2
         return Trouble.UNNORMALISED.unless(is_one | ~self._is_interior | (self._trouble != 0))
 
     def _log_density(self, x: Array) -> Scalar:
-        return self._formulas.log_density(self._params, x)
+        return self._family._log_density(self._params, x)
 
     def _space(self) -> Space:
-        return Space(self._formulas.support, self._landmarks, self._log_density)
+        return Space(self._family.support, self._landmarks, self._log_density)
 
     def _forecast(
         self, log_prob: Callable[[Array], Scalar], defined: Bool[Array, ""], *troubles: Array
@@ -126,12 +124,12 @@ class Fitted:
 
     def _log_weight(self, x: Array, t: Scalar, prior: Prior, power: int) -> Scalar:
         """log β(θ̂₊ₓ)ᵖᵒʷᵉʳ p(x | θ̂₊ₓ), were the past `t` points long."""
-        formulas = self._formulas
-        refit = formulas.estimate(self._mean + (formulas.statistic(x) - self._mean) / (t + 1))
-        value = formulas.log_density(refit, x)
+        family = self._family
+        refit = family._params_for(self._mean + (family._statistic(x) - self._mean) / (t + 1))
+        value = family._log_density(refit, x)
         if prior is None:
             return value
-        return times(value, power * (prior(refit) - formulas.log_jeffreys(refit)))
+        return times(value, power * family._log_beta(self._past, prior, refit))
 
     def _divergence(self, step: Vector) -> Scalar:
         """KL(η ‖ η + step) = ∫₀¹ u q(u) du, with q the step's squared Fisher length at η + u·step.
@@ -140,8 +138,8 @@ class Fitted:
         """
 
         def q(u: Scalar) -> Scalar:
-            params, move = jax.jvp(self._formulas.estimate, (self._mean + u * step,), (step,))
-            return move @ self._formulas.fisher(params) @ move
+            params, move = jax.jvp(self._family._params_for, (self._mean + u * step,), (step,))
+            return move @ self._family._fisher(params) @ move
 
         # For a long step q falls steeply at first, so the nodes are spread evenly in log(u + ε),
         # with 1/ε the size of that fall. On the boundary q(0) is infinite, and u q(u) stands in.
@@ -155,12 +153,12 @@ class Fitted:
         return jnp.where(jnp.all(step == 0) & ~self._is_interior, 0, total)
 
     def _fault(self, witnesses: Array) -> Int[Array, ""]:
-        formulas, (mean, params) = self._formulas, stop_gradient((self._mean, self._params))
-        fisher, slopes = formulas.fisher(params), jax.jacfwd(formulas.estimate)(mean)
+        family, (mean, params) = self._family, stop_gradient((self._mean, self._params))
+        fisher, slopes = family._fisher(params), jax.jacfwd(family._params_for)(mean)
 
         def disagrees(x: Array) -> Bool[Array, ""]:
-            move = slopes @ (formulas.statistic(x) - mean)
-            gap = jax.grad(formulas.log_density)(params, x) - fisher @ move
+            move = slopes @ (family._statistic(x) - mean)
+            gap = jax.grad(family._log_density)(params, x) - fisher @ move
             scale = jnp.abs(fisher) @ jnp.abs(move) + jnp.abs(jnp.diag(fisher)) ** 0.5
             return jnp.any(jnp.abs(gap) > _TOLERANCE * scale)
 
@@ -170,17 +168,17 @@ class Fitted:
         return Trouble.ROUNDING.unless(~is_blurred, Trouble.INCONSISTENT.unless(agree))
 
 
-def _expectation(formulas: Formulas, params: Vector) -> tuple[Array, Array]:
+def _expectation(family: "Family", params: Vector) -> tuple[Array, Array]:
     """Points, and weights of either sign, that give the mean of anything linear in T(x).
 
     Weights that add up to 1 and give s the mean 0 give T the mean η. So no integral is needed, and
     the derivatives in `params` are exact too.
     """
-    fixed, points = stop_gradient(params), scattered_points(formulas.support, formulas.point_shape)
-    root = stop_gradient(inverse_root(formulas.fisher(fixed))[0])
+    fixed, points = stop_gradient(params), scattered_points(family.support, family._point_shape)
+    root = stop_gradient(inverse_root(family._fisher(fixed))[0])
 
     def features(params: Vector, x: Array) -> Vector:
-        value, gradient = jax.value_and_grad(formulas.log_density)(params, x)
+        value, gradient = jax.value_and_grad(family._log_density)(params, x)
         return nan_unless(jnp.isfinite(value), jnp.append(1, gradient @ root))
 
     def table(params: Vector) -> Array:
@@ -195,18 +193,18 @@ def _expectation(formulas: Formulas, params: Vector) -> tuple[Array, Array]:
     return points, basis @ jnp.linalg.solve(table(params).T @ basis, jnp.eye(len(root) + 1)[0])
 
 
-def mean_log_density(formulas: Formulas, truth: Vector, params: Vector) -> Scalar:
-    points, weights = _expectation(formulas, truth)
-    return weights @ jax.vmap(formulas.log_density, (None, 0))(params, points)
+def mean_log_density(family: "Family", truth: Vector, params: Vector) -> Scalar:
+    points, weights = _expectation(family, truth)
+    return weights @ jax.vmap(family._log_density, (None, 0))(params, points)
 
 
-def trouble_at(formulas: Formulas, params: Vector) -> Int[Array, ""]:
-    fisher, (points, weights) = formulas.fisher(params), _expectation(formulas, params)
+def trouble_at(family: "Family", params: Vector) -> Int[Array, ""]:
+    fisher, (points, weights) = family._fisher(params), _expectation(family, params)
     root, regular = inverse_root(fisher)
-    values = jax.vmap(formulas.log_density, (None, 0))(params, points)
+    values = jax.vmap(family._log_density, (None, 0))(params, points)
     inside = jnp.all(jnp.isfinite(fisher) & (jnp.diag(fisher) > 0)) & jnp.all(jnp.isfinite(values))
-    miss = formulas.estimate(weights @ jax.vmap(formulas.statistic)(points)) - params
-    hessians = jax.vmap(jax.jacfwd(jax.grad(formulas.log_density)), (None, 0))(params, points)
+    miss = family._params_for(weights @ jax.vmap(family._statistic)(points)) - params
+    hessians = jax.vmap(jax.jacfwd(jax.grad(family._log_density)), (None, 0))(params, points)
     gap = root.T @ (jnp.tensordot(weights, hessians, 1) + fisher) @ root
     agree = miss @ fisher @ miss + jnp.sum(gap**2) < _TOLERANCE**2
     return first_trouble(

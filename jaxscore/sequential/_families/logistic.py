@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -16,9 +16,9 @@ from ..._checking import checked_count
 from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral_near_normal
 from ..._quadrature.floats import by_precision, nan_unless, real, resolution
 from ..._types import Scalar
-from .._fisher_root import inverse_root
-from .._forecasts import Expansion, Forecast, Past, Prior, Vector
-from .._posteriors import posterior_outcomes
+from .._factors import inverse_root
+from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
+from .._log_densities import posterior_outcomes
 from .categorical import OnOutcomes
 
 # Each row is the covariates times 2x − 1, so that its likelihood is σ(row · θ). Rows of zeros,
@@ -30,14 +30,7 @@ _MOST_STEPS = 100
 _FEW_ROWS = 48
 
 
-class _Estimate(NamedTuple):
-    """The ML estimate, NaN if it does not exist, and W with WWᵀ = J⁻¹ there."""
-
-    params: Vector
-    root: Float[Array, "d d"]
-
-
-def _whitening(rows: Rows) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
+def _whitening(rows: Rows) -> tuple[Matrix, Bool[Array, ""]]:
     """A basis in which the columns are orthonormal, and whether they are independent."""
     rows = stop_gradient(rows)
     padded = jnp.pad(rows, ((0, max(rows.shape[1] - len(rows), 0)), (0, 0)))
@@ -47,12 +40,13 @@ def _whitening(rows: Rows) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
     return jnp.where(ranked, basis, jnp.eye(len(basis))), ranked
 
 
-def _information(rows: Rows, params: Vector) -> Float[Array, "d d"]:
+def _information(rows: Rows, params: Vector) -> Matrix:
     margins = rows @ params
     return rows.T * (sigmoid(margins) * sigmoid(-margins)) @ rows
 
 
-def _fit(rows: Rows) -> _Estimate:
+def _fit(rows: Rows) -> tuple[Vector, Matrix]:
+    """The ML estimate, NaN if it does not exist, and W with WWᵀ = J⁻¹ there."""
     basis, ranked = _whitening(rows)
     white = rows @ basis
 
@@ -88,7 +82,7 @@ def _fit(rows: Rows) -> _Estimate:
         return jnp.linalg.solve(jax.jacfwd(linear)(target), target)
 
     params = jax.lax.custom_root(gradient, real(jnp.zeros(len(basis))), solve, solve_linear)
-    return _Estimate(basis @ params, basis @ inverse_root(_information(white, params))[0])
+    return basis @ params, basis @ inverse_root(_information(white, params))[0]
 
 
 def _log_root_det(white: Rows, log_weights: Float[Array, " rows"]) -> Scalar:
@@ -136,10 +130,6 @@ class LogisticRegression(OnOutcomes):
         return self.num_features
 
     @property
-    def _size(self) -> int:
-        return self.num_features
-
-    @property
     def _capacity(self) -> int:
         return self.capacity
 
@@ -150,17 +140,11 @@ class LogisticRegression(OnOutcomes):
         return past.stats.at[past.count].set((2 * x - 1) * past.covariates, mode="drop")
 
     def _estimate(self, past: Past) -> Vector:
-        return _fit(past.stats).params
+        return _fit(past.stats)[0]
 
-    def _snml(self, past: Past, prior: Prior) -> Forecast:
-        return self._refitted(past, prior, joint=False)
-
-    def _joint(self, past: Past, prior: Prior) -> Forecast:
-        return self._refitted(past, prior, joint=True)
-
-    def _refitted(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
+    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         rows = jnp.stack([-past.covariates, past.covariates])
-        refits = jax.lax.map(lambda row: _fit(jnp.vstack([past.stats, row])).params, rows)
+        refits = jax.lax.map(lambda row: _fit(jnp.vstack([past.stats, row]))[0], rows)
         weights = log_sigmoid(jnp.sum(rows * refits, 1))
         odds = weights[1] - weights[0]
         if joint:
@@ -179,15 +163,14 @@ class LogisticRegression(OnOutcomes):
             excess = white @ white * (residual**2 - sigmoid(margin) * sigmoid(-margin)) / 2
             return excess, root @ white * residual
 
-        return Expansion(
-            Forecast(lambda x: self._log_density(params, x, past.covariates)), params, terms
-        )
+        plug_in = Forecast(lambda x: self._log_density(params, x, past.covariates))
+        return Expansion(plug_in, params, terms)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         rows = past.stats
-        (basis, ranked), fit = _whitening(rows), _fit(stop_gradient(rows))
-        exists = jnp.all(jnp.isfinite(fit.root))
-        centre, scale = jnp.where(exists, fit.params, 0), jnp.where(exists, fit.root, 2 * basis)
+        (basis, ranked), (estimate, root) = _whitening(rows), _fit(stop_gradient(rows))
+        exists = jnp.all(jnp.isfinite(root))
+        centre, scale = jnp.where(exists, estimate, 0), jnp.where(exists, root, 2 * basis)
         white, baseline = rows @ basis, stop_gradient(log_sigmoid(rows @ centre))
 
         def on_first(size: int, params: Vector) -> Scalar:
@@ -223,7 +206,7 @@ class LogisticRegression(OnOutcomes):
         information = _information(past.stats @ basis, solve_triangular(basis, params))
         return nan_unless(ranked, jnp.sum(jnp.log(jnp.diag(jnp.linalg.cholesky(information)))))
 
-    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
         return log_sigmoid((2 * x - 1) * (covariates @ params))
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:

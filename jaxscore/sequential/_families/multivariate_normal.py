@@ -1,53 +1,38 @@
 """The normal family for vectors."""
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, ArrayLike, Bool, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from ..._checking import checked_count
 from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral
 from ..._quadrature.floats import nan_unless, real
 from ..._types import Scalar
+from .._factors import Factor, Sum
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
-from .._log_densities import LOG_2PI, log_student
-from .._posteriors import times
-from .._running_sums import Factor, Sum
+from .._log_densities import LOG_2PI, log_student, times
 from .built_in import BuiltIn
 from .normal import Normal
 
 
-class _Moments(NamedTuple):
-    """The estimate, from the factor of the rows (1, x). `variances` is NaN if it is singular."""
+class _Moments:
+    """The estimate, from the factor of the rows (1, x). It is NaN if the covariance is singular."""
 
-    factor: Factor
-    variances: Vector  # Of each coordinate given those before it.
-
-    @classmethod
-    def of(cls, past: Past) -> "_Moments":
-        factor = past.stats.differentiable()
-        variances = factor.pivots.value[1:] / past.t
-        return cls(factor, nan_unless(jnp.all(factor.independent()), variances))
-
-    @property
-    def mean(self) -> Vector:
-        return self.factor.upper.value[0, 1:]
-
-    @property
-    def root(self) -> Matrix:
-        """The Cholesky factor of the covariance."""
-        return self.factor.unit[1:, 1:].T * jnp.sqrt(self.variances)
-
-    @property
-    def log_det(self) -> Scalar:
-        return jnp.sum(jnp.log(self.variances))
+    def __init__(self, past: Past):
+        self._factor = factor = past.stats.differentiable()
+        # Of each coordinate given those before it.
+        variances = nan_unless(jnp.all(factor.independent()), factor.pivots.value[1:] / past.t)
+        self._deviations, self.log_det = jnp.sqrt(variances), jnp.sum(jnp.log(variances))
+        self.mean = factor.upper.value[0, 1:]
+        self.root = factor.unit[1:, 1:].T * self._deviations  # Cholesky's, of the covariance.
 
     def whitened(self, x: Array) -> Vector:
-        return self.factor.innovations(jnp.append(1, x))[1:] / jnp.sqrt(self.variances)
+        return self._factor.innovations(jnp.append(1, x))[1:] / self._deviations
 
     def log_density(self, x: Array) -> Scalar:
         return -(jnp.sum(self.whitened(x) ** 2) + self.log_det + len(x) * LOG_2PI) / 2
@@ -108,11 +93,8 @@ class MultivariateNormal(BuiltIn):
         covariance = unit.T * factor.pivots.value[1:] @ unit / past.t
         return nan_unless(past.count > 0, self._pack(factor.upper.value[0, 1:], covariance))
 
-    def _plug_in(self, past: Past) -> Forecast:
-        return Forecast(_Moments.of(past).log_density)
-
     def _expansion(self, past: Past) -> Expansion:
-        moments = _Moments.of(past)
+        moments = _Moments(past)
         covariance = moments.root @ moments.root.T
 
         def terms(x: Array) -> tuple[Scalar, Vector]:
@@ -123,8 +105,8 @@ class MultivariateNormal(BuiltIn):
 
         return Expansion(Forecast(moments.log_density), self._pack(moments.mean, covariance), terms)
 
-    def _joint(self, past: Past, prior: Prior) -> Forecast:
-        moments, t = _Moments.of(past), past.t
+    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
+        moments, t = _Moments(past), past.t
         freedom = t - self.dim + 1
         widening = (t + 1) / freedom
         log_det = moments.log_det + self.dim * jnp.log(widening)
@@ -157,7 +139,7 @@ class MultivariateNormal(BuiltIn):
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         if prior is None:
-            return self._joint(past, None)
+            return self._snml(past, None, joint=True)
         # Only one dimension has few enough parameters.
         factor = past.stats.differentiable()
         mean = Sum(factor.upper.high[0, 1], factor.upper.low[0, 1])
@@ -175,10 +157,7 @@ class MultivariateNormal(BuiltIn):
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         return -(self.dim + 2) * jnp.sum(jnp.log(jnp.diag(self._unpack(params)[1])))
 
-    def _contains(self, params: Vector) -> Bool[Array, ""]:
-        return jnp.all(jnp.diag(self._unpack(params)[1]) > 0)
-
-    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
         mean, root = self._unpack(params)
         z = solve_triangular(root, x - mean, lower=True)
         return -(z @ z + self.dim * LOG_2PI) / 2 - jnp.sum(jnp.log(jnp.diag(root)))

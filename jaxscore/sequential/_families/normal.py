@@ -13,10 +13,17 @@ from ..._checking import checked_count
 from ..._quadrature.adaptive import log_integral
 from ..._quadrature.floats import log_range, nan_unless, real
 from ..._types import Scalar
+from .._factors import Factor, Sum
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
-from .._log_densities import LOG_2PI, log_gamma_kernel, log_normal, log_student
-from .._posteriors import OfVector, posterior_predictive, prior_in_logarithm, times
-from .._running_sums import Factor, Sum
+from .._log_densities import (
+    LOG_2PI,
+    log_gamma_kernel,
+    log_normal,
+    log_student,
+    posterior_predictive,
+    prior_in_logarithm,
+    times,
+)
 from .built_in import BuiltIn, positive_number
 
 
@@ -43,9 +50,6 @@ class _Gaussian(BuiltIn):
     """The parameters are the coefficients, and then the variance unless it is known."""
 
     variance: eqx.AbstractVar[Array | float | None]
-
-    def _features(self, covariates: PyTree) -> Vector:
-        raise NotImplementedError
 
     def _fit(self, past: Past) -> _LeastSquares:
         raise NotImplementedError
@@ -74,30 +78,15 @@ class _Gaussian(BuiltIn):
     def _variance(self, past: Past, squares: Scalar, spread: Bool[Array, ""]) -> Scalar:
         return real(self.variance) if self._known else nan_unless(spread, squares / past.t)
 
-    def _plug_in(self, past: Past) -> Forecast:
-        fit = self._fit(past)
-        return Forecast(lambda x: log_normal(fit.residual(x), fit.variance))
-
-    def _snml(self, past: Past, prior: Prior) -> Forecast:
-        fit = self._fit(past)
-        variance = fit.variance * (1 + fit.leverage) ** 2
-        return self._tilted(past, fit, lambda e: log_normal(e, variance), prior, 2)
-
-    def _joint(self, past: Past, prior: Prior) -> Forecast:
-        fit = self._fit(past)
-        scale = fit.variance * (1 + fit.leverage)
+    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
+        fit, power = self._fit(past), 1 if joint else 2
+        spread = fit.variance * (1 + fit.leverage) ** power
 
         def log_density(e: Array) -> Scalar:
             if self._known:
-                return log_normal(e, scale)
-            return log_student(e**2 / scale, jnp.log(scale), past.t)
+                return log_normal(e, spread)
+            return log_student(e**2 / spread, jnp.log(spread), past.t)
 
-        return self._tilted(past, fit, log_density, prior, 1)
-
-    def _tilted(
-        self, past: Past, fit: _LeastSquares, log_density: OfVector, prior: Prior, power: int
-    ) -> Forecast:
-        """A density of the residual, times a power of β at the refitted estimate."""
         if prior is None:
             return Forecast(lambda x: log_density(fit.residual(x)))
 
@@ -107,7 +96,7 @@ class _Gaussian(BuiltIn):
             refit = self._pack(fit.coefficients + fit.gain * left, variance)
             return times(log_density(e), power * self._log_beta(past, prior, refit))
 
-        scale = stop_gradient(jnp.sqrt(fit.variance * (1 + fit.leverage) ** power))
+        scale = stop_gradient(jnp.sqrt(spread))
         normaliser = log_integral(lambda z: log_weight(scale * z[0]), 1) + jnp.log(scale)
         return Forecast(lambda x: log_weight(fit.residual(x)) - normaliser)
 
@@ -127,8 +116,8 @@ class _Gaussian(BuiltIn):
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         if prior is None:
-            return self._joint(past, None)
-        squares, t, features = self._squares(past), past.t, self._features(past.covariates)
+            return self._snml(past, None, joint=True)
+        squares, t, features = self._squares(past), past.t, _features(past.covariates)
         typical = jnp.where(squares.least > 0, squares.least / jnp.maximum(t, 1), 1)
         typical = real(self.variance) if self._known else stop_gradient(typical)
         scale = stop_gradient(squares.scale * jnp.sqrt(typical))
@@ -160,16 +149,13 @@ class _Gaussian(BuiltIn):
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         return real(0) if self._known else -(self._size + 1) / 2 * jnp.log(params[-1])
 
-    def _contains(self, params: Vector) -> Bool[Array, ""]:
-        return self._unpack(params)[1] > 0
-
-    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
         coefficients, variance = self._unpack(params)
-        return log_normal(x - self._features(covariates) @ coefficients, variance)
+        return log_normal(x - _features(covariates) @ coefficients, variance)
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
         (true, noise), (coefficients, variance) = self._unpack(truth), self._unpack(params)
-        bias = self._features(covariates) @ (true - coefficients)
+        bias = _features(covariates) @ (true - coefficients)
         return log_normal(bias, variance) - noise / (2 * variance)
 
 
@@ -198,9 +184,6 @@ class Normal(_Gaussian):
     def estimate(self, mean_statistic: ArrayLike) -> Array:
         moments = real(mean_statistic)
         return moments if self._known else moments.at[1].add(-(moments[0] ** 2))
-
-    def _features(self, covariates: PyTree) -> Vector:
-        return real([1])
 
     def _start(self, has_prior: bool) -> tuple[Sum, Sum]:
         return Sum.of(0), Sum.of(0)
@@ -265,9 +248,6 @@ class LinearRegression(_Gaussian):
     def _width(self) -> int:
         return self.num_features
 
-    def _features(self, covariates: PyTree) -> Vector:
-        return covariates
-
     def _start(self, has_prior: bool) -> Factor:
         return Factor.empty(self.num_features + 1)
 
@@ -305,6 +285,10 @@ class LinearRegression(_Gaussian):
             return pivots[:-1] @ (unit @ offset - target) ** 2 + mix @ factor.shadow @ mix
 
         return _Squares(centre, jnp.where(ranked, scale, jnp.eye(len(unit))), pivots[-1], excess)
+
+
+def _features(covariates: Vector | None) -> Vector:
+    return real([1]) if covariates is None else covariates
 
 
 def _coefficients(factor: Factor) -> Vector:

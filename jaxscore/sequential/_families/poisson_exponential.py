@@ -5,19 +5,26 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.scipy.special import gammaln, xlogy
-from jaxtyping import Array, ArrayLike, Bool, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from ..._domains.base import Domain
 from ..._domains.discrete import Naturals
 from ..._domains.interval import Positive
-from ..._quadrature.adaptive import log_integral
-from ..._quadrature.counts import log_sum_near_poisson
+from ..._quadrature.adaptive import log_integral, log_sum_near_poisson
 from ..._quadrature.floats import log_range, nan_unless, real
 from ..._types import Scalar
+from .._factors import Sum
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
-from .._log_densities import deviance, limit_at_zero, log_gamma_kernel, log_poisson_peak
-from .._posteriors import OfVector, posterior_predictive, prior_in_logarithm, times
-from .._running_sums import Sum
+from .._log_densities import (
+    OfVector,
+    deviance,
+    limit_at_zero,
+    log_gamma_kernel,
+    log_poisson_peak,
+    posterior_predictive,
+    prior_in_logarithm,
+    times,
+)
 from .built_in import BuiltIn
 
 
@@ -40,9 +47,6 @@ class _Rate(BuiltIn):
     def _estimate(self, past: Past) -> Vector:
         shape, exposure = self._kernel(past)
         return nan_unless(exposure > 0, shape / exposure)[None]
-
-    def _contains(self, params: Vector) -> Bool[Array, ""]:
-        return params[0] > 0
 
     def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
         raise NotImplementedError
@@ -94,48 +98,31 @@ class Poisson(_Rate):
     def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
         return _log_poisson(x, jnp.exp(jnp.minimum(log_rate, log_range())))
 
-    def _plug_in(self, past: Past) -> Forecast:
-        (rate,) = self._estimate(past)
-        return Forecast(lambda x: nan_unless(past.count > 0, _log_poisson(x, rate)))
-
-    def _refit(self, past: Past, x: Array) -> tuple[Scalar, Scalar]:
-        """The estimate with x appended, and x minus that."""
-        total, t = self._kernel(past)
-        return (total + x) / (t + 1), (t * x - total) / (t + 1)
-
-    def _snml(self, past: Past, prior: Prior) -> Forecast:
-        def log_weight(x: Array) -> Scalar:
-            return _log_poisson(x, *self._refit(past, x))
-
-        if prior is not None:
-            return self._normalised(past, log_weight, prior, 2)
-        return Forecast(lambda x: nan_unless(past.count > 0, log_weight(x) - jnp.log1p(1 / past.t)))
-
-    def _joint(self, past: Past, prior: Prior) -> Forecast:
+    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         total, t = self._kernel(past)
 
         def log_weight(x: Array) -> Scalar:
-            rate, gap = self._refit(past, x)
-            return _log_poisson(x, rate, gap) - deviance(total, t * rate, -gap)
-
-        return self._normalised(past, log_weight, prior, 1)
-
-    def _normalised(self, past: Past, log_weight: OfVector, prior: Prior, power: int) -> Forecast:
-        def weighted(x: Array) -> Scalar:
+            # The estimate with x appended, and x minus that.
+            rate, gap = (total + x) / (t + 1), (t * x - total) / (t + 1)
+            value = _log_poisson(x, rate, gap)
+            if joint:
+                value -= deviance(total, t * rate, -gap)
             if prior is None:
-                return log_weight(x)
-            rate, _ = self._refit(past, x)
+                return value
 
             def nudged(small: ArrayLike) -> Scalar:
                 return self._log_beta(past, prior, jnp.where(rate == 0, small, rate)[None])
 
-            return log_weight(x) + power * limit_at_zero(nudged, 1e-15)
+            return value + (1 if joint else 2) * limit_at_zero(nudged, 1e-15)
 
-        total, t = past.stats.value, jnp.maximum(past.t, 1)
-        spread = jnp.sqrt(total * (t + 1)) / t
-        normaliser = log_sum_near_poisson(weighted, total / t, spread, search=prior is not None)
+        if prior is None and not joint:
+            normaliser = jnp.log1p(1 / t)
+        else:
+            n = jnp.maximum(t, 1)
+            mean, spread = total / n, jnp.sqrt(total * (n + 1)) / n
+            normaliser = log_sum_near_poisson(log_weight, mean, spread, search=prior is not None)
         defined = (past.count > 0) | (prior is not None)
-        return Forecast(lambda x: nan_unless(defined, weighted(x) - normaliser))
+        return Forecast(lambda x: nan_unless(defined, log_weight(x) - normaliser))
 
     def _expansion(self, past: Past) -> Expansion:
         params = self._estimate(past)
@@ -144,7 +131,8 @@ class Poisson(_Rate):
             excess = ((x - params[0]) ** 2 / params[0] - 1) / (2 * past.t)
             return nan_unless(params[0] > 0, excess), (x - params) / past.t
 
-        return Expansion(self._plug_in(past), params, terms)
+        plug_in = Forecast(lambda x: nan_unless(past.count > 0, _log_poisson(x, params[0])))
+        return Expansion(plug_in, params, terms)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         if prior is not None:
@@ -164,7 +152,7 @@ class Poisson(_Rate):
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         return -jnp.log(params[0]) / 2
 
-    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
         return xlogy(x, params[0]) - params[0] - gammaln(x + 1)
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
@@ -205,9 +193,9 @@ class Exponential(_Rate):
             gap = 1 - params[0] * x
             return (gap**2 - 1) / (2 * past.t), params * gap / past.t
 
-        return Expansion(self._plug_in(past), params, terms)
+        return Expansion(Forecast(lambda x: self._log_density(params, x)), params, terms)
 
-    def _joint(self, past: Past, prior: Prior) -> Forecast:
+    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         (rate,), total, t = self._estimate(past), past.stats.value, past.t
 
         def log_weight(x: Array) -> Scalar:
@@ -226,12 +214,14 @@ class Exponential(_Rate):
         return Forecast(lambda x: log_weight(x) - normaliser)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
-        return self._joint(past, None) if prior is None else self._integrated(past, prior)
+        return (
+            self._snml(past, None, joint=True) if prior is None else self._integrated(past, prior)
+        )
 
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         return -jnp.log(params[0])
 
-    def _log_density(self, params: Vector, x: Array, covariates: PyTree) -> Scalar:
+    def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
         return jnp.log(params[0]) - params[0] * x
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:

@@ -1,4 +1,4 @@
-"""Totals that stay accurate over long float32 streams."""
+"""Running totals and matrix factors that stay accurate over long float32 streams."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from .._quadrature.floats import by_precision, derivatives_of, real, resolution
 
 Row = Float[Array, " n"]
+# The relative error in the inverse, from rounding, at which a matrix counts as singular.
+_MOST_ERROR = 0.02
 
 
 class Sum(NamedTuple):
@@ -104,3 +106,16 @@ class Factor(NamedTuple):
         # The factor allows for rounding that builds up, and float32 has few digits to spare.
         noise = (by_precision(2, 256) * resolution()) ** 2 * pivots @ squares @ squares
         return pivots > noise
+
+
+def inverse_root(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
+    """W with WWᵀ = matrix⁻¹, and whether the matrix is positive definite beyond rounding.
+
+    The test ignores the units of the coordinates.
+    """
+    present = jnp.diag(matrix) > 0
+    scale = jax.lax.stop_gradient(jnp.where(present, jnp.diag(matrix), 1) ** -0.5)
+    lower = jnp.linalg.cholesky(matrix * scale * scale[:, None])
+    root = jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(matrix)), lower=True).T
+    regular = jnp.all(present) & (jnp.max(jnp.sum(root**2, 1)) < _MOST_ERROR / resolution())
+    return scale[:, None] * root, regular

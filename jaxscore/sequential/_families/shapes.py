@@ -1,4 +1,4 @@
-"""A user's four methods as functions of flat vectors, once their shapes are known to agree."""
+"""The shapes that a user's four methods take and give, and the way to and from flat vectors."""
 
 import contextlib
 import math
@@ -14,8 +14,8 @@ from jaxtyping import Array, PyTree
 from ..._checking import checked_count, scalar_valued
 from ..._domains.base import Domain
 from ..._quadrature.floats import real
-from ..._types import Scalar, Shape
-from .._forecasts import Matrix, Vector
+from ..._types import Shape
+from .._forecasts import Vector
 
 if TYPE_CHECKING:
     from .base import Family
@@ -34,61 +34,27 @@ class _Shapes(NamedTuple):
 _known: dict[int, _Shapes] = {}
 
 
-class Formulas:
-    def __init__(self, family: "Family"):
-        if id(family) not in _known:
-            _known[id(family)] = _shapes_of(family)
-            weakref.finalize(family, _known.pop, id(family))
-        self.family, self.support = family, family.support
-        self.point_shape, self._statistic, self._params = _known[id(family)]
-        self.size, self.statistic_size = _size(self._params), _size(self._statistic)
-
-    def statistic(self, x: Array) -> Vector:
-        return _flat(self.family.statistic(self.family._cast(x)))
-
-    def estimate(self, mean: Vector) -> Vector:
-        return _flat(self.family.estimate(_like(self._statistic, mean)))
-
-    def log_density(self, params: Vector, x: Array) -> Scalar:
-        return real(self.family.log_density(self.present(params), self.family._cast(x)))
-
-    def fisher(self, params: Vector) -> Matrix:
-        return real(self.family.fisher(self.present(params))).reshape(self.size, self.size)
-
-    def log_jeffreys(self, params: Vector) -> Scalar:
-        fisher = self.fisher(params)
-        return (jnp.log(fisher[0, 0]) if self.size == 1 else jnp.linalg.slogdet(fisher)[1]) / 2
-
-    def present(self, params: Vector) -> PyTree:
-        return _like(self._params, params)
-
-    def flatten(self, params: PyTree) -> Vector:
-        """A list, a tuple and a vector stand for each other. A dict must have the same keys."""
-        keys = [set(tree) if isinstance(tree, dict) else None for tree in (params, self._params)]
-        vector = _flat(params)
-        if len(vector) != self.size or keys[0] != keys[1]:
-            raise ValueError(
-                f"`params` must be shaped like the estimate of {self.family._name}, "
-                f"{jax.tree.map(np.shape, self._params)}, but is shaped "
-                f"{jax.tree.map(np.shape, params)}."
-            )
-        return vector
+def shapes_of(family: "Family") -> _Shapes:
+    if id(family) not in _known:
+        _known[id(family)] = _sought(family)
+        weakref.finalize(family, _known.pop, id(family))
+    return _known[id(family)]
 
 
-def _flat(tree: PyTree) -> Vector:
+def flattened(tree: PyTree) -> Vector:
     return ravel_pytree(jax.tree.map(real, tree))[0]
 
 
-def _like(shapes: PyTree, vector: Vector) -> PyTree:
+def shaped_like(shapes: PyTree, vector: Vector) -> PyTree:
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, vector.dtype), shapes)
     return ravel_pytree(zeros)[1](vector)
 
 
-def _size(tree: PyTree) -> int:
+def size_of(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
 
 
-def _shapes_of(family: "Family") -> _Shapes:
+def _sought(family: "Family") -> _Shapes:
     """A state is made before any data are seen, so the shape of a point comes from the methods."""
     support = getattr(family, "support", ...)
     if not (support is None or isinstance(support, Domain)):
@@ -128,7 +94,7 @@ def _traced(family: "Family", shape: Shape, reached: list[str]) -> _Shapes:
             family.statistic(np.ones(shape, x.dtype))  # pyright: ignore[reportArgumentType]
         reached.append("estimate")
         params = jax.tree.map(real, family.estimate(statistic))
-        if not (size := _size(params)):
+        if not (size := size_of(params)):
             raise ValueError(f"It must return the parameters, but returned {params!r}.")
         reached.append("log_density")
         scalar_valued(lambda x: family.log_density(params, x), "It")(x)

@@ -1,0 +1,312 @@
+"""The predictors, which turn a family's statistics into a law for the next point."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+
+from .._checking import held, is_concrete, scalar_valued
+from .._quadrature.floats import nan_unless, real
+from .._types import Numbers, Scalar
+from ._compiling import compiled_call
+from ._families.base import Family, check_family
+from ._families.built_in import signed
+from ._families.categorical import Tallied
+from ._forecasts import Forecast, Past, Prior, advice
+from ._inputs import Namer, Steps, read_step
+
+LogPrior = Callable[[PyTree], ArrayLike]
+
+
+class State(eqx.Module):
+    """What a predictor has learned from `count` observations. Its size is fixed."""
+
+    count: Int[Array, ""]
+    _stats: PyTree
+    # False for good once a traced update has met bad input.
+    _valid: Bool[Array, ""]
+    _family: str = eqx.field(static=True)
+
+
+class Predictor(eqx.Module):
+    """The methods that all predictors share."""
+
+    family: eqx.AbstractVar[Family]
+    # A sentence on when this predictor is undefined although the estimate exists, for warnings.
+    _caveat: ClassVar[str] = ""
+
+    def init(self) -> State:
+        """The state before any observation. It fits `jax.lax.scan` and `jax.vmap`."""
+        stats = self.family._start(self._prior() is not None)
+        return State(jnp.zeros((), int), stats, jnp.array(True), self.family._name)
+
+    def log_prob(self, state: State, x: ArrayLike, *, covariates: PyTree = None) -> Scalar:
+        """The log-density of `x` as the next point: NaN, derivatives too, where it is undefined."""
+        self._check_state(state)
+        step = read_step(self.family, x, covariates, _step_of(state))
+        return compiled_call(_log_prob, self, state, step, opaque=self._opaque)
+
+    def update(self, state: State, x: ArrayLike, *, covariates: PyTree = None) -> State:
+        """The state after observing `x`. Under a trace, bad input makes all later results NaN."""
+        self._check_state(state)
+        name = _step_of(state)
+        step = read_step(self.family, x, covariates, name)
+        check_room(self.family, state, 1, name)
+        state = compiled_call(_update, self.family, state, step, opaque=self.family._is_opaque)
+        if is_concrete(trouble := self.family._failure(state._stats)) and trouble:
+            raise ValueError(f"{name(0)}: the update failed, because {advice(trouble)}.")
+        return state
+
+    def params(self, state: State) -> PyTree:
+        """The maximum-likelihood estimate, which ignores any prior. NaN if it does not exist."""
+        self._check_state(state)
+        estimate = compiled_call(_estimate, self.family, state, opaque=self.family._is_opaque)
+        return self.family._present(estimate)
+
+    def _forecast(self, past: Past) -> Forecast:
+        raise NotImplementedError
+
+    def _prior(self) -> Prior:
+        return None
+
+    @property
+    def _opaque(self) -> bool:
+        return self.family._is_opaque or self._prior() is not None
+
+    def _check_state(self, state: object) -> None:
+        if not isinstance(state, State):
+            raise TypeError(
+                "`state` must come from `init`, from `update` or from a run's `.state`, got "
+                f"{type(state).__name__}."
+            )
+        if state._family != self.family._name:
+            raise ValueError(f"`state` belongs to {state._family}, not to {self.family._name}.")
+        if jnp.shape(state.count):
+            raise ValueError(
+                f"`state` holds a batch of shape {jnp.shape(state.count)}. Use it under `jax.vmap`."
+            )
+
+
+def _step_of(state: State) -> Namer:
+    return lambda _: f"At step {int(state.count)}" if is_concrete(state.count) else "At this step"
+
+
+def check_room(family: Family, state: State, steps: int, name: Namer) -> None:
+    # A traced count is at least 0, which may be enough to tell.
+    room = family._capacity - (int(state.count) if is_concrete(state.count) else 0)
+    if steps > room:
+        is_chosen = family._capacity < jnp.iinfo(jnp.result_type(int)).max
+        remedy = "Raise `capacity`" if is_chosen else "Turn on `jax_enable_x64`"
+        raise ValueError(
+            f"{name(max(room, 0))}: the capacity of {family._name}, {family._capacity} "
+            f"observations, is exceeded. {remedy}."
+        )
+
+
+def _log_prob(predictor: Predictor, state: State, step: Steps) -> Scalar:
+    (x, covariates), ok = jax.tree.map(lambda a: a[0], step.checked(predictor.family))
+    value = predictor._forecast(Past(state._stats, state.count, covariates)).log_prob(x)
+    ok &= state._valid & (value < jnp.inf)
+    return step.spoiled_unless(ok[None], value[None])[0]
+
+
+def _update(family: Family, state: State, step: Steps) -> State:
+    (x, covariates), ok = jax.tree.map(lambda a: a[0], step.checked(family))
+    stats = family._absorb(Past(state._stats, state.count, covariates), x)
+    valid = state._valid & ok & (state.count < family._capacity)
+    return State(state.count + 1, stats, valid, state._family)
+
+
+def _estimate(family: Family, state: State) -> Array:
+    return nan_unless(state._valid, family._estimate(Past(state._stats, state.count)))
+
+
+def flat_prior(family: Family, log_prior: LogPrior | None) -> Prior:
+    if log_prior is None:
+        return None
+    checked = scalar_valued(lambda params: log_prior(family._present(params)), "`log_prior`")
+    return lambda params: real(checked(params))
+
+
+class _WithPrior(Predictor):
+    family: Family
+    log_prior: LogPrior | None
+    # The predictor whose formula the family must supply, beyond the expansion that all have.
+    _needs: ClassVar[str] = ""
+    _caveat: ClassVar[str] = (
+        "With `log_prior`, the weights must also be finite and have a finite, positive sum."
+    )
+
+    def __init__(self, family: Family, *, log_prior: LogPrior | None = None):
+        check_family(family)
+        self.family = family
+        self.log_prior = None if log_prior is None else held(log_prior, "log_prior", "params")
+        if reason := self._needs and family._obstacle(self._needs, log_prior is not None):
+            raise ValueError(
+                f"`{type(self).__name__}` cannot be used with {family._name}: {reason}"
+            )
+
+    def _prior(self) -> Prior:
+        return flat_prior(self.family, self.log_prior)
+
+
+class SNML(_WithPrior):
+    """Sequential normalised maximum likelihood: p(x) ∝ β(θ̂₊ₓ)² p(x | θ̂₊ₓ).
+
+    θ̂₊ₓ is the estimate with x appended. `log_prior(params)` is a log-density π, relative to
+    Lebesgue measure in the family's parameters, and β = π/√det I is its ratio to Jeffreys' prior,
+    the default. SNML errs from Bayes by O(1/t), as far as `PlugIn` does but on the other side.
+
+    >>> np.exp(-prequential(SNML(Bernoulli()), [1, 1, 0]).losses).round(3)  # Laplace's rule
+    array([0.5  , 0.667, 0.25 ], dtype=float32)
+    """
+
+    _needs: ClassVar[str] = "SNML"
+
+    def _forecast(self, past: Past) -> Forecast:
+        return self.family._snml(past, self._prior(), joint=False)
+
+
+class Averaged(_WithPrior):
+    """½ `PlugIn` + ½ `SNML`. Their errors cancel, leaving Bayes for `log_prior` to O(1/t²).
+
+    >>> run = prequential(Averaged(Bernoulli()), [1, 0, 0, 0, 1])
+    >>> round(float(np.exp(-run.losses[-1])), 4)  # (1/4 + 2/6)/2, where Bayes gives 0.3
+    0.2917
+    """
+
+    _needs: ClassVar[str] = "SNML"
+
+    def _forecast(self, past: Past) -> Forecast:
+        plug_in = self.family._plug_in(past)
+        snml = self.family._snml(past, self._prior(), joint=False)
+
+        def log_prob(x: Array) -> Scalar:
+            return jnp.logaddexp(plug_in.log_prob(x), snml.log_prob(x)) - jnp.log(2)
+
+        return Forecast(log_prob, snml.trouble)
+
+
+class Flattened(_WithPrior):
+    """p(x | θ̂) [1 + (sᵀI⁻¹s − d)/2t + sᵀI⁻¹∇log β/t]: Bayes to O(1/t²), with no normaliser.
+
+    s is the gradient of log p(x | θ) at θ̂, d the number of parameters, and β as for `SNML`. With
+    covariates, tI is the summed Fisher matrix J, and d/t is tr J⁻¹I. It is undefined where the
+    bracket is negative, and while θ̂ is on the boundary.
+
+    >>> run = prequential(Flattened(Bernoulli()), [1, 0, 0, 0, 1], start=2)
+    >>> round(float(np.exp(-run.losses[-1])), 4)  # p + (1 − 2p)/2t at p = 1/4
+    0.3125
+    """
+
+    _caveat: ClassVar[str] = (
+        "`Flattened` is also undefined on the boundary, and where its correction makes the "
+        "density negative, as a strong prior or unusual covariates can. `JointSNML` is not."
+    )
+
+    def _forecast(self, past: Past) -> Forecast:
+        plug_in, params, terms = self.family._expansion(past)
+        pull, allowed, prior = None, True, self._prior()
+        if prior is not None:
+            log_beta, pull = jax.value_and_grad(self.family._log_beta, 2)(past, prior, params)
+            allowed = jnp.isfinite(log_beta)
+
+        def log_prob(x: Array) -> Scalar:
+            excess, step = terms(x)
+            excess = excess if pull is None else excess + step @ pull
+            factor = jnp.log1p(jnp.minimum(excess, jnp.finfo(excess.dtype).max))
+            return nan_unless(allowed, plug_in.log_prob(x) + factor)
+
+        return Forecast(log_prob, plug_in.trouble)
+
+
+class JointSNML(_WithPrior):
+    """p(x) ∝ β(θ̂₊ₓ) p(past, x | θ̂₊ₓ): SNML on the likelihood of all the data, as for `SNML`.
+
+    It is Bayes to O(1/t²), and exactly so for the normal and exponential families under
+    Jeffreys' prior.
+
+    >>> run = prequential(JointSNML(Bernoulli()), [1, 1])
+    >>> round(float(np.exp(-run.losses[-1])), 4)  # 2²/(2² + 1)
+    0.8
+    """
+
+    _needs: ClassVar[str] = "JointSNML"
+
+    def _forecast(self, past: Past) -> Forecast:
+        return self.family._snml(past, self._prior(), joint=True)
+
+
+class Bayes(_WithPrior):
+    """The posterior predictive, ∫ p(x | θ) posterior(θ) dθ, under `log_prior` or Jeffreys' prior.
+
+    It is a closed form where there is one, and otherwise an adaptive integral over at most two
+    parameters. It is undefined while the posterior is improper.
+
+    >>> predictor = Bayes(Poisson(), log_prior=lambda rate: -rate)
+    >>> round(float(jnp.exp(predictor.log_prob(predictor.init(), 1))), 4)  # ∫ r exp(−2r) dr
+    0.25
+    """
+
+    _needs: ClassVar[str] = "Bayes"
+    _caveat: ClassVar[str] = (
+        "`Bayes` needs only a proper posterior, but its integral can fail for a prior that is "
+        "NaN somewhere, or very rough or narrow, above all in float32."
+    )
+
+    def _forecast(self, past: Past) -> Forecast:
+        return self.family._bayes(past, self._prior())
+
+
+class PlugIn(Predictor):
+    """The model at the maximum-likelihood estimate, p(x | θ̂). It errs from Bayes by O(1/t).
+
+    >>> predictor = PlugIn(Bernoulli())
+    >>> state = predictor.update(predictor.update(predictor.init(), 1), 0)
+    >>> float(jnp.exp(predictor.log_prob(state, 1))), int(state.count)
+    (0.5, 2)
+    """
+
+    family: Family
+
+    def __init__(self, family: Family):
+        check_family(family)
+        self.family = family
+
+    def _forecast(self, past: Past) -> Forecast:
+        return self.family._plug_in(past)
+
+
+class Additive(Predictor):
+    """Additive smoothing, (nₓ + a)/(t + ka), for `Bernoulli`, `Categorical` and `Markov`.
+
+    It is Bayes for the prior Dirichlet(a, …, a). A `pseudocount` a of 1 is Laplace's rule, and ½
+    is Krichevsky and Trofimov's. An array gives each outcome its own.
+
+    >>> np.exp(-prequential(Additive(Bernoulli(), 0.5), [1, 1]).losses).round(4).tolist()
+    [0.5, 0.75]
+    """
+
+    family: Tallied
+    pseudocount: Numbers | float
+
+    def __init__(self, family: Family, pseudocount: ArrayLike):
+        check_family(family)
+        if not isinstance(family, Tallied):
+            raise ValueError(
+                f"`Additive` smooths the counts of `Bernoulli`, `Categorical` or `Markov`, not "
+                f"{family._name}. Use a predictor that takes `log_prior`."
+            )
+        self.family = family  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.pseudocount = signed(pseudocount, "pseudocount", "non-negative")
+        if jnp.shape(self.pseudocount) not in ((), (family._outcomes,)):
+            raise ValueError(
+                f"`pseudocount` must be one number, or one for each of the {family._outcomes} "
+                f"outcomes, got shape {jnp.shape(self.pseudocount)}."
+            )
+
+    def _forecast(self, past: Past) -> Forecast:
+        return self.family._additive(past, self.pseudocount)
