@@ -21,7 +21,8 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._fit import checkpoint, monitor
+from jaxscore._fit import checkpoint
+from jaxscore._solvers import monitor
 
 RULE = js.Hyvarinen()
 SAVED = Path(__file__).with_name("saved")

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._fit import monitor
+from jaxscore._solvers import monitor
 
 RULE = js.Hyvarinen()
 SAMPLE = np.random.default_rng(3).normal(2.0, 1.0, 60)

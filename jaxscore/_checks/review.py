@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .._data.rows import Rows
-from .._scoring.problem import Problem
+from .._scoring.objective import Problem
 from .._solvers.outcome import Outcome
 from .._types import Vector
 from .._warnings import warn

@@ -10,59 +10,43 @@ import numpy as np
 from jaxtyping import PyTree
 
 from .._data.processes import agree, digest
-from .._scoring.problem import Problem
-from .._solvers.protocols import Snapshot
+from .._scoring.objective import Problem
+from .._solvers.monitor import Identity, Monitor, Snapshot
 from .._types import Vector
 from .._warnings import warn
 from . import archive
-from .monitor import Monitor
 
 # An interruption loses this much work, or more if saving would take over this share of the time.
 _SECONDS_BETWEEN_SAVES, _SHARE_OF_TIME = 2.0, 0.05
+_SAVED = ("best_score", "best_step", "has_passed_best", "checks_since_best")
 
 
-class Checkpoint:
-    """With no path it does nothing. Leaving its `with` block saves, on Ctrl-C or an error too."""
+class Checkpoint(Monitor):
+    """A monitor that saves. Leaving its `with` block does so too, even on Ctrl-C or an error."""
 
-    def __init__(self, path: archive.FilePath | None, problem: Problem, monitor: Monitor):
-        if path is not None and not isinstance(path, str | os.PathLike):
+    def __init__(
+        self, path: archive.FilePath, problem: Problem, progress: bool | None, total: int | None
+    ):
+        if not isinstance(path, str | os.PathLike):
             raise TypeError(f"`checkpoint` must be the path of a file, got {path!r}.")
-        if path is not None and os.path.isdir(path):
+        if os.path.isdir(path):
             raise ValueError(f"`checkpoint` is the folder {path}. Give the path of a file in it.")
-        self._path, self._problem, self._monitor = path or "", problem, monitor
-        self._is_on = path is not None
+        super().__init__(progress, total)
+        self._path, self._problem, self._due = path, problem, 0.0
         self._writes = not problem.devices.spans_processes or jax.process_index() == 0
-        self._identity: archive.Header = {}
         self._unsaved: tuple[Snapshot, archive.Header, Vector | None] | None = None
-        self._due = 0.0
-
-    def __bool__(self) -> bool:
-        return self._is_on
-
-    def __enter__(self) -> "Checkpoint":
-        return self
 
     def __exit__(self, error: object, *_: object) -> None:
+        super().__exit__(error)
         self._save()
-        if self and error is None and self._problem.devices.spans_processes:
+        if error is None and self._problem.devices.spans_processes:
             agree(())  # Wait for the writer, so that every process returns to a whole file.
 
-    def resume(
-        self,
-        like: dict[str, PyTree],
-        settings: archive.Header,
-        objective: Callable[[Vector], float],
-        first_moves: float = 0.0,
-    ) -> Snapshot | None:
-        """The saved state and notes, if there is a file. The monitor is restored too.
-
-        Code has no identity that outlives a process. The model is known by its `objective` at
-        fixed parameters, and the optimiser by the length of its `first_moves`.
-        """
-        if not self:
-            return None
+    def resume(self, like: dict[str, PyTree], identify: Callable[[], Identity]) -> Snapshot | None:
+        """The saved state and notes, if there is a file. The record is restored too."""
+        settings, objective, first_moves = identify()
         problem, parameters = self._problem, self._problem.parameters
-        self._identity = {
+        self._identity: archive.Header = {
             "data": digest([problem.rows, problem.held_out]),
             "key": digest(problem.key),
             "settings": settings,
@@ -70,7 +54,7 @@ class Checkpoint:
             "optimizer": first_moves,
         }
         saved = self._read(like) if os.path.exists(self._path) else None
-        if problem.devices.spans_processes and not agree(self._monitor.history):
+        if problem.devices.spans_processes and not agree(self.history):
             raise ValueError(
                 f"The processes found different files at {self._path}. Put the checkpoint on "
                 "storage that all of them can read."
@@ -96,9 +80,10 @@ class Checkpoint:
         header, arrays = archive.read(self._path, "checkpoint", expect)
         state = {g: archive.unpack(e, arrays, like[g], g) for g, e in header["trees"].items()}
         self._check_identity(header, parameters.ravel(state.pop("start")))
-        self._monitor.restore(
-            header["monitor"], arrays["history"].tolist(), state.pop("best", None)
-        )
+        for name in _SAVED:
+            setattr(self, name, header["monitor"][name])
+        self.best = state.pop("best", None)
+        self.record(arrays["history"].tolist())
         return state, header["notes"]
 
     def _check_identity(self, header: archive.Header, start: Vector) -> None:
@@ -127,19 +112,18 @@ class Checkpoint:
 
     def offer(self, snapshot: Snapshot) -> None:
         """Note a state from which the fit could go on, and save it if a save is due."""
-        if not (self and self._writes):
-            return
-        self._unsaved = snapshot, self._monitor.state(), self._monitor.best
+        record = {name: getattr(self, name) for name in ("steps", *_SAVED)}
+        self._unsaved = snapshot, record, self.best
         if time.monotonic() >= self._due:
             self._save()
 
     def _save(self) -> None:
-        if self._unsaved is None:
+        if self._unsaved is None or not self._writes:
             return
         began, ((state, notes), monitor, best) = time.monotonic(), self._unsaved
         trees = {"start": self._problem.parameters.floats, **state}
         trees |= {} if best is None else {"best": best}
-        entries, arrays = {}, {"history": np.array(self._monitor.history[: monitor["steps"]])}
+        entries, arrays = {}, {"history": np.array(self.history[: monitor["steps"]])}
         for group, tree in trees.items():
             entries[group], packed = archive.pack(tree, group)
             arrays |= packed

@@ -18,14 +18,14 @@ from .._data.sharding import is_spread, to_host
 from .._inference.sandwich import read_dependence
 from .._parameters import Parameters
 from .._rules.base import declared
-from .._scoring.problem import Penalty, Problem
+from .._scoring.objective import Penalty, Problem
 from .._scoring.scoring import Scorer
+from .._solvers.monitor import Monitor
 from .._types import AnyRule, Model
 from .checkpoint import Checkpoint
-from .monitor import Monitor
 from .result import FitError, FitResult
 from .session import Session
-from .training import Trainer, default_optimizer
+from .training import Trainer
 
 # Its covariance is 0.8 GB, and the eigenvectors behind it take minutes.
 _MOST_PARAMETERS_FOR_COVARIANCE = 10_000
@@ -109,18 +109,16 @@ def fit(
             if check:
                 warn_if_narrowing_loses(*given[:2], floats_only=not declared(rule).order)
                 warn_if_already_rounded(*given[:2])
-        dependence = read_dependence(given[3], lags, whole).select(split.kept)
+        dependence = read_dependence(given[3], lags, whole, split.kept)
         problem = Problem(scorer, parameters, split.training, split.held_out, key, penalty, devices)
 
-        with (
-            Monitor(progress, max_steps if trains else None) as monitor,
-            Checkpoint(checkpoint, problem, monitor) as saver,
-        ):
-            session = Session(problem, whole, data, dependence, monitor, saver, covariance, check)
+        bar = progress, max_steps if trains else None
+        monitor = Monitor(*bar) if checkpoint is None else Checkpoint(checkpoint, problem, *bar)
+        session = Session(problem, whole, data, dependence, monitor, covariance, check)
+        with monitor:
             if trains:
                 assert max_steps is not None
-                optimizer = default_optimizer(max_steps) if optimizer is None else optimizer
-                session.train(Trainer(problem, optimizer, batch_size, max_steps))
+                session.train(Trainer(problem, monitor, optimizer, batch_size, max_steps))
             else:
                 session.solve(max_steps)
         result = session.result()

@@ -16,13 +16,12 @@ from .._data.rounding import warn_if_already_rounded
 from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, to_host
 from .._parameters import Parameters
-from .._scoring.objective import Objective, precise_objective
-from .._scoring.problem import Problem
+from .._scoring.objective import Objective, Problem, precise_objective
 from .._scoring.scoring import Scorer
 from .._solvers.l1.continuation import Continuation, PerStrength
+from .._solvers.monitor import Monitor
 from .._solvers.products import Mask
 from .._types import AnyRule, Iterate, Model, Vector
-from .monitor import Monitor
 from .result import FitError
 from .session import refuse_start
 
@@ -120,7 +119,7 @@ def fit_path(
             weakest = 1e-3 if problem.rows.num_used() > parameters.size else 1e-2
             strengths = np.geomspace(1, weakest, 50) if given is None else given
             with Monitor(progress, len(strengths)) as monitor:
-                strengths, solutions = path.follow(start, strengths, given is None, monitor.record)
+                strengths, solutions = path.follow(start, strengths, given is None, monitor)
             if not (least := solutions[np.argmin(strengths)]).cause:
                 checks.review_path(least.iterate.at)
 

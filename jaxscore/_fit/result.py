@@ -85,10 +85,12 @@ class FitResult:
         """
         if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
             raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, got {level!r}.")
-        margin = scipy.special.ndtri((1 + float(level)) / 2) * standard_errors(
-            self._required_sandwich().covariance
-        )
-        return Bounds(*(self._parameters.like_input(self.estimate + m) for m in (-margin, margin)))
+        return Bounds(*map(self._parameters.like_input, self._interval(float(level))))
+
+    def _interval(self, level: float) -> tuple[Vector, Vector]:
+        errors = standard_errors(self._required_sandwich().covariance)
+        margin = scipy.special.ndtri((1 + level) / 2) * errors
+        return self.estimate - margin, self.estimate + margin
 
     def derived(self, fn: Callable[[PyTree], PyTree]) -> Derived:
         """The pair `(value, stderr)` for `fn(params)`, by the delta method: stderr² = gᵀ Cov g.
@@ -219,10 +221,8 @@ class FitResult:
     def _entry_rows(self) -> list[list[str]]:
         columns = {"estimate": self.estimate}
         if self.covariance is not None:
-            errors = standard_errors(self.covariance)
-            margin = scipy.special.ndtri(0.975) * errors
-            columns["std. error"] = errors
-            columns["lower 95%"], columns["upper 95%"] = self.estimate + [-margin, margin]  # noqa: RUF005
+            columns["std. error"] = standard_errors(self.covariance)
+            columns["lower 95%"], columns["upper 95%"] = self._interval(0.95)
         names = self._parameters.names(range(len(self.estimate)))
         table = zip(names, *columns.values(), strict=True)
         return [["parameter", *columns], *([n, *(f"{v:.6g}" for v in row)] for n, *row in table)]

@@ -11,15 +11,14 @@ from .._checks.review import Checks
 from .._data.rows import Rows
 from .._inference.sandwich import Dependence, Sandwich, sandwich
 from .._rules.base import declared
-from .._scoring.objective import Objective, precise_objective
-from .._scoring.problem import Problem
+from .._scoring.objective import Objective, Problem, precise_objective
 from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dense_curvature
+from .._solvers.monitor import Monitor
 from .._solvers.outcome import Cause, Outcome
+from .._solvers.smooth import SmoothSolver
+from .._types import Vector
 from .._warnings import warn
-from .checkpoint import Checkpoint
-from .monitor import Monitor
 from .result import FitResult, assemble, standard_errors
-from .solving import Solving
 from .training import Trainer
 
 # After fewer steps than this, an untrained density is no surprise.
@@ -38,7 +37,6 @@ class Session:
     data: object
     dependence: Dependence
     monitor: Monitor
-    checkpoint: Checkpoint
     covariance: bool | Literal["auto"]
     check: bool
     outcome: Outcome = dataclasses.field(init=False)
@@ -49,12 +47,11 @@ class Session:
     def solve(self, max_steps: int | None) -> None:
         with precise_objective(self.problem) as objective:
             start = objective.evaluate(self.problem.parameters.start)
-            held_out = 0 if self.problem.held_out is None else objective.held_out_score(start.at)
+            held_out = objective.held_out_score(start.at) if objective.held_out_score else 0
             if not (start.is_finite() and np.isfinite(held_out)):
                 refuse_start(self.problem, self.whole, objective.params(start.at))
             checks = Checks(self.problem, self.data) if self.check else None
-            solving = Solving(objective, self.monitor, self.checkpoint)
-            self.outcome, curvature = solving.run(start, max_steps)
+            self.outcome, curvature = SmoothSolver(objective, max_steps, self.monitor).run(start)
             at, scorer, key = self.outcome.at, self.problem.scorer, self.problem.key
             self.mean_score = objective.evaluate(at).value - objective.penalty(at).value
             self._review(
@@ -72,10 +69,10 @@ class Session:
         if not trainer.starts_finite():
             refuse_start(self.problem, self.whole, parameters.like_input(parameters.start))
         checks = Checks(self.problem, self.data) if self.check else None
-        self.outcome = trainer.run(self.monitor, self.checkpoint)
-        at, settled = self.outcome.at, self.monitor.steps >= _STEPS_TO_SETTLE
+        self.outcome = trainer.run()
+        at = self.outcome.at
         self.mean_score = trainer.mean_score(at)
-        settled = settled and not self.outcome.failure
+        settled = self.monitor.steps >= _STEPS_TO_SETTLE and not self.outcome.failure
         self._review(checks, lambda rows: trainer.mean_score(at, rows), settled)
         wants_covariance = self._wants_covariance(trainer.is_full_batch)
         # Steps alone cannot tell a redundant or infinite estimate from a slow one.
@@ -91,17 +88,16 @@ class Session:
             return
         with precise_objective(self.problem) as objective:
             curvature = dense_curvature(objective, at)
-            found = (
-                curvature if not wants_covariance else self._find_covariance(objective, curvature)
-            )
-            self._warn_if_undetermined(curvature if looks_closer else found)
+            if wants_covariance:
+                self._find_covariance(objective, curvature)
+            if looks_closer or self.sandwich:
+                self._warn_if_undetermined(curvature)
             if looks_closer and declared(self.problem.scorer.rule).has_discrete_part:
                 self._warn_if_infinite(objective)
 
     def _warn_if_infinite(self, objective: Objective) -> None:
-        with Monitor(False, None) as monitor:
-            solving = Solving(objective, monitor, Checkpoint(None, self.problem, monitor))
-            outcome, _ = solving.run(objective.evaluate(self.problem.parameters.start), 40)
+        start = objective.evaluate(self.problem.parameters.start)
+        outcome, _ = SmoothSolver(objective, 40, Monitor(False, None)).run(start)
         if outcome.cause is Cause.NO_ESTIMATE:
             warn(f"The result depends only on how long it was trained, because {outcome.account}.")
 
@@ -176,14 +172,14 @@ class Session:
             _why_no_covariance=self.why_no_covariance,
         )
         if self.check and result.covariance is not None:
-            self._warn_if_rounded(result, standard_errors(result.covariance))
+            self._warn_if_rounded(result.estimate, standard_errors(result.covariance))
         return result
 
-    def _warn_if_rounded(self, result: FitResult, errors: np.ndarray) -> None:
+    def _warn_if_rounded(self, at: Vector, errors: Vector) -> None:
         parameters = self.problem.parameters
-        kept = parameters.ravel(parameters.floats_at(result.estimate))
-        is_exact = errors < 1e-13 * np.abs(result.estimate)  # Such an error is only rounding.
-        if len(lost := np.flatnonzero((np.abs(kept - result.estimate) > errors) & ~is_exact)):
+        kept = parameters.ravel(parameters.floats_at(at))
+        is_exact = errors < 1e-13 * np.abs(at)  # Such an error is only rounding.
+        if len(lost := np.flatnonzero((np.abs(kept - at) > errors) & ~is_exact)):
             warn(
                 f"The precision of `params` (float32, or less) rounds {parameters.describe(lost)} "
                 "by more than a standard error. `estimate` keeps every digit. Centre the data, or "

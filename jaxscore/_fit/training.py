@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,18 +14,17 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from .._data.batches import Batches
 from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
-from .._scoring.problem import Problem
+from .._scoring.objective import Problem
+from .._solvers.monitor import Identity, Monitor
 from .._solvers.outcome import Cause, Outcome, Status
 from .._tracing.compile_cache import compile_for
 from .._types import Scalar, Vector
-from .checkpoint import Checkpoint
-from .monitor import Monitor
 
 # Short calls keep the progress bar and Ctrl-C responsive. They change no result.
 _SECONDS_PER_CALL = 0.25
 
 
-def default_optimizer(max_steps: int) -> optax.GradientTransformation:
+def _default_optimizer(max_steps: int) -> optax.GradientTransformation:
     """Adam, with a rate that rises to 0.01 over the first 5% of the steps and then falls to 0."""
     warmup = max_steps // 20
     return optax.adam(optax.warmup_cosine_decay_schedule(1e-3, 1e-2, warmup, max_steps + 1))
@@ -70,11 +69,13 @@ class Trainer:
     def __init__(
         self,
         problem: Problem,
-        optimizer: optax.GradientTransformation,
+        monitor: Monitor,
+        optimizer: optax.GradientTransformation | None,
         batch_size: int | None,
         max_steps: int,
     ):
-        self._problem, self._max_steps = problem, max_steps
+        self._problem, self._monitor, self._max_steps = problem, monitor, max_steps
+        optimizer = _default_optimizer(max_steps) if optimizer is None else optimizer
         self._optimizer = _on_plain_parameters(optax.with_extra_args_support(optimizer))
         self._start = problem.devices.copied(jax.tree.map(jnp.asarray, problem.parameters.floats))
         self._pieces = Pieces(problem.rows, problem.devices)
@@ -84,17 +85,11 @@ class Trainer:
         self._mean, self._held_out_mean = self._compile_mean(self._pieces), None
         if problem.held_out is not None:
             self._held_out_mean = self._compile_mean(Pieces(problem.held_out, problem.devices))
+        self.is_full_batch = self._batches.size is None
+        self.rows_seen = max_steps * (self._batches.size or problem.rows.size)
 
     def starts_finite(self) -> bool:
         return all(np.isfinite(f(self._start)) for f in (self._mean, self._held_out_mean) if f)
-
-    @property
-    def is_full_batch(self) -> bool:
-        return self._batches.size is None
-
-    @property
-    def rows_seen(self) -> int:
-        return self._max_steps * (self._batches.size or self._problem.rows.size)
 
     def mean_score(self, at: Vector, rows: Rows | None = None) -> float:
         """The mean score of the training rows or of others, with the noise of `loss`."""
@@ -109,38 +104,43 @@ class Trainer:
             self._start,
         )
 
-    def run(self, monitor: Monitor, checkpoint: Checkpoint) -> Outcome:
-        ravel, name = self._problem.parameters.ravel, "trained by the optimiser"
+    def run(self) -> Outcome:
+        monitor, most, ravel = self._monitor, self._max_steps, self._problem.parameters.ravel
         held_out, start, devices = self._held_out_mean, self._start, self._problem.devices
         # A check passes over the held-out rows, so a short run makes a hundred at most.
-        between_checks = (
-            int(np.clip(self._max_steps // 100, 1, 50)) if held_out else self._max_steps
-        )
+        between_checks = int(np.clip(most // 100, 1, 50)) if held_out else most
         optimizer_state = compile_for(self._optimizer.init, start)(start)
         state = devices.copied(_State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True)))
         advance = self._compile_advance(state)
-        resumed = self._resume(checkpoint, monitor, state, advance) if checkpoint else None
-        first, stopped = resumed or (state, False)
-        for state in self._states(first, advance, monitor, between_checks):
-            if not state.is_finite:
-                return self._diverged(monitor, state)
-            due = monitor.steps % between_checks == 0 or monitor.steps == self._max_steps
-            if held_out and due and not (resumed and state is first):
-                snapshot = functools.partial(ravel, state.floats)
-                stopped = monitor.should_stop(float(held_out(state.floats)), snapshot)
-            checkpoint.offer((_saved_parts(state), {"stopped": stopped}))
-            if stopped:
-                break
-        if held_out:
-            is_early = monitor.steps < self._max_steps
-            return monitor.best_outcome(name, Status.STOPPED if is_early else Status.MAX_STEPS)
-        if not np.isfinite(self._mean(state.floats)):
-            return self._diverged(monitor, state)
-        return Outcome(ravel(state.floats), name, Status.MAX_STEPS)
 
-    def _resume(
-        self, checkpoint: Checkpoint, monitor: Monitor, fresh: _State, advance: _Advance
-    ) -> tuple[_State, bool] | None:
+        def validate() -> bool:
+            snapshot = functools.partial(ravel, state.floats)
+            return bool(held_out and monitor.should_stop(float(held_out(state.floats)), snapshot))
+
+        if saved := monitor.resume(_saved_parts(state), lambda: self._identity(state, advance)):
+            if monitor.steps > most:
+                raise ValueError(
+                    f"The checkpoint is already at step {monitor.steps}, past `max_steps`. Raise "
+                    "`max_steps`, or delete the file to start afresh."
+                )
+            state = devices.copied(state._replace(**saved[0], step=np.int32(monitor.steps)))
+        stopped, count = saved[1]["stopped"] if saved else validate(), 1
+        while state.is_finite:
+            monitor.offer((_saved_parts(state), {"stopped": stopped}))
+            if stopped or monitor.steps == most:
+                break
+            # No call runs past a check.
+            check = min(most, (monitor.steps // between_checks + 1) * between_checks)
+            taken, began = min(count, check - monitor.steps), time.perf_counter()
+            state, values = advance(state, monitor.steps, taken)
+            monitor.record(np.asarray(values)[: int(state.step) - monitor.steps].tolist())
+            count = taken / (time.perf_counter() - began) * _SECONDS_PER_CALL
+            # Processes must make the same calls, so their clocks cannot decide.
+            count = int(np.clip(25 if devices.spans_processes else count, 1, self._batches.most))
+            stopped = bool(state.is_finite) and monitor.steps == check and validate()
+        return self._outcome(state)
+
+    def _identity(self, fresh: _State, advance: _Advance) -> Identity:
         problem, parameters, moved = self._problem, self._problem.parameters, fresh
 
         def objective(at: Vector) -> float:
@@ -148,50 +148,27 @@ class Trainer:
 
         for step in range(3):
             moved, _ = advance(moved, step, 1)
-        moves = float(
-            np.linalg.norm(parameters.ravel(moved.floats) - parameters.ravel(fresh.floats))
-        )
+        moves = np.linalg.norm(parameters.ravel(moved.floats) - parameters.ravel(fresh.floats))
         dtypes = sorted({leaf.dtype.name for leaf in jax.tree.leaves(self._start)})
         settings = {"solver": "optimizer", "batch_size": self._batches.size, "dtypes": dtypes}
-        saved = checkpoint.resume(_saved_parts(fresh), settings, objective, moves)
-        if saved is None:
-            return None
-        if monitor.steps > self._max_steps:
-            raise ValueError(
-                f"The checkpoint is already at step {monitor.steps}, past `max_steps`. Raise "
-                "`max_steps`, or delete the file to start afresh."
-            )
-        state = fresh._replace(**saved[0], step=np.int32(monitor.steps))
-        return problem.devices.copied(state), saved[1]["stopped"]
+        return settings, objective, float(moves)
 
-    def _diverged(self, monitor: Monitor, state: _State) -> Outcome:
-        last_good = self._problem.parameters.ravel(state.last_good)
+    def _outcome(self, state: _State) -> Outcome:
+        monitor, ravel = self._monitor, self._problem.parameters.ravel
+        name = "trained by the optimiser"
+        status = Status.STOPPED if monitor.steps < self._max_steps else Status.MAX_STEPS
+        if state.is_finite and self._held_out_mean:
+            return monitor.best_outcome(name, status)
+        if state.is_finite and np.isfinite(self._mean(state.floats)):
+            return Outcome(ravel(state.floats), name, status)
         return Outcome(
-            last_good if monitor.best is None else monitor.best,
+            ravel(state.last_good) if monitor.best is None else monitor.best,
             f"the score or its gradient stopped being finite at step {monitor.steps}. The result "
             "holds the last good parameters. Lower the learning rate, clip the gradients, or "
             "keep the parameters valid by construction, with `exp` for a positive one",
             Status.FAILED,
             Cause.NOT_FINITE,
         )
-
-    def _states(
-        self, state: _State, advance: _Advance, monitor: Monitor, between_checks: int
-    ) -> Iterator[_State]:
-        """The start, and the state after each compiled call. No call runs past a check."""
-        yield state
-        count = 1
-        while monitor.steps < self._max_steps:
-            until_check = between_checks - monitor.steps % between_checks
-            taken = min(count, until_check, self._max_steps - monitor.steps)
-            began = time.perf_counter()
-            state, values = advance(state, monitor.steps, taken)
-            monitor.record(np.asarray(values)[: int(state.step) - monitor.steps].tolist())
-            yield state
-            count = taken / (time.perf_counter() - began) * _SECONDS_PER_CALL
-            # Processes must make the same calls, so their clocks cannot decide.
-            count = 25 if self._problem.devices.spans_processes else count
-            count = int(np.clip(count, 1, self._batches.most))
 
     def _compile_advance(self, state: _State) -> _Advance:
         if self.is_full_batch and self._pieces.count > 1:

@@ -1,6 +1,5 @@
 """The sandwich covariance K⁻¹JK⁻¹/n, which holds whether or not the model is right."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -49,27 +48,23 @@ class Sandwich(NamedTuple):
         return np.where(undetermined, np.nan, variances)
 
 
-@dataclasses.dataclass(frozen=True)
-class Dependence:
+class Dependence(NamedTuple):
     """Which rows are not independent: those of one cluster, or those up to `lags` apart.
 
     `positions` places the rows in the series, if some were held out.
     """
 
-    clusters: Index | None = None
-    lags: int = 0
-    positions: Index | None = None
-
-    def select(self, index: Index | None) -> "Dependence":
-        if index is None:
-            return self
-        return Dependence(None if self.clusters is None else self.clusters[index], self.lags, index)
+    clusters: Index | None
+    lags: int
+    positions: Index | None
 
 
-def read_dependence(clusters: ArrayLike | None, lags: int, rows: Rows) -> Dependence:
+def read_dependence(
+    clusters: ArrayLike | None, lags: int, rows: Rows, kept: Index | None
+) -> Dependence:
     check_lags(lags, rows.size)
     if clusters is None:
-        return Dependence(lags=int(lags))
+        return Dependence(None, int(lags), kept)
     if lags:
         raise ValueError("Pass `clusters` or `lags`, not both. A cluster allows any dependence.")
     labels = np.asarray(clusters)
@@ -95,7 +90,7 @@ def read_dependence(clusters: ArrayLike | None, lags: int, rows: Rows) -> Depend
             "`clusters` puts all the rows in one cluster, which says nothing of their variance. "
             "Use finer clusters, or `lags` for a single series."
         )
-    return Dependence(codes)
+    return Dependence(codes if kept is None else codes[kept], 0, kept)
 
 
 def check_lags(lags: int, length: int) -> None:

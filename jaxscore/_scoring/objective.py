@@ -1,16 +1,20 @@
-"""The mean score as a function of the free parameters, at the best precision that it allows."""
+"""What is to be minimised, and its derivatives at the best precision that it allows."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, DTypeLike, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PRNGKeyArray, PyTree
 
+from .._checking import scalar_valued
 from .._data.arrays import piece_bytes
-from .._data.pieces import Piece, Pieces
+from .._data.pieces import Devices, Piece, Pieces
+from .._data.rows import Rows
+from .._parameters import Parameters
 from .._tracing.blocks import even_split
 from .._tracing.compile_cache import compile_for, identify
 from .._tracing.degree import polynomial_degree
@@ -21,8 +25,7 @@ from .._tracing.x64 import in_best_precision, using_x64
 from .._types import Iterate, Scalar, Vector
 from .._warnings import warn
 from .chunks import map_rows
-from .problem import Problem
-from .scoring import row_key
+from .scoring import Scorer, row_key
 
 # Up to this many parameters, programs of their own for gradients and for products would not
 # repay their compilation.
@@ -31,6 +34,24 @@ _FEW_FOR_ONE_PROGRAM = 100
 _FAR = 2.0**100
 
 _OfVector = Callable[[Float[Array, " free"]], Scalar]
+Penalty = Callable[[PyTree], ArrayLike]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The mean score of `rows`, plus a penalty, as a function of the free parameters."""
+
+    scorer: Scorer
+    parameters: Parameters
+    rows: Rows
+    held_out: Rows | None
+    key: PRNGKeyArray | None
+    penalty: Penalty | None
+    devices: Devices = dataclasses.field(default_factory=Devices)
+
+    def penalty_of(self, params: PyTree) -> Scalar | int:
+        with full_precision():
+            return 0 if self.penalty is None else scalar_valued(self.penalty, "`penalty`")(params)
 
 
 def _value_and_grad(value: _OfVector, at: Array) -> PyTree:
@@ -139,17 +160,16 @@ class Objective:
             self._by_differences = False  # The log-density is not finite so far away.
         return length * np.asarray(self._derivatives(_product, at, unit), float)
 
-    def held_out_score(self, at: Vector) -> float:
-        return float(self._held_out_score(at.astype(self.dtype)))
-
     @functools.cached_property
-    def _held_out_score(self) -> Callable[[Vector], Scalar]:
+    def held_out_score(self) -> Callable[[Vector], float] | None:
         problem = self.problem
-        assert problem.held_out is not None
-        return Pieces(problem.held_out, problem.devices, self.dtype).compile_sum(
+        if problem.held_out is None:
+            return None
+        mean = Pieces(problem.held_out, problem.devices, self.dtype).compile_sum(
             lambda piece, at: problem.scorer.share_of(self.params(at), piece, problem.key),
             self.start,
         )
+        return lambda at: float(mean(at.astype(self.dtype)))
 
     def row_terms(
         self, at: Vector, order: Int[np.ndarray, " rows"] | None
@@ -171,17 +191,12 @@ class Objective:
         def read(index: np.ndarray, part: slice) -> PyTree:
             return *self._pieces.read(index[part])[:2], index[part].astype(np.int32)
 
-        compiled = None
+        compiled, identity = None, self._identity and (self._identity, of_block.__code__)
         for first in range(0, length, size):
             index = np.minimum(np.arange(first, first + size), length - 1)
             index = index if order is None else order[index]
             block = devices.split(functools.partial(read, index), size)
-            compiled = compiled or devices.compile(
-                of_block,
-                self.start,
-                block,
-                identity=self._identity and (self._identity, of_block.__code__),
-            )
+            compiled = compiled or devices.compile(of_block, self.start, block, identity=identity)
             grads = np.asarray(compiled(at.astype(self.dtype), block), float)[: length - first]
             index = index[: len(grads)]
             yield index, self._pieces.shares(index)[:, None] * (grads - mean)

@@ -8,8 +8,8 @@ from jaxtyping import Float
 
 from .._types import Vector
 from . import products
+from .function import SmoothFunction
 from .products import FLAT_ROUNDINGS, Mask, Matrix, NotPositive, Operator
-from .protocols import SmoothFunction
 
 # Up to this many parameters the Hessian is formed, at the cost of one product for each.
 FEW_PARAMETERS = 500
@@ -41,10 +41,7 @@ class DenseCurvature:
         # Where it varies, the estimate's own error adds to rounding.
         self._flat = np.abs(self._values) <= max(FLAT_ROUNDINGS * eps, 1e-12 * varies) * self._top
         self._downward = ~self._flat & (self._values < 0)
-
-    @property
-    def is_convex(self) -> bool:
-        return not self._downward.any()
+        self.is_convex, self.num_flat = not self._downward.any(), int(self._flat.sum())
 
     def solve(self, grad: Vector, at: Vector, magnitude: float) -> Direction:
         """`magnitude` is the size of the objective's terms, which sets the gradient's noise."""
@@ -72,10 +69,6 @@ class DenseCurvature:
             return None
         slopes = self._vectors.T @ (self._scale * grad)
         return self._unscaled(-slopes / np.where(is_firm, self._values, np.inf))
-
-    @property
-    def num_flat(self) -> int:
-        return int(self._flat.sum())
 
     def _unscaled(self, moves: Vector) -> Vector:
         return self._scale * (self._vectors @ moves)
@@ -145,10 +138,8 @@ class IterativeCurvature:
         goal = max(tolerance * np.linalg.norm(residual := target / scale), noise)
         solution = best = np.zeros_like(target) if start is None else start * scale
         residual = residual - product(solution) if solution.any() else residual
-        least, moves = (
-            np.linalg.norm(residual),
-            products.conjugate_gradients(product, residual, eps),
-        )
+        least = np.linalg.norm(residual)
+        moves = products.conjugate_gradients(product, residual, eps)
         try:
             for _ in range(most):
                 if least <= goal:

@@ -7,8 +7,8 @@ import numpy as np
 
 from .._types import Iterate, Vector
 from .._warnings import warn
+from .function import SmoothFunction
 from .outcome import Cause
-from .protocols import SmoothFunction
 
 # A gain below this many eps of the objective's terms cannot be told from their rounding.
 _ROUNDINGS = 100

@@ -16,10 +16,10 @@ from .curvature import (
     curvature_at,
     dense_curvature,
 )
+from .function import SmoothFunction, halving_search, keeps_falling, wolfe_search
+from .monitor import Identity, Monitor
 from .newton import Assessment, Newton, NoConvergence
 from .outcome import Cause, Outcome, Status
-from .protocols import Observer, SmoothFunction
-from .searches import halving_search, keeps_falling, wolfe_search
 
 # With few parameters Newton's steps are cheap and far surer, so L-BFGS hands over early. With
 # many, each takes hundreds of products, so they only finish its work.
@@ -29,8 +29,12 @@ _NEWTON_STEPS_IF_MANY = 30
 _STEPS_PER_SWEEP = 4
 
 
+class _StopEarly(Exception):
+    """The held-out score has stopped improving."""
+
+
 class SmoothSolver(Newton):
-    """One run. After a success, `curvature` is the Hessian at the optimum."""
+    """One run, which `monitor` records and may save."""
 
     _MESSAGES: ClassVar = {
         Cause.UNBOUNDED: "the score falls without limit along {names}, which the data do not "
@@ -53,9 +57,10 @@ class SmoothSolver(Newton):
         "with `optimizer` and `validation`",
     }
 
-    def __init__(self, objective: SmoothFunction, max_steps: int | None, observer: Observer):
+    def __init__(self, objective: SmoothFunction, max_steps: int | None, monitor: Monitor):
         super().__init__(objective)
-        self._observer, self._few, self._steps = observer, self._size <= FEW_PARAMETERS, 0
+        self._monitor, self._few = monitor, self._size <= FEW_PARAMETERS
+        self._held_out_score = None if self._quadratic else objective.held_out_score
         # A Newton step costs one Hessian-vector product for each parameter.
         usual = _LBFGS_STEPS_IF_FEW + min(400, 20_000 // self._size) if self._few else 1000
         self._max_steps = max_steps or usual
@@ -63,45 +68,64 @@ class SmoothSolver(Newton):
         # when rounding keeps the steps from shrinking further.
         self._tight, self._loose = self._eps ** (2 / 3), max(1e-3, self._eps ** (1 / 3))
         self._direction = Direction(np.zeros(self._size))
-        self.curvature: Curvature | None = None
+        self._curvature: Curvature | None = None
         linear = "a linear solve" if self._few else "conjugate gradients"
-        self.name = linear if self._quadratic else "Newton's method"
+        self._name = linear if self._quadratic else "Newton's method"
 
-    def run(self, start: Iterate) -> Outcome:
-        self._start = self._current = start
-        # Every overflow and NaN is looked at here.
-        with np.errstate(all="ignore"):
+    @np.errstate(all="ignore")  # Every overflow and NaN is looked at here.
+    def run(self, start: Iterate) -> tuple[Outcome, Curvature | None]:
+        """Where it ended, and the Hessian there if that is a minimum."""
+        monitor, self._start, self._current = self._monitor, start, start
+        try:
             place = self._approach()
-            most = self._max_steps - self._steps + place.get("first", 0)
+            most = self._max_steps - monitor.steps + place.get("first", 0)
             most = most if self._few else min(most, _NEWTON_STEPS_IF_MANY)
-            try:
-                state = self._iterate(_NEWTON_STEPS_IF_MANY if self._quadratic else most, **place)
-                return Outcome(self._finish(state), f"converged by {self.name}")
-            except NoConvergence as failure:
-                return self._failed(failure)
+            state = self._iterate(_NEWTON_STEPS_IF_MANY if self._quadratic else most, **place)
+            outcome = Outcome(self._finish(state), f"converged by {self._name}")
+        except NoConvergence as failure:
+            outcome = self._failed(failure)
+        except _StopEarly:
+            return monitor.best_outcome(self._name, Status.STOPPED), None
+        # A failure stands if the held-out score was running away too.
+        if not self._held_out_score or (outcome.failure and not monitor.has_passed_best):
+            return outcome, self._curvature
+        is_minimum = not outcome.failure and monitor.best_step == monitor.steps
+        status = Status.CONVERGED if is_minimum else Status.STOPPED
+        return monitor.best_outcome(self._name, status), None
 
     def _advance(self, iterate: Iterate) -> None:
-        # Refining a linear solve is not a step.
-        self._current, self._steps = iterate, 1 if self._quadratic else self._steps + 1
-        self._observer.reached(iterate, self._steps)
+        self._current = iterate
+        if self._quadratic and self._monitor.steps:
+            self._monitor.history[-1] = iterate.value  # Refining a linear solve is not a step.
+        else:
+            self._monitor.record([iterate.value])
+        self._validate(iterate.at)
+
+    def _validate(self, at: Vector) -> None:
+        if self._held_out_score and self._monitor.should_stop(self._held_out_score(at), lambda: at):
+            raise _StopEarly
 
     def _offer(self, **place: float) -> None:
-        self._observer.offer(({"at": self._current.at}, {"solver": self.name, **place}))
+        self._monitor.offer(({"at": self._current.at}, {"solver": self._name, **place}))
+
+    def _identity(self) -> Identity:
+        settings = {"solver": "default", "dtypes": [self._objective.start.dtype.name]}
+        return settings, lambda at: self._objective.evaluate(at).value, 0.0
 
     def _approach(self) -> dict[str, int]:
         """Get near the optimum, or to where a saved run was among its Newton steps."""
         types = jax.eval_shape(optax.scale_by_lbfgs().init, self._objective.start)
         memory = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types)
-        if saved := self._observer.resume({"at": self._start.at, "memory": memory}):
-            (state, place), self._steps = saved
-            self._current, self.name = self._objective.evaluate(state["at"]), place.pop("solver")
+        if saved := self._monitor.resume({"at": self._start.at, "memory": memory}, self._identity):
+            state, place = saved
+            self._current, self._name = self._objective.evaluate(state["at"]), place.pop("solver")
             if "memory" in state:
                 self._lbfgs(state["memory"])
             return place
-        self._observer.reached(self._start, 0)
+        self._validate(self._start.at)
         if self._quadratic:
             return {}
-        if self._objective.is_quadratic_in_each_block and not self._observer.stops_early:
+        if self._objective.is_quadratic_in_each_block and not self._held_out_score:
             # These sweeps are exact, and for a mean and a precision two of them are the answer.
             for _ in range(min(3, self._max_steps // 2)):
                 if self._settles_at(self._sweep_blocks(self._current)):
@@ -116,13 +140,13 @@ class SmoothSolver(Newton):
 
     def _lbfgs(self, memory: optax.OptState) -> None:
         """optax gives the directions. The search runs here, since the data may come in pieces."""
-        self.name, like = "L-BFGS and Newton's method", self._objective.start
+        self._name, like = "L-BFGS and Newton's method", self._objective.start
         update = compile_for(optax.scale_by_lbfgs().update, like, memory, like)
         reserved = min(_NEWTON_STEPS_IF_MANY, self._max_steps // 2)
         limit = min(self._max_steps - reserved, _LBFGS_STEPS_IF_FEW if self._few else np.inf)
-        while self._steps < limit:
+        while self._monitor.steps < limit:
             at, _, grad = self._current
-            self._observer.offer(({"at": at, "memory": memory}, {"solver": self.name}))
+            self._monitor.offer(({"at": at, "memory": memory}, {"solver": self._name}))
             ascent, memory = update(grad.astype(like.dtype), memory, at.astype(like.dtype))
             found = wolfe_search(self._objective, self._current, -np.asarray(ascent, float))
             if found is None or self._settles_at(found):
@@ -146,12 +170,12 @@ class SmoothSolver(Newton):
 
     def _assess(self) -> Assessment:
         at, _, grad = self._current
-        if not (self._quadratic and self.curvature):
-            self.curvature = curvature_at(self._objective, at)
-        if self.curvature is None:
+        if not (self._quadratic and self._curvature):
+            self._curvature = curvature_at(self._objective, at)
+        if self._curvature is None:
             raise NoConvergence(Cause.NOT_FINITE, at - self._start.at)
-        self._diagonal = self.curvature.diagonal
-        self._direction = self.curvature.solve(grad, at, self._magnitude())
+        self._diagonal = self._curvature.diagonal
+        self._direction = self._curvature.solve(grad, at, self._magnitude())
         step, escape, is_accurate = self._direction
         if escape is not None and self._quadratic:
             raise NoConvergence(Cause.UNBOUNDED, escape)
@@ -176,9 +200,9 @@ class SmoothSolver(Newton):
         if step is None:
             step = self._direction.step * state.is_exact
             self._warn_if_rounded(state.sizes, state.error)
-        if self._quadratic and not self._steps:
+        if self._quadratic and not self._monitor.steps:
             self._advance(current)
-        if isinstance(curvature := self.curvature, DenseCurvature):
+        if isinstance(curvature := self._curvature, DenseCurvature):
             # With no curvature a parameter has no scale of its own to judge its slope by.
             gains = np.abs(current.grad * current.at) * curvature.undetermined()
             if gains.max() > self._loose * max(abs(current.value), abs(self._start.value)):
@@ -192,22 +216,22 @@ class SmoothSolver(Newton):
 
     def _step_to_valley_floor(self) -> Vector | None:
         """Steps along a curved valley of equal minima leave its floor, where alone it is flat."""
-        known, (at, _, grad) = self.curvature, self._current
+        known, (at, _, grad) = self._curvature, self._current
         if not isinstance(known, DenseCurvature) or (step := known.firm_step(grad)) is None:
             return None
         found = dense_curvature(self._objective, at + step)
         if found is None or found.num_flat <= known.num_flat:
             return None
-        self.curvature = found
+        self._curvature = found
         return step
 
     def _failed(self, failure: NoConvergence) -> Outcome:
         """A run that ended on its way somewhere may have been on its way to infinity."""
-        self.curvature, current, step = None, self._current, self._direction.step
+        self._curvature, current, step = None, self._current, self._direction.step
         was_moving = failure.cause in (Cause.STALLED, Cause.NO_DESCENT, Cause.OUT_OF_STEPS)
         if was_moving and step.any() and not self._quadratic:
             travelled = np.abs(current.at - self._start.at).max()
             if keeps_falling(self._objective, current, step * travelled / np.abs(step).max()):
                 failure = NoConvergence(Cause.NO_ESTIMATE, step)
-        account = self._account(failure, self._steps)
+        account = self._account(failure, self._monitor.steps)
         return Outcome(current.at, account, Status.FAILED, failure.cause)

@@ -1,14 +1,13 @@
 """Follow an ℓ1-penalised minimum from one strength to the next."""
 
-from collections.abc import Callable
-
 import numpy as np
 from jaxtyping import Float
 
 from ..._types import Iterate, Vector
 from ..._warnings import warn
+from ..function import SmoothFunction
+from ..monitor import Monitor
 from ..outcome import Cause
-from ..protocols import SmoothFunction
 from .proximal import PROHIBITIVE, ProximalNewton, Solution, penalized_value
 
 # A failure may be one strength's bad luck. After this many, the rest would only waste time.
@@ -28,13 +27,9 @@ class Continuation:
         self._reached: list[tuple[float, Iterate]] = []
 
     def follow(
-        self,
-        start: Iterate,
-        strengths: PerStrength,
-        are_relative: bool,
-        report: Callable[[list[float]], None],
+        self, start: Iterate, strengths: PerStrength, are_relative: bool, monitor: Monitor
     ) -> tuple[PerStrength, list[Solution]]:
-        """The strengths, and where the solver ended at each. Each objective is `report`ed.
+        """The strengths, and where the solver ended at each. `monitor` gets each objective.
 
         If they `are_relative`, their unit is the least strength that keeps a sparse `start` so.
         """
@@ -56,11 +51,12 @@ class Continuation:
                 latest = self._solve(strength, first.iterate)
                 failures = failures + 1 if latest.cause else 0
             found[strength] = latest
-            report([penalized_value(latest.iterate, strength * self._multipliers)])
+            monitor.record([penalized_value(latest.iterate, strength * self._multipliers)])
         if are_relative and latest.cause is Cause.UNBOUNDED and self._reached:
             strengths = strengths[strengths >= self._reached[-1][0]]
             warn(f"The path ends at strength {strengths[-1]:.6g}. Below it {latest.account}.")
-        self._warn_if_undetermined()
+        if self._reached:
+            self._solver.warn_if_undetermined(self._reached[-1][1], ~self._penalized)
         return strengths, [found[strength] for strength in strengths]
 
     def _largest_strength(self, sparse: Iterate) -> float:
@@ -114,13 +110,3 @@ class Continuation:
             return None
         revived = self._objective.evaluate(np.where(stuck, start, iterate.at))
         return revived if revived.is_finite() and revived.value != iterate.value else None
-
-    def _warn_if_undetermined(self) -> None:
-        if not self._reached:
-            return
-        if len(loose := self._solver.undetermined(self._reached[-1][1], ~self._penalized)):
-            warn(
-                f"The data do not determine {self._objective.describe(loose)}: other "
-                "values score just as well. A constant term or a redundant parameter can be "
-                "removed, `frozen` or `penalized`."
-            )

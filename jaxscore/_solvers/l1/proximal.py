@@ -5,11 +5,12 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from ..._types import Iterate, Vector
+from ..._warnings import warn
 from ..curvature import FEW_PARAMETERS, PRODUCTS_PER_STEP, DenseCurvature, IterativeCurvature
+from ..function import SmoothFunction
 from ..newton import STALLS, Assessment, Newton, NoConvergence
 from ..outcome import Cause
 from ..products import Mask, Move, dense_matrix, rescaled, restricted
-from ..protocols import SmoothFunction
 from .lasso import Lasso, NoMinimum, Position, subgradient
 from .preconditioners import DensePreconditioner, LowRankPreconditioner, Preconditioner
 
@@ -68,30 +69,32 @@ class ProximalNewton(Newton):
         # Products in all, those spent on the preconditioner, and since for want of a better one.
         self._products, self._cost, self._waste = 0, 0, 0.0
 
+    @np.errstate(all="ignore")  # Every overflow and NaN is looked at here.
     def solve(self, start: Iterate, thresholds: Vector) -> Solution:
         self._thresholds, self._first_value, self._damping = thresholds, start.value, 0.0
         self._restart(start)
         try:
-            # Every overflow and NaN is looked at here.
-            with np.errstate(all="ignore"):
-                self._iterate(self._max_steps)
+            self._iterate(self._max_steps)
         except NoConvergence as failure:
             end = start if failure.cause is Cause.UNBOUNDED else self._current
             return Solution(end, failure.cause, self._account(failure, self._max_steps))
         return Solution(self._current)
 
-    def undetermined(self, iterate: Iterate, block: Mask) -> np.ndarray:
-        """The entries of `block` that can change, together, while the objective does not."""
-        if not len(places := np.flatnonzero(block)):
-            return places
+    def warn_if_undetermined(self, iterate: Iterate, block: Mask) -> None:
+        """Name the entries of `block` that can change, together, while the objective does not."""
+        if not (size := len(places := np.flatnonzero(block))):
+            return
         self._current, product = iterate, restricted(self._product, self._size, places)
-        if self._is_dense or len(places) <= _TINY:
-            curvature = DenseCurvature(
-                dense_matrix(product, len(places)), self._eps, not self._quadratic
-            )
+        if self._is_dense or size <= _TINY:
+            curvature = DenseCurvature(dense_matrix(product, size), self._eps, not self._quadratic)
         else:
-            curvature = IterativeCurvature(product, len(places), self._eps)
-        return places[curvature.undetermined()]
+            curvature = IterativeCurvature(product, size, self._eps)
+        if len(loose := places[curvature.undetermined()]):
+            warn(
+                f"The data do not determine {self._objective.describe(loose)}: other "
+                "values score just as well. A constant term or a redundant parameter can be "
+                "removed, `frozen` or `penalized`."
+            )
 
     def _restart(self, start: Iterate) -> None:
         self._current, self._slides = start, 0

@@ -1,13 +1,41 @@
-"""Searches along one direction. A point where the objective is not finite counts as too far."""
+"""The function that a solver minimises, and searches that back off where it is not finite."""
+
+from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
 from .._types import Iterate, Vector
-from .protocols import SmoothFunction
 
 # Wolfe's conditions, at their usual values for L-BFGS: a step must make this share of the gain
 # that its slope promised, and end where the slope is down to this share.
 _ENOUGH_GAIN, _EASED_SLOPE = 1e-4, 0.9
+
+
+class SmoothFunction(Protocol):
+    """`start` has the dtype of its arithmetic, and `eps` is the precision of that.
+
+    `blocks` are the places in the vector of the arrays that it was made from.
+    """
+
+    start: Vector
+    eps: float
+    blocks: list[slice]
+    is_quadratic: bool
+    is_quadratic_in_each_block: bool
+
+    @property
+    def held_out_score(self) -> Callable[[Vector], float] | None: ...
+
+    def evaluate(self, at: Vector) -> Iterate: ...
+
+    def hessian_product(self, at: Vector, direction: Vector, grad: Vector | None = None) -> Vector:
+        """`grad`, the gradient at `at`, may make it cheaper."""
+        ...
+
+    def describe(self, positions: np.ndarray) -> str:
+        """The names of some entries, for a message."""
+        ...
 
 
 def halving_search(
