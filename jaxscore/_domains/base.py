@@ -13,8 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from .._checking import as_one_array, as_point, is_concrete
-from .._laplacian.derivatives import derivatives, weight_drift
-from .._laplacian.fields import acts_on_each_entry, divergence
+from .._laplacian.derivatives import acts_on_each_entry, derivatives, divergence, weight_drift
 from .._types import Flags, Method, Numbers, Point, Scalar, Shape
 from .tangents import normal_projection, weight_table
 

@@ -1,4 +1,4 @@
-"""The Laplacian: by structure where that is possible, by Hessian-vector products elsewhere."""
+"""Laplacians and divergences: by structure where that is possible, by products elsewhere."""
 
 from collections.abc import Callable
 from typing import NamedTuple, get_args
@@ -15,9 +15,8 @@ from .._tracing.precision import full_precision
 from .._tracing.primitives import CALLS, CHECKPOINTS
 from .._tracing.program import Program, trace
 from .._types import LogDensity, Method, Point, Scalar
-from .directions import weighted_trace
 from .plan import Unsupported, is_elementwise, make_plan
-from .strategy import structured_derivatives
+from .strategy import structured_derivatives, weighted_trace
 
 _INLINED = CALLS | CHECKPOINTS
 NEEDS_VALUES = (
@@ -83,7 +82,7 @@ def _by_products(
     def grad_and_value(x: Point) -> tuple[Point, Scalar]:
         return jax.value_and_grad(f)(x)[::-1]
 
-    if _may_lack_forward_mode(program) and _may_lack_forward_mode(trace(jax.grad(f), x)):
+    if program.may_lack_forward_mode() and trace(jax.grad(f), x).may_lack_forward_mode():
         # A `custom_vjp` that survives one derivative has no forward mode; the transposed
         # Hessian has the same diagonal.
         grad, pull_back, value = jax.vjp(grad_and_value, x, has_aux=True)
@@ -92,10 +91,6 @@ def _by_products(
         )
     grad, hessian_product, value = jax.linearize(grad_and_value, x, has_aux=True)
     return Derivatives(value, grad, weighted_trace(hessian_product, grad, weights, program))
-
-
-def _may_lack_forward_mode(program: Program) -> bool:
-    return any(step.may_lack_forward_mode for step in program.all_steps())
 
 
 def weight_drift(w: Callable[[Point], Array], x: Point, v: Point) -> Scalar:
@@ -110,3 +105,21 @@ def weight_drift(w: Callable[[Point], Array], x: Point, v: Point) -> Scalar:
     if is_elementwise(program, program.inputs):
         return jnp.sum(linear(v))
     return weighted_trace(linear, v.astype(x.dtype), v, program)
+
+
+def divergence(field: Callable[[Point], Point], x: Point) -> Scalar:
+    """Σᵢ ∂ᵢ fieldᵢ at `x`, in bounded memory."""
+    # Reverse mode, because a `custom_vjp` has no other. The transpose has the same trace.
+    value, pull_back = jax.vjp(field, x)
+    # Ones that depend on the point stop JAX from storing every block of unit vectors.
+    ones = jnp.where(jnp.isfinite(value), 1, jnp.nan).astype(x.dtype)
+    return weight_drift(lambda v: pull_back(v)[0], value, ones)
+
+
+def acts_on_each_entry(function: Callable[[Array], Array], x: Array) -> bool:
+    """Whether the Jacobian of `function` is provably diagonal."""
+    try:
+        program = trace(function, x)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return False  # Python control flow on x cannot be traced.
+    return is_elementwise(program, program.inputs)

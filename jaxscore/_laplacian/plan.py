@@ -101,7 +101,7 @@ def _split_outputs(program: Program, step: Step) -> list[Step]:
     if not is_elementwise(body, [slot for slot in body.inputs if body.shape(slot) == shape]):
         return [step]
     return [
-        dataclasses.replace(step, outputs=(slot,), run=lambda *args, i=i: [step.run(*args)[i]])
+        step.replace(outputs=(slot,), run=lambda *args, i=i: [step.run(*args)[i]])
         for i, slot in enumerate(step.outputs)
     ]
 
@@ -151,7 +151,7 @@ def _classify_custom(program: Program, node: Node) -> Node:
     types = [program.types[slot] for slot in step.inputs]
     positions = [i for i, slot in enumerate(step.inputs) if slot in node.inputs]
     rule = trace_rule(step.run, types, positions)
-    if any(inner.may_lack_forward_mode for inner in rule.all_steps()):
+    if rule.may_lack_forward_mode():
         raise Unsupported
 
     # A rule that gets its value by calling the function again applies to that value too.

@@ -18,11 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._tracing.blocks import map_in_blocks
-from .._tracing.footprint import working_size
-from .._tracing.program import Slot
+from .._tracing.blocks import for_each_block, map_in_blocks
+from .._tracing.footprint import footprint, working_size
+from .._tracing.program import Program, Slot
 from .._types import Point, Scalar
-from .directions import sum_over_directions
 from .jacobians.factored import Dense, Directions, Jacobian, Selection, Term, TooLarge, product
 from .plan import Node, Plan
 from .sparsity.colouring import Colouring, find_colouring
@@ -30,10 +29,7 @@ from .sweep import Sides, Sweep, same
 
 # The Jacobians that start a sweep, for all its rows or for a block of combinations of them.
 Seeding = Callable[[Array | None], Mapping[Slot, Sides]]
-
-
-class _Sparse(Exception):
-    """The remaining steps are cheaper by colours."""
+BlockSum = Callable[[Float[Array, "block *shape"], Float[Array, " block"] | None], Scalar]
 
 
 def structured_derivatives(
@@ -62,7 +58,7 @@ def _by_coordinates(
 
     def on_waste() -> None:
         if colouring() is not None:
-            raise _Sparse
+            raise TooLarge  # The remaining steps are cheaper by colours.
 
     index = jnp.arange(x.size).reshape(x.shape)
     seeds = {sweep.point: same((Term(Selection(index, True, distinct=True, in_order=True)),))}
@@ -71,7 +67,7 @@ def _by_coordinates(
         for node, share in sweep.shares(counted, seeds, directions):
             done[node] = share
         return sweep.add_up(done.items())
-    except (_Sparse, TooLarge):
+    except TooLarge:
         found = colouring()
 
     if found is None:
@@ -81,7 +77,7 @@ def _by_coordinates(
             return sweep.add_up(sweep.shares(counted, seeds, Directions(len(rows), block_weights)))
 
         entries = sweep.entries_per_direction(counted, ())
-        return sum_over_directions(of_block, sweep.grad, flat_weights, entries)
+        return _sum_over_directions(of_block, sweep.grad, flat_weights, entries)
 
     laplacian = sweep.add_up(done.items()) + _by_colours(sweep, found, weights)
     if found.hubs:
@@ -156,4 +152,35 @@ def _sum_over_rows(sweep: Sweep, counted: Collection[Node], seeds: Seeding, coun
     except TooLarge:
         like = jnp.broadcast_to(jax.lax.stop_gradient(jnp.sum(sweep.grad)), (count,))
         entries = sweep.entries_per_direction(counted, seeds(None))
-        return sum_over_directions(lambda block, _: add_up(block, math.inf), like, None, entries)
+        return _sum_over_directions(lambda block, _: add_up(block, math.inf), like, None, entries)
+
+
+def _sum_over_directions(
+    of_block: BlockSum, like: Point, weights: Float[Array, " size"] | None, entries_each: float
+) -> Scalar:
+    """Add up `of_block(unit vectors, their weights)`, which must vanish for zero vectors.
+
+    `like` is shaped like x, and depends on all that the sum does: the gradient, say.
+    """
+
+    def of_numbers(index: Array) -> Scalar:
+        rows = jax.nn.one_hot(index, like.size, dtype=like.dtype).reshape(-1, *like.shape)
+        return of_block(rows, None if weights is None else weights.at[index].get(mode="clip"))
+
+    return jnp.sum(for_each_block(of_numbers, like.size, max(entries_each, like.size), like))
+
+
+def weighted_trace(
+    linear: Callable[[Point], Point], like: Point, weights: Point | None, source: Program
+) -> Scalar:
+    """Σᵢ wᵢ Mᵢᵢ for a linear map M that costs about as much as the program `source`."""
+
+    def of_block(rows: Array, block_weights: Array | None) -> Scalar:
+        # Selecting, where a product would let an infinite entry off the diagonal spoil the sum.
+        diagonal = jnp.where(rows != 0, jax.vmap(linear)(rows), 0).reshape(len(rows), -1).sum(1)
+        return jnp.sum(diagonal if block_weights is None else diagonal * block_weights)
+
+    entries = 2 * footprint(source, source.descendants(source.inputs))
+    return _sum_over_directions(
+        of_block, like, None if weights is None else weights.ravel(), entries
+    )

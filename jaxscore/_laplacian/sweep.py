@@ -207,7 +207,7 @@ class Sweep:
             terms: list[Term] = []
             for side, slot in enumerate(node.step.inputs):
                 # Fresh slots keep the operands apart when they are one value.
-                step = dataclasses.replace(node.step, inputs=(-1, -2))
+                step = node.step.replace(inputs=(-1, -2))
                 values = {-1 - i: self.values[old] for i, old in enumerate(node.step.inputs)}
                 values[node.outputs[0]] = result
                 linear = dataclasses.replace(node, step=step, inputs=(step.inputs[side],))

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
 from .._checking import as_point, check_number, checked_count, held, is_concrete, scalar_valued
-from .._laplacian.derivatives import derivatives
-from .._laplacian.fields import acts_on_each_entry, divergence
+from .._laplacian.derivatives import acts_on_each_entry, derivatives, divergence
 from .._tracing.precision import full_precision
 from .._types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule

@@ -10,8 +10,7 @@ import jax.scipy.linalg
 from jaxtyping import Array, ArrayLike
 
 from .._checking import as_point, check_choice, held, scalar_valued
-from .._laplacian.derivatives import derivatives, weight_drift
-from .._laplacian.fields import divergence
+from .._laplacian.derivatives import derivatives, divergence, weight_drift
 from .._tracing.precision import full_precision
 from .._types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule

@@ -13,7 +13,7 @@ from .._checking import as_point, held, scalar_valued
 from .._domains.base import Domain
 from .._domains.named import Domains, map_named, ravel_point
 from .._domains.preimage import Preimage
-from .._laplacian.fields import acts_on_each_entry
+from .._laplacian.derivatives import acts_on_each_entry
 from .._tracing.precision import full_precision
 from .._types import AnyRule, Key, LogDensity, Point, Scalar
 from .base import Declared, Wrapper, declared, held_rule, without_noise

@@ -5,7 +5,6 @@ loops. The derivatives of a convolution are in other layouts, so inside a loop o
 would run an order of magnitude slower.
 """
 
-import dataclasses
 import functools
 
 import jax
@@ -21,25 +20,17 @@ _MOST_TAPS = 32
 
 def with_convolutions_as_products(program: Program) -> Program:
     """The same steps, with the same names and settings, run another way where that is faster."""
-    if jax.default_backend() != "cpu":
-        return program
-    return program.replace(
-        steps=tuple(
-            dataclasses.replace(step, run=functools.partial(_convolve, step))
-            if _suits(program, step)
-            else step
-            for step in program.steps
-        )
-    )
+    return program.rewritten(_as_product) if jax.default_backend() == "cpu" else program
 
 
-def _suits(program: Program, step: Step) -> bool:
+def _as_product(program: Program, step: Step) -> Step:
     if step.name != "conv_general_dilated" or step.params["batch_group_count"] > 1:
-        return False
+        return step
     shape = program.shape(step.inputs[1])
     taps = sum(shape[axis] for axis in step.params["dimension_numbers"].rhs_spec[2:])
     filled = all(map(program.size, (*step.inputs, *step.outputs)))
-    return filled and taps <= _MOST_TAPS and step.params.get("out_sharding") is None
+    suits = filled and taps <= _MOST_TAPS and step.params.get("out_sharding") is None
+    return step.replace(run=functools.partial(_convolve, step)) if suits else step
 
 
 def _convolve(step: Step, image: Array, kernel: Array) -> list[Array]:
@@ -57,10 +48,8 @@ def _convolve(step: Step, image: Array, kernel: Array) -> list[Array]:
         patches = patches.reshape(*patches.shape[:-1], groups, -1)
 
     # One axis at a time takes as many slices as the window's sides add up to, not multiply to.
-    settings = zip(
-        kernel.shape[-3::-1], params["window_strides"], params["rhs_dilation"], strict=True
-    )
-    for axis, (taps, stride, dilation) in enumerate(settings, 1):
+    settings = kernel.shape[-3::-1], params["window_strides"], params["rhs_dilation"]
+    for axis, (taps, stride, dilation) in enumerate(zip(*settings, strict=True), 1):
         reach = patches.shape[axis] - dilation * (taps - 1)
         shifted = [
             jax.lax.slice_in_dim(patches, start, start + reach, stride, axis)

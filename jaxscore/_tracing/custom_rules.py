@@ -1,7 +1,6 @@
 """What a `custom_jvp` rule does, learnt by tracing it and comparing the steps."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -46,19 +45,20 @@ def without_normaliser_rules(program: Program) -> Program | None:
 
     Later versions of JAX give these a rule that equals the derivative of the body.
     """
-    steps = tuple(_opened(program, s) if s.name == CUSTOM_JVP else s for s in program.steps)
-    return None if steps == program.steps else program.replace(steps=steps)
+    opened = program.rewritten(_opened)
+    return None if opened is program else opened
 
 
 def _opened(program: Program, step: Step) -> Step:
+    if step.name != CUSTOM_JVP:
+        return step
     (body,) = step.subprograms()
     maxima = [inner for inner in body.steps if inner.name == "reduce_max"]
     if len(maxima) != 1 or not _is_normaliser(program, step, body, maxima[0]):
         return step
     # The maximum only guards against overflow: the result does not depend on it.
-    shift = dataclasses.replace(maxima[0], run=lambda a: maxima[0].run(jax.lax.stop_gradient(a)))
-    steps = tuple(shift if inner is maxima[0] else inner for inner in body.steps)
-    return dataclasses.replace(step, run=body.replace(steps=steps))
+    shift = maxima[0].replace(run=lambda a: maxima[0].run(jax.lax.stop_gradient(a)))
+    return step.replace(run=body.rewritten(lambda _, inner: shift if inner is maxima[0] else inner))
 
 
 def _is_normaliser(program: Program, step: Step, body: Program, maximum: Step) -> bool:

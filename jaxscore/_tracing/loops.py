@@ -4,7 +4,6 @@ A Markov chain's carry is only the previous entry, and a `fori_loop` that adds u
 only a counter and a total. Without the loop, the structure of such a model is in plain view.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -18,22 +17,10 @@ from .program import Program, Slot, Step
 _BRANCHING = frozenset({"cond", "while"})
 
 
-@dataclasses.dataclass(frozen=True)
-class _Carry:
-    """A carry whose next value depends on its own only by having something added to it, if so."""
-
-    position: int
-    accumulates: bool
-
-
 def without_needless_loops(program: Program) -> Program | None:
     """The same function, to be traced again, or None if it has no such loop on the path from x."""
-    varying = program.descendants(program.inputs)
-    steps = tuple(
-        step if step.name != "scan" or varying.isdisjoint(step.inputs) else _unlooped(program, step)
-        for step in program.steps
-    )
-    return None if steps == program.steps else program.replace(steps=steps)
+    plainer = program.rewritten(functools.partial(_unlooped, program.descendants(program.inputs)))
+    return None if plainer is program else plainer
 
 
 def carried_inputs(program: Program, step: Step, body: Program) -> slice:
@@ -47,46 +34,53 @@ def carried_inputs(program: Program, step: Step, body: Program) -> slice:
     return slice(stop - count, stop)
 
 
-def _unlooped(program: Program, step: Step) -> Step:
+def _unlooped(varying: set[Slot], program: Program, step: Step) -> Step:
+    if step.name != "scan" or varying.isdisjoint(step.inputs):
+        return step
     (body,) = step.subprograms()
     branches = any(inner.name in _BRANCHING or inner.sealed for inner in body.all_steps())
     plain = all(body.has_kind(slot, jnp.number) for slot in body.outputs)
     if step.has_effects or branches or not plain or not step.params["length"]:
         return step
     carried = carried_inputs(program, step, body)
-    waiting, order = dict(enumerate(body.inputs[carried])), []
+    waiting, order = dict(enumerate(body.inputs[carried])), {}
     while waiting:
         unknown = body.descendants(waiting.values())
-        ready = [c for at, slot in waiting.items() if (c := _resolve(body, at, slot, unknown))]
+        # For each carry that can be worked out now, whether it is a running total.
+        ready = {
+            at: body.outputs[at] in unknown
+            for at, slot in waiting.items()
+            if _is_resolved(body, body.outputs[at], slot, unknown)
+        }
         if not ready:
             return step
-        order += ready
-        waiting = {at: s for at, s in waiting.items() if all(c.position != at for c in ready)}
+        order |= ready
+        waiting = {at: slot for at, slot in waiting.items() if at not in ready}
     settings = step.params["length"], step.params["reverse"]
-    return dataclasses.replace(step, run=functools.partial(_run, body, carried, order, *settings))
+    return step.replace(run=functools.partial(_run, body, carried, order, *settings))
 
 
-def _resolve(body: Program, position: int, own: Slot, unknown: set[Slot]) -> _Carry | None:
-    result = body.outputs[position]
+def _is_resolved(body: Program, result: Slot, own: Slot, unknown: set[Slot]) -> bool:
+    """Whether a carry's next value is known, or is its `own` with something known added to it."""
     if result not in unknown:
-        return _Carry(position, accumulates=False)
+        return True
     makers = {slot: step for step in body.steps for slot in step.outputs}
     while result != own:
         last = makers.get(result)
         # A conversion here can only drop a weak type, since every value on the way has one dtype.
         if last is None or last.name not in ("add", "convert_element_type", "sub"):
-            return None
+            return False
         result, *others = (slot for slot in last.inputs if slot in unknown)
         negated = last.name == "sub" and result != last.inputs[0]
         if others or negated or body.types[result].dtype != body.types[own].dtype:
-            return None
-    return _Carry(position, accumulates=True)
+            return False
+    return True
 
 
 def _run(
     body: Program,
     carried: slice,
-    order: Sequence[_Carry],
+    order: dict[int, bool],
     length: int,
     reverse: bool,
     *operands: Array,
@@ -101,11 +95,11 @@ def _run(
         part = functools.partial(body.yielding(outputs), *shared)
         return jax.vmap(part, axis_size=length)(*seen, *sliced)
 
-    for carry in order:
-        start, (values,) = starts[carry.position], at_every_step([body.outputs[carry.position]])
-        values, finals[carry.position] = values.astype(start.dtype), values[-1].astype(start.dtype)
-        if carry.accumulates:
-            finals[carry.position] = start + jnp.sum(values, 0, start.dtype)
+    for position, is_total in order.items():
+        start, (values,) = starts[position], at_every_step([body.outputs[position]])
+        values, finals[position] = values.astype(start.dtype), values[-1].astype(start.dtype)
+        if is_total:
+            finals[position] = start + jnp.sum(values, 0, start.dtype)
             values = start + jnp.cumsum(values, 0, start.dtype)
-        seen[carry.position] = jnp.concatenate([start[None], values[:-1]])
+        seen[position] = jnp.concatenate([start[None], values[:-1]])
     return [*finals, *map(flip, at_every_step(body.outputs[len(starts) :]))]

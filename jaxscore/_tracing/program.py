@@ -39,13 +39,12 @@ class Step:
         return self.name in (CUSTOM_JVP, CUSTOM_VJP) or self.sealed is not None
 
     @property
-    def may_lack_forward_mode(self) -> bool:
-        return self.name == CUSTOM_VJP or self.sealed is not None
-
-    @property
     def only_reshapes(self) -> bool:
         """Whether it keeps every entry, in the same order."""
         return self.name == "squeeze" or (self.name == "reshape" and not self.params["dimensions"])
+
+    def replace(self, **changes: object) -> "Step":
+        return dataclasses.replace(self, **changes)
 
     def as_function(
         self, inputs: Sequence[Slot], outputs: Sequence[Slot], values: Values
@@ -97,6 +96,11 @@ class Program:
     def replace(self, **changes: object) -> "Program":
         return dataclasses.replace(self, **changes)
 
+    def rewritten(self, rewrite: Callable[["Program", Step], Step]) -> "Program":
+        """Each step replaced by what `rewrite` makes of it. If none changes, this very program."""
+        steps = tuple(rewrite(self, step) for step in self.steps)
+        return self if steps == self.steps else self.replace(steps=steps)
+
     def pruned(self) -> "Program":
         """The same function without the steps and constants that nothing uses."""
         used, kept = set(self.outputs), []
@@ -139,6 +143,9 @@ class Program:
             yield step
             for inner in step.subprograms():
                 yield from inner.all_steps()
+
+    def may_lack_forward_mode(self) -> bool:
+        return any(step.name == CUSTOM_VJP or step.sealed for step in self.all_steps())
 
     def is_array(self, slot: Slot) -> bool:
         return isinstance(self.types[slot], ShapedArray)
@@ -240,10 +247,8 @@ def _varying_alike(eqn: JaxprEqn, args: Sequence[Array]) -> tuple[Array, ...]:
     if any(is_jaxpr(param) for param in jax.tree.leaves(dict(eqn.params))):
         wanted = [axes(variable.aval) for variable in eqn.invars]
     else:
-        wanted = [
-            frozenset(eqn.params["axes"] if eqn.primitive.name == "pvary" else ()).union(*has)
-        ]
-        wanted *= len(args)
+        added = eqn.params["axes"] if eqn.primitive.name == "pvary" else ()
+        wanted = [frozenset(added).union(*has)] * len(args)
     return tuple(
         jax.lax.pcast(arg, tuple(goal - own), to="varying") if goal - own else arg
         for arg, goal, own in zip(args, wanted, has, strict=True)

@@ -1,6 +1,5 @@
 """Restate steps so that they, and their derivatives in the parameters, compile to better code."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -31,7 +30,7 @@ def with_late_broadcasts(program: Program) -> Program:
 
     def emit(step: Step, like: Slot, shape: Sequence[int]) -> Slot:
         types.append(ShapedArray(tuple(shape), types[like].dtype))
-        steps.append(dataclasses.replace(step, outputs=(len(types) - 1,)))
+        steps.append(step.replace(outputs=(len(types) - 1,)))
         return len(types) - 1
 
     for step in program.steps:
@@ -42,7 +41,7 @@ def with_late_broadcasts(program: Program) -> Program:
                 lengths = dict(zip(axes, types[source].shape, strict=True))
                 shape = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
                 run = functools.partial(step.run, shape=shape)
-                source = emit(dataclasses.replace(step, inputs=(source,), run=run), source, shape)
+                source = emit(step.replace(inputs=(source,), run=run), source, shape)
             narrow[step.outputs[0]] = source
         elif (
             step.name in _BROADCASTING | _UNARY
@@ -51,12 +50,9 @@ def with_late_broadcasts(program: Program) -> Program:
         ):
             (output,), inputs = step.outputs, tuple(narrow.get(s, s) for s in step.inputs)
             run = step.run if step.name != "add_any" else lambda a, b: [jax.lax.add(a, b)]
-            step = dataclasses.replace(step, inputs=inputs, run=run)
-            shape, whole = (
-                np.broadcast_shapes(*(types[s].shape for s in inputs)),
-                types[output].shape,
-            )
-            if shape != whole:
+            step = step.replace(inputs=inputs, run=run)
+            shape = np.broadcast_shapes(*(types[s].shape for s in inputs))
+            if shape != (whole := types[output].shape):
                 narrow[output] = emit(step, output, shape)
                 spread = functools.partial(_spread, shape=whole)
                 params = {"shape": whole, "broadcast_dimensions": tuple(range(len(shape)))}
@@ -77,13 +73,10 @@ def _is_plain(program: Program, step: Step) -> bool:
 
 
 def with_fast_products_and_sums(program: Program) -> Program:
-    rewrites = [_as_matrix_product]
-    if jax.default_backend() == "cpu":
-        rewrites += [_sum_by_product, _broadcast_by_product]
-    steps = program.steps
-    for rewrite in rewrites:
-        steps = tuple(rewrite(program, step) for step in steps)
-    return program.replace(steps=steps)
+    program = program.rewritten(_as_matrix_product)
+    if jax.default_backend() != "cpu":
+        return program
+    return program.rewritten(_sum_by_product).rewritten(_broadcast_by_product)
 
 
 def _as_matrix_product(program: Program, step: Step) -> Step:
@@ -103,7 +96,7 @@ def _as_matrix_product(program: Program, step: Step) -> Step:
         (result,) = multiply(left.reshape(math.prod(shape[:-1]), shape[-1]), right)
         return [result.reshape(program.shape(step.outputs[0]))]
 
-    return dataclasses.replace(step, run=run)
+    return step.replace(run=run)
 
 
 def _leading_axis(narrow: Sequence[int], shape: Sequence[int]) -> int | None:
@@ -131,7 +124,7 @@ def _sum_by_product(program: Program, step: Step) -> Step:
         summed = jnp.matmul(ones, array.reshape(shape[axis], -1), precision="highest")
         return step.run(summed.reshape(*shape[:axis], 1, *shape[axis + 1 :]))
 
-    return dataclasses.replace(step, run=run)
+    return step.replace(run=run)
 
 
 def _broadcast_by_product(program: Program, step: Step) -> Step:
@@ -152,7 +145,7 @@ def _broadcast_by_product(program: Program, step: Step) -> Step:
         arrays = [_repeated(*each, shape) for each in zip(operands, shapes, axes, strict=True)]
         return _spread(arrays[0], shape) if step.name == "broadcast_in_dim" else step.run(*arrays)
 
-    return dataclasses.replace(step, run=run)
+    return step.replace(run=run)
 
 
 def _repeated(array: Array, narrow: Sequence[int], axis: int | None, shape: Sequence[int]) -> Array:

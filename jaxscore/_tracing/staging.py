@@ -59,16 +59,13 @@ def stage(
     each = program.without(stored).pruned()
     crossing = [slot for slot in each.used() if slot in stored]
     shared = program.replace(steps=once, inputs=()).yielding(crossing)()
-    each = each.replace(
-        steps=tuple(_with_row_operand_first(each, step, per_row) for step in each.steps),
-        inputs=(*crossing, *program.inputs),
-        constants={},
-    )
+    each = each.rewritten(functools.partial(_with_row_operand_first, per_row))
+    each = each.replace(inputs=(*crossing, *program.inputs), constants={})
     entries = footprint(each, per_row) + sum(map(program.size, program.inputs))
     return Staged(shared, entries, each)
 
 
-def _with_row_operand_first(program: Program, step: Step, per_row: set[Slot]) -> Step:
+def _with_row_operand_first(per_row: set[Slot], program: Program, step: Step) -> Step:
     """Restate `matrix @ vector` as `vector @ matrix.T`, which `vmap` batches with no transpose."""
     if step.name != "dot_general" or step.inputs[0] in per_row:
         return step
@@ -80,6 +77,4 @@ def _with_row_operand_first(program: Program, step: Step, per_row: set[Slot]) ->
         "dimension_numbers": (contracting[::-1], batch[::-1]),
         "precision": precision[::-1] if isinstance(precision, tuple) else precision,
     }
-    return dataclasses.replace(
-        step, inputs=step.inputs[::-1], run=functools.partial(step.run, **swapped)
-    )
+    return step.replace(inputs=step.inputs[::-1], run=functools.partial(step.run, **swapped))

@@ -89,7 +89,7 @@ class Implicit(abc.ABC):
     def moved(self, move: Move, places: Places = ()) -> "Implicit": ...
 
     @abc.abstractmethod
-    def written_out(self, directions: "Directions") -> "Jacobian": ...
+    def written_out(self) -> "Jacobian": ...
 
     @abc.abstractmethod
     def inner(self, other: "Basis", directions: "Directions") -> Array | None:
@@ -121,7 +121,7 @@ _SHARED_COST = 1 / 4
 
 
 class TooLarge(Exception):
-    """The dense Jacobians would outgrow their allowance: take the directions in blocks."""
+    """The dense Jacobians would outgrow their allowance, or cost more than colours would."""
 
 
 def total(arrays: Iterable[Array | float]) -> Array:
@@ -167,7 +167,7 @@ class Directions:
         self._basis_inner = functools.cache(self._basis_inner)
         self._gram = functools.cache(self._gram)
         self.collapse = functools.cache(self.collapse)
-        self.written_out = functools.cache(self.written_out)
+        self.written_out = functools.cache(lambda basis: basis.written_out())
 
     def weights_of(self, selection: Selection) -> Array | None:
         if self.weights is None:
@@ -175,9 +175,6 @@ class Directions:
         if selection.in_order:
             return self.weights.reshape(selection.shape)
         return self.weights[jnp.maximum(selection.index, 0)]
-
-    def written_out(self, basis: Implicit) -> Jacobian:
-        return basis.written_out(self)
 
     def explicit(self, jacobian: Jacobian, shape: Shape) -> Jacobian:
         """The same Jacobian, in selections and tables alone."""

@@ -57,14 +57,7 @@ def push_linear(
         return [kept]
     if len(jacobians) > 1 or len(node.outputs) > 1:
         return _through_tables(node, values, jacobians, directions)
-
-    def write_out(jacobian: Jacobian) -> Jacobian:
-        jacobian = directions.explicit(jacobian, operand.shape)
-        if name == "reduce_sum":
-            return _sum(jacobian, operand, tuple(params["axes"]), directions)
-        return (Term(_map(node, values, jacobian, directions, products_left)),)
-
-    return [_keep_form(node, values, jacobians[0], directions, write_out)]
+    return [_keep_form(node, values, jacobians[0], directions, products_left)]
 
 
 def _push_tables(node: Node, values: Values, tables: Sequence[Array]) -> list[Array]:
@@ -116,14 +109,17 @@ def _is_real(node: Node, values: Values) -> bool:
 
 
 def _keep_form(
-    node: Node,
-    values: Values,
-    jacobian: Jacobian,
-    directions: Directions,
-    write_out: Callable[[Jacobian], Jacobian],
+    node: Node, values: Values, jacobian: Jacobian, directions: Directions, products_left: int
 ) -> Jacobian:
     """A map of one operand. Only the terms for which nothing better is known are written out."""
     name, operand, result = node.step.name, values[node.inputs[0]], values[node.outputs[0]]
+
+    def write_out(jacobian: Jacobian) -> Jacobian:
+        jacobian = directions.explicit(jacobian, operand.shape)
+        if name == "reduce_sum":
+            return _sum(jacobian, operand, tuple(node.step.params["axes"]), directions)
+        return (Term(_map(node, values, jacobian, directions, products_left)),)
+
     if not _is_real(node, values):
         return write_out(jacobian)
     dot = Dot(node, values) if name == "dot_general" else None
@@ -235,11 +231,7 @@ def _sum_rows(basis: Dense, scale: Array, axes: Shape) -> Array:
 
 
 def _map(
-    node: Node,
-    values: Values,
-    jacobian: Jacobian,
-    directions: Directions,
-    products_left: int,
+    node: Node, values: Values, jacobian: Jacobian, directions: Directions, products_left: int
 ) -> Dense:
     """A linear map of one operand: a matrix product, a convolution, a cumulative sum."""
     operand, result = values[node.inputs[0]], values[node.outputs[0]]

@@ -50,7 +50,7 @@ class Bundle(Implicit):
     def moved(self, move: Move, places: Places = ()) -> "Bundle":
         return Bundle(move_terms(self.terms, move, places), self.shared)
 
-    def written_out(self, directions: Directions) -> Jacobian:
+    def written_out(self) -> Jacobian:
         return self.terms
 
     def inner(self, other: Basis, directions: Directions) -> Array:

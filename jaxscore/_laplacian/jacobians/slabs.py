@@ -138,11 +138,7 @@ def gather_slabs(jacobian: Jacobian, like: Array) -> tuple[dict[int, tuple[Array
 
 
 def cross_share(
-    node: Node,
-    values: Values,
-    adjoint: Array,
-    pair: Sequence[Jacobian],
-    directions: Directions,
+    node: Node, values: Values, adjoint: Array, pair: Sequence[Jacobian], directions: Directions
 ) -> Array | None:
     """Σᵢ wᵢ ⟨adjoint, aᵢ · bᵢ⟩ for a product of two values, if slabs allow it with no table."""
     operands = [values[slot] for slot in node.step.inputs]

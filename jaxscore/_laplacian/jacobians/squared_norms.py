@@ -29,6 +29,8 @@ from .factored import (
 )
 from .moves import destinations, move_terms
 
+WriteOut = Callable[[], Jacobian]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KnownNorms(Implicit):
@@ -38,7 +40,7 @@ class KnownNorms(Implicit):
     """
 
     squares: Float[Array, "*shape"]
-    write_out: Callable[[], Jacobian]
+    write_out: WriteOut
     shared: bool
     with_selection: Callable[[Selection], Array] | None = None
     moves: tuple[Move, ...] = ()
@@ -50,7 +52,7 @@ class KnownNorms(Implicit):
     def moved(self, move: Move, places: Places = ()) -> "KnownNorms":
         return dataclasses.replace(self, squares=move(self.squares), moves=(*self.moves, move))
 
-    def written_out(self, directions: Directions) -> Jacobian:
+    def written_out(self) -> Jacobian:
         jacobian = self.write_out()
         for move in self.moves:
             jacobian = move_terms(jacobian, move)
@@ -85,11 +87,7 @@ def squared_map(
 
 
 def segment_sums(
-    node: Node,
-    values: Values,
-    jacobian: Jacobian,
-    directions: Directions,
-    write_out: Callable[[], Jacobian],
+    node: Node, values: Values, jacobian: Jacobian, directions: Directions, write_out: WriteOut
 ) -> KnownNorms:
     """A segment sum of selections. Sorting brings together the updates that share a direction.
 
@@ -185,11 +183,7 @@ class PrefixSums(KnownNorms):
 
 
 def prefix_sums(
-    node: Node,
-    values: Values,
-    term: Term,
-    directions: Directions,
-    write_out: Callable[[], Jacobian],
+    node: Node, values: Values, term: Term, directions: Directions, write_out: WriteOut
 ) -> PrefixSums:
     operand, axis, reverse = values[node.inputs[0]], *map(node.step.params.get, ("axis", "reverse"))
     assert isinstance(term.basis, Selection) and axis is not None
