@@ -65,6 +65,18 @@ def test_its_own_strengths_begin_at_the_least_that_removes_everything(capsys):
     assert "0 to 2 of 2 penalised" in repr(path)
 
 
+def test_a_frozen_value_may_be_infinite_as_it_may_for_fit():
+    def logdensity(params, x):
+        return (1 + 1 / params[1]) * location(params[0], x)
+
+    options = {"penalized": (1, 0), "frozen": (False, True), "strengths": 0.5}
+    path = js.fit_path(RULE, logdensity, (np.zeros(3), np.inf), POINTS, **options)
+    mean = shrunk(MEANS, 0.5)
+    np.testing.assert_allclose(path.params[0], [mean])
+    score = np.sum((POINTS - mean) ** 2, 1).mean() / 2 - 3
+    np.testing.assert_allclose(path.objective, [score + 0.5 * np.abs(mean).sum()])
+
+
 def test_modules_weights_covariates_and_frozen_entries_in_float32(float32):
     class Model(eqx.Module):
         mean: jax.Array

@@ -189,20 +189,21 @@ def _read_strengths(strengths: ArrayLike) -> PerStrength:
 
 def _read_multipliers(penalized: PyTree, parameters: Parameters) -> tuple[Vector, float]:
     """The multipliers of the free entries, and Σ multiplier × |value| over the frozen ones."""
-    tree = parameters.for_each_entry(penalized, "penalized", float)
-    if not all(np.all(np.isfinite(leaf) & (leaf >= 0)) for leaf in tree):
+    leaves = parameters.for_each_entry(penalized, "penalized", float)
+    each = np.concatenate([leaf.ravel() for leaf in leaves])
+    if not np.all(np.isfinite(each) & (each >= 0)):
         raise ValueError(
             "`penalized` must be finite and non-negative. To hold an entry at 0, start it there "
             "and use `frozen`."
         )
-    if not (multipliers := parameters.ravel(tree)).any():
+    multipliers, held = each[~parameters.is_frozen], each[parameters.is_frozen]
+    if not multipliers.any():
         raise ValueError(
             "`penalized` is 0 for every free parameter. Give some a positive multiplier, or use "
             "`fit`."
         )
-    whole = Parameters(parameters.floats)
-    held = np.abs(whole.start) @ whole.ravel(tree) - np.abs(parameters.start) @ multipliers
-    return multipliers, float(held) if whole.size > parameters.size else 0.0
+    # A frozen value that is not penalised may be infinite.
+    return multipliers, float(held[held > 0] @ np.abs(parameters.frozen_values[held > 0]))
 
 
 def _stacked(parameters: Parameters, estimates: Float[np.ndarray, "strengths free"]) -> PyTree:

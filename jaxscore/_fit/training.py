@@ -124,7 +124,9 @@ class Trainer:
                     "`max_steps`, or delete the file to start afresh."
                 )
             state = devices.copied(state._replace(**saved[0], step=np.int32(monitor.steps)))
-        stopped, count = saved[1]["stopped"] if saved else validate(), 1
+        stopped = saved[1]["stopped"] if saved else validate()
+
+        count = 1
         while state.is_finite:
             monitor.offer((_saved_parts(state), {"stopped": stopped}))
             if stopped or monitor.steps == most:
