@@ -51,7 +51,8 @@ class Session:
             if not (start.is_finite() and np.isfinite(held_out)):
                 refuse_start(self.problem, self.whole, objective.params(start.at))
             checks = Checks(self.problem, self.data) if self.check else None
-            self.outcome, curvature = SmoothSolver(objective, max_steps, self.monitor).run(start)
+            solver = SmoothSolver(objective, max_steps, self.monitor)
+            self.outcome, curvature = solver.run(start, objective.held_out_score)
             at, scorer, key = self.outcome.at, self.problem.scorer, self.problem.key
             self.mean_score = objective.evaluate(at).value - objective.penalty(at).value
             self._review(
@@ -97,7 +98,8 @@ class Session:
 
     def _warn_if_infinite(self, objective: Objective) -> None:
         start = objective.evaluate(self.problem.parameters.start)
-        outcome, _ = SmoothSolver(objective, 40, Monitor(False, None)).run(start)
+        solver = SmoothSolver(objective, 40, Monitor(False, None))
+        outcome, _ = solver.run(start, objective.held_out_score)
         if outcome.cause is Cause.NO_ESTIMATE:
             warn(f"The result depends only on how long it was trained, because {outcome.account}.")
 

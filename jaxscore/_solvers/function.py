@@ -1,6 +1,5 @@
 """The function that a solver minimises, and searches that back off where it is not finite."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -23,9 +22,6 @@ class SmoothFunction(Protocol):
     blocks: list[slice]
     is_quadratic: bool
     is_quadratic_in_each_block: bool
-
-    @property
-    def held_out_score(self) -> Callable[[Vector], float] | None: ...
 
     def evaluate(self, at: Vector) -> Iterate: ...
 

@@ -1,5 +1,6 @@
 """The default full-batch solvers: a linear solve, or L-BFGS finished by Newton's method."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -60,7 +61,6 @@ class SmoothSolver(Newton):
     def __init__(self, objective: SmoothFunction, max_steps: int | None, monitor: Monitor):
         super().__init__(objective)
         self._monitor, self._few = monitor, self._size <= FEW_PARAMETERS
-        self._held_out_score = None if self._quadratic else objective.held_out_score
         # A Newton step costs one Hessian-vector product for each parameter.
         usual = _LBFGS_STEPS_IF_FEW + min(400, 20_000 // self._size) if self._few else 1000
         self._max_steps = max_steps or usual
@@ -73,9 +73,12 @@ class SmoothSolver(Newton):
         self._name = linear if self._quadratic else "Newton's method"
 
     @np.errstate(all="ignore")  # Every overflow and NaN is looked at here.
-    def run(self, start: Iterate) -> tuple[Outcome, Curvature | None]:
+    def run(
+        self, start: Iterate, held_out_score: Callable[[Vector], float] | None
+    ) -> tuple[Outcome, Curvature | None]:
         """Where it ended, and the Hessian there if that is a minimum."""
         monitor, self._start, self._current = self._monitor, start, start
+        self._held_out_score = None if self._quadratic else held_out_score
         try:
             place = self._approach()
             most = self._max_steps - monitor.steps + place.get("first", 0)
