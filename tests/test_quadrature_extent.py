@@ -43,7 +43,9 @@ def test_new_bounds_are_two_new_leaves_and_nothing_else():
         assert points is over.points and weights is over.weights
 
 
-@pytest.mark.parametrize("first", [-12.0, -12.5, 0.0])
+@pytest.mark.parametrize(
+    "first", [-12.0, *(pytest.param(a, marks=pytest.mark.slow) for a in (-12.5, 0.0))]
+)
 def test_a_float_grid_of_spacing_one_is_an_integral(first):
     over, mean = Quadrature(first + np.arange(25), np.ones(25)), first + 12
     expected = scipy.stats.norm.logpdf(0.3)
@@ -53,6 +55,7 @@ def test_a_float_grid_of_spacing_one_is_an_integral(first):
         log_prob(over, first + 27)
 
 
+@pytest.mark.slow
 def test_outcomes_that_are_floats_stay_outcomes():
     def tilted(a, x):
         return a * x

@@ -158,6 +158,7 @@ def test_poisson_in_its_natural_parameter():
     np.testing.assert_allclose(predicted([seq.SNML(LogRatePoisson())], data, y)[0], expected, 1e-8)
 
 
+@pytest.mark.slow
 def test_bernoulli_from_the_first_step_and_on_the_boundary():
     run = seq.prequential(seq.SNML(Coin()), [1, 1, 0, 1])
     np.testing.assert_allclose(np.exp(-run.losses), [1 / 2, 2 / 3, 1 / 4, 3 / 5])
@@ -227,7 +228,9 @@ def variant(base, **members):
     [
         ({"fisher": lambda self, p: 1 / p**2}, "methods disagree"),
         pytest.param({"estimate": lambda self, m: 1 / (2 + m)}, "disagree", marks=pytest.mark.slow),
-        ({"support": js.Finite(range(9))}, "does not add up to 1"),
+        pytest.param(
+            {"support": js.Finite(range(9))}, "does not add up to 1", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_wrong_formula_is_reported(members, message):
