@@ -112,6 +112,11 @@ def test_a_boundary_that_the_rule_weights_away_is_no_edge_and_no_tail(rule):
     assert result.params == pytest.approx(2 * data.mean() / np.mean(data**2), 1e-5)
 
 
+def test_a_narrow_dip_in_the_weight_ends_the_support():
+    rule = js.Hyvarinen(weight=lambda x: jnp.minimum(x, 0.02) ** 2)
+    assert js.fit(rule, lambda rate, x: -rate * x, 2.0, np.abs(NORMAL)).converged
+
+
 def test_log_ratios_know_that_they_are_on_a_simplex():
     parts = np.random.default_rng(0).dirichlet([3, 4, 5], 500)
     forward, inverse = lambda x: jnp.log(x[:-1] / x[-1]), lambda y: jax.nn.softmax(jnp.append(y, 0))
@@ -136,11 +141,12 @@ def test_a_declared_domain_is_enforced_and_integers_become_floats():
 
 def test_a_callable_may_use_the_same_names_for_something_else():
     class Tagged:
-        order, domain = "C", "finance"
+        order, domain = 7, "finance"
 
         def __call__(self, logdensity, x, *, key=None):
             return plain(logdensity, x)
 
+    assert js.Product({"only": Tagged()}).order is None
     assert js.fit(Tagged(), gaussian, np.ones(2), NORMAL).params[1] == pytest.approx(
         1 / NORMAL.var()
     )

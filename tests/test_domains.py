@@ -95,6 +95,24 @@ def test_a_weight_that_nearly_vanishes_across_a_slanted_edge_is_no_surface():
     assert found == pytest.approx(float(by_definition(Wedge(None), wavy, x)), 1e-9)
 
 
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_corner_far_from_0_is_no_surface(power):
+    edges = np.linalg.inv([[-1.0, 1, 0], [0, -1, 1], [1, 0, 0]])
+
+    class Ordered(Own):
+        def contains(self, x):
+            return jnp.all(jnp.diff(x) >= 0)
+
+        def weight_matrix(self, x, v):
+            return edges @ (jnp.append(jnp.diff(x) ** power, 1) * (edges.T @ v))
+
+    def scores(x):
+        return js.Hyvarinen(Ordered(None))(wavy, x), by_definition(Ordered(None), wavy, x)
+
+    gaps = 10 ** np.random.default_rng(0).uniform(-3, -1, (50, 3))
+    np.testing.assert_allclose(*jax.jit(jax.vmap(scores))(20 + gaps.cumsum(1)), rtol=1e-8)
+
+
 def along_rotations(f, x):
     """The score on O(n), where x exp(tA) is a geodesic of speed |A|."""
     total = 0
@@ -111,6 +129,8 @@ def test_a_surface_s_score_does_not_depend_on_how_its_weight_extends():
     score = jax.jit(jax.value_and_grad(lambda x: rule(wavy, x)))
     value, grad = score(x)
     assert value == pytest.approx(along_rotations(wavy, x), abs=1e-6)
+    for error in 3e-5 * np.random.default_rng(0).uniform(-0.5, 0.5, (20, 3, 3)):
+        assert score(x + error)[0] == pytest.approx(float(value), abs=1e-3)
     skew = np.triu(np.ones((3, 3))) - np.tril(np.ones((3, 3)))
     low, high = (score(x @ scipy.linalg.expm(t * skew))[0] for t in (-1e-5, 1e-5))
     assert np.sum(grad * (x @ skew)) == pytest.approx(float(high - low) / 2e-5, 1e-6)
@@ -208,8 +228,17 @@ CIRCLE = js.Hyvarinen(js.Circle())
             "periodic",
         ),
         (CIRCLE, lambda p, x: -p * (((x + np.pi) % (2 * np.pi) - np.pi) ** 2).sum(), "not smooth"),
+        (js.Hyvarinen(js.Circle(), weight=jnp.exp), lambda p, x: p * jnp.cos(x[0]), "`weight` is"),
     ],
-    ids=["a trend", "half a difference", "a free frequency", "period", "degrees", "a seam"],
+    ids=[
+        "a trend",
+        "half a difference",
+        "a free frequency",
+        "period",
+        "degrees",
+        "a seam",
+        "weight",
+    ],
 )
 def test_a_density_that_is_not_smoothly_periodic_is_refused(rule, model, message, float32):
     with pytest.raises(ValueError, match=message):

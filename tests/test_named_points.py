@@ -146,6 +146,16 @@ def test_states_that_are_booleans_reach_every_part_as_booleans(dtype):
     np.testing.assert_allclose(found, [2 + 1 / 4, 1 / 4])
 
 
+def test_a_flag_stays_boolean_beside_a_label_that_must_become_an_integer():
+    rule = js.Product({"x": js.Hyvarinen(), "wet": js.RatioMatching((0, 1)), "site": LABEL})
+    model = lambda p, x: ~x["wet"] * x["x"] * p[x["site"]]  # noqa: E731
+    data = {"x": [0.0, 0.0], "wet": [False, True], "site": [1.0, 1.0]}
+    found = js.score(rule, model, np.array([1.0, 2.0]), data)
+    np.testing.assert_allclose(found, np.array([2, 0]) + 1 / 4 + np.log(2))
+    with pytest.raises(TypeError, match="`1 - x`"):
+        js.score(rule, model, np.ones(2), data | {"wet": [0.0, 1.0]})
+
+
 def network(p, x):
     return jnp.sum(jnp.tanh(p * x["b"] + x["a"])) - x["a"] ** 2 - x["b"] @ x["b"]
 
@@ -191,7 +201,7 @@ def test_a_change_of_variable_around_a_product_leaves_its_labels_alone():
         {"speed": js.Hyvarinen(), "heading": WEATHER.rules["heading"], "rain": LABEL}
     )
     forward, inverse = (lambda x, f=f: x | {"speed": f(x["speed"])} for f in (jnp.log, jnp.exp))
-    found = js.score(js.Transformed(inner, forward, inverse), weather, TRUTH, FEW)
+    found = js.score(js.Transformed(inner, forward, inverse), weather, TRUTH, pd.DataFrame(FEW))
     np.testing.assert_allclose(found, by_hand(TRUTH, FEW) + 1 / 2)  # The offset of log x.
 
 

@@ -43,6 +43,14 @@ def check_periodicity(probe: Probe) -> None:
             "it is no density on the `Circle`. Write it in sines and cosines of whole multiples of "
             "the angle, and check `period`: it is 2π by default, and 360 for degrees."
         )
+    directions = rng.normal(size=points.shape) * (others != points)
+    if not np.allclose(
+        *(probe.weights(each, directions) for each in (points, others)), 1e-2, 1e-4, True
+    ):
+        raise ValueError(
+            "The rule's `weight` is not periodic, so it leaves a boundary term on the `Circle`. "
+            "Write it in sines and cosines of the angle, or leave it out."
+        )
 
 
 def seems_periodic(probe: Probe, column: int) -> bool:

@@ -30,7 +30,7 @@ _POINTS_PER_CALL = 32
 # A model with fewer parameters, or a narrower layer, cannot put a spike on a single row.
 _FEWEST_PARAMETERS, _FEWEST_UNITS = 24, 8
 # Distances from the data's centre, in spreads, at which the support is followed outwards.
-_REACHES = np.append(0, np.geomspace(0.1, 100, _POINTS_PER_CALL - 1))
+_REACHES = np.append(0, np.geomspace(0.1, 100, _POINTS_PER_CALL - 2))
 # A question about each column is put to at most this many of them.
 MOST_COLUMNS = 64
 
@@ -176,10 +176,11 @@ class Probe(Sample):
 
         A rule with no domain may still weight a boundary away, so its weight must not fall.
         """
-        path = np.tile(
-            self.table[np.argsort(self.table[:, column])[len(self.table) // 2]], (len(_REACHES), 1)
-        )
-        steps = sign * _REACHES * (self.table[:, column].std() or 1)
+        values = sign * self.table[:, column]
+        middle = np.argsort(values)[len(values) // 2]
+        # The outermost row may lie in a dip of the weight that the other steps would pass over.
+        steps = sign * np.sort([*_REACHES * (values.std() or 1), values.max() - values[middle]])
+        path = np.tile(self.table[middle], (len(steps), 1))
         path[:, column] += np.round(steps) if self.is_discrete[column] else steps
         if not self.contains(path).all():
             return False

@@ -15,8 +15,8 @@ from jaxtyping import Int, PyTree
 
 from .._checking import is_concrete
 from .._domains.base import Domain
-from .._domains.named import Domains, check_names, map_named, ravel_point
-from .._rules.base import declared
+from .._domains.named import check_names, map_named, ravel_point
+from .._rules.base import Declared, declared
 from .._types import AnyRule, Flags, Numbers
 from .arrays import AnyArray, Index, Stored, as_array, is_on_host
 from .sharding import is_spread
@@ -68,24 +68,24 @@ class Rows(NamedTuple):
 def with_names(rule: AnyRule, data: PyTree, name: str = "`data`") -> PyTree:
     """`data`, with a frame's columns taken by name if the rule's domain has names."""
 
-    def named(domain: Domains, value: PyTree, path: str) -> PyTree:
-        if not isinstance(domain, dict):
+    def named(part: Declared, value: PyTree, path: str) -> PyTree:
+        columns = list(value.columns) if hasattr(value, "columns") else None
+        # A change of variable may make its names itself, from an array or from other names.
+        has_names = isinstance(part.domain, dict) or set(part.parts or ()) <= set(columns or ())
+        if not (part.parts and has_names):
             return value
-        if (columns := getattr(value, "columns", None)) is None:
-            check_names(domain, value, f"{name[:-1]}{path}`")
-            return {key: named(domain[key], value[key], f"{path}[{key!r}]") for key in domain}
-        for key, part in domain.items():
-            if not isinstance(part, dict) and (count := list(columns).count(key)) != 1:
+        if columns is None:
+            check_names(part.parts, value, f"{name[:-1]}{path}`")
+            return {k: named(p, value[k], f"{path}[{k!r}]") for k, p in part.parts.items()}
+        for key, inner in part.parts.items():
+            if not inner.parts and (count := columns.count(key)) != 1:
                 raise ValueError(
                     f"{name} has {count or 'no'} columns called {key!r}, which the rule has a part "
-                    f"for. Its columns are {list(columns)}: rename one, or change the rule."
+                    f"for. Its columns are {columns}: rename one, or change the rule."
                 )
-        return {
-            key: named(part, value, path) if isinstance(part, dict) else value[key]
-            for key, part in domain.items()
-        }
+        return {k: named(p, value, path) if p.parts else value[k] for k, p in part.parts.items()}
 
-    return map_named(lambda array: array, named(declared(rule).domain, data, ""))
+    return map_named(lambda array: array, named(declared(rule), data, ""))
 
 
 def read_rows(

@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 from .._checking import as_one_array, as_point, is_concrete
 from .._laplacian.derivatives import acts_on_each_entry, derivatives, divergence, weight_drift
 from .._types import Flags, Method, Numbers, Point, Scalar, Shape
-from .tangents import normal_projection, weight_table
+from .tangents import is_a_weight, normal_projection
 
 
 class Terms(NamedTuple):
@@ -102,10 +102,9 @@ class Domain(eqx.Module):
 
     def _normals(self, x: Point) -> Float[Array, "normals size"] | None:
         """A matrix N for which NᵀN projects onto the directions that leave a surface."""
-        product = functools.partial(self._product, x)
-        if acts_on_each_entry(product, x):
+        if acts_on_each_entry(functools.partial(self._product, x), x):
             return None
-        return normal_projection(weight_table(product, x)[0], x, self.contains)
+        return normal_projection(self._product, self.contains, x)
 
     def _terms(self, logdensity: Callable[[Array], Scalar], x: Point, method: Method) -> Terms:
         product = functools.partial(self._product, x)
@@ -116,8 +115,8 @@ class Domain(eqx.Module):
             spread = laplacian + weight_drift(lambda y: self._product(y, ones), x, grad)
             is_valid = weights >= 0
         else:
-            table, is_valid = weight_table(product, x)
-            normals = normal_projection(table, x, self.contains)
+            is_valid = is_a_weight(self._product, x)
+            normals = normal_projection(self._product, self.contains, x)
 
             def tangential(y: Point) -> Point:
                 # Without this, the result would depend on how W extends off the surface.

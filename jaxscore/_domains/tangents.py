@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from .._types import Point
@@ -13,26 +12,31 @@ Table = Float[Array, "size size"]
 
 # A weight below this share of the largest may be a 0 that the point's rounding has moved.
 _VANISHING = 1e-2
-# Steps, relative to the point's size, from below any sensible tolerance of `contains` to above it.
-_STEPS = np.geomspace(1e-6, 0.1, 6)
+# A weight below this share is 0 for certain: the square of a usual tolerance, or 100 roundings.
+_ZERO, _ROUNDINGS = 1e-8, 100
+# A step of this share of the point's size is beyond any sensible tolerance of `contains`.
+_STEP = 0.1
 # W is written out and factored for each point, in time size³.
 _MOST_ENTRIES = 1024
 
 
-def weight_table(product: Callable[[Point], Point], x: Point) -> tuple[Table, Bool[Array, ""]]:
-    """W as a matrix, and whether it is symmetric with no negative 1×1 or 2×2 minor."""
+def _table(product: Callable[[Point, Point], Point], x: Point) -> Table:
     if x.size > _MOST_ENTRIES:
         raise ValueError(
             f"A domain of your own whose W is not diagonal takes points of up to {_MOST_ENTRIES:,} "
             f"entries, got {x.size:,}. Split the point into parts with `Product`."
         )
     units = jnp.eye(x.size, dtype=x.dtype).reshape(x.size, *x.shape)
-    table = jax.vmap(product)(units).reshape(x.size, x.size)
-    fixed = jax.lax.stop_gradient(table)
-    slack = _VANISHING * jnp.max(jnp.abs(fixed))
-    roots = jnp.sqrt(jnp.diagonal(fixed) + slack)
-    is_valid = (jnp.abs(fixed - fixed.T) <= slack) & (jnp.abs(fixed) <= jnp.outer(roots, roots))
-    return table, jnp.all(is_valid)
+    return jax.vmap(product, (None, 0))(x, units).reshape(x.size, x.size)
+
+
+def is_a_weight(product: Callable[[Point, Point], Point], x: Point) -> Bool[Array, ""]:
+    """Whether W is symmetric, with no negative 1×1 or 2×2 minor."""
+    table = _table(product, jax.lax.stop_gradient(x))
+    slack = _VANISHING * jnp.max(jnp.abs(table))
+    roots = jnp.sqrt(jnp.diagonal(table) + slack)
+    is_valid = (jnp.abs(table - table.T) <= slack) & (jnp.abs(table) <= jnp.outer(roots, roots))
+    return jnp.all(is_valid)
 
 
 def ranked_basis(table: Table) -> tuple[Table, Float[Array, " size"]]:
@@ -59,23 +63,35 @@ def ranked_basis(table: Table) -> tuple[Table, Float[Array, " size"]]:
     return jax.lax.scan(add_row, (columns, identity + 0 * table), length=len(table))[1]
 
 
-def normal_projection(table: Table, x: Point, contains: Callable[[Array], Array]) -> Table:
-    """The projection onto the directions in which W vanishes and the domain has no thickness.
+def normal_projection(
+    product: Callable[[Point, Point], Point], contains: Callable[[Array], Array], x: Point
+) -> Table:
+    """The projection onto the directions that leave a surface, given W(x)v as `product(x, v)`.
 
-    W also vanishes across a boundary, but there a step one way stays inside. So it is 0 for a
-    domain with a volume of its own.
+    Along those, W is nearly 0 and a step either way leaves the domain. So it is in a corner of a
+    solid domain, but there W is not quite 0, and is nowhere negative.
     """
-    (rows, lengths), x = ranked_basis(table), jax.lax.stop_gradient(x)
-    steps = jnp.asarray(np.outer(_STEPS, [1, -1]), x.dtype) * jnp.linalg.norm(x.ravel())
+    (rows, lengths), fixed = ranked_basis(_table(product, x)), jax.lax.stop_gradient(x)
+    directions = jax.lax.stop_gradient(rows).reshape(-1, *x.shape)
+    step = _STEP * jnp.where(fixed.any(), jnp.linalg.norm(fixed.ravel()), 1)
 
-    def thickness(direction: Array) -> Array:
-        moved = x.reshape(1, -1) + steps.reshape(-1, 1) * direction[None]
-        inside = jax.vmap(lambda y: jnp.all(contains(y.reshape(x.shape))))(moved)
-        return jnp.sum(inside.reshape(steps.shape).any(1))
+    def is_inside(y: Point) -> Array:
+        return jnp.all(contains(y))
 
-    # Along a normal, only the tolerance of `contains` lets any step through.
-    reach = jax.vmap(thickness)(jax.lax.stop_gradient(rows))
-    is_thin = (reach < len(_STEPS)) & (reach <= reach[-1] + 1)
-    is_normal = is_thin & (lengths < _VANISHING * lengths[0])
+    is_thin = ~jax.vmap(lambda n: is_inside(fixed + step * n) | is_inside(fixed - step * n))(
+        directions
+    )
+    suspects = is_thin & (lengths < _VANISHING * lengths[0])
+
+    def weight(y: Point) -> Array:
+        each = jax.vmap(lambda n: jnp.sum(n * product(y, n)))(directions)
+        return jnp.sum(jnp.where(suspects, each, 0))
+
+    # Rounding may have left x beside its surface, where W is a little above 0. Just across the
+    # surface it is then below 0, and `contains` still allows that point.
+    height, slope = jax.value_and_grad(weight)(fixed)
+    across = fixed - 1.1 * slope * jnp.nan_to_num(jnp.maximum(height, 0) / jnp.sum(slope**2))
+    is_zero = lengths < max(_ZERO, _ROUNDINGS * float(jnp.finfo(x.dtype).eps)) * lengths[0]
+    is_normal = suspects & (is_zero | (is_inside(across) & (weight(across) < 0)))
     tangents = jnp.where(is_normal[:, None], 0, rows)
     return jnp.where(is_normal.any(), jnp.eye(x.size, dtype=x.dtype) - tangents.T @ tangents, 0)

@@ -2,6 +2,7 @@
 
 import abc
 import numbers
+import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -148,10 +149,11 @@ def held_rule(rule: AnyRule, name: str = "rule") -> AnyRule:
 
 
 def _from_attributes(rule: object) -> Declared:
-    """A plain callable may use these names for something else, so other values are passed over."""
+    """Any other object may use `order` or `domain` for something else, so it must show intent."""
+    means_it = isinstance(rule, types.FunctionType) or hasattr(rule, "is_homogeneous")
 
     def read(name: str, kind: type) -> PyTree:
-        return value if isinstance(value := getattr(rule, name, None), kind) else None
+        return value if means_it and isinstance(value := getattr(rule, name, None), kind) else None
 
     domain = getattr(rule, "domain", False)
     found = Declared(
@@ -159,7 +161,8 @@ def _from_attributes(rule: object) -> Declared:
         is_stochastic=read("is_stochastic", bool),
         is_homogeneous=read("is_homogeneous", bool),
     )
-    return _on_domain(found, domain) if _is_domain(domain) else found
+    has_domain = isinstance(domain, Domain) or (means_it and _is_domain(domain))
+    return _on_domain(found, domain) if has_domain else found
 
 
 def _on_domain(found: Declared, domain: PyTree) -> Declared:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, PyTree
 from .._checking import as_point, is_concrete, scalar_valued
 from .._domains.named import Domains, check_names, each_part, map_named
 from .._types import AnyRule, Flags, Key, LogDensity, Scalar
-from .base import Rule, declared, unheld
+from .base import declared, unheld
 
 
 class BadPoint(ValueError):
@@ -69,7 +69,7 @@ def guarded(rule: AnyRule, logdensity: LogDensity, x: PyTree, key: Key) -> Scala
         check_names(found.domain, x)
     guard = Guard(x)
     guard.require_inside(found.domain, x)
-    if isinstance(rule, Rule) and found.order and not found.has_discrete_part:
+    if found.order and not found.has_discrete_part:
         x = map_named(as_point, x)
     score = scalar_valued(lambda x: rule(logdensity, x, key=key), "The rule")(x)
     guard.require_density(logdensity(x), may_vanish=score == jnp.inf)

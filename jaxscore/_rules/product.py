@@ -1,8 +1,9 @@
 """One rule for each named part of a point."""
 
+import contextlib
 import functools
-import warnings
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jaxtyping import DTypeLike, PyTree
 from .._checking import scalar_valued
 from .._domains.base import Domain
 from .._domains.named import check_names, map_named
-from .._tracing.program import trace
+from .._tracing.program import Program, trace
 from .._types import AnyRule, Key, LogDensity, Scalar
 from .base import Declared, Wrapper, declared, held_rule, without_noise
+from .discrete.ratios.density import refuse_inverted_integers, refusing_float_indices
 from .guards import BadPoint, Guard, guarded
 
 
@@ -90,23 +92,20 @@ def as_model_takes(rule: Declared, logdensity: LogDensity, x: PyTree) -> PyTree:
     owners = [part for _, part, piece in rule.parts_of(x) for _ in jax.tree.leaves(piece)]
     floats, stored, whole = zip(*map(_codings, owners, map(jnp.result_type, leaves)), strict=True)
 
-    def accepts(types: Sequence[DTypeLike]) -> bool:
+    @functools.cache
+    def traced(types: tuple[DTypeLike, ...]) -> Program | None:
         shapes = map(jax.ShapeDtypeStruct, map(jnp.shape, leaves), types)
-        try:
-            with warnings.catch_warnings():
-                # Given floats, `one_hot` only warns that it will refuse them one day.
-                warnings.filterwarnings("error", category=DeprecationWarning, module=r"jax\.")
-                trace(logdensity, tree.unflatten(shapes))
-        except Exception:  # A fault of the model itself comes up again when it is scored.
-            return False
-        return True
+        # A fault of the model itself comes up again when it is scored.
+        with contextlib.suppress(Exception), refusing_float_indices():
+            return trace(logdensity, tree.unflatten(shapes))
 
-    types = floats
-    if floats != whole and not accepts(floats):
-        types = next(filter(accepts, (stored, whole)), stored)
-        for place, wanted in enumerate(floats):
-            relaxed = (*types[:place], wanted, *types[place + 1 :])
-            types = relaxed if relaxed not in (types, floats) and accepts(relaxed) else types
+    types = floats if floats == whole else next(filter(traced, (floats, stored, whole)), stored)
+    if types != floats:
+        for wanted, place in itertools.product((stored, floats), range(len(types))):
+            relaxed = (*types[:place], wanted[place], *types[place + 1 :])
+            types = relaxed if traced(relaxed) else types
+        if rule.parts and (program := traced(types)):
+            refuse_inverted_integers(program)
     return tree.unflatten(leaf.astype(kind) for leaf, kind in zip(leaves, types, strict=True))
 
 

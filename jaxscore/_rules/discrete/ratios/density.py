@@ -1,8 +1,9 @@
 """A log-density on a discrete space, and how it changes when one site of the point does."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -144,9 +145,7 @@ def discrete_density(
     refusals = []
     for attempt in (_trace_for_floats, _trace_for_booleans)[: 1 + boolean]:
         try:
-            with warnings.catch_warnings():
-                # Given floats, `one_hot` only warns that it will refuse them one day.
-                warnings.filterwarnings("error", category=DeprecationWarning, module=r"jax\.")
+            with refusing_float_indices():
                 return _from_program(attempt(f, x))
         except Exception as error:
             refusals.append(error)  # A fault of the model itself comes up again below.
@@ -159,11 +158,8 @@ def discrete_density(
             return DiscreteDensity(f, integer, jnp.result_type(float))
         error.add_note(f"Given a point of floats, the model raised {refusals[0]!r:.300}")
         raise
-    if boolean and _inverts_integers(program):
-        raise TypeError(
-            "The model needs its boolean point as integers, but also inverts it with `~`, which "
-            "turns an integer 0 into −1. Write `1 - x`, or index with `x.astype(int)`."
-        )
+    if boolean:
+        refuse_inverted_integers(program)
     return _from_program(program)
 
 
@@ -187,14 +183,22 @@ def _at_least_single(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype if dtype.itemsize >= 4 else jnp.float32)
 
 
-def _inverts_integers(program: Program) -> bool:
+@contextlib.contextmanager
+def refusing_float_indices() -> Iterator[None]:
+    """Given floats, `one_hot` only warns that it will refuse them one day."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=DeprecationWarning, module=r"jax\.")
+        yield
+
+
+def refuse_inverted_integers(program: Program) -> None:
     varying = program.descendants(program.inputs)
-    return any(
-        step.name == "not"
-        and step.inputs[0] in varying
-        and program.has_kind(step.inputs[0], jnp.integer)
-        for step in program.steps
-    )
+    inverted = (step.inputs[0] for step in program.steps if step.name == "not")
+    if any(slot in varying and program.has_kind(slot, jnp.integer) for slot in inverted):
+        raise TypeError(
+            "The model is given its point as integers, but inverts it with `~`, which turns an "
+            "integer 0 into −1. Write `1 - x`; or store booleans, and index with `x.astype(int)`."
+        )
 
 
 def _from_program(program: Program) -> DiscreteDensity:
