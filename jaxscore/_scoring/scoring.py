@@ -20,7 +20,7 @@ from .._rules.base import held_rule
 from .._rules.guards import BadPoint, guarded
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
-from .._types import AnyRule, Key, Model, Numbers, Scalar
+from .._types import AnyRule, Key, Model, Scalar
 from .chunks import RowFunction, average_rows, map_rows
 
 
@@ -120,7 +120,7 @@ class Scorer:
         with full_precision():
             return average_rows(of_row, rows[:2], rows.weights, self.chunk_size)
 
-    def over_pieces(self, params: PyTree, rows: Rows, key: Key, *, each: bool) -> Numbers:
+    def over_pieces(self, params: PyTree, rows: Rows, key: Key, *, each: bool) -> PyTree:
         """Each score or their mean, for concrete parameters and rows on the host."""
         pieces, params = Pieces(rows), with_jax_arrays(params)
         if not each:
