@@ -1,12 +1,18 @@
 """Whether the data pile up at an edge where the rule's weight has not vanished.
 
-Near an edge a density is like distanceᵅ⁻¹, and the plain rule is biased unless α > 2.
+Near an edge a density is like distanceᵅ⁻¹. If α ≤ 1 the plain rule is biased. Up to α = 2 it is
+biased for a model whose gradient is infinite there. A curved edge shows as α = 1.5 in each column.
 """
 
+import itertools
+from typing import NamedTuple
+
 import numpy as np
+import scipy.spatial
 import scipy.special
 from jaxtyping import Float
 
+from .._types import Vector
 from .._warnings import warn
 from .periodicity import seems_periodic, turned
 from .probe import MOST_COLUMNS, Probe
@@ -18,47 +24,128 @@ _FALSE_ALARM = 1e-4
 # Estimates of α below which an edge at 0 counts: from all the lowest rows, and from a third of
 # them, which is noisier. The test is against the smooth α = 3.
 _STEEP, _STEEP_NEARBY, _SMOOTH = 1.8, 2.6, 3
-# An edge where the rule keeps less than this share of its weight adds little bias.
-_HEEDED = 1 / 4
+# 1 + α below which an edge elsewhere is a jump in the density, and below which it is any edge.
+_JUMP, _EDGE = 2.2, 2.6
+# An edge where the rule keeps less than this share of its weight adds little bias. A slanted one
+# gets less slack, since the weight of a box around it is lowered there without vanishing.
+_HEEDED, _HEEDED_IF_SLANTED = 1 / 4, 1 / 10
+# Slanted edges are sought in each pair of this many columns, in this many directions.
+_MOST_PAIRED, _DIRECTIONS = 6, 16
+# A column with this few values, in this many rows or more, holds labels.
+_MOST_LABELS, _FEWEST_ROWS = 3, 20
+
+_BIASED = (
+    "The rule needs the density to fade out before any boundary that it has not been told of, and "
+    "is biased otherwise."
+)
 
 
-def check_edges(probe: Probe) -> None:
-    table = probe.table
+class Edge(NamedTuple):
+    """The lower end of `sign` times a column."""
+
+    column: int
+    sign: int
+
+
+def find_edges(probe: Probe) -> list[Edge] | None:
+    """Those that lie along one column. Labels and slanted edges are reported, and give None."""
+    table, edges = probe.table, []
     watched = (probe.orders >= 2) & probe.knows_domain
     watched &= turned(probe, table[:1], np.ones(1))[0] == table[0]
-    for sign in (1, -1) if watched.any() else ():
+    if not watched.any():
+        return []
+    if _has_labels(probe, watched):
+        return None
+    suspects = watched & (watched.sum() <= _MOST_PAIRED)
+    for sign in (1, -1):
         flipped = sign * table
-        found, least = piles_up_at_zero(flipped) & watched, flipped.min(0)
+        found, least = piles_up_at_zero(flipped), flipped.min(0)
         # With covariates, an edge elsewhere may be theirs and not the conditional density's.
         if probe.rows.covariates is None:
-            found |= piles_up_at_least(flipped) & watched
+            suspects |= (soft := piles_up_at_least(flipped) & watched)
+            # One of several columns is often skewed enough to look like a soft edge.
+            is_alone = watched.sum() == 1
+            found |= soft if is_alone or not soft.any() else piles_up_at_least(flipped, _JUMP)
         elif found.any():
             found &= least < _residual_spread(probe) / 2
         # At a declared bound there is no need to ask the rule, which spares a compilation.
         bound = probe.lower if sign > 0 else -probe.upper
-        found &= least - bound > (np.median(flipped, 0) - least) / 2
-        columns = [
-            column
+        found &= watched & (least - bound > (np.median(flipped, 0) - least) / 2)
+        edges += [
+            Edge(column, sign)
             for column in np.flatnonzero(found)[:MOST_COLUMNS]
-            if _is_heeded(probe, column, sign) and not seems_periodic(probe, column)
+            if _is_heeded(probe, sign * probe.axis(column), _HEEDED)
+            and not seems_periodic(probe, column)
         ]
-        if columns:
+    pairs = itertools.combinations(np.flatnonzero(suspects)[:_MOST_PAIRED], 2)
+    if probe.rows.covariates is None and any(_has_slanted_edge(probe, [*pair]) for pair in pairs):
+        return None
+    return edges
+
+
+def report_edges(probe: Probe, edges: list[Edge]) -> None:
+    column, sign = edges[0]
+    warn(
+        f"The values in {probe.describe(list(dict.fromkeys(edge.column for edge in edges)))} pile "
+        f"up at an edge, near {sign * np.min(sign * probe.table[:, column]):.4g}. {_BIASED} Use "
+        "`Hyvarinen(Positive())` or `Hyvarinen(Interval(lower, upper))` with the true bounds, or "
+        "`Hyvarinen(Region(inside))` if they depend on other columns."
+    )
+
+
+def _has_labels(probe: Probe, watched: ColumnFlags) -> bool:
+    counts = 1 + np.count_nonzero(np.diff(np.sort(probe.table, 0), axis=0), 0)
+    columns = np.flatnonzero(watched & (counts > 1) & (counts <= _MOST_LABELS))
+    if len(probe.table) < _FEWEST_ROWS or not len(columns):
+        return False
+    warn(
+        f"There are only {counts[columns].max()} values in {probe.describe(columns)}. Such data "
+        "are discrete, and have no density to differentiate. Score them with `PseudoLikelihood("
+        "states)`, in a `Product` with the continuous columns, or pass them as `covariates`."
+    )
+    return True
+
+
+def _has_slanted_edge(probe: Probe, pair: list[int]) -> bool:
+    """A straight one is a long side of the convex hull. A curved one shows in many directions."""
+    points = probe.table[:, pair] - probe.table[:, pair].mean(0)
+    _, spreads, axes = np.linalg.svd(points / (scales := points.std(0) + 1e-300), False)
+    if len(points) < 80 or spreads[1] < 1e-3 * spreads[0] or is_tied(points).any():
+        return False
+    whiten = (axes / spreads[:, None] / scales).T
+    hull = scipy.spatial.ConvexHull(points @ whiten)
+    lengths = np.linalg.norm(np.diff(hull.points[hull.simplices], axis=1), axis=(1, 2))
+    angles = np.arange(_DIRECTIONS) * 2 * np.pi / _DIRECTIONS
+    sides = whiten @ -hull.equations[np.argsort(-lengths)[:3], :2].T
+    around = whiten @ [np.cos(angles), np.sin(angles)]
+    curved = around[:, piles_up_at_least(points @ around)]
+    straight = sides[:, piles_up_at_least(points @ sides, _JUMP)]
+    # Within about 8° of a column's axis, it is that column's own edge.
+    straight, curved = (
+        [n for n in normals.T if 7 * min(abs(n * scales)) > max(abs(n * scales))]
+        for normals in (straight, curved)
+    )
+    for normal in straight + (curved if len(curved) >= 3 else []):
+        direction = np.zeros(probe.table.shape[1])
+        direction[pair] = normal / np.std(points @ normal)
+        if _is_heeded(probe, direction, _HEEDED_IF_SLANTED):
+            if any(seems_periodic(probe, column) for column in pair):
+                return False
             warn(
-                f"The values in {probe.describe(columns)} pile up at an edge, near "
-                f"{sign * least[columns[0]]:.4g}. The rule needs the density to fade out before "
-                "any boundary that it has not been told of, and is biased otherwise. Give it the "
-                "true support, as in `Hyvarinen(Positive())`, `Hyvarinen(Interval(lower, upper))` "
-                "or `Hyvarinen(Region(inside))`, or transform the data."
+                f"The points pile up at a curved or slanted edge in {probe.describe(pair)}. "
+                f"{_BIASED} No `Interval` describes it: use `Hyvarinen(Region(inside))`, where "
+                "`inside(x)` is 0 on the edge and positive within."
             )
-            return
+            return True
+    return False
 
 
-def _is_heeded(probe: Probe, column: int, sign: int) -> bool:
+def _is_heeded(probe: Probe, inward: Vector, share: float) -> bool:
     """Compare the rule's weight at the outermost row with that from there to the median."""
-    order = np.argsort(sign * probe.table[:, column])
+    order = np.argsort(probe.table @ inward)
     points = probe.table[order[np.linspace(0, len(order) // 2, 16).astype(int)]]
-    weights = probe.weights(points, probe.axis(column))
-    return bool(weights[0] > _HEEDED * weights.max())
+    weights = probe.weights(points, inward)
+    return bool(weights[0] > share * weights.max())
 
 
 def _residual_spread(probe: Probe) -> Float[np.ndarray, " columns"]:
@@ -89,14 +176,14 @@ def piles_up_at_zero(table: Table) -> ColumnFlags:
     return is_positive & (wide > 1 / _STEEP) & (near > 1 / _STEEP_NEARBY) & is_significant
 
 
-def piles_up_at_least(table: Table) -> ColumnFlags:
+def piles_up_at_least(table: Table, softest: float = _EDGE) -> ColumnFlags:
     """The same for an edge that may be anywhere, which takes more rows to see."""
     rows, count = len(table), min(len(table) // 4, 400)
     if count < 20:
         return np.zeros(table.shape[1], bool)
     lowest = _untied(np.sort(table, 0))[: count + 1]
     # A skewed law looks like an edge from afar. Near 0, the other test tells them apart.
-    steepest = np.where((lowest[0] > 0) & (lowest[0] < lowest[-1] / 4), 2.25, 2.6)
+    steepest = np.where((lowest[0] > 0) & (lowest[0] < lowest[-1] / 4), min(2.25, softest), softest)
     lowest = lowest - lowest[0]
     with np.errstate(all="ignore"):
         # For the power law, the stretch's length over its mean depth is 1 + α.

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, DTypeLike, Float, Int, PyTree
 
 from .._checking import scalar_valued
 from .._data.pieces import cast_floats
-from .._domains.named import contains, map_parts, ravel_point
+from .._domains.named import contains, each_domain, map_parts, ravel_point
+from .._domains.sphere import Sphere
 from .._rules.base import without_noise
 from .._rules.guards import guarded
 from .._rules.product import as_model_takes
@@ -64,6 +65,15 @@ class Probe(Sample):
     def nearest(self, vector: Float[Array, " columns"]) -> PyTree:
         """The point, brought back onto any surface of its domain."""
         return map_parts(lambda domain, x: domain._nearest(x), self.rule.domain, self.point(vector))
+
+    def on_surfaces(self, points: Table) -> Table:
+        """`nearest` for each row, if the domain has a surface that is curved."""
+        is_curved = any(isinstance(part, Sphere) for part in each_domain(self.rule.domain))
+        return self._nearest((), points) if is_curved else points
+
+    @functools.cached_property
+    def _nearest(self) -> Callable[..., Table]:
+        return self.for_points(lambda _, vector: ravel_point(self.nearest(vector))[0])
 
     def covariates(self, rows: Int[np.ndarray, "..."] | int, dtype: DTypeLike) -> PyTree:
         return cast_floats(jax.tree.map(lambda array: array[rows], self.rows.covariates), dtype)

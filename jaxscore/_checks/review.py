@@ -9,13 +9,14 @@ from .._scoring.objective import Problem
 from .._solvers.outcome import Outcome
 from .._types import Vector
 from .._warnings import warn
-from .edges import check_edges
+from .edges import Edge, find_edges, report_edges
 from .flatness import has_slid_flat
 from .indices import check_indices, check_width
 from .periodicity import check_periodicity
 from .probe import Probe
 from .smoothness import Smoothness
 from .spikes import check_overfitting, has_collapsed
+from .support import check_support, ends_near, fades_out
 from .surfaces import check_surfaces
 from .tails import check_tails
 from .ties import check_ties
@@ -38,6 +39,8 @@ class Checks:
         names = getattr(data, "columns", [name] if name else None)
         self._probe = probe = Probe(problem, None if names is None else list(names))
         self.is_parametric, self._can_trace = True, True
+        # Edges that the fitted model may yet explain, or None once the support has had a warning.
+        self._edges: list[Edge] | None = []
         try:
             probe.program  # noqa: B018
         except (TypeError, IndexError):
@@ -56,8 +59,7 @@ class Checks:
                 if fault := self._roughness(problem.parameters.nudged()):
                     raise ValueError(f"{fault[0].upper()}{fault[1:]}.")
                 check_width(probe)
-                if not check_surfaces(probe):
-                    check_edges(probe)
+                self._check_edges()
                 check_ties(probe)
 
     @np.errstate(all="ignore")
@@ -68,6 +70,7 @@ class Checks:
         if not self._can_trace:
             return outcome
         probe, at = self._probe, outcome.at
+        self._check_support(at)
         fault = self._roughness(at)
         if not (fault or probe.is_flexible) and has_collapsed(probe, at, mean_score):
             fault = _COLLAPSED
@@ -89,9 +92,26 @@ class Checks:
         """Warn of the density at a path's least strength. The others are meant to be simpler."""
         if not self._can_trace:
             return
+        self._check_support(at)
         if has_slid_flat(self._probe, at):
             warn(f"Even at the least strength, the model does not describe the data: {_FLAT}.")
         check_tails(self._probe, at)
+
+    def _check_edges(self) -> None:
+        probe, start = self._probe, self._probe.problem.parameters.nudged()
+        self._edges = None if check_surfaces(probe) else find_edges(probe)
+        # A skewed law looks like an edge. If the model says where it ends, the fit can tell.
+        if self._edges and not all(ends_near(probe, start, *edge) for edge in self._edges):
+            report_edges(probe, self._edges)
+            self._edges = None
+
+    def _check_support(self, at: Vector) -> None:
+        if self._edges is None:
+            return
+        if edges := [edge for edge in self._edges if not fades_out(self._probe, at, *edge)]:
+            report_edges(self._probe, edges)
+        else:
+            check_support(self._probe, at)
 
     def _roughness(self, at: Vector) -> str | None:
         return next(filter(None, (check.fault(at) for check in self._smoothness)), None)

@@ -111,7 +111,9 @@ class Smoothness:
 
         def jet(grid: np.ndarray) -> np.ndarray:
             with jax.enable_x64(dtype == np.float64):
-                return np.asarray(compiled(grid.astype(dtype), *arguments), float).T
+                values = np.asarray(compiled(grid.astype(dtype), *arguments), float).T
+            # The end of the model's support is a boundary, which is another check's to judge.
+            return np.where(np.isfinite(values[0]), values, np.nan)
 
         return jet
 

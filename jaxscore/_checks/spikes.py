@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Int, PyTree
 
 from .._data.rows import Rows
-from .._domains.named import ravel_point
 from .._types import Vector
 from .._warnings import warn
 from .probe import Probe
@@ -49,12 +48,9 @@ def check_overfitting(probe: Probe, mean_score: float, rescore: Callable[[Rows],
         return
     points, rng, scores = as_table(rows.data), np.random.default_rng(0), []
     steps = (points[_nearest_others(points)] - points) * curved
-    nearest = probe.for_points(lambda _, vector: ravel_point(probe.nearest(vector))[0])
     for _ in range(3):
-        moved = points + rng.uniform(0.2, 0.8, (rows.size, 1)) * steps
-        if probe.rule.domain is not None:
-            moved = nearest((), moved)
-            moved = np.where(probe.contains(moved)[:, None] & curved, moved, points)
+        moved = probe.on_surfaces(points + rng.uniform(0.2, 0.8, (rows.size, 1)) * steps)
+        moved = np.where(probe.contains(moved)[:, None] & curved, moved, points)
         scores.append(rescore(rows._replace(data=_as_rows(probe, moved))))
     # Spikes on tight groups of rows pass that test, but nothing honest beats a Gaussian so far.
     is_extreme = probe.knows_domain.all() and rows.covariates is None and 50 * rows.size < size

@@ -1,0 +1,201 @@
+"""Sound and faulty fits for `checks.py`. Each case fits a fresh sample from a random generator."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxscore as js
+
+PLAIN, POSITIVE = js.Hyvarinen(), js.Hyvarinen(js.Positive())
+SPINS, DISC = js.PseudoLikelihood((-1, 1)), js.Region(lambda x: 1 - x @ x)
+
+
+def normal(p, x):
+    return jnp.sum(p[0] * x - p[1] * x**2 / 2)
+
+
+def gamma(p, x):
+    return (p[0] - 1) * jnp.log(x) - p[1] * x
+
+
+def lognormal(p, x):
+    return (p[0] - 1) * jnp.log(x) - p[1] * jnp.log(x) ** 2 / 2
+
+
+def student(p, x):
+    return -2 * jnp.log1p(((x - p[0]) / jnp.exp(p[1])) ** 2 / 3)
+
+
+def linear(p, y, z):
+    return -((y - z @ p) ** 2) / 2
+
+
+def von_mises(p, x):
+    return p[0] * jnp.cos(x) + p[1] * jnp.sin(x)
+
+
+def within(test):
+    return lambda p, x: jnp.where(test(x), normal(p, x), -jnp.inf)
+
+
+def fit(model, data, rule=PLAIN, start=(1.0, 1.0), **options):
+    return js.fit(rule, model, np.array(start), data, **options)
+
+
+def fit_columns(data, rule=PLAIN):
+    return fit(normal, data, rule, np.ones((2, data.shape[1])))
+
+
+def train(rng, data, activation=jax.nn.silu, steps=3):
+    key = jax.random.key(rng.integers(2**31))
+    network = eqx.nn.MLP(data.shape[1], "scalar", 16, 2, activation, key=key)
+    options = {"optimizer": optax.adam(1e-2), "max_steps": steps}
+    return js.fit(PLAIN, lambda network, x: network(x) - x @ x / 2, network, data, **options)
+
+
+def kept(rng, test, rows):
+    """Normal points in the plane that pass a test."""
+    cloud = rng.normal([0.5, 0.3], 0.7, (40 * rows, 2))
+    return cloud[test(cloud.T)][:rows]
+
+
+def disc(rng, rows):
+    return kept(rng, lambda x: (x**2).sum(0) < 1, rows)
+
+
+def triangle(rng, rows):
+    return kept(rng, lambda x: (x > 0).all(0) & (x.sum(0) < 1), rows)
+
+
+def directions(rng, rows=300):
+    cloud = rng.normal([1.0, 0, 0], 1, (rows, 3))
+    return cloud / np.linalg.norm(cloud, axis=1, keepdims=True)
+
+
+def skewed(rng, rows=1000):
+    """Five correlated columns with no edge."""
+    return (rng.gamma(4, size=(rows, 5)) + rng.normal(size=(rows, 5)) / 3) @ rng.normal(size=(5, 5))
+
+
+def regression(rng, rows, column=None, **options):
+    column = rng.normal(size=rows) if column is None else column
+    return fit(linear, rng.normal(size=rows), covariates=np.c_[np.ones(rows), column], **options)
+
+
+def pair(coupling, x):
+    return coupling[0] * x[0] * x[1] + coupling[1] * x[0]
+
+
+SOUND = {
+    "normal, 30 rows": lambda r: fit(normal, r.normal(size=30)),
+    "normal, 5,000 rows": lambda r: fit(normal, r.normal(3, 2, 5000)),
+    "rounded normal": lambda r: fit(normal, r.normal(0, 3, 500).round()),
+    "skewed columns": lambda r: fit_columns(skewed(r)),
+    "lognormal": lambda r: fit(lognormal, r.lognormal(size=300)),
+    "gamma, shape 5": lambda r: fit(gamma, r.gamma(5, size=500)),
+    "positive exponential": lambda r: fit(gamma, r.exponential(size=500), POSITIVE),
+    "positive lognormals": lambda r: fit_columns(r.lognormal(0, 0.5, (1000, 2)), POSITIVE),
+    "Student": lambda r: fit(student, r.standard_t(3, 500), start=(0.0, 0.0)),
+    "distant truncation": lambda r: fit(within(lambda x: x > -5), r.normal(size=500)),
+    "disc in its region": lambda r: fit_columns(disc(r, 1000), js.Hyvarinen(DISC)),
+    "angles": lambda r: fit(von_mises, r.vonmises(1, 0.5, 500), js.Hyvarinen(js.Circle())),
+    "directions": lambda r: fit(jnp.dot, directions(r), js.Hyvarinen(js.Sphere()), np.ones(3)),
+    "spins": lambda r: fit(pair, r.choice([-1, 1], (200, 2)), SPINS),
+    "regression": lambda r: regression(r, 50),
+    "30 clusters": lambda r: regression(r, 300, clusters=np.arange(300) // 10),
+    "10 lags": lambda r: regression(r, 300, lags=10),
+    "uneven weights": lambda r: regression(r, 300, weights=r.exponential(size=300)),
+    "smooth network": lambda r: train(r, r.normal(size=(500, 2)), jax.nn.softplus, 100),
+}
+
+# The words by which a check's message is known, and its faulty cases.
+CHECKS = {
+    "kinks": (
+        "not smooth enough",
+        {
+            "ELU network": lambda r: train(r, r.normal(size=(200, 2)), jax.nn.elu),
+            "Huber": lambda r: fit(lambda p, x: -optax.huber_loss(x - p).sum(), r.normal(size=200)),
+        },
+    ),
+    "indices": (
+        "reads index|broadcasts it",
+        {"x[2] of 2": lambda r: fit(lambda p, x: normal(p, x[2]), r.normal(size=(99, 2)))},
+    ),
+    "periodicity": (
+        "not periodic",
+        {"degrees": lambda r: fit(von_mises, r.vonmises(1, 2, 99), js.Hyvarinen(js.Circle(360)))},
+    ),
+    "stated edges": (
+        "support has an edge",
+        {
+            "normal within ±1, 60 rows": lambda r: fit(
+                within(lambda x: abs(x) < 1), (x := r.normal(size=200))[abs(x) < 1][:60]
+            ),
+            "half-plane, 60 rows": lambda r: fit(
+                within(lambda x: x.sum() > 0.5), kept(r, lambda x: x.sum(0) > 0.5, 60)
+            ),
+        },
+    ),
+    "edges in the data": (
+        "pile up at an edge",
+        {
+            "half-normal, 200 rows": lambda r: fit(normal, abs(r.normal(size=200))),
+            "shifted, 1,000 rows": lambda r: fit(normal, 5 + abs(r.normal(size=1000))),
+            "gamma of shape 1.5, 1,000 rows": lambda r: fit(gamma, r.gamma(1.5, size=1000)),
+        },
+    ),
+    "slanted edges": (
+        "curved or slanted edge",
+        {
+            "disc, 2,000 rows": lambda r: fit_columns(disc(r, 2000)),
+            "triangle, 1,000 rows": lambda r: fit_columns(triangle(r, 1000), POSITIVE),
+        },
+    ),
+    "labels": (
+        "are discrete",
+        {"a binary column": lambda r: fit_columns(np.c_[r.normal(size=99), r.random(99) < 0.3])},
+    ),
+    "surfaces": ("All the points", {"unit vectors": lambda r: fit_columns(directions(r).round(2))}),
+    "ties": (
+        "many ties|has steps",
+        {"one decimal": lambda r: train(r, r.normal(size=(200, 2)).round(1))},
+    ),
+    "overfitting": (
+        "running away",
+        {"a network on 30 rows": lambda r: train(r, r.normal(size=(30, 1)), steps=1500)},
+    ),
+    "flatness": (
+        "flat density|far from the data",
+        {"Student, start 100 away": lambda r: fit(student, r.standard_t(3, 500) + 100)},
+    ),
+    "collapse": (
+        "collapsed to a spike",
+        {
+            "Student, start on two outliers": lambda r: fit(
+                student, np.append(r.standard_t(3, 498), [20, 20.01]), start=(20, -4.0)
+            )
+        },
+    ),
+    "tails": (
+        "grows in its tails",
+        {
+            "quartic, logistic data": lambda r: fit(
+                lambda p, x: p[0] * x**2 + p[1] * x**4, r.logistic(size=1000)
+            )
+        },
+    ),
+    "undetermined": (
+        "do not determine",
+        {"a constant covariate": lambda r: regression(r, 50, np.ones(50))},
+    ),
+    "infinite": (
+        "no finite estimate",
+        {"spins that agree": lambda r: fit(pair, r.choice([-1, 1], (200, 1)).repeat(2, 1), SPINS)},
+    ),
+    "rounding": (
+        "float32",
+        {"10⁶ ± 1": lambda r: fit(normal, np.float32(r.normal(1e6, 1, 500)), throw=False)},
+    ),
+}
