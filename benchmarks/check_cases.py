@@ -79,6 +79,11 @@ def skewed(rng, rows=1000):
     return (rng.gamma(4, size=(rows, 5)) + rng.normal(size=(rows, 5)) / 3) @ rng.normal(size=(5, 5))
 
 
+def ring(rng, rows):
+    angles = rng.uniform(0, 2 * np.pi, rows)
+    return 2 * np.c_[np.cos(angles), np.sin(angles)] + rng.normal(0, 0.1, (rows, 2))
+
+
 def regression(rng, rows, column=None, **options):
     column = rng.normal(size=rows) if column is None else column
     return fit(linear, rng.normal(size=rows), covariates=np.c_[np.ones(rows), column], **options)
@@ -93,6 +98,7 @@ SOUND = {
     "normal, 5,000 rows": lambda r: fit(normal, r.normal(3, 2, 5000)),
     "rounded normal": lambda r: fit(normal, r.normal(0, 3, 500).round()),
     "skewed columns": lambda r: fit_columns(skewed(r)),
+    "noisy ring": lambda r: fit_columns(ring(r, 1000)),
     "lognormal": lambda r: fit(lognormal, r.lognormal(size=300)),
     "gamma, shape 5": lambda r: fit(gamma, r.gamma(5, size=500)),
     "positive exponential": lambda r: fit(gamma, r.exponential(size=500), POSITIVE),

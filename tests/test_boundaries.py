@@ -7,6 +7,7 @@ import pytest
 import scipy.stats
 
 import jaxscore as js
+from jaxscore._checks.edges import piles_up_at_least
 
 pytestmark = pytest.mark.usefixtures("float32")
 PLAIN = js.Hyvarinen()
@@ -108,6 +109,12 @@ def test_a_support_that_ends_harmlessly_gets_no_warning():
 def test_a_curved_or_slanted_edge_in_the_data_needs_a_region(rule, inside):
     with pytest.warns(js.FitWarning, match="curved or slanted.*Region"):
         js.fit(rule, normal, start(2), CLOUD[inside])
+
+
+def test_a_noisy_ring_seldom_seems_to_have_an_edge():
+    angles = draw("uniform", 0, 2 * np.pi, size=(500, 100))
+    columns = 2 * np.cos(angles) + draw("normal", 0, 0.1, size=angles.shape, seed=1)
+    assert sum(piles_up_at_least(column[:, None])[0] for column in columns.T) <= 8
 
 
 def test_a_box_is_not_called_slanted():

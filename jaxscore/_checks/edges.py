@@ -26,6 +26,9 @@ _FALSE_ALARM = 1e-4
 _STEEP, _STEEP_NEARBY, _SMOOTH = 1.8, 2.6, 3
 # 1 + α below which an edge elsewhere is a jump in the density, and below which it is any edge.
 _JUMP, _EDGE = 2.2, 2.6
+# Above this ratio of α at the outermost rows to α further in, the edge is blurred. Lowering it
+# misses more true edges, of which about one in twenty is lost here.
+_SOFTENING = 1.13
 # An edge where the rule keeps less than this share of its weight adds little bias. A slanted one
 # gets less slack, since the weight of a box around it is lowered there without vanishing.
 _HEEDED, _HEEDED_IF_SLANTED = 1 / 4, 1 / 10
@@ -63,9 +66,9 @@ def find_edges(probe: Probe) -> list[Edge] | None:
         # With covariates, an edge elsewhere may be theirs and not the conditional density's.
         if probe.rows.covariates is None:
             suspects |= (soft := piles_up_at_least(flipped) & watched)
-            # One of several columns is often skewed enough to look like a soft edge.
-            is_alone = watched.sum() == 1
-            found |= soft if is_alone or not soft.any() else piles_up_at_least(flipped, _JUMP)
+            # One of many columns is often skewed enough to look like a soft edge.
+            are_few = watched.sum() <= 2
+            found |= soft if are_few or not soft.any() else piles_up_at_least(flipped, _JUMP)
         elif found.any():
             found &= least < _residual_spread(probe) / 2
         # At a declared bound there is no need to ask the rule, which spares a compilation.
@@ -84,10 +87,10 @@ def find_edges(probe: Probe) -> list[Edge] | None:
 
 
 def report_edges(probe: Probe, edges: list[Edge]) -> None:
-    column, sign = edges[0]
+    (column, sign), columns = min(edges), sorted({edge.column for edge in edges})
     warn(
-        f"The values in {probe.describe(list(dict.fromkeys(edge.column for edge in edges)))} pile "
-        f"up at an edge, near {sign * np.min(sign * probe.table[:, column]):.4g}. {_BIASED} Use "
+        f"The values in {probe.describe(columns)} pile up at an edge, near "
+        f"{sign * np.min(sign * probe.table[:, column]):.4g}. {_BIASED} Use "
         "`Hyvarinen(Positive())` or `Hyvarinen(Interval(lower, upper))` with the true bounds, or "
         "`Hyvarinen(Region(inside))` if they depend on other columns."
     )
@@ -188,6 +191,9 @@ def piles_up_at_least(table: Table, softest: float = _EDGE) -> ColumnFlags:
     with np.errstate(all="ignore"):
         # For the power law, the stretch's length over its mean depth is 1 + α.
         ratio, nearer = (lowest[k] / (lowest[k] - lowest[:k].mean(0)) for k in (count, count // 4))
+        # A noisy ring looks like an edge too, but its α rises towards the outermost rows.
+        wide, near = (np.log(lowest[k] / lowest[1:k]).mean(0) for k in (count, min(count // 4, 40)))
+        softens = wide > _SOFTENING * near
         shares = np.linspace(0, 1, count + 1)[:, None]
         misfit = np.abs((lowest / lowest[-1]) ** (ratio - 1) - shares).max(0)
     # How many rows a normal tail of that depth would put beyond the least.
@@ -196,7 +202,9 @@ def piles_up_at_least(table: Table, softest: float = _EDGE) -> ColumnFlags:
     missing = rows * scipy.special.ndtr(-start - ratio * depth)
     # 1.3/√n is the 5% point of the Kolmogorov distance. A quarter of the rows gets more slack.
     is_power_law = (ratio < steepest) & (nearer < 2.8) & (misfit < 1.3 / count**0.5)
-    return is_power_law & (missing > np.log(table.shape[1] / _FALSE_ALARM)) & _moves(table)
+    return (
+        is_power_law & ~softens & (missing > np.log(table.shape[1] / _FALSE_ALARM)) & _moves(table)
+    )
 
 
 def _moves(table: Table) -> ColumnFlags:

@@ -97,7 +97,11 @@ class Clique(DiscreteRule):
         *,
         log_score_weight: float = 0,
     ):
-        self.log_score_weight = plain_number(log_score_weight, "log_score_weight", "non-negative")
+        self.log_score_weight = plain_number(log_score_weight, "log_score_weight")
+        if self.log_score_weight < 0:
+            raise ValueError(
+                "A negative `log_score_weight` makes the rule improper. Use 0 or more."
+            )
         outcomes, sizes = _read_cliques(cliques)
         self._num_outcomes = int(outcomes.max()) + 1
         self._groups = tuple(
