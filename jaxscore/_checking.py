@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import sys
 from collections.abc import Callable, Collection
 from typing import Literal
 
@@ -127,7 +128,33 @@ def as_point(x: ArrayLike) -> Point:
 
 def as_one_array(x: ArrayLike) -> Array:
     check_unnamed(x)
-    return jnp.asarray(x)
+    if isinstance(x, jax.Array) or not is_concrete(x):
+        return jnp.asarray(x)
+    array = np.asarray(x := unmasked(x))
+    return jnp.asarray(array.astype(float) if overflows(array) else x)
+
+
+def overflows(array: np.ndarray) -> bool:
+    """Whether it holds integers that JAX would narrow to other values, without a word."""
+    if array.dtype.kind not in "iu" or not array.size:
+        return False
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+    is_narrowed = limits.bits < 8 * array.dtype.itemsize
+    return is_narrowed and bool(array.min() < limits.min or array.max() > limits.max)
+
+
+def unmasked(value: PyTree) -> PyTree:
+    """`value` with NaN for its masked numbers, at any depth. NumPy would drop the masks."""
+
+    def filled(leaf: PyTree) -> PyTree:
+        if not isinstance(leaf, np.ma.MaskedArray):
+            return leaf
+        is_missing = leaf.dtype.kind in "biufcO" and np.ma.is_masked(leaf)
+        return np.where(leaf.mask, np.nan, leaf.data) if is_missing else leaf.data
+
+    kinds = set(map(type, jax.tree.leaves(value)))
+    has_masks = any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
+    return jax.tree.map(filled, value) if has_masks else value
 
 
 def check_unnamed(x: object) -> None:
@@ -146,7 +173,14 @@ def scalar_valued(
         raise TypeError(f"{name} must be a function, got {type(f).__name__}.")
 
     def checked(x: PyTree) -> Scalar:
-        result = f(x)
+        try:
+            result = f(x)
+        except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as error:
+            raise ValueError(
+                f"{name} changes the state of an nnx module, as `BatchNorm` and `Dropout` do in "
+                "training mode, but it must be a fixed function of one point. Call `.eval()` on "
+                "the module first, or use layers without state, such as `LayerNorm`."
+            ) from error
         if not eqx.is_array_like(result):
             raise TypeError(
                 f"{name} must return a scalar, but returned {type(result).__name__}. "

@@ -1,7 +1,8 @@
 """Which entries of a parameter tree are estimated, what they are called, and their vector form."""
 
+import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import equinox as eqx
 import jax
@@ -12,27 +13,36 @@ from jaxtyping import Array, Bool, DTypeLike, Float, PyTree
 
 from ._types import Numbers, Vector
 
+# Beside "params", these collections of `flax.linen` hold what is not to be trained.
+_STATE_COLLECTIONS = ("batch_stats", "buffers", "cache", "constants", "intermediates")
+
 
 class Parameters:
-    """`floats` is the tree of estimated leaves, as NumPy arrays, with None in place of the rest.
+    """`floats` is the tree of float leaves, as NumPy arrays, with None in place of the rest.
 
-    The free entries are those of `floats` that are not frozen, in `ravel_pytree` order.
+    The free entries are those of `floats` that are not frozen, in `ravel_pytree` order. A
+    network's state is frozen too, unless a saved file that says otherwise needs `frees_state`.
     """
 
-    def __init__(self, params: PyTree, frozen: PyTree = None):
+    def __init__(self, params: PyTree, frozen: PyTree = None, *, frees_state: bool = False):
         for path, leaf in jax.tree.leaves_with_path(params):
             if hasattr(leaf, "to_numpy"):
                 raise TypeError(
                     f"`{leaf_name(path)}` is a {type(leaf).__name__}, which would not be "
                     "estimated. Pass its `.to_numpy()`."
                 )
-        floats, self._rest = split_estimated(params)
+        floats, self._rest = _split_floats(params)
+        self.frozen, self.frees_state = frozen, frees_state
         self.floats = jax.tree.map(np.asarray, floats)
         self._leaves, self._tree = jax.tree.flatten(self.floats)
-        if not sum(leaf.size for leaf in self._leaves):
+        self._is_state = [flag and not frees_state for flag in _are_state(self.floats)]
+        if not any(
+            a.size for a, flag in zip(self._leaves, self._is_state, strict=True) if not flag
+        ):
             raise ValueError(
                 "`params` holds nothing to estimate. Integer arrays are left as they are, and so "
-                "are Python numbers inside an Equinox module: make them float arrays."
+                "are complex numbers, and Python numbers inside an Equinox module: make them "
+                "float arrays. In an nnx module, wrap them in `nnx.Param`."
             )
         self._masks = self.for_each_entry(frozen, "frozen", bool)
         self._free = np.flatnonzero(~self.is_frozen)
@@ -47,7 +57,8 @@ class Parameters:
     def for_each_entry(self, prefix: PyTree, name: str, kind: type) -> list[np.ndarray]:
         """A setting given as a prefix of `params`, as an array shaped like each estimated leaf.
 
-        `kind` is `bool` or `float`. None stands for False, or 0.
+        `kind` is `bool` or `float`. None stands for False, or 0. State gets True, or 0: it is
+        frozen, and is not penalised.
         """
         wanted = "a bool or a boolean array" if kind is bool else "a number, a bool or an array"
 
@@ -71,7 +82,8 @@ class Parameters:
                 f"{wanted} at each leaf: {error}"
             ) from None
         arrays = jax.tree.map_with_path(spread, self.floats, settings, is_leaf=_is_none)
-        return jax.tree.leaves(arrays)
+        pairs = zip(jax.tree.leaves(arrays), self._is_state, strict=True)
+        return [np.broadcast_to(kind(kind is bool), a.shape) if flag else a for a, flag in pairs]
 
     def nudged(self) -> Vector:
         """A fixed point near the start, without the zeros and symmetries that starts often have."""
@@ -88,7 +100,7 @@ class Parameters:
 
     def with_frozen(self, is_frozen: Bool[np.ndarray, " entries"]) -> "Parameters":
         masks = eqx.combine(self._split(is_frozen, np), jax.tree.map(lambda _: False, self._rest))
-        return Parameters(eqx.combine(self.floats, self._rest), masks)
+        return Parameters(eqx.combine(self.floats, self._rest), masks, frees_state=True)
 
     def combine(self, floats: PyTree) -> PyTree:
         """A whole parameter tree, for the model."""
@@ -162,6 +174,11 @@ class Parameters:
         pairs = zip(self._leaves, self._masks, strict=True)
         return [leaf for leaf, mask in pairs if not mask.all()]
 
+    def free_state(self) -> np.ndarray:
+        """The positions of the free entries that are state."""
+        sizes = [leaf.size for leaf in self._leaves]
+        return np.flatnonzero(np.repeat(list(_are_state(self.floats)), sizes)[self._free])
+
     def passed_through(self) -> list[str]:
         """The names of arrays that are not estimated, which a user may have meant to be."""
         leaves = jax.tree.leaves_with_path(self._rest)
@@ -182,9 +199,15 @@ def split_estimated(params: PyTree) -> tuple[PyTree, PyTree]:
     """The leaves that are estimated, as arrays, and the rest, each with None in the other's places.
 
     Float arrays are estimated. So are Python numbers, except inside an Equinox module, where they
-    are settings.
+    are settings. A network's state is not.
     """
+    floats, rest = _split_floats(params)
+    tree = jax.tree.structure(floats)
+    state, floats = eqx.partition(floats, tree.unflatten(_are_state(floats)))
+    return floats, eqx.combine(state, rest)
 
+
+def _split_floats(params: PyTree) -> tuple[PyTree, PyTree]:
     def is_float_array(leaf: PyTree) -> bool:
         return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
@@ -193,6 +216,49 @@ def split_estimated(params: PyTree) -> tuple[PyTree, PyTree]:
         return np.asarray(node, float) if is_number else node
 
     return eqx.partition(jax.tree.map(convert, params, is_leaf=_is_module), is_float_array)
+
+
+def _are_state(node: PyTree, is_state: bool = False) -> Iterator[bool]:
+    """For each leaf, whether Flax or Equinox marks it as something that training leaves alone."""
+    # No object can be Flax's unless the user has imported it.
+    if nnx := sys.modules.get("flax.nnx"):
+        if isinstance(node, nnx.Variable):
+            is_state = not isinstance(node, nnx.Param)
+        elif isinstance(node, nnx.Module | nnx.State):
+            is_state = True
+    is_state = is_state or isinstance(node, eqx.nn.State | eqx.nn.StateIndex)
+    if jax.tree_util.all_leaves([node]):
+        yield is_state
+        return
+    is_linen = isinstance(node, Mapping) and "params" in node
+    for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node):
+        is_collection = is_linen and isinstance(child, Mapping)
+        is_kept = is_collection and getattr(path[0], "key", None) in _STATE_COLLECTIONS
+        yield from _are_state(child, is_state or is_kept)
+
+
+def has_state(params: PyTree) -> bool:
+    return any(_are_state(params))
+
+
+def inestimable(params: PyTree, frozen: PyTree) -> dict[int, str]:
+    """The place and name of each complex or integer leaf that nothing marks as fixed."""
+
+    def is_suspect(leaf: PyTree) -> bool:
+        kind = getattr(getattr(leaf, "dtype", None), "kind", "") if eqx.is_array(leaf) else ""
+        return isinstance(leaf, complex) or kind in ("i", "u", "c")
+
+    leaves = jax.tree.leaves_with_path(params)
+    if not any(is_suspect(leaf) for _, leaf in leaves):
+        return {}
+    marks = jax.tree.structure(params).flatten_up_to(_down_to_leaves(frozen, params))
+    return {
+        place: leaf_name(path)
+        for place, ((path, leaf), mark, is_state) in enumerate(
+            zip(leaves, marks, _are_state(params), strict=True)
+        )
+        if is_suspect(leaf) and not (is_state or np.all(mark))
+    }
 
 
 def with_jax_arrays(params: PyTree) -> PyTree:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, DTypeLike, Float, Int, PyTree
 
-from .._checking import scalar_valued
 from .._data.pieces import cast_floats
 from .._domains.named import contains, each_domain, map_parts, ravel_point
 from .._domains.sphere import Sphere
@@ -79,10 +78,8 @@ class Probe(Sample):
         return cast_floats(jax.tree.map(lambda array: array[rows], self.rows.covariates), dtype)
 
     def logdensity(self, floats: PyTree, x: PyTree, covariates: PyTree) -> Array:
-        params, extra = self.problem.parameters.combine(floats), [covariates]
-        model = self.problem.scorer.logdensity
         with full_precision():
-            return scalar_valued(lambda x: model(params, x, *extra[: covariates is not None]))(x)
+            return self.problem.scorer.model(self.problem.parameters.combine(floats), x, covariates)
 
     @functools.cached_property
     def program(self) -> Program:

@@ -20,6 +20,7 @@ from .support import check_support, ends_near, fades_out
 from .surfaces import check_surfaces
 from .tails import check_tails
 from .ties import check_ties
+from .unestimated import check_unestimated_leaves
 
 _FLAT = (
     "it slid to a flat density, whose score and gradient are 0. Start from the data's own "
@@ -54,6 +55,7 @@ class Checks:
                 Smoothness(probe, int(k)) for k in np.unique(probe.orders) if k >= 2
             ]
             check_indices(probe)
+            check_unestimated_leaves(probe)
             if probe.orders.any():
                 check_periodicity(probe)
                 if fault := self._roughness(problem.parameters.nudged()):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, DTypeLike, Int, PyTree
 
-from .._checking import is_concrete
+from .._checking import is_concrete, overflows, unmasked
 
 Index = int | slice | Int[np.ndarray, "..."]
 
@@ -72,12 +72,17 @@ def is_on_host(value: PyTree) -> bool:
 
 
 def _from_host(value: PyTree, name: str) -> np.ndarray | Stored:
-    if isinstance(value, np.ma.MaskedArray):
-        value = np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else value.data
+    value = unmasked(value)
+    for part in value if isinstance(value, list | tuple) else [value]:
+        if not isinstance(part, float | int | list):
+            _check_container(part, name)
     try:
         array = np.asarray(value)
     except ValueError:
-        raise ValueError(f"The rows of {name} differ in shape. Give them all one shape.") from None
+        raise ValueError(
+            f"The rows of {name} differ in shape. Give them all one shape."
+            + " A tuple is read as rows: pass columns as a dict." * isinstance(value, tuple)
+        ) from None
     if array.dtype == object and array.ndim:
         array = _from_objects(value, array, name)
     if not (array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.floating)):
@@ -85,15 +90,45 @@ def _from_host(value: PyTree, name: str) -> np.ndarray | Stored:
             f"{name} must hold numbers, but is a {type(value).__name__} of {array.dtype}. "
             "Pass an array, a list of rows, or a frame of numeric columns."
         )
-    # JAX narrows to 32 bits without a word. Overflow is made visible to the checks that follow.
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-    if dtype != array.dtype and array.dtype.kind in "iu" and array.size:
-        limits = np.iinfo(dtype)
-        if array.min() < limits.min or array.max() > limits.max:
-            dtype = jax.dtypes.canonicalize_dtype(float)
+    if array.dtype.char in "gG":
+        raise TypeError(
+            f"{name} holds `longdouble` numbers, which JAX lacks. Convert them with "
+            "`.astype(np.float64)`, after centring them if their last digits matter."
+        )
+    dtype = float if overflows(array) else array.dtype.newbyteorder("=")
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
     if _stays_on_host(array, _is_mapped(array)):
         return Stored(array, dtype)
     return _narrowed(array, dtype)
+
+
+def _check_container(value: PyTree, name: str) -> None:
+    """Refuse what NumPy would misread: beside a column of numbers, a date becomes one."""
+    if hasattr(value, "todense"):
+        raise TypeError(
+            f"{name} is a sparse matrix. Make it dense with `.toarray()` or `.todense()`, a batch "
+            "of rows at a time if it is large."
+        )
+    is_frame = hasattr(value, "columns") and not hasattr(value, "collect")
+    columns = zip(value.columns, getattr(value, "dtypes", ()), strict=False) if is_frame else ()
+    for column, dtype in columns or [(None, getattr(value, "dtype", None))]:
+        if remedy := _remedy_for(dtype):
+            where = f"Column {column!r} of {name}" if is_frame else name
+            raise TypeError(f"{where} must hold numbers, but holds {dtype}. {remedy}.")
+
+
+def _remedy_for(dtype: PyTree) -> str:
+    """What to do with a column of this NumPy, pandas or polars type, unless it holds numbers."""
+    kind = type(dtype).__name__
+    if getattr(dtype, "kind", "") in ("m", "M") or kind in ("Date", "Datetime", "Duration", "Time"):
+        return "Leave it out, or convert it to a unit of your choice, such as days since the first"
+    if kind in ("Categorical", "Enum"):
+        return "Leave it out, or encode it with `.to_physical()` or `.to_dummies()`"
+    if kind == "List":
+        return "Pass `np.array(column.to_list())`, or convert it with `.list.to_array(width)`"
+    if kind == "Struct":
+        return next(filter(None, (_remedy_for(field.dtype) for field in dtype.fields)), "")
+    return _remedy_for(dtype.inner) if kind == "Array" else ""
 
 
 def _is_mapped(array: object) -> bool:

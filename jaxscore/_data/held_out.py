@@ -10,6 +10,7 @@ from jaxtyping import Int, PRNGKeyArray, PyTree
 
 from .._types import AnyRule
 from .batches import shuffler
+from .labels import with_columns_of
 from .rows import Rows, read_rows, with_names
 
 
@@ -21,7 +22,7 @@ class Split(NamedTuple):
     kept: Int[np.ndarray, " rows"] | None = None
 
 
-def named_validation(rule: AnyRule, validation: PyTree, data: PyTree) -> PyTree:
+def named_validation(rule: AnyRule, validation: PyTree, data: PyTree, covariates: PyTree) -> PyTree:
     """None, a fraction, or a dict of `data` and perhaps `covariates` and `weights`."""
     if validation is None or isinstance(validation, numbers.Real):
         return validation
@@ -34,7 +35,9 @@ def named_validation(rule: AnyRule, validation: PyTree, data: PyTree) -> PyTree:
             "A `validation` dict has the key 'data', and may have 'covariates' and 'weights', "
             f"but this one has {list(given)}."
         )
-    return given | {"data": with_names(rule, given["data"], "`validation data`")}
+    given["data"] = with_names(rule, given["data"], "`validation data`")
+    training = {"data": data, "covariates": covariates}
+    return {name: with_columns_of(training.get(name), given[name], name) for name in given}
 
 
 def split_rows(rule: AnyRule, rows: Rows, validation: PyTree, key: PRNGKeyArray | None) -> Split:

@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 from .._types import Numbers
 from .arrays import Stored, as_array
 from .pieces import Devices
-from .rows import is_list_of_numbers, is_missing, is_points
+from .rows import as_labels, is_list_of_numbers, is_missing, is_points
 from .sharding import is_spread
 
 # Hashed or sent at a time, so that a mapped file is never copied whole.
@@ -68,7 +68,7 @@ def shared_inputs(
     *rows, clusters = given
     if clusters is not None:
         # Labels of any kind become numbers that mean the same in every process.
-        labels = np.asarray(clusters).tolist()
+        labels = as_labels(clusters).tolist()
         clusters = np.array([np.nan if is_missing(x) else _label_number(x) for x in labels])
     return _joined(original, (*rows, clusters)), validation
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from .._checking import unmasked
 from .._warnings import warn
 from .rows import is_list_of_numbers, is_points
 
@@ -36,7 +37,7 @@ def _samples(argument: str, tree: PyTree) -> Iterator[tuple[str, np.ndarray]]:
         if isinstance(value, list | tuple):
             value = value[:: len(value) // _ROWS + 1]
         if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-            array = np.asarray(value)
+            array = np.asarray(unmasked(value))
             step = max(len(array) // _ROWS, min(array.size // _ENTRIES, len(array) // 8)) + 1
             yield f"`{argument}{jax.tree_util.keystr(path)}`", array[::step]
 

@@ -19,10 +19,12 @@ from .._domains.named import check_names, map_named, ravel_point
 from .._rules.base import Declared, declared
 from .._types import AnyRule, Flags, Numbers
 from .arrays import AnyArray, Index, Stored, as_array, is_on_host
+from .labels import warn_if_columns, warn_if_indexes_disagree
 from .sharding import is_spread
 
 # Enough to hide Python's cost for each block, and little memory beside a mapped file.
 _ENTRIES_CHECKED_AT_ONCE = 2**20
+MASKED = "A masked or missing entry counts as NaN."
 
 
 class Rows(NamedTuple):
@@ -93,10 +95,14 @@ def read_rows(
     data: PyTree,
     covariates: PyTree = None,
     weights: PyTree = None,
+    clusters: PyTree = None,
     *,
     within: str = "",
 ) -> Rows:
-    """Convert and check the inputs. `within` prefixes their names in messages."""
+    """Convert and check the inputs. `within` prefixes their names in messages.
+
+    Of `clusters`, only the pandas index is checked here.
+    """
     sizes: dict[str, int] = {}
 
     def label(argument: str, path: KeyPath = ()) -> str:
@@ -117,9 +123,13 @@ def read_rows(
         array = aligned(value, name := label("data", path))
         if array.size == 0:
             raise ValueError(f"{name} is empty (shape {array.shape}). Pass at least one point.")
+        warn_if_columns(value, array.shape, name)
         return array
 
     data = with_names(rule, data, label("data"))
+    warn_if_indexes_disagree(
+        within, data=data, covariates=covariates, weights=weights, clusters=clusters
+    )
     data = jax.tree.map_with_path(read_points, data, is_leaf=is_points)
     covariates = jax.tree.map_with_path(
         lambda path, leaf: aligned(leaf, label("covariates", path)),
@@ -168,11 +178,21 @@ def is_missing(label: object) -> bool:
     return label is None or not (isinstance(equal, bool | np.bool_) and equal)
 
 
+def as_labels(clusters: PyTree) -> np.ndarray:
+    """An array in which missing labels stay so. NumPy drops masks, and spells NaN among words."""
+    if np.ma.is_masked(clusters):
+        return np.where(clusters.mask, np.array(None), clusters.data.astype(object))
+    items = clusters if isinstance(clusters, list | tuple) else ()
+    if any(is_missing(x) and not np.ndim(x) for x in items):
+        return np.fromiter((None if is_missing(x) else x for x in clusters), object)
+    return np.asarray(clusters)
+
+
 def is_list_of_numbers(value: object) -> bool:
     # Any other list is a pytree of covariates.
     while isinstance(value, list) and value:
         value = value[0]
-        if isinstance(value, numbers.Number | np.generic):
+        if isinstance(value, numbers.Number | np.generic) or value is np.ma.masked:
             return True
     return False
 
@@ -195,7 +215,7 @@ def _checked_weights(weights: PyTree, name: str) -> Numbers:
         weights = jnp.where(weights == 0, 0, weights) * jnp.where(valid, 1, jnp.nan)
         return weights / jax.lax.stop_gradient(jnp.max(weights))
     weights = np.asarray(weights)
-    reason = "is negative or not finite. Use weight 0 to leave a row out."
+    reason = "is negative or not finite. Use weight 0 to leave a row out. " + MASKED
     _require(lambda block: np.isfinite(block) & (block >= 0), weights, None, name, reason)
     if not weights.any():
         raise ValueError(f"{name} are all 0. Give at least one row a positive weight.")
@@ -205,7 +225,7 @@ def _checked_weights(weights: PyTree, name: str) -> Numbers:
 def _check_finite(array: AnyArray, weights: PyTree, name: str) -> None:
     if _is_at_hand(array) and jnp.issubdtype(array.dtype, jnp.inexact):
         reason = f"is not finite in {array.dtype}. Drop or impute it, or give it weight 0."
-        _require(np.isfinite, array, weights, name, reason)
+        _require(np.isfinite, array, weights, name, f"{reason} {MASKED}")
 
 
 def _check_domain(domain: Domain, points: PyTree, weights: PyTree, name: str) -> None:

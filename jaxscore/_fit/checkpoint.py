@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from .._data.processes import agree, digest
+from .._parameters import Parameters, has_state
 from .._scoring.objective import Problem
 from .._solvers.monitor import Identity, Monitor, Snapshot
 from .._types import Vector
@@ -19,6 +20,20 @@ from . import archive
 # An interruption loses this much work, or more if saving would take over this share of the time.
 _SECONDS_BETWEEN_SAVES, _SHARE_OF_TIME = 2.0, 0.05
 _SAVED = ("best_score", "best_step", "has_passed_best", "checks_since_best")
+
+
+def parameters_for(path: object, params: PyTree, frozen: PyTree) -> Parameters:
+    """Early versions trained a network's state too, and their checkpoints go on as they began."""
+    exists = isinstance(path, str | os.PathLike) and os.path.isfile(path)
+    if not (exists and has_state(params) and archive.peek(path).get("frees_state", True)):
+        return Parameters(params, frozen)
+    parameters = Parameters(params, frozen, frees_state=True)
+    if len(moving := parameters.free_state()):
+        warn(
+            f"{path} is from a fit that also trained {parameters.describe(moving)}, which is a "
+            "network's state. It goes on that way. Delete the file to train only the parameters."
+        )
+    return parameters
 
 
 class Checkpoint(Monitor):
@@ -52,6 +67,7 @@ class Checkpoint(Monitor):
             "settings": settings,
             "model": [objective(parameters.start), objective(parameters.nudged())],
             "optimizer": first_moves,
+            "frees_state": parameters.frees_state,
         }
         saved = self._read(like) if os.path.exists(self._path) else None
         if problem.devices.spans_processes and not agree(self.history):

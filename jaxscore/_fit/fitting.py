@@ -22,7 +22,7 @@ from .._scoring.objective import Penalty, Problem
 from .._scoring.scoring import Scorer
 from .._solvers.monitor import Monitor
 from .._types import AnyRule, Model
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, parameters_for
 from .result import FitError, FitResult
 from .session import Session
 from .training import Trainer
@@ -64,6 +64,7 @@ def fit(
     Args:
         rule, logdensity, data, covariates, weights: as for `loss`.
         params: float arrays are estimated, and so are Python numbers outside Equinox modules.
+            A network's state is not: of an nnx module, only each `nnx.Param` is.
         key: for a stochastic rule. It also seeds the batches and the validation split.
         optimizer: any optax transformation. The default with `batch_size` is Adam.
         validation: a fraction of the rows, an array of other rows, or a dict of `data`,
@@ -91,20 +92,20 @@ def fit(
     trains = _check_solver_settings(optimizer, batch_size, max_steps)
     check_key(key)
     data = with_names(rule, data)
-    validation = named_validation(rule, validation, data)
+    validation = named_validation(rule, validation, data, covariates)
     devices = choose_devices(mesh, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
     with jax.set_mesh(None):
         given, key = to_host(((data, covariates, weights, clusters), key))
         params = to_host(params) if is_spread(params) else params
-        scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
+        scorer, parameters = Scorer(rule, logdensity), parameters_for(checkpoint, params, frozen)
         _check_covariance_setting(covariance, parameters)
         validation = to_host(validation)
         if devices.spans_processes:
             original = data, covariates, weights, clusters
             given, validation = shared_inputs(original, given, validation, parameters.start, key)
         with contextlib.nullcontext() if trains else jax.enable_x64(True):
-            whole = read_rows(rule, *given[:3])
+            whole = read_rows(rule, *given)
             split = split_rows(rule, whole, validation, key)
             if check:
                 warn_if_narrowing_loses(*given[:2], floats_only=not declared(rule).order)

@@ -180,7 +180,7 @@ class FitResult:
         found = header["sandwich"] and Sandwich(
             arrays["covariance"], header["sandwich"]["optimism"], arrays["loose"]
         )
-        parameters = Parameters(saved).with_frozen(arrays["frozen"])
+        parameters = Parameters(saved, frees_state=True).with_frozen(arrays["frozen"])
         facts = {name: header[name.lstrip("_")] for name in _FACTS}
         facts["status"] = Status(header["status"]) if "status" in header else _old_status(header)
         result = assemble(parameters, arrays["estimate"], found, arrays["history"], **facts)

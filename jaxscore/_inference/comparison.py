@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 from .._checking import is_concrete
 from .._data.arrays import as_array
+from .._data.labels import warn_if_indexes_disagree
+from .._data.rows import MASKED
 from .._data.sharding import to_host
 from .sandwich import check_lags, window_sums
 
@@ -46,6 +48,7 @@ def compare(scores_a: ArrayLike, scores_b: ArrayLike, *, lags: int = 0) -> Compa
         raise ValueError(
             f"`scores_a` has {len(a)} rows but `scores_b` has {len(b)}. Score the same rows."
         )
+    warn_if_indexes_disagree(scores_a=scores_a, scores_b=scores_b)
     check_lags(lags, len(a))
     difference = float(np.mean(a - b))
     sums = np.concatenate([*window_sums([(a - b - difference)[:, None]], int(lags))])
@@ -68,6 +71,6 @@ def _read(scores: ArrayLike, name: str) -> np.ndarray:
     if len(bad := np.flatnonzero(~np.isfinite(array))):
         raise ValueError(
             f"Row {bad[0]} of {name} is {array[bad[0]]}. Compare only rows where both scores are "
-            "finite; for sequential runs, the losses from one common `start`."
+            "finite; for sequential runs, the losses from one common `start`. " + MASKED
         )
     return array

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from .._checking import checked_count
-from .._data.rows import Rows, is_missing
+from .._data.rows import Rows, as_labels, is_missing
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
 from .._solvers.products import Matrix
@@ -67,7 +67,7 @@ def read_dependence(
         return Dependence(None, int(lags), kept)
     if lags:
         raise ValueError("Pass `clusters` or `lags`, not both. A cluster allows any dependence.")
-    labels = np.asarray(clusters)
+    labels = as_labels(clusters)
     if labels.shape != (rows.size,):
         raise ValueError(
             f"`clusters` must hold one label for each of the {rows.size} rows, "
@@ -82,7 +82,8 @@ def read_dependence(
         missing = labels[used] != labels[used]
     if missing.any():
         raise ValueError(
-            f"Row {used[np.argmax(missing)]} of `clusters` is missing. Label it, or weight it 0."
+            f"Row {used[np.argmax(missing)]} of `clusters` is missing. Label it, or weight it 0. "
+            "A masked label counts as missing."
         )
     codes = np.unique(labels, return_inverse=True)[1]
     if np.ptp(codes[used]) == 0:

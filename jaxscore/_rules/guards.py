@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from .._checking import as_point, is_concrete, scalar_valued
+from .._checking import as_one_array, as_point, is_concrete, scalar_valued
 from .._domains.named import Domains, check_names, each_part, map_named
+from .._tracing.integers import without_wrapping
 from .._types import AnyRule, Flags, Key, LogDensity, Scalar
 from .base import declared, unheld
 
@@ -27,7 +28,7 @@ class Guard:
 
     def __init__(self, x: PyTree):
         self._ok: Bool[Array, ""] | bool = True
-        reason = "is not finite: it holds NaN or infinity. Drop or impute it."
+        reason = "is not finite: it holds NaN or infinity, or is masked. Drop or impute it."
         for leaf in jax.tree.leaves(x):
             self.require(jnp.isfinite(leaf), reason)
 
@@ -64,13 +65,15 @@ def guarded(rule: AnyRule, logdensity: LogDensity, x: PyTree, key: Key) -> Scala
     if getattr(rule, "_guards_its_point", False):
         return rule(logdensity, x, key=key)
     found, logdensity = declared(rule), scalar_valued(logdensity)
-    x = map_named(jnp.asarray, x)
+    x = map_named(as_one_array, x)
     if isinstance(found.domain, dict):
         check_names(found.domain, x)
     guard = Guard(x)
     guard.require_inside(found.domain, x)
     if found.order and not found.has_discrete_part:
         x = map_named(as_point, x)
-    score = scalar_valued(lambda x: rule(logdensity, x, key=key), "The rule")(x)
-    guard.require_density(logdensity(x), may_vanish=score == jnp.inf)
+    of_point = scalar_valued(lambda x: rule(logdensity, x, key=key), "The rule")
+    # The rule may hand booleans on to a discrete one, which must see them as they are.
+    score = without_wrapping(of_point, x, booleans=False)
+    guard.require_density(without_wrapping(logdensity, x), may_vanish=score == jnp.inf)
     return guard.finish(score)

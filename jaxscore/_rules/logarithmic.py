@@ -1,10 +1,10 @@
 """The log score."""
 
-import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from .._checking import scalar_valued
+from .._checking import as_one_array, scalar_valued
 from .._domains.named import map_named
+from .._tracing.integers import without_wrapping
 from .._tracing.precision import full_precision
 from .._types import Key, LogDensity, Scalar
 from .guards import Guard
@@ -13,15 +13,15 @@ from .guards import Guard
 def log_score(logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
     """S = −ℓ(x), for a log-density ℓ that is already normalised. Zero density scores +inf.
 
-    Minimising it is maximum likelihood. Integer points stay integers.
+    Minimising it is maximum likelihood. Integer points can index, and do not wrap round.
 
     >>> float(log_score(lambda x: -x, 2.5))  # the exponential density of rate 1
     2.5
     """
-    x = map_named(jnp.asarray, x)
+    x = map_named(as_one_array, x)
     guard = Guard(x)
     with full_precision():
-        value = scalar_valued(logdensity)(x)
+        value = without_wrapping(scalar_valued(logdensity), x)
     guard.require_density(value, may_vanish=True)
     return guard.finish(-value)
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import DTypeLike, PyTree
 
-from .._checking import scalar_valued
+from .._checking import as_one_array, scalar_valued
 from .._domains.base import Domain
 from .._domains.named import check_names, map_named
+from .._tracing.integers import without_wrapping
 from .._tracing.program import Program, trace
 from .._types import AnyRule, Key, LogDensity, Scalar
 from .base import Declared, Wrapper, declared, held_rule, without_noise
@@ -48,17 +49,22 @@ class Product(Wrapper):
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         check_names(self.rules, x)
         logdensity, scores = scalar_valued(logdensity), []
-        others = as_model_takes(self._declared(), logdensity, map_named(jnp.asarray, x))
+        others = as_model_takes(self._declared(), logdensity, map_named(as_one_array, x))
+
+        def conditional(name: str, part: PyTree) -> Scalar:
+            rest = {other: value for other, value in others.items() if other != name}
+            return without_wrapping(lambda rest: logdensity({**others, **rest, name: part}), rest)
+
         for number, name in enumerate(sorted(self.rules)):
             own_key = None if key is None else jax.random.fold_in(key, number)
             try:
-                given = lambda part, name=name: logdensity({**others, name: part})  # noqa: E731
+                given = functools.partial(conditional, name)
                 scores.append(guarded(self.rules[name], given, x[name], own_key))
             except BadPoint as error:
                 raise BadPoint(f"has a part {name!r} that {error.reason}") from None
         # One bad part must spoil the derivatives in the parameters of the others too.
         guard = Guard(others)
-        guard.require_inside(self.domain, map_named(jnp.asarray, x))
+        guard.require_inside(self.domain, map_named(as_one_array, x))
         return guard.finish(functools.reduce(jnp.add, scores))
 
     def _declared(self) -> Declared:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._checking import check_call, check_key, is_concrete, optional_count
+from .._checking import check_call, check_key, is_concrete, optional_count, scalar_valued
 from .._data.pieces import Piece, Pieces
 from .._data.rounding import warn_if_narrowing_loses
 from .._data.rows import Rows, is_points, read_rows, row_error, with_names
@@ -19,6 +19,7 @@ from .._parameters import with_jax_arrays
 from .._rules.base import held_rule
 from .._rules.guards import BadPoint, guarded
 from .._tracing.compile_cache import compile_for
+from .._tracing.integers import without_wrapping
 from .._tracing.precision import full_precision
 from .._types import AnyRule, Key, Model, Scalar
 from .chunks import RowFunction, average_rows, map_rows
@@ -94,12 +95,17 @@ class Scorer:
         held_rule(self.rule)
         optional_count(self.chunk_size, "chunk_size")
 
+    def model(self, params: PyTree, x: PyTree, covariates: PyTree) -> Scalar:
+        def given(extra: PyTree) -> Scalar:
+            return scalar_valued(lambda x: self.logdensity(params, x, *extra))(x)
+
+        return without_wrapping(given, () if covariates is None else (covariates,))
+
     def of_row(self, params: PyTree, x: PyTree, covariates: PyTree, key: Key) -> Scalar:
-        extra = () if covariates is None else (covariates,)
-        arguments = ("params", "x", "covariates")[: 2 + len(extra)]
+        arguments = ("params", "x", "covariates")[: 2 + (covariates is not None)]
         hint = " A model takes a third argument exactly when `covariates` are given."
         check_call(self.logdensity, "logdensity", *arguments, hint=hint)
-        result = guarded(self.rule, lambda x: self.logdensity(params, x, *extra), x, key)
+        result = guarded(self.rule, lambda x: self.model(params, x, covariates), x, key)
         for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(covariates)):
             result *= jnp.where(jnp.all(jnp.isfinite(leaf)), 1, jnp.nan).astype(result.dtype)
         return result

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from .._checking import is_concrete
+from .._checking import is_concrete, unmasked
 from .._data.arrays import Stored, as_array
-from .._data.rows import is_list_of_numbers
+from .._data.labels import warn_if_indexes_disagree
+from .._data.rows import MASKED, is_list_of_numbers
 from .._quadrature.floats import derivatives_of, nan_unless, real
 from .._quadrature.nodes import Listed
 from .._types import Flags, Numbers
@@ -19,7 +20,7 @@ from ._families.base import Family
 # Names a row in a message, from its position.
 Namer = Callable[[int], str]
 _Values = TypeVar("_Values", Array, np.ndarray)
-_NOT_FINITE = "is not finite. Drop or impute it."
+_NOT_FINITE = f"is not finite. Drop or impute it. {MASKED}"
 
 
 class Steps(NamedTuple):
@@ -78,7 +79,7 @@ def whole(value: PyTree) -> PyTree:
     """A nested sequence as one array, rather than as a pytree of numbers."""
     if isinstance(value, jax.Array | dict):
         return value
-    return np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+    return np.asarray(unmasked(value)) if is_concrete(value) else jnp.asarray(value)
 
 
 def read_steps(
@@ -87,6 +88,7 @@ def read_steps(
     points = _shaped(_array(data, label, name), family._point_shape, label, family, name)
     if not len(points):
         raise ValueError(f"{label} is empty. Pass at least one point.")
+    warn_if_indexes_disagree(data=data, covariates=covariates)
     covariates = read_covariates(family, covariates, name)
     for leaf in jax.tree.leaves(covariates):
         if len(leaf) != len(points):

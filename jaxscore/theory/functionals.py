@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._checking import is_concrete, scalar_valued
+from .._checks.unestimated import check_unestimated
 from .._quadrature.floats import nan_unless
 from .._quadrature.nodes import Quadrature
 from .._rules.base import without_noise
@@ -106,6 +107,7 @@ def decision_metric(
     0.25
     """
     rule, (vector, as_params) = checked_rule(rule, over, key), as_vector(params)
+    check_unestimated(lambda p: logdensity(p, over.points[0]), params)
 
     def member(vector: Array) -> LogDensity:
         return functools.partial(logdensity, as_params(vector))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._checking import is_concrete, required_key
+from .._checks.unestimated import check_unestimated
 from .._quadrature.nodes import Quadrature
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
@@ -99,6 +100,7 @@ def check_propriety(
             "The quadrature could integrate no pair of members near `params`, so nothing was "
             "checked. Use more points or wider bounds, or parameters away from their limits."
         )
+    check_unestimated(lambda p: logdensity(p, over.points[0]), params)
     as_params = as_vector(params)[1]
     truth, forecast = (as_params(jnp.asarray(vector)) for vector in pair)
     return Finding(lowest < 0, lowest, truth, forecast, search.num_pairs)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ..._checking import check_unnamed, is_concrete, scalar_valued
+from ..._checking import check_unnamed, is_concrete, scalar_valued, unmasked
 from ..._tracing.precision import full_precision
 from ..._types import Key, LogDensity, Point, Scalar
 from ..base import GuardedRule
@@ -23,7 +23,7 @@ class DiscreteRule(GuardedRule):
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         check_unnamed(x)
         domain = self.domain
-        given = np.asarray(x) if is_concrete(x) else jnp.asarray(x)
+        given = np.asarray(unmasked(x)) if is_concrete(x) else jnp.asarray(x)
         if jnp.issubdtype(given.dtype, jnp.complexfloating):
             raise TypeError("`x` is complex. Number the states with real values.")
         if not (given.dtype == bool or jnp.issubdtype(given.dtype, jnp.number)):

@@ -12,10 +12,12 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from ..._checking import held, is_concrete, scalar_valued
+from ..._checks.unestimated import check_unestimated
 from ..._domains.base import Domain
 from ..._parameters import split_estimated, with_jax_arrays
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import Quadrature, check_quadrature
+from ..._tracing.integers import without_wrapping
 from ..._types import Flags, Model, Numbers, Scalar
 from .._factors import Sum, inverse_root
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector, first_trouble
@@ -140,9 +142,11 @@ class Custom(BuiltIn):
         extra = () if covariates is None else (covariates,)
         names = ("params", "x", "covariates")[: 2 + len(extra)]
         logdensity = held(self.logdensity, "logdensity", *names)
+        check_unestimated(lambda p: logdensity(p, self._edges.nodes[0], *extra), self.params)
 
         def model(params: Vector, x: Array) -> Scalar:
-            return real(scalar_valued(lambda x: logdensity(self._present(params), x, *extra))(x))
+            given = scalar_valued(lambda row: logdensity(self._present(params), row[0], *row[1]))
+            return real(without_wrapping(given, (x, extra)))
 
         return model
 
