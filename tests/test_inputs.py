@@ -79,7 +79,7 @@ def test_integer_points_under_other_rules(float32):
     model = lambda x: -(x["x"] ** 2) * x["n"] ** 2 / 2  # noqa: E731
     assert rule(model, {"x": 0.0, "n": np.int8(100)}) == -10_000
     assert H(lambda x: -((x / 2.0**40) ** 2) / 2 + x, np.int64(2**40)) == pytest.approx(0.5)
-    assert js.log_score(lambda x: -x, np.int64(2**40)) == 2**40
+    assert js.log_score(lambda x: -x, np.int64(2**40)) == 2.0**40
 
 
 def test_fits_and_forecasts_with_small_integer_covariates():

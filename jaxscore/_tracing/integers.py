@@ -4,9 +4,10 @@ Giving it floats would stop it indexing, and would round a difference of two tim
 integer arithmetic is repeated in floats, which take over only where the integers have overflowed.
 """
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import equinox as eqx
 import jax
@@ -42,13 +43,9 @@ def without_wrapping(fn: Callable[[PyTree], Array], given: PyTree, booleans: boo
     @functools.cache
     def traced(types: tuple[DTypeLike, ...]) -> Program | None:
         shapes = map(jax.ShapeDtypeStruct, (leaves[i].shape for i in places), types)
-        try:
-            with warnings.catch_warnings():
-                # Given floats, `one_hot` only warns that it will refuse them one day.
-                warnings.filterwarnings("error", category=DeprecationWarning, module=r"jax\.")
-                return trace(call, *shapes, inline=CALLS | CHECKPOINTS)
-        except Exception:  # A fault of the function itself comes up again when it is called.
-            return None
+        # A fault of the function itself comes up again when it is called.
+        with contextlib.suppress(Exception), refusing_float_indices():
+            return trace(call, *shapes, inline=CALLS | CHECKPOINTS)
 
     types = _safest_types(traced, tuple(leaves[i].dtype for i in places))
     pairs = zip((leaves[i] for i in places), types, strict=True)
@@ -63,6 +60,14 @@ def without_wrapping(fn: Callable[[PyTree], Array], given: PyTree, booleans: boo
     }
     repeated = _steps_to_repeat(program, set(signed))
     return _run(program, repeated, arrays, signed) if repeated else call(*arrays)
+
+
+@contextlib.contextmanager
+def refusing_float_indices() -> Iterator[None]:
+    """Given floats, `one_hot` only warns that it will refuse them one day."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=DeprecationWarning, module=r"jax\.")
+        yield
 
 
 def _kind(leaf: object) -> str:

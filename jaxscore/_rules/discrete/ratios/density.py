@@ -1,9 +1,7 @@
 """A log-density on a discrete space, and how it changes when one site of the point does."""
 
-import contextlib
 import dataclasses
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,6 +14,7 @@ from ...._laplacian.derivatives import NEEDS_VALUES, derivatives
 from ...._tracing.blocks import map_in_blocks
 from ...._tracing.degree import polynomial_degree
 from ...._tracing.footprint import footprint
+from ...._tracing.integers import refusing_float_indices
 from ...._tracing.program import Program, execute, trace
 from ...._types import Numbers, Point, Scalar
 from .couplings import coupling_matrix
@@ -181,14 +180,6 @@ def _trace_for_booleans(f: Callable[[Array], Scalar], x: Numbers) -> Program:
 
 def _at_least_single(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype if dtype.itemsize >= 4 else jnp.float32)
-
-
-@contextlib.contextmanager
-def refusing_float_indices() -> Iterator[None]:
-    """Given floats, `one_hot` only warns that it will refuse them one day."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=DeprecationWarning, module=r"jax\.")
-        yield
 
 
 def refuse_inverted_integers(program: Program) -> None:
