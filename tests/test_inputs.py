@@ -56,6 +56,7 @@ INTEGERS = {
         np.int64([90_000]),
         [8.1e9],
     ),
+    "rectified": (lambda z: jax.nn.relu(z * z), np.int64([60_000]), [3.6e9]),
     "one-hot": (lambda z: jax.nn.one_hot(z, 300) @ LEVELS, np.uint8([3, 255]), [3, 255]),
     "boolean sum": (lambda z: z[0] + z[1], np.array([[True, True]]), [2]),
     "boolean difference": (lambda z: z[0] - z[1], np.array([[False, True]]), [-1]),
@@ -186,13 +187,19 @@ DAYS, X = np.arange(3).astype("datetime64[D]"), [0.5, 1.5, 2.5]
         (lambda: pd.DataFrame({"t": DAYS - DAYS[0]}), "'t'.*days since"),
         (lambda: pd.DataFrame({"x": X, "c": pd.Categorical([*"abc"])}), "'c'.*encode"),
         (lambda: scipy.sparse.csr_matrix(np.eye(3)), "toarray"),
-        (lambda: np.ones(3, np.longdouble), "astype"),
+        (lambda: np.array([[1.5, np.timedelta64(3, "D")]] * 3, object), "not a number"),
     ],
 )
 def test_what_is_not_a_number_is_refused_with_a_remedy(make, message):
     for data, covariates in (make(), None), (X, make()):
         with pytest.raises(TypeError, match=message):
             js.fit(H, lambda p, x, *_: location(p, x), 0.0, data, covariates=covariates)
+
+
+def test_longdouble_is_fitted_in_64_bits_and_refused_in_32(float32):
+    assert js.fit(H, location, 0.0, np.longdouble(X)).params == pytest.approx(1.5)
+    with pytest.raises(TypeError, match=r"astype\(np.float64"):
+        js.score(H, location, 0.0, np.longdouble(X))
 
 
 def test_a_tuple_of_columns_is_flagged_and_a_tuple_of_points_is_not():

@@ -1,10 +1,12 @@
-"""Whether the model reads past the end of an array, or broadcasts a point. JAX allows both."""
+"""Whether the model reads past an array's end, broadcasts a point, or has an integer parameter."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._data.pieces import cast_floats
+from .._scoring.unestimated import check_unestimated
 from .._tracing.compile_cache import compile_for
 from .._tracing.inspection import overshoot, unchecked_lookups, width_broadcast_to
 from .._warnings import warn
@@ -54,6 +56,17 @@ def check_width(probe: Probe) -> None:
             f"A point has shape {_point_shape(probe)}, but the model broadcasts it against {width} "
             "parameters. Check the width of the data: points are stacked along axis 0."
         )
+
+
+def check_unestimated_leaves(probe: Probe) -> None:
+    parameters, model = probe.problem.parameters, probe.problem.scorer.model
+
+    def at_first_row(params: PyTree) -> Array:
+        x = probe.point(jnp.asarray(probe.table[0], probe.dtype))
+        return model(params, x, jax.tree.map(jnp.asarray, probe.covariates(0, probe.dtype)))
+
+    params = parameters.combine(cast_floats(parameters.floats, probe.dtype))
+    check_unestimated(at_first_row, params, parameters.frozen)
 
 
 def _point_shape(probe: Probe) -> PyTree:

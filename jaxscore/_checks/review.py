@@ -11,7 +11,7 @@ from .._types import Vector
 from .._warnings import warn
 from .edges import Edge, find_edges, report_edges
 from .flatness import has_slid_flat
-from .indices import check_indices, check_width
+from .indices import check_indices, check_unestimated_leaves, check_width
 from .periodicity import check_periodicity
 from .probe import Probe
 from .smoothness import Smoothness
@@ -20,7 +20,6 @@ from .support import check_support, ends_near, fades_out
 from .surfaces import check_surfaces
 from .tails import check_tails
 from .ties import check_ties
-from .unestimated import check_unestimated_leaves
 
 _FLAT = (
     "it slid to a flat density, whose score and gradient are 0. Start from the data's own "

@@ -90,12 +90,13 @@ def _from_host(value: PyTree, name: str) -> np.ndarray | Stored:
             f"{name} must hold numbers, but is a {type(value).__name__} of {array.dtype}. "
             "Pass an array, a list of rows, or a frame of numeric columns."
         )
-    if array.dtype.char in "gG":
+    # In 64 bits, as in a fit by a solver, it is rounded no further than any other number.
+    if (is_long := array.dtype.char == "g") and not jax.enable_x64.value:
         raise TypeError(
             f"{name} holds `longdouble` numbers, which JAX lacks. Convert them with "
             "`.astype(np.float64)`, after centring them if their last digits matter."
         )
-    dtype = float if overflows(array) else array.dtype.newbyteorder("=")
+    dtype = float if is_long or overflows(array) else array.dtype.newbyteorder("=")
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if _stays_on_host(array, _is_mapped(array)):
         return Stored(array, dtype)
@@ -142,10 +143,15 @@ def _narrowed(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
         return array.astype(dtype, copy=False)
 
 
+def _is_number(item: object) -> bool:
+    # NumPy counts a duration as an integer.
+    return isinstance(item, numbers.Number | np.bool_) and not isinstance(item, np.timedelta64)
+
+
 def _from_objects(value: PyTree, array: np.ndarray, name: str) -> np.ndarray:
     """Mixed or nullable columns. Missing values become NaN, to be reported by row."""
     missing = np.asarray(value.isna()) if hasattr(value, "isna") else np.equal(array, None)  # pyright: ignore
-    numeric = np.frompyfunc(lambda item: isinstance(item, numbers.Number | np.bool_), 1, 1)
+    numeric = np.frompyfunc(_is_number, 1, 1)
     wrong = np.argwhere(~(missing | np.asarray(numeric(array), bool)))
     if len(wrong):
         position, columns = tuple(wrong[0]), getattr(value, "columns", None)

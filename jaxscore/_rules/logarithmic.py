@@ -4,10 +4,10 @@ from jaxtyping import PyTree
 
 from .._checking import as_one_array, scalar_valued
 from .._domains.named import map_named
-from .._tracing.integers import without_wrapping
 from .._tracing.precision import full_precision
 from .._types import Key, LogDensity, Scalar
 from .guards import Guard
+from .integers import without_wrapping
 
 
 def log_score(logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:

@@ -13,12 +13,12 @@ from jaxtyping import DTypeLike, PyTree
 from .._checking import as_one_array, scalar_valued
 from .._domains.base import Domain
 from .._domains.named import check_names, map_named
-from .._tracing.integers import refusing_float_indices, without_wrapping
 from .._tracing.program import Program, trace
 from .._types import AnyRule, Key, LogDensity, Scalar
 from .base import Declared, Wrapper, declared, held_rule, without_noise
 from .discrete.ratios.density import refuse_inverted_integers
 from .guards import BadPoint, Guard, guarded
+from .integers import refusing_float_indices, without_wrapping
 
 
 class Product(Wrapper):

@@ -18,8 +18,8 @@ from .._data.sharding import is_spread, to_host, with_automatic_axes
 from .._parameters import with_jax_arrays
 from .._rules.base import held_rule
 from .._rules.guards import BadPoint, guarded
+from .._rules.integers import without_wrapping
 from .._tracing.compile_cache import compile_for
-from .._tracing.integers import without_wrapping
 from .._tracing.precision import full_precision
 from .._types import AnyRule, Key, Model, Scalar
 from .chunks import RowFunction, average_rows, map_rows

@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._checking import is_concrete, scalar_valued
-from .._checks.unestimated import check_unestimated
 from .._quadrature.floats import nan_unless
 from .._quadrature.nodes import Quadrature
 from .._rules.base import without_noise
 from .._rules.guards import BadPoint, guarded
+from .._scoring.unestimated import check_unestimated
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._types import AnyRule, Key, LogDensity, Model, Scalar

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._checking import is_concrete, required_key
-from .._checks.unestimated import check_unestimated
 from .._quadrature.nodes import Quadrature
+from .._scoring.unestimated import check_unestimated
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._tracing.x64 import in_best_precision

@@ -12,12 +12,12 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from ..._checking import held, is_concrete, scalar_valued
-from ..._checks.unestimated import check_unestimated
 from ..._domains.base import Domain
 from ..._parameters import split_estimated, with_jax_arrays
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import Quadrature, check_quadrature
-from ..._tracing.integers import without_wrapping
+from ..._rules.integers import without_wrapping
+from ..._scoring.unestimated import check_unestimated
 from ..._types import Flags, Model, Numbers, Scalar
 from .._factors import Sum, inverse_root
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector, first_trouble

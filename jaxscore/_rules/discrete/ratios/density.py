@@ -14,9 +14,9 @@ from ...._laplacian.derivatives import NEEDS_VALUES, derivatives
 from ...._tracing.blocks import map_in_blocks
 from ...._tracing.degree import polynomial_degree
 from ...._tracing.footprint import footprint
-from ...._tracing.integers import refusing_float_indices
 from ...._tracing.program import Program, execute, trace
 from ...._types import Numbers, Point, Scalar
+from ...integers import refusing_float_indices
 from .couplings import coupling_matrix
 from .features import feature_form
 from .updates import is_regular, updated_evaluation

@@ -9,23 +9,10 @@ import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from .._checking import is_concrete, scalar_valued
-from .._data.pieces import cast_floats
 from .._parameters import has_state, inestimable, with_jax_arrays
-from .._tracing.integers import quantities
+from .._rules.integers import quantities
 from .._tracing.program import Program, Slot, trace
 from .._warnings import warn
-from .probe import Probe
-
-
-def check_unestimated_leaves(probe: Probe) -> None:
-    parameters, model = probe.problem.parameters, probe.problem.scorer.model
-
-    def at_first_row(params: PyTree) -> ArrayLike:
-        x = probe.point(jnp.asarray(probe.table[0], probe.dtype))
-        return model(params, x, jax.tree.map(jnp.asarray, probe.covariates(0, probe.dtype)))
-
-    params = parameters.combine(cast_floats(parameters.floats, probe.dtype))
-    check_unestimated(at_first_row, params, parameters.frozen)
 
 
 def check_unestimated(

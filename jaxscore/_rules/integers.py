@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, DTypeLike, PyTree
 
-from .primitives import CALLS, CHECKPOINTS, MOVES
-from .program import Program, Slot, Step, execute, trace
+from .._tracing.primitives import CALLS, CHECKPOINTS, MOVES
+from .._tracing.program import Program, Slot, Step, execute, trace
 
 _GROWING = {"cumprod", "dot_general", "integer_pow", "mul", "reduce_prod", "square"}
 _WRAPPING = _GROWING | {"add", "cumsum", "neg", "reduce_sum", "sub"}
@@ -95,12 +95,22 @@ def _safest_types(
             widens = widens and not (stored and _makes(stored, _ON_BITS, kind))
         if widens and (not stored or traced(changed(place, wide))):
             types = changed(place, wide)
-        if (program := traced(types)) and program.has_kind(program.inputs[place], jnp.integer):
-            reached = _integers_from(program, [program.inputs[place]])
-            bodies = (b for s in program.steps if reached & {*s.inputs} for b in s.subprograms())
-            if any(_makes(b, _GROWING, jnp.integer) for b in bodies):
-                types = changed(place, real) if traced(changed(place, real)) else types
+        if (program := traced(types)) and _overflows_out_of_sight(program, program.inputs[place]):
+            types = changed(place, real) if traced(changed(place, real)) else types
     return types
+
+
+def _overflows_out_of_sight(program: Program, source: Slot) -> bool:
+    """Whether a product is made in the body of a step, or handed to one, where `_run` is blind."""
+    reached = _integers_from(program, [source])
+    products = (s for s in program.steps if s.name in _GROWING and reached & {*s.inputs})
+    grown = _integers_from(program, [step.outputs[0] for step in products])
+    return any(
+        grown & {*step.inputs} or _makes(body, _GROWING, jnp.integer)
+        for step in program.steps
+        if reached & {*step.inputs}
+        for body in step.subprograms()
+    )
 
 
 def _makes(program: Program, names: set[str], kind: DTypeLike) -> bool:
