@@ -22,10 +22,10 @@ _SECONDS_BETWEEN_SAVES, _SHARE_OF_TIME = 2.0, 0.05
 _SAVED = ("best_score", "best_step", "has_passed_best", "checks_since_best")
 
 
-def parameters_for(path: object, params: PyTree, frozen: PyTree) -> Parameters:
+def parameters_for(path: archive.FilePath | None, params: PyTree, frozen: PyTree) -> Parameters:
     """Early versions trained a network's state too, and their checkpoints go on as they began."""
-    exists = isinstance(path, str | os.PathLike) and os.path.isfile(path)
-    if not (exists and has_state(params) and archive.peek(path).get("frees_state", True)):
+    matters = isinstance(path, str | os.PathLike) and os.path.isfile(path) and has_state(params)
+    if not (path and matters and archive.peek(path).get("frees_state", True)):
         return Parameters(params, frozen)
     parameters = Parameters(params, frozen, frees_state=True)
     if len(moving := parameters.free_state()):

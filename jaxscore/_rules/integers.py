@@ -83,7 +83,7 @@ def _safest_types(
         return (*types[:place], jnp.dtype(kind), *types[place + 1 :])
 
     real, stored = jnp.result_type(float), traced(types)
-    for place, kind in enumerate(map(jnp.dtype, types)):
+    for place, kind in enumerate(jnp.dtype(kind) for kind in types):
         wide = f"i{max(kind.itemsize, 4)}"
         if kind.kind == "b":
             # To JAX a sum of booleans is `or`. A function that takes floats does not mean that.
