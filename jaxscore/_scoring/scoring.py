@@ -139,8 +139,8 @@ class Scorer:
 
     def _numbered(self, params: PyTree, key: Key, first: ArrayLike | None) -> RowFunction:
         def of_row(row: PyTree, number: Array) -> Scalar:
-            number = number if first is None else first + number
-            return self.of_row(params, row[0], row[1], row_key(key, number))
+            place = number if first is None else first + number
+            return self.of_row(params, row[0], row[1], row_key(key, place))
 
         return of_row
 
