@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 
 import jaxscore as js
 
@@ -89,6 +90,15 @@ def regression(rng, rows, column=None, **options):
     return fit(linear, rng.normal(size=rows), covariates=np.c_[np.ones(rows), column], **options)
 
 
+def complex_mean(p, x):
+    return normal([p[1].imag, p[0]], x)
+
+
+def with_weights(rng, reorder):
+    frame = pd.DataFrame(rng.random((99, 2)), rng.permutation(99), ["x", "w"])
+    return fit(normal, np.log(frame.x / (1 - frame.x)), weights=reorder(frame.w))
+
+
 def pair(coupling, x):
     return coupling[0] * x[0] * x[1] + coupling[1] * x[0]
 
@@ -113,6 +123,8 @@ SOUND = {
     "30 clusters": lambda r: regression(r, 300, clusters=np.arange(300) // 10),
     "10 lags": lambda r: regression(r, 300, lags=10),
     "uneven weights": lambda r: regression(r, 300, weights=r.exponential(size=300)),
+    "a shuffled frame": lambda r: with_weights(r, lambda column: column),
+    "a tuple of rows": lambda r: fit(normal, tuple(r.normal(size=(99, 2)))),
     "smooth network": lambda r: train(r, r.normal(size=(500, 2)), jax.nn.softplus, 100),
 }
 
@@ -200,6 +212,15 @@ CHECKS = {
         "no finite estimate",
         {"spins that agree": lambda r: fit(pair, r.choice([-1, 1], (200, 1)).repeat(2, 1), SPINS)},
     ),
+    "unestimated": (
+        "not estimated|not be estimated",
+        {"a complex mean": lambda r: js.fit(PLAIN, complex_mean, (1.0, 1j), r.normal(size=50))},
+    ),
+    "indexes": (
+        "indexe?s? ",
+        {"sorted weights": lambda r: with_weights(r, pd.Series.sort_values)},
+    ),
+    "tuples": ("tuple", {"two columns": lambda r: fit(normal, tuple(r.normal(size=(2, 99))))}),
     "rounding": (
         "float32",
         {"10⁶ ± 1": lambda r: fit(normal, np.float32(r.normal(1e6, 1, 500)), throw=False)},

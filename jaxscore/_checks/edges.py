@@ -12,6 +12,7 @@ import scipy.spatial
 import scipy.special
 from jaxtyping import Float
 
+from .._domains.surface import Surface
 from .._types import Vector
 from .._warnings import warn
 from .periodicity import seems_periodic, turned
@@ -55,6 +56,9 @@ def find_edges(probe: Probe) -> list[Edge] | None:
     table, edges = probe.table, []
     watched = (probe.orders >= 2) & probe.knows_domain
     watched &= turned(probe, table[:1], np.ones(1))[0] == table[0]
+    for rule, columns in probe.parts:
+        # A column's law on a sphere or a simplex is no guide to the power at an edge.
+        watched[columns] &= not isinstance(rule.domain, Surface)
     if not watched.any():
         return []
     if _has_labels(probe, watched):
