@@ -9,7 +9,7 @@ import warnings
 class FitWarning(UserWarning):
     """A fit finished, but there is reason to doubt part of its result.
 
-    Every warning of `fit` and `fit_path` has this class, so a filter can choose them alone.
+    Every warning of `fit`, `fit_path` and `compare` has this class, so a filter can choose them.
 
     >>> import warnings
     >>> with warnings.catch_warnings(action="error", category=FitWarning):

@@ -1,6 +1,7 @@
 """The file format of results and checkpoints: a checksummed `.npz`, written atomically."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import math
@@ -21,6 +22,10 @@ from .._parameters import leaf_name
 
 VERSION = 1
 _HEADER, _DIGEST_LENGTH = "header.json", 64
+# How a mount says that it has no such operation, as opposed to having lost the data.
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+# How one refuses to rename onto a file that exists.
+_NO_OVERWRITE = {errno.EEXIST, errno.EPERM, errno.EACCES, *_UNSUPPORTED}
 
 Header = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
@@ -37,8 +42,10 @@ def write(path: FilePath, kind: str, header: Header, arrays: Mapping[str, np.nda
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: make the folder {target.parent} first.")
     scratch = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    # A private file stays private, even where `chmod` is refused.
+    mode = target.stat().st_mode & 0o666 | 0o600 if target.exists() else 0o666
     try:
-        with open(scratch, "x+b") as file:
+        with open(scratch, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             with zipfile.ZipFile(file, "w") as archive:
                 identity = {"format": "jaxscore", "version": VERSION, "kind": kind}
                 archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(identity | header))
@@ -48,20 +55,44 @@ def write(path: FilePath, kind: str, header: Header, arrays: Mapping[str, np.nda
                 archive.comment = bytes(_DIGEST_LENGTH)
             file.write(_digest(file))
             file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
+            try:
+                os.fsync(file.fileno())
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+        with contextlib.suppress(OSError):  # There is no earlier file, or the mount has no modes.
             shutil.copymode(target, scratch)
-        os.replace(scratch, target)
+        _replace(scratch, target)
     finally:
-        scratch.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def _replace(scratch: Path, target: Path) -> None:
+    """Some network mounts rename only to a free name. The old file then steps aside first."""
+    try:
+        os.replace(scratch, target)
+    except OSError as error:
+        if error.errno not in _NO_OVERWRITE or not target.is_file():
+            raise
+        aside = scratch.with_suffix(".previous")
+        os.rename(target, aside)
+        try:
+            os.rename(scratch, target)
+        except BaseException:
+            os.rename(aside, target)
+            raise
+        with contextlib.suppress(OSError):
+            aside.unlink()
 
 
 def remove_partial_files(path: FilePath) -> None:
-    """Clear up after a process that was killed while it wrote `path`."""
+    """Clear up after a process that was killed while it wrote `path`, if the folder allows."""
     target = Path(path).resolve()
     for other in target.parent.glob(".*.partial"):
         if other.name.rsplit(".", 2)[0] == f".{target.name}":
-            other.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                other.unlink()
 
 
 def read(

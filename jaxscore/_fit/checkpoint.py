@@ -16,6 +16,7 @@ from .._solvers.monitor import Identity, Monitor, Snapshot
 from .._types import Vector
 from .._warnings import warn
 from . import archive
+from .fingerprint import Fingerprint
 
 # An interruption loses this much work, or more if saving would take over this share of the time.
 _SECONDS_BETWEEN_SAVES, _SHARE_OF_TIME = 2.0, 0.05
@@ -50,6 +51,7 @@ class Checkpoint(Monitor):
         self._path, self._problem, self._due = path, problem, 0.0
         self._writes = not problem.devices.spans_processes or jax.process_index() == 0
         self._unsaved: tuple[Snapshot, archive.Header, Vector | None] | None = None
+        self._steps_found = -1
 
     def __exit__(self, error: object, *_: object) -> None:
         super().__exit__(error)
@@ -59,8 +61,9 @@ class Checkpoint(Monitor):
 
     def resume(self, like: dict[str, PyTree], identify: Callable[[], Identity]) -> Snapshot | None:
         """The saved state and notes, if there is a file. The record is restored too."""
-        settings, objective, first_moves = identify()
+        settings, objective, first_moves, dtype = identify()
         problem, parameters = self._problem, self._problem.parameters
+        self._fingerprint = Fingerprint(problem, dtype)
         self._identity: archive.Header = {
             "data": digest([problem.rows, problem.held_out]),
             "key": digest(problem.key),
@@ -95,14 +98,19 @@ class Checkpoint(Monitor):
 
         header, arrays = archive.read(self._path, "checkpoint", expect)
         state = {g: archive.unpack(e, arrays, like[g], g) for g, e in header["trees"].items()}
-        self._check_identity(header, parameters.ravel(state.pop("start")))
+        self._check_identity(header, parameters.ravel(state.pop("start")), self._place(state))
         for name in _SAVED:
             setattr(self, name, header["monitor"][name])
         self.best = state.pop("best", None)
         self.record(arrays["history"].tolist())
+        self._steps_found = self.steps
         return state, header["notes"]
 
-    def _check_identity(self, header: archive.Header, start: Vector) -> None:
+    def _place(self, state: dict[str, PyTree]) -> Vector:
+        """Where a default solver or an optimiser has got to."""
+        return state["at"] if "at" in state else self._problem.parameters.ravel(state["floats"])
+
+    def _check_identity(self, header: archive.Header, start: Vector, at: Vector) -> None:
         ours = self._identity
         if header["key"] != ours["key"]:
             raise self._foreign("another `key`")
@@ -111,6 +119,9 @@ class Checkpoint(Monitor):
         # The tolerances allow for another device's rounding.
         if not np.allclose(start, self._problem.parameters.start, 1e-5, 0):
             raise self._foreign("other starting parameters")
+        if changed := self._fingerprint.differences(header.get("parts", {}), at):
+            raise self._foreign(" and ".join(f"another {part}" for part in changed))
+        # This total covers every row, and is all that early files of format 1 hold.
         scale = np.nanmax([0, *np.abs(ours["model"])])
         if not np.allclose(header["model"], ours["model"], 0, 1e-5 * scale, equal_nan=True):
             raise self._foreign("another model, rule or penalty")
@@ -128,6 +139,8 @@ class Checkpoint(Monitor):
 
     def offer(self, snapshot: Snapshot) -> None:
         """Note a state from which the fit could go on, and save it if a save is due."""
+        if self.steps <= self._steps_found:
+            return  # There is nothing new, so a finished checkpoint needs no right to write.
         record = {name: getattr(self, name) for name in ("steps", *_SAVED)}
         self._unsaved = snapshot, record, self.best
         if time.monotonic() >= self._due:
@@ -144,6 +157,7 @@ class Checkpoint(Monitor):
             entries[group], packed = archive.pack(tree, group)
             arrays |= packed
         header = self._identity | {"trees": entries, "notes": notes, "monitor": monitor}
+        header["parts"] = self._fingerprint.of(self._place(state))
         try:
             archive.write(self._path, "checkpoint", header, arrays)
         except OSError as error:

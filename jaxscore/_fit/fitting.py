@@ -66,7 +66,7 @@ def fit(
         params: float arrays are estimated, and so are Python numbers outside Equinox modules.
             A network's state is not: of an nnx module, only each `nnx.Param` is.
         key: for a stochastic rule. It also seeds the batches and the validation split.
-        optimizer: any optax transformation. The default with `batch_size` is Adam.
+        optimizer: an optax transformation. The default with `batch_size` is Adam.
         validation: a fraction of the rows, an array of other rows, or a dict of `data`,
             `covariates` and `weights`. The fit stops early and returns its best parameters.
         penalty: a function of the parameters, added to the mean score.

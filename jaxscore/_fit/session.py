@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from .._checks.review import Checks
 from .._data.rows import Rows
+from .._inference.effective import thinly_supported
 from .._inference.sandwich import Dependence, Sandwich, sandwich
 from .._rules.base import declared
 from .._scoring.objective import Objective, Problem, precise_objective
@@ -73,6 +74,8 @@ class Session:
         self.outcome = trainer.run()
         at = self.outcome.at
         self.mean_score = trainer.mean_score(at)
+        if self.check and (doubt := trainer.doubt(self.outcome, self.mean_score)):
+            warn(doubt)
         settled = self.monitor.steps >= _STEPS_TO_SETTLE and not self.outcome.failure
         self._review(checks, lambda rows: trainer.mean_score(at, rows), settled)
         wants_covariance = self._wants_covariance(trainer.is_full_batch)
@@ -141,6 +144,7 @@ class Session:
             distance = np.abs(curvature.inverse() @ objective.evaluate(at).grad)
             if is_minimum or not np.any(distance > standard_errors(found.covariance) / 2):
                 self.sandwich = found
+                self._warn_if_few_terms(objective, curvature)
                 return curvature
         self.why_no_covariance = (
             "the parameters are not at a minimum of the score. Train for longer, or pass them "
@@ -149,6 +153,24 @@ class Session:
         if self.covariance is True:
             warn(f"There are no standard errors, because {self.why_no_covariance}.")
         return None
+
+    def _warn_if_few_terms(self, objective: Objective, curvature: DenseCurvature) -> None:
+        at, dependence = self.outcome.at, self.dependence
+        if not (self.check and (few := thinly_supported(objective, at, curvature, dependence))):
+            return
+        if dependence.clusters is not None:
+            terms, remedy = "clusters", "Use finer clusters if they are independent"
+        elif dependence.lags:
+            terms, remedy = "stretches of the series", "Use fewer `lags`"
+        else:
+            terms, remedy = "rows", "Look for outliers"
+        if self.problem.rows.weights is not None:
+            remedy += ", cap the largest `weights`"
+        warn(
+            f"The standard error of {self.problem.parameters.describe(list(few))} rests on too few "
+            f"independent {terms} (in effect, as few as {min(few.values()):.1f}), so it may be far "
+            f"too small. {remedy}, or pool or drop what only a few {terms} determine."
+        )
 
     def _warn_if_undetermined(self, curvature: Curvature | None) -> None:
         if self.check and curvature and len(loose := np.flatnonzero(curvature.undetermined())):

@@ -19,36 +19,15 @@ from .._solvers.monitor import Identity, Monitor
 from .._solvers.outcome import Cause, Outcome, Status
 from .._tracing.compile_cache import compile_for
 from .._types import Scalar, Vector
+from .optimizers import Optimizer, default_optimizer, evaluation_point, with_settings_of
 
 # Short calls keep the progress bar and Ctrl-C responsive. They change no result.
 _SECONDS_PER_CALL = 0.25
-
-
-def _default_optimizer(max_steps: int) -> optax.GradientTransformation:
-    """Adam, with a rate that rises to 0.01 over the first 5% of the steps and then falls to 0."""
-    warmup = max_steps // 20
-    return optax.adam(optax.warmup_cosine_decay_schedule(1e-3, 1e-2, warmup, max_steps + 1))
-
-
-def _on_plain_parameters(
-    optimizer: optax.GradientTransformationExtraArgs,
-) -> optax.GradientTransformationExtraArgs:
-    """`optax.lookahead` alone wants fast and slow parameters. Keep the slow ones in its state."""
-    inner: Callable[..., PyTree] = optimizer.update
-
-    def init(params: PyTree) -> PyTree:
-        state = optimizer.init(params)
-        return state, params if isinstance(state, optax.LookaheadState) else None
-
-    def update(grads: PyTree, both: PyTree, params: PyTree, **extra: object) -> PyTree:
-        state, slow = both
-        if slow is None:
-            updates, state = inner(grads, state, params, **extra)
-            return updates, (state, None)
-        updates, state = inner(grads, state, optax.LookaheadParams(params, slow), **extra)
-        return updates.fast, (state, optax.apply_updates(slow, updates.slow))
-
-    return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
+# An optimiser started at the minimum jitters about it. So a rise counts only if it is above this
+# share of the objective, and above the noise of one step's objective, as so many steps show it.
+_HARMLESS_RISE, _NOISE_DRAWS = 1e-3, 16
+# An optimiser that takes 0 for the least loss comes this near to it, or passes it.
+_NEAR_ZERO = 1e-3
 
 
 class _State(NamedTuple):
@@ -75,8 +54,9 @@ class Trainer:
         max_steps: int,
     ):
         self._problem, self._monitor, self._max_steps = problem, monitor, max_steps
-        optimizer = _default_optimizer(max_steps) if optimizer is None else optimizer
-        self._optimizer = _on_plain_parameters(optax.with_extra_args_support(optimizer))
+        self._optimizer = Optimizer(
+            default_optimizer(max_steps) if optimizer is None else optimizer
+        )
         self._start = problem.devices.copied(jax.tree.map(jnp.asarray, problem.parameters.floats))
         self._pieces = Pieces(problem.rows, problem.devices)
         self._batches = Batches(
@@ -89,7 +69,63 @@ class Trainer:
         self.rows_seen = max_steps * (self._batches.size or problem.rows.size)
 
     def starts_finite(self) -> bool:
-        return all(np.isfinite(f(self._start)) for f in (self._mean, self._held_out_mean) if f)
+        held_out = self._held_out_mean(self._start) if self._held_out_mean else 0
+        return bool(np.isfinite(self._first_mean) and np.isfinite(held_out))
+
+    @functools.cached_property
+    def _first_mean(self) -> float:
+        return float(self._mean(self._start))
+
+    def doubt(self, outcome: Outcome, mean_score: float) -> str | None:
+        """Why a run that did not fail may have gone wrong all the same."""
+        if outcome.failure:
+            return None
+        problem, history = self._problem, self._monitor.history
+        start = problem.parameters.start
+        if min(history, default=1) < _NEAR_ZERO and self._optimizer.stops_at_zero(
+            problem.parameters.floats_at(start)
+        ):
+            return (
+                "The optimiser takes the least possible loss to be 0, but a score can be negative, "
+                "so it stopped short of the minimum. Give it a bound below the least mean score "
+                "(`f_min` or `lower_bound`), or use another optimiser."
+            )
+        if outcome.stopped_early:
+            return None
+        first, last = (
+            self._first_mean + self._penalty(start),
+            mean_score + self._penalty(outcome.at),
+        )
+        if last - first <= _HARMLESS_RISE * abs(first) or last - first <= self._noise():
+            return None
+        return (
+            f"Training ended worse than it began: the objective rose from {first:.6g} to "
+            f"{last:.6g}. Lower the learning rate, and check that the optimiser descends: a chain "
+            "of `scale_by_...` steps must end with `optax.scale_by_learning_rate`."
+        )
+
+    def _penalty(self, at: Vector) -> float:
+        problem = self._problem
+        return (
+            float(problem.penalty_of(problem.parameters.like_input(at))) if problem.penalty else 0
+        )
+
+    def _noise(self) -> float:
+        """The spread of the objective at the start, over some steps' batches and noise."""
+        fresh, advance = self._begin()
+        states = (fresh._replace(step=fresh.step + step) for step in range(_NOISE_DRAWS))
+        values = [np.asarray(advance(state, step, 1)[1])[0] for step, state in enumerate(states)]
+        return float(np.std(np.array(values, float)))
+
+    def _begin(self) -> tuple[_State, _Advance]:
+        start, devices = self._start, self._problem.devices
+        optimizer_state = compile_for(self._optimizer.init, start)(start)
+        state = devices.copied(_State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True)))
+        return state, self._compile_advance(state)
+
+    def _estimate(self, state: _State) -> PyTree:
+        point = evaluation_point(state.optimizer, state.floats)
+        return point if point is state.floats else self._problem.parameters.refreeze(point)
 
     def mean_score(self, at: Vector, rows: Rows | None = None) -> float:
         """The mean score of the training rows or of others, with the noise of `loss`."""
@@ -106,16 +142,17 @@ class Trainer:
 
     def run(self) -> Outcome:
         monitor, most, ravel = self._monitor, self._max_steps, self._problem.parameters.ravel
-        held_out, start, devices = self._held_out_mean, self._start, self._problem.devices
+        held_out, devices = self._held_out_mean, self._problem.devices
         # A check passes over the held-out rows, so a short run makes a hundred at most.
         between_checks = int(np.clip(most // 100, 1, 50)) if held_out else most
-        optimizer_state = compile_for(self._optimizer.init, start)(start)
-        state = devices.copied(_State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True)))
-        advance = self._compile_advance(state)
+        state, advance = self._begin()
+        self._estimate(state)  # An optimiser that has none is refused now, and not at the end.
 
         def validate() -> bool:
-            snapshot = functools.partial(ravel, state.floats)
-            return bool(held_out and monitor.should_stop(float(held_out(state.floats)), snapshot))
+            if held_out is None:
+                return False
+            point = self._estimate(state)
+            return monitor.should_stop(float(held_out(point)), functools.partial(ravel, point))
 
         if saved := monitor.resume(_saved_parts(state), lambda: self._identity(state, advance)):
             if monitor.steps > most:
@@ -123,7 +160,10 @@ class Trainer:
                     f"The checkpoint is already at step {monitor.steps}, past `max_steps`. Raise "
                     "`max_steps`, or delete the file to start afresh."
                 )
-            state = devices.copied(state._replace(**saved[0], step=np.int32(monitor.steps)))
+            parts = saved[0] | {
+                "optimizer": with_settings_of(state.optimizer, saved[0]["optimizer"])
+            }
+            state = devices.copied(state._replace(**parts, step=np.int32(monitor.steps)))
         stopped = saved[1]["stopped"] if saved else validate()
 
         count = 1
@@ -143,17 +183,13 @@ class Trainer:
         return self._outcome(state)
 
     def _identity(self, fresh: _State, advance: _Advance) -> Identity:
-        problem, parameters, moved = self._problem, self._problem.parameters, fresh
-
-        def objective(at: Vector) -> float:
-            return self.mean_score(at) + float(problem.penalty_of(parameters.like_input(at)))
-
+        parameters, moved = self._problem.parameters, fresh
         for step in range(3):
             moved, _ = advance(moved, step, 1)
         moves = np.linalg.norm(parameters.ravel(moved.floats) - parameters.ravel(fresh.floats))
         dtypes = sorted({leaf.dtype.name for leaf in jax.tree.leaves(self._start)})
         settings = {"solver": "optimizer", "batch_size": self._batches.size, "dtypes": dtypes}
-        return settings, objective, float(moves)
+        return settings, lambda at: self.mean_score(at) + self._penalty(at), float(moves), None
 
     def _outcome(self, state: _State) -> Outcome:
         monitor, ravel = self._monitor, self._problem.parameters.ravel
@@ -161,8 +197,8 @@ class Trainer:
         status = Status.STOPPED if monitor.steps < self._max_steps else Status.MAX_STEPS
         if state.is_finite and self._held_out_mean:
             return monitor.best_outcome(name, status)
-        if state.is_finite and np.isfinite(self._mean(state.floats)):
-            return Outcome(ravel(state.floats), name, status)
+        if state.is_finite and np.isfinite(self._mean(point := self._estimate(state))):
+            return Outcome(ravel(point), name, status)
         return Outcome(
             ravel(state.last_good) if monitor.best is None else monitor.best,
             f"the score or its gradient stopped being finite at step {monitor.steps}. The result "
@@ -227,33 +263,15 @@ class Trainer:
     def _update(
         self, state: _State, value: Scalar, grad: PyTree, objective: Callable[[PyTree], Scalar]
     ) -> _State:
-        # Line searches and adaptive step sizes read the extra arguments; others ignore them.
-        update = functools.partial(
-            self._optimizer.update, grad, state.optimizer, state.floats, value=value, grad=grad
+        updates, optimizer_state = self._optimizer.update(
+            grad, state.optimizer, state.floats, value, objective
         )
-        updates, optimizer_state = _under_either_name(update, objective)
         floats = self._problem.parameters.refreeze(optax.apply_updates(state.floats, updates))
         optimizer_state = jax.tree.map(_in_dtype_of, optimizer_state, state.optimizer)
         last_good = optax.tree.where(jnp.isfinite(value), state.floats, state.last_good)
         moved = (jnp.all(~jnp.isnan(leaf)) for leaf in jax.tree.leaves(floats))
         is_finite = jnp.all(jnp.stack([jnp.isfinite(value), *moved]))
         return _State(floats, last_good, optimizer_state, state.step + 1, is_finite)
-
-
-def _under_either_name(
-    update: Callable[..., PyTree], objective: Callable[[PyTree], Scalar]
-) -> PyTree:
-    """Line searches take `value_fn` and refuse `obj_fn`, which estimates of the Hessian need."""
-    calls = []
-    try:
-        return update(value_fn=lambda floats: calls.append(None) or objective(floats))
-    except (TypeError, ValueError) as error:
-        if calls:
-            raise
-        try:
-            return update(obj_fn=objective)
-        except TypeError:
-            raise error from None
 
 
 def _saved_parts(state: _State) -> dict[str, PyTree]:

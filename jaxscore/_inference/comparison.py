@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from .._checking import is_concrete
@@ -12,6 +13,8 @@ from .._data.arrays import as_array
 from .._data.labels import warn_if_indexes_disagree
 from .._data.rows import MASKED
 from .._data.sharding import to_host
+from .._warnings import warn
+from .effective import effective_number, fewest_terms
 from .sandwich import check_lags, window_sums
 
 
@@ -33,6 +36,7 @@ def compare(scores_a: ArrayLike, scores_b: ArrayLike, *, lags: int = 0) -> Compa
     """Test whether two models have the same expected score (Diebold and Mariano 1995).
 
     stderr² = (γ₀ + 2 Σⱼ (1 − j/(lags + 1)) γⱼ)/n, for the autocovariances γ of a − b.
+    A `FitWarning` says if that rests on only a few rows, or a few stretches of `lags` + 1.
 
     Args:
         scores_a, scores_b: one score for each row, by the same rule, on the same rows. Those rows
@@ -53,9 +57,22 @@ def compare(scores_a: ArrayLike, scores_b: ArrayLike, *, lags: int = 0) -> Compa
     difference = float(np.mean(a - b))
     sums = np.concatenate([*window_sums([(a - b - difference)[:, None]], int(lags))])
     stderr = float(np.linalg.norm(sums)) / len(a)
+    _warn_if_few_terms(np.abs(a - b), int(lags))
     if not stderr:
         return Comparison(difference, 0.0, float(difference == 0))
     return Comparison(difference, stderr, math.erfc(abs(difference) / stderr / math.sqrt(2)))
+
+
+def _warn_if_few_terms(sizes: Float[np.ndarray, " rows"], lags: int) -> None:
+    stretches = np.add.reduceat(sizes, np.arange(0, len(sizes), lags + 1))
+    (count,) = effective_number([stretches[:, None]])
+    if count < fewest_terms(len(sizes), len(sizes) / (lags + 1)):
+        warn(
+            "The standard error of the difference rests on too few independent terms (in effect, "
+            f"{count:.1f}), so it and the p-value are unreliable. "
+            f"{'Use fewer `lags`, and look' if lags else 'Look'} at the rows where the scores "
+            "differ most."
+        )
 
 
 def _read(scores: ArrayLike, name: str) -> np.ndarray:

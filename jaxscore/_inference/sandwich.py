@@ -58,6 +58,10 @@ class Dependence(NamedTuple):
     lags: int
     positions: Index | None
 
+    def order(self) -> Index | None:
+        """An order of the rows that keeps each cluster together, if their own may not."""
+        return None if self.clusters is None else np.argsort(self.clusters, kind="stable")
+
 
 def read_dependence(
     clusters: ArrayLike | None, lags: int, rows: Rows, kept: Index | None
@@ -103,10 +107,9 @@ def sandwich(
     objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
 ) -> Sandwich:
     clusters, inverse = dependence.clusters, curvature.inverse()
-    order = None if clusters is None else np.argsort(clusters, kind="stable")
-    blocks = objective.row_terms(at, order)
+    blocks = objective.row_terms(at, dependence.order())
     if clusters is not None:
-        independent = _cluster_sums((clusters[index], terms) for index, terms in blocks)
+        independent = cluster_sums((clusters[index], terms) for index, terms in blocks)
     elif dependence.lags:
         independent = window_sums(_with_gaps(blocks, dependence.positions), dependence.lags)
     else:
@@ -146,7 +149,7 @@ def _with_gaps(blocks: Iterable[tuple[Index, Terms]], positions: Index | None) -
         yield series
 
 
-def _cluster_sums(blocks: Iterable[tuple[Index, Terms]]) -> Iterator[Terms]:
+def cluster_sums(blocks: Iterable[tuple[Index, Terms]]) -> Iterator[Terms]:
     """The sum over each run of equal labels, which may span blocks."""
     label, carried = -1, None
     for labels, terms in blocks:

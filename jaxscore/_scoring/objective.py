@@ -175,10 +175,32 @@ class Objective:
         self, at: Vector, order: Int[np.ndarray, " rows"] | None
     ) -> Iterator[tuple[Int[np.ndarray, " block"], Float[np.ndarray, "block free"]]]:
         """Blocks of row numbers, in `order`, and each row's share times its centred gradient."""
-        problem, devices, length = self.problem, self.problem.devices, self.problem.rows.size
-        most = min(working_size() / 4 / len(at), piece_bytes() / problem.rows.bytes_each)
-        size = devices.rounded_up(even_split(length, most)[1])
         mean = self.evaluate(at).grad - self.penalty(at).grad
+        for index, grads in self._row_gradients(order):
+            yield index, self._pieces.shares(index)[:, None] * (grads(at) - mean)
+
+    def row_changes(
+        self,
+        at: Vector,
+        steps: Float[np.ndarray, "steps free"],
+        views: Float[np.ndarray, "steps free each"],
+        order: Int[np.ndarray, " rows"] | None,
+    ) -> Iterator[tuple[Int[np.ndarray, " block"], Vector, Float[np.ndarray, "block columns"]]]:
+        """Blocks of row numbers, their shares, and what each step adds to their terms, in its view.
+
+        Differences of gradients need no program beyond that of `row_terms`.
+        """
+        for index, grads in self._row_gradients(order):
+            here, shares = grads(at), self._pieces.shares(index).astype(float)
+            changes = [(grads(at + s) - here) @ view for s, view in zip(steps, views, strict=True)]
+            yield index, shares, shares[:, None] * np.concatenate(changes, 1)
+
+    def _row_gradients(
+        self, order: Int[np.ndarray, " rows"] | None
+    ) -> Iterator[tuple[Int[np.ndarray, " block"], Callable[[Vector], np.ndarray]]]:
+        problem, devices, length = self.problem, self.problem.devices, self.problem.rows.size
+        most = min(working_size() / 4 / len(self.start), piece_bytes() / problem.rows.bytes_each)
+        size = devices.rounded_up(even_split(length, most)[1])
 
         def of_block(vector: Array, block: PyTree) -> Array:
             def of_row(row: PyTree, _: Array) -> Array:
@@ -191,15 +213,17 @@ class Objective:
         def read(index: np.ndarray, part: slice) -> PyTree:
             return *self._pieces.read(index[part])[:2], index[part].astype(np.int32)
 
+        def on_host(fn: Callable[..., Array], block: PyTree, count: int, at: Vector) -> np.ndarray:
+            return np.asarray(fn(at.astype(self.dtype), block), float)[:count]
+
         compiled, identity = None, self._identity and (self._identity, of_block.__code__)
         for first in range(0, length, size):
             index = np.minimum(np.arange(first, first + size), length - 1)
             index = index if order is None else order[index]
             block = devices.split(functools.partial(read, index), size)
             compiled = compiled or devices.compile(of_block, self.start, block, identity=identity)
-            grads = np.asarray(compiled(at.astype(self.dtype), block), float)[: length - first]
-            index = index[: len(grads)]
-            yield index, self._pieces.shares(index)[:, None] * (grads - mean)
+            index = index[: length - first]
+            yield index, functools.partial(on_host, compiled, block, len(index))
 
 
 @contextlib.contextmanager

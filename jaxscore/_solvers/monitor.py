@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
-from jaxtyping import PyTree
+from jaxtyping import DTypeLike, PyTree
 from tqdm import tqdm
 
 from .._types import Vector
@@ -19,8 +19,9 @@ _PATIENCE, _OVERRUN = 10, 1.25
 # What it takes to go on from the middle of a run: arrays, and notes that JSON can hold.
 Snapshot = tuple[dict[str, PyTree], dict[str, PyTree]]
 # Code has no identity that outlives a process. So a fit is known by its settings, its objective at
-# fixed parameters, and the length of its optimiser's first moves.
-Identity = tuple[dict[str, object], Callable[[Vector], float], float]
+# fixed parameters, and the length of its optimiser's first moves. Last comes the dtype in which it
+# works, unless that is each parameter's own.
+Identity = tuple[dict[str, object], Callable[[Vector], float], float, DTypeLike | None]
 
 
 class Monitor(contextlib.AbstractContextManager["Monitor"]):

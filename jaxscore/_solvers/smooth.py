@@ -113,7 +113,12 @@ class SmoothSolver(Newton):
 
     def _identity(self) -> Identity:
         settings = {"solver": "default", "dtypes": [self._objective.start.dtype.name]}
-        return settings, lambda at: self._objective.evaluate(at).value, 0.0
+        return (
+            settings,
+            lambda at: self._objective.evaluate(at).value,
+            0.0,
+            self._objective.start.dtype,
+        )
 
     def _approach(self) -> dict[str, int]:
         """Get near the optimum, or to where a saved run was among its Newton steps."""

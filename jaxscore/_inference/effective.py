@@ -1,0 +1,88 @@
+"""How many independent terms each standard error really rests on.
+
+A term that alone determines a parameter has a residual of 0, so the sandwich cannot see it. Its
+curvature can: if a row's gradient varies in proportion to its Hessian H, then it adds w² aᵀHa to
+the variance of parameter j, where a is column j of K⁻¹. The effective number of terms is the
+exponential of the entropy of those shares. It is k for k equal terms, and a heavy tail barely
+lowers it.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import scipy.special
+from jaxtyping import Float
+
+from .._scoring.objective import Objective
+from .._solvers.curvature import DenseCurvature
+from .._types import Vector
+from .sandwich import Dependence, Index, Terms, cluster_sums
+
+# With five terms a 95% interval covers about 85%. A higher limit would trouble fits of 30 rows.
+_ENOUGH = 5.5
+# A sample of fewer rows than this is plainly small. It is then news only if a parameter rests on
+# less than the first share of the terms, or the second of the rows.
+_SMALL_SAMPLE, _SHARE_OF_TERMS, _SHARE_OF_ROWS = 100, 1 / 8, 1 / 50
+# Each parameter costs a pass over the rows' gradients. Past this many entries in all, one pass
+# picks the suspects: at most so many, and only those that seem to rest on fewer terms than this.
+_CHEAP_ENTRIES, _MOST_SUSPECTS, _SUSPICIOUS = 5 * 10**6, 8, 100
+
+
+def fewest_terms(num_rows: int, num_terms: float) -> float:
+    """The effective number of terms below which the user should be told."""
+    if num_rows >= _SMALL_SAMPLE:
+        return _ENOUGH
+    return min(_ENOUGH, max(num_terms * _SHARE_OF_TERMS, num_rows * _SHARE_OF_ROWS))
+
+
+def effective_number(blocks: Iterable[Terms]) -> Float[np.ndarray, " columns"]:
+    """exp(−Σ s log s), for each term's share s of its column. It is NaN for a column of zeros."""
+    total = entropy = np.zeros(1)
+    with np.errstate(all="ignore"):
+        for sizes in blocks:
+            total, entropy = total + sizes.sum(0), entropy + scipy.special.entr(sizes).sum(0)
+        return total * np.exp(entropy / total)
+
+
+def thinly_supported(
+    objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
+) -> dict[int, float]:
+    """The parameters that rest on too few terms, and their effective numbers, the least first."""
+    rows, inverse, clusters = objective.problem.rows, curvature.inverse(), dependence.clusters
+    # A step that changes the objective by this much is short, yet well clear of rounding.
+    reach = np.sqrt(objective.eps ** (2 / 3) * (abs(objective.evaluate(at).value) or 1))
+
+    def count(sizes: Iterator[tuple[Index, Terms]]) -> Vector:
+        return effective_number(_by_term(sizes, dependence))
+
+    suspects = np.flatnonzero(~curvature.undetermined())
+    if rows.size * len(at) * len(suspects) > _CHEAP_ENTRIES:
+        # For a Hessian of rank 1, these squares are the shares times noise that is alike for all.
+        step = np.random.default_rng(0).normal(size=len(at)) * reach
+        step /= np.sqrt(np.where(curvature.diagonal > 0, curvature.diagonal, np.inf))
+        changes = objective.row_changes(at, step[None], inverse[None], dependence.order())
+        rough = count((index, change**2) for index, _, change in changes)[suspects]
+        suspects = suspects[np.argsort(rough)[: min(_MOST_SUSPECTS, np.sum(rough < _SUSPICIOUS))]]
+    if not len(suspects):
+        return {}
+
+    columns = inverse[suspects] / np.sqrt(inverse[suspects, suspects])[:, None]
+    changes = objective.row_changes(at, reach * columns, columns[..., None], dependence.order())
+    found = count((index, shares[:, None] * np.abs(change)) for index, shares, change in changes)
+    num_rows = rows.num_used()
+    num_terms = num_rows / (dependence.lags + 1) if clusters is None else len(np.unique(clusters))
+    limit = fewest_terms(num_rows, num_terms)
+    return {int(suspects[k]): float(found[k]) for k in np.argsort(found) if found[k] < limit}
+
+
+def _by_term(blocks: Iterable[tuple[Index, Terms]], dependence: Dependence) -> Iterator[Terms]:
+    """Sums over clusters, or over stretches of a series as long as its window, or the rows."""
+    clusters, lags, positions = dependence
+    if clusters is not None:
+        return cluster_sums((clusters[index], sizes) for index, sizes in blocks)
+    if not lags:
+        return (sizes for _, sizes in blocks)
+    return cluster_sums(
+        ((index if positions is None else positions[index]) // (lags + 1), sizes)
+        for index, sizes in blocks
+    )
