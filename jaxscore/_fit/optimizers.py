@@ -74,7 +74,7 @@ class Optimizer:
                 updates, new = inner(grad, guarded, params, **extra)
                 break
             except (TypeError, ValueError) as error:
-                if calls:
+                if calls or (errors and isinstance(error, ValueError)):
                     raise
                 errors.append(error)
         else:
