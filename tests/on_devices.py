@@ -78,6 +78,54 @@ def a_loss_inside_shard_map():
     np.testing.assert_allclose(jax.jit(jax.grad(total))(np.zeros(2), DATA[:60]), -DATA[:60].mean(0))
 
 
+def recurrence(p, x):
+    return jax.lax.scan(lambda h, entry: (jnp.tanh(p * h + entry),) * 2, 0.0, x)[1].sum()
+
+
+def started_from_the_point(p, x):
+    return jax.lax.scan(lambda h, entry: (jnp.tanh(p * h + entry),) * 2, 0 * x[0], x)[1].sum()
+
+
+def rules_and_loops_inside_shard_map():
+    cases = [
+        (js.Sliced(), location, DATA),
+        (js.SecondOrder(lambda x, u: u @ u / 2), location, DATA),
+        (RULE, recurrence, DATA),
+        (RULE, started_from_the_point, DATA),
+        (js.PseudoLikelihood((0, 1)), lambda p, x: jax.nn.softplus(p * x.sum()), 1.0 * (DATA > 0)),
+    ]
+    for rule, model, data in cases:
+
+        def loss(p, data, rule=rule, model=model):
+            return js.loss(rule, model, p, data, key=jr.key(0), chunk_size=4)
+
+        def local(p, data, loss=loss):
+            return jax.lax.pmean(loss(p, data), ("a", "b"))
+
+        specs = {"in_specs": (jax.P(), jax.P(("a", "b"))), "out_specs": jax.P()}
+        split = jax.shard_map(local, mesh=mesh_of(AxisType.Auto), **specs)
+        found, whole = (jax.jit(jax.value_and_grad(f))(0.3, data[:60]) for f in (split, loss))
+        np.testing.assert_allclose(found, whole)
+
+
+def a_closure_made_under_an_explicit_mesh():
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        scale, rows = jnp.full(2, 2.0), jax.device_put(DATA[:60], jax.P(("a", "b")))
+
+        def model(p, x):
+            return location(p * scale, x)
+
+        scores = js.score(RULE, model, jnp.zeros(2), rows)
+        np.testing.assert_allclose(scores, np.sum(DATA[:60] ** 2, 1) / 2 - 2)
+        estimate = js.fit(RULE, model, jnp.zeros(2), rows).estimate
+        np.testing.assert_allclose(estimate, DATA[:60].mean(0) / 2)
+
+
+def a_fit_stays_on_the_device_of_its_data():
+    device = jax.devices()[2]
+    assert js.fit(RULE, location, np.zeros(2), jax.device_put(DATA, device)).params.device == device
+
+
 def fits_equal_those_on_one_device(folder):
     mesh, start = mesh_of(AxisType.Explicit), np.zeros(2)
     mean = np.average(DATA, 0, WEIGHTS)
@@ -146,6 +194,9 @@ if __name__ == "__main__":
     if not cluster:
         sharded_inputs_stay_sharded(AxisType.Explicit)
         a_loss_inside_shard_map()
+        rules_and_loops_inside_shard_map()
+        a_closure_made_under_an_explicit_mesh()
+        a_fit_stays_on_the_device_of_its_data()
     fits_equal_those_on_one_device(Path(folder))
     a_product_spans_the_mesh()
     print("all equal")

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from densities import half_honoured_rule
-from flax import linen
 from jax import lax
+from optional import load
 
+linen = load("flax.linen")
 SHAPE = 9, 8
 _RNG = np.random.default_rng(1)
 # Every kind of edge: repeated ones, loops, both directions, and ends that are out of range.

@@ -177,7 +177,7 @@ def test_a_foreign_primitive_may_have_a_kink_a_curve_and_any_derivative():
         js.fit(js.Hyvarinen(), lambda t, x: -relu(x - t) - x**2, 0.1, DATA[:, 0])
     program = trace(relu, X)
     assert polynomial_degree(program, [1]) == [np.inf]
-    assert identify(program, source=object()) is None
+    assert identify(program, program.inputs) is None
     doubled = foreign(jnp.sin, lambda a: 2 * jnp.cos(a))
     assert_matches_definition(lambda p, x: bend(doubled(p @ x)), jnp.array(P), X, order=1)
     for bind, value in [(relu, np.maximum(X, 0)), (doubled, np.sin(X))]:

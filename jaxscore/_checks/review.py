@@ -14,7 +14,7 @@ from .flatness import has_slid_flat
 from .indices import check_indices, check_unestimated_leaves, check_width
 from .periodicity import check_periodicity
 from .probe import Probe
-from .smoothness import Smoothness
+from .smoothness import Smoothness, check_single_points
 from .spikes import check_overfitting, has_collapsed
 from .support import check_support, ends_near, fades_out
 from .surfaces import check_surfaces
@@ -82,6 +82,7 @@ class Checks:
                 fault = _FLAT
         if fault:
             return outcome.failed_check(fault)
+        check_single_points(probe, at)
         if not outcome.stopped_early:
             check_overfitting(probe, mean_score, rescore)
         if settled and not outcome.failure:
@@ -94,6 +95,7 @@ class Checks:
         if not self._can_trace:
             return
         self._check_support(at)
+        check_single_points(self._probe, at)
         if has_slid_flat(self._probe, at):
             warn(f"Even at the least strength, the model does not describe the data: {_FLAT}.")
         check_tails(self._probe, at)

@@ -36,7 +36,8 @@ class Sample:
 
     def __init__(self, problem: Problem, column_names: Sequence[object] | None):
         self.rule, self._names = declared(problem.scorer.rule), column_names
-        self.rows = problem.rows.take(_sampled_rows(problem))
+        self.numbers = _sampled_rows(problem)
+        self.rows = problem.rows.take(self.numbers)
         self.table = as_table(self.rows.data)
         self.parts: list[Part] = []
         bounds, start = [], 0

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from .._tracing.compile_cache import compile_for
-from .._tracing.inspection import possible_breaks
+from .._tracing.inspection import has_pieces, possible_breaks
 from .._tracing.precision import coarsest_resolution
 from .._tracing.program import trace
+from .._tracing.singular_points import mended
 from .._tracing.x64 import in_best_precision
 from .._types import Vector
 from .._warnings import warn
@@ -25,6 +27,12 @@ _WHAT_JUMPS = ("it", "its gradient", "its second derivative")
 _UNCHANGED = 1e-3
 # Where the rule has less than this share of its weight, a kink adds nothing to the score.
 _UNHEEDED = 1e-6
+# A row's derivative is wrong if it is this many times further from its neighbours' than they are
+# from a smooth curve, and off by this share of the derivatives' usual size.
+_APART, _NOTICEABLE = 10, 0.01
+# In steps beside a row. The shortest tells a single point from a narrow peak.
+_OFFSETS = np.array([0, 1 / 32, -1, 1, -2, 2])
+_MOST_ROWS_NAMED = 5
 
 
 class Segment(NamedTuple):
@@ -141,3 +149,43 @@ class Smoothness:
             return compile_for(jet, np.zeros(GRID, dtype), *arguments), dtype, eps
 
         return in_best_precision(compile_in)
+
+
+def check_single_points(probe: Probe, at: Vector) -> None:
+    """Warn of rows whose derivatives differ from those on both sides, which agree."""
+    moves = probe.orders >= 2
+    if not moves.any() or not has_pieces(probe.program, probe.slots(moves)):
+        return
+    table, unravel = probe.table, probe.problem.parameters.unravel
+    direction = moves * table.std(0) * np.random.default_rng(0).uniform(1, 2, len(moves))
+    offsets = _OFFSETS * np.finfo(probe.dtype).eps ** (1 / 3)
+
+    def beside(shared: PyTree, row: Array, covariates: PyTree) -> Array:
+        at, direction, offsets = shared
+        model = mended(lambda v: probe.logdensity(unravel(at), probe.point(v), covariates))
+        # Reverse mode comes first, since a `custom_vjp` has no other.
+        slope = jax.value_and_grad(lambda t: jax.grad(model)(row + t * direction) @ direction)
+        return jax.vmap(lambda t: jnp.stack(slope(t)))(offsets)
+
+    covariates = probe.covariates(np.arange(len(table)), probe.dtype)
+    try:
+        found = probe.for_points(beside)((at, direction, offsets), table, covariates)
+    except (TypeError, ValueError):
+        return  # The model has no reverse mode, which a user's own rule may not need.
+    here, near, left, right, far_left, far_right = found.swapaxes(0, 1)
+    error = np.abs(here - (left + right) / 2)
+    bend, jump = left + right - far_left - far_right, right - left - (far_right - far_left) / 2
+    usual = np.abs(np.nan_to_num(here)).sum(1).mean()
+    is_apart = error > _APART * (np.abs(bend) + np.abs(jump)) + _NOTICEABLE * usual
+    if not len(wrong := np.flatnonzero((is_apart & (np.abs(near - here) > error / 4)).any(1))):
+        return
+    numbers = ", ".join(map(str, probe.numbers[wrong[:_MOST_ROWS_NAMED]]))
+    rows = f"row{'s' * (len(wrong) > 1)} {numbers}{' and more' * (len(wrong) > _MOST_ROWS_NAMED)}"
+    source = "`data`" if probe.problem.held_out is None else "the rows kept for training"
+    warn(
+        f"The model's automatic derivatives are wrong at {rows} of {source}, such as x = "
+        f"{np.array2string(table[wrong[0]], threshold=6)}: they differ from those on both sides. "
+        "Such rows lie exactly where the pieces of a `where`, `abs` or `maximum` meet, and bias "
+        "the fit. Write the function in one piece, as `softplus` and `sinc` are, or use its "
+        "series near that point."
+    )

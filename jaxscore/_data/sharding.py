@@ -1,5 +1,6 @@
 """Arrays that lie on several devices, or in several processes."""
 
+import contextlib
 import math
 from collections.abc import Callable
 
@@ -20,6 +21,13 @@ def is_spread(tree: PyTree) -> bool:
 
 def _is_spread(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and is_concrete(leaf) and len(leaf.sharding.device_set) > 1
+
+
+def on_device_of(data: PyTree) -> contextlib.AbstractContextManager[object]:
+    """Work on the device that the data were put on, if there is just one."""
+    arrays = (leaf for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array))
+    homes = {device for array in arrays if array.committed for device in array.devices()}
+    return jax.default_device(*homes) if len(homes) == 1 else contextlib.nullcontext()
 
 
 def to_host(tree: PyTree) -> PyTree:
@@ -70,10 +78,30 @@ def with_automatic_axes(fn: Callable[[PyTree], Array], inputs: PyTree, like: PyT
     """
     leaves = [leaf for leaf in jax.tree.leaves(inputs) if isinstance(leaf, jax.Array)]
     explicit = [leaf for leaf in leaves if jax.typeof(leaf).sharding.mesh.explicit_axes]
-    context = jax.sharding.get_abstract_mesh()
-    if not explicit and not context.explicit_axes:
+    if not explicit and not jax.sharding.get_abstract_mesh().explicit_axes:
         return fn(inputs)
     spec = jax.P(*jax.typeof(like).sharding.spec[:1]) if isinstance(like, jax.Array) else jax.P()
+    try:
+        return _with_automatic_axes(fn, inputs, explicit, spec)
+    except ValueError:
+        # What the model closes over may be tied to the explicit axes, where every step is defined
+        # only for arrays that are whole on each device. Any other fault comes up again.
+        result = fn(jax.tree.map(lambda leaf: _split_by(leaf, jax.P()), inputs))
+    return _split_by(result, spec)
+
+
+def _split_by(leaf: PyTree, spec: jax.P) -> PyTree:
+    if not isinstance(leaf, jax.Array) or not jax.typeof(leaf).sharding.mesh.explicit_axes:
+        return leaf
+    if is_concrete(leaf):
+        return jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, spec))  # pyright: ignore
+    return jax.sharding.reshard(leaf, NamedSharding(jax.typeof(leaf).sharding.mesh, spec))
+
+
+def _with_automatic_axes(
+    fn: Callable[[PyTree], Array], inputs: PyTree, explicit: list[Array], spec: jax.P
+) -> Array:
+    context = jax.sharding.get_abstract_mesh()
     if context.empty and is_concrete(explicit):
         result = fn(jax.tree.map(_on_automatic_mesh, inputs))
         sharding = NamedSharding(explicit[0].sharding.mesh, spec)  # pyright: ignore

@@ -14,7 +14,7 @@ from .._data.held_out import named_validation, split_rows
 from .._data.processes import choose_devices, shared_inputs
 from .._data.rounding import warn_if_already_rounded, warn_if_narrowing_loses
 from .._data.rows import read_rows, with_names
-from .._data.sharding import is_spread, to_host
+from .._data.sharding import is_spread, on_device_of, to_host
 from .._inference.sandwich import read_dependence
 from .._parameters import Parameters
 from .._rules.base import declared
@@ -95,7 +95,7 @@ def fit(
     validation = named_validation(rule, validation, data, covariates)
     devices = choose_devices(mesh, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
-    with jax.set_mesh(None):
+    with jax.set_mesh(None), on_device_of(data):
         given, key = to_host(((data, covariates, weights, clusters), key))
         params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), parameters_for(checkpoint, params, frozen)
@@ -112,6 +112,7 @@ def fit(
                 warn_if_already_rounded(*given[:2])
         dependence = read_dependence(given[3], lags, whole, split.kept)
         problem = Problem(scorer, parameters, split.training, split.held_out, key, penalty, devices)
+        problem = problem.placed()
 
         bar = progress, max_steps if trains else None
         monitor = Monitor(*bar) if checkpoint is None else Checkpoint(checkpoint, problem, *bar)

@@ -14,7 +14,7 @@ from .._checking import MissingKey, is_concrete, optional_count
 from .._checks.review import Checks
 from .._data.rounding import warn_if_already_rounded
 from .._data.rows import read_rows, with_names
-from .._data.sharding import is_spread, to_host
+from .._data.sharding import is_spread, on_device_of, to_host
 from .._parameters import Parameters
 from .._scoring.objective import Objective, Problem, precise_objective
 from .._scoring.scoring import Scorer
@@ -104,7 +104,7 @@ def fit_path(
     given = None if strengths is None else _read_strengths(strengths)
     data = with_names(rule, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
-    with jax.set_mesh(None):
+    with jax.set_mesh(None), on_device_of(data):
         inputs = to_host((data, covariates, weights))
         params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)

@@ -14,6 +14,7 @@ from .._tracing.loops import without_needless_loops
 from .._tracing.precision import full_precision
 from .._tracing.primitives import CALLS, CHECKPOINTS
 from .._tracing.program import Program, trace
+from .._tracing.singular_points import mended
 from .._types import LogDensity, Method, Point, Scalar
 from .plan import Unsupported, is_elementwise, make_plan
 from .strategy import structured_derivatives, weighted_trace
@@ -43,7 +44,7 @@ def laplacian(f: LogDensity, x: ArrayLike, *, method: Method = "auto") -> Scalar
     18.0
     """
     check_choice(method, "method", get_args(Method))
-    return derivatives(scalar_valued(f, "`f`"), as_point(x), method=method).laplacian
+    return derivatives(mended(scalar_valued(f, "`f`")), as_point(x), method=method).laplacian
 
 
 @full_precision()

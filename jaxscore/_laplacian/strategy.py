@@ -20,7 +20,7 @@ from jaxtyping import Array, Float
 
 from .._tracing.blocks import for_each_block, map_in_blocks
 from .._tracing.footprint import footprint, working_size
-from .._tracing.program import Program, Slot
+from .._tracing.program import Program, Slot, varying_like
 from .._types import Point, Scalar
 from .jacobians.factored import Dense, Directions, Jacobian, Selection, Term, TooLarge, product
 from .plan import Node, Plan
@@ -176,8 +176,9 @@ def weighted_trace(
     """Σᵢ wᵢ Mᵢᵢ for a linear map M that costs about as much as the program `source`."""
 
     def of_block(rows: Array, block_weights: Array | None) -> Scalar:
+        images = jax.vmap(linear)(varying_like(rows, like))
         # Selecting, where a product would let an infinite entry off the diagonal spoil the sum.
-        diagonal = jnp.where(rows != 0, jax.vmap(linear)(rows), 0).reshape(len(rows), -1).sum(1)
+        diagonal = jnp.where(rows != 0, images, 0).reshape(len(rows), -1).sum(1)
         return jnp.sum(diagonal if block_weights is None else diagonal * block_weights)
 
     entries = 2 * footprint(source, source.descendants(source.inputs))

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool
 from .._checking import as_point, check_number, checked_count, held, is_concrete, scalar_valued
 from .._laplacian.derivatives import acts_on_each_entry, derivatives, divergence
 from .._tracing.precision import full_precision
+from .._tracing.singular_points import mended
 from .._types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule
 from .guards import Guard
@@ -48,7 +49,7 @@ class SecondOrder(GuardedRule):
 
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
-            x, logdensity = as_point(x), scalar_valued(logdensity)
+            x, logdensity = as_point(x), mended(scalar_valued(logdensity))
             guard, slope = Guard(x), jax.grad(self._generator, 1)
             value, grad = jax.value_and_grad(logdensity)(x)
             guard.require_density(value)
@@ -112,7 +113,7 @@ class Generated(GuardedRule):
         return not np.asarray(weight) if is_concrete(weight) else None
 
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
-        x, logdensity = as_point(x), scalar_valued(logdensity)
+        x, logdensity = as_point(x), mended(scalar_valued(logdensity))
         if x.size != 1:
             raise ValueError(
                 f"`Generated` scores points on the line, got shape {x.shape}. Use `SecondOrder` "

@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from .._checking import as_one_array, as_point, is_concrete, scalar_valued
 from .._domains.named import Domains, check_names, each_part, map_named
+from .._tracing.singular_points import mended
 from .._types import AnyRule, Flags, Key, LogDensity, Scalar
 from .base import declared, unheld
 from .integers import without_wrapping
@@ -65,6 +66,7 @@ def guarded(rule: AnyRule, logdensity: LogDensity, x: PyTree, key: Key) -> Scala
     if getattr(rule, "_guards_its_point", False):
         return rule(logdensity, x, key=key)
     found, logdensity = declared(rule), scalar_valued(logdensity)
+    logdensity = mended(logdensity, in_x=found.order != 0)
     x = map_named(as_one_array, x)
     if isinstance(found.domain, dict):
         check_names(found.domain, x)

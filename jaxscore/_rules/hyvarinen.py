@@ -14,6 +14,7 @@ from .._domains.named import ravel_point
 from .._domains.simplex import Simplex
 from .._laplacian.derivatives import derivatives, weight_drift
 from .._tracing.precision import full_precision
+from .._tracing.singular_points import mended
 from .._types import Key, LogDensity, Method, Point, Scalar
 from .base import GuardedRule
 from .guards import Guard
@@ -73,7 +74,7 @@ class Hyvarinen(GuardedRule):
             vector, unravel = ravel_point(x)
             return self._for_vector(unravel)(lambda v: logdensity(unravel(v)), vector)
         with full_precision():
-            x, domain, logdensity = as_point(x), self.domain, scalar_valued(logdensity)
+            x, domain, logdensity = as_point(x), self.domain, mended(scalar_valued(logdensity))
             guard, weights = Guard(x), None
             guard.require_inside(domain, x)
             default = domain and domain._default_weight

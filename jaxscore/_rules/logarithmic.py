@@ -5,6 +5,7 @@ from jaxtyping import PyTree
 from .._checking import as_one_array, scalar_valued
 from .._domains.named import map_named
 from .._tracing.precision import full_precision
+from .._tracing.singular_points import mended
 from .._types import Key, LogDensity, Scalar
 from .guards import Guard
 from .integers import without_wrapping
@@ -21,7 +22,7 @@ def log_score(logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
     x = map_named(as_one_array, x)
     guard = Guard(x)
     with full_precision():
-        value = without_wrapping(scalar_valued(logdensity), x)
+        value = without_wrapping(mended(scalar_valued(logdensity), in_x=False), x)
     guard.require_density(value, may_vanish=True)
     return guard.finish(-value)
 

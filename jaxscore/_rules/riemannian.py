@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike
 from .._checking import as_point, check_choice, held, scalar_valued
 from .._laplacian.derivatives import derivatives, divergence, weight_drift
 from .._tracing.precision import full_precision
+from .._tracing.singular_points import mended
 from .._types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule
 from .guards import Guard
@@ -57,7 +58,7 @@ class Riemannian(GuardedRule):
 
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
-            x, logdensity = as_point(x), scalar_valued(logdensity)
+            x, logdensity = as_point(x), mended(scalar_valued(logdensity))
             guard, metric = Guard(x), self._metric(x)
             if metric.shape == x.shape:
                 guard.require((metric > 0) & jnp.isfinite(metric), _NOT_A_METRIC)

@@ -14,6 +14,8 @@ from jaxtyping import Array, ArrayLike, PyTree
 from .._checking import as_point, check_number, checked_count, required_key, scalar_valued
 from .._domains.named import ravel_point
 from .._tracing.precision import full_precision
+from .._tracing.program import varying_like
+from .._tracing.singular_points import mended
 from .._types import Key, LogDensity, Point, Scalar
 from .base import Declared, GuardedRule
 from .guards import Guard
@@ -47,7 +49,7 @@ class Sliced(GuardedRule):
             (value, grad), linear = jax.linearize(value_and_grad, x)
             guard.require_density(value)
             directions = jr.rademacher(key, (self.num_slices, *x.shape), x.dtype)
-            curvatures = jax.vmap(lambda v: jnp.sum(v * linear(v)[1]))(directions)
+            curvatures = jax.vmap(lambda v: jnp.sum(v * linear(varying_like(v, x))[1]))(directions)
         return guard.finish(jnp.mean(curvatures) + jnp.sum(grad**2) / 2)
 
     def _without_noise(self) -> Hyvarinen:
@@ -77,7 +79,7 @@ class Denoising(GuardedRule):
 
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         key = required_key(key, "`Denoising` draws random noise")
-        logdensity, x = _on_one_array(logdensity, x)
+        logdensity, x = _on_one_array(logdensity, x, noisy=True)
         return self._given_noise(logdensity, x, jr.normal(key, x.shape, x.dtype))
 
     def _declared(self) -> Declared:
@@ -112,7 +114,7 @@ class _MeanDenoising(GuardedRule):
     order = 1
 
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
-        logdensity, x = _on_one_array(logdensity, x)
+        logdensity, x = _on_one_array(logdensity, x, noisy=True)
         noise, weights = (jnp.asarray(part, x.dtype) for part in _normal_nodes(x.size))
         given = functools.partial(self.rule._given_noise, logdensity, x)
         return jnp.sum(weights * jax.vmap(given)(noise.reshape(-1, *x.shape)))
@@ -131,8 +133,11 @@ def _normal_nodes(size: int) -> tuple[np.ndarray, np.ndarray]:
     return frame * count**0.5, np.full(count, 1 / count)
 
 
-def _on_one_array(logdensity: LogDensity, x: PyTree) -> tuple[Callable[[Array], Scalar], Point]:
-    logdensity = scalar_valued(logdensity)
+def _on_one_array(
+    logdensity: LogDensity, x: PyTree, *, noisy: bool = False
+) -> tuple[Callable[[Array], Scalar], Point]:
+    """`noisy` points never lie on a tie."""
+    logdensity = mended(scalar_valued(logdensity), in_x=not noisy)
     if not isinstance(x, dict):
         return logdensity, as_point(x)
     vector, unravel = ravel_point(x)

@@ -76,6 +76,8 @@ def _prepare(
     count, size = even_split(length, chunk_size if are_devices else chunk_size / shards)
     if count == 1:
         length, size, shards = length * shards, size * shards, 1
+    else:
+        staged = staged.varying_as(arrays)
     loop = _Loop(staged.for_chunks(types(shards * size)), shards, length, count, size)
     return loop, staged.shared, arrays
 

@@ -53,6 +53,25 @@ class Problem:
         with full_precision():
             return 0 if self.penalty is None else scalar_valued(self.penalty, "`penalty`")(params)
 
+    def placed(self) -> "Problem":
+        """Without its mesh, if the model closes over arrays that are tied to explicit axes.
+
+        JAX lets those meet no array of another mesh, and rows are split over one of our own.
+        """
+        if self.devices.mesh is None or self.devices.spans_processes:
+            return self
+
+        def of_row(vector: Array, row: Rows) -> PyTree:
+            params = self.parameters.combine(self.parameters.unravel(vector))
+            return self.scorer.of_row(params, row[0], row[1], self.key), self.penalty_of(params)
+
+        # A fault of the model itself comes up again in the fit.
+        with contextlib.suppress(Exception):
+            program = trace(of_row, self.parameters.start, self.rows.take(0))
+            if any(jax.typeof(c).sharding.mesh.explicit_axes for c in program.constants.values()):
+                return dataclasses.replace(self, devices=Devices())
+        return self
+
 
 def _value_and_grad(value: _OfVector, at: Array) -> PyTree:
     return jax.value_and_grad(value)(at)
@@ -95,7 +114,7 @@ class Objective:
         estimated = program.inputs[: len(arrays)]
         keys = () if problem.key is None else program.inputs[-1:]
         # With the frozen values and the key, this one trace determines all that is compiled.
-        self._identity = (found := identify(program, problem.scorer.logdensity)) and (
+        self._identity = (found := identify(program, estimated)) and (
             found,
             parameters.is_frozen.tobytes(),
             parameters.frozen_values.tobytes(),

@@ -7,9 +7,7 @@ and the cache is keyed on the steps that remain.
 
 import functools
 import hashlib
-import types
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -19,7 +17,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .primitives import CUSTOM_JVP, CUSTOM_VJP
-from .program import Program, Step, flatten, is_jaxpr, trace
+from .program import Program, Slot, Step, Values, flatten, is_jaxpr, trace
 
 _Result = TypeVar("_Result")
 # More entries spare recompiling, but each holds an executable and its memory maps.
@@ -58,15 +56,40 @@ def _kept_for(key: Hashable) -> list[Any]:
     return []
 
 
-def identify(program: Program, source: object) -> Hashable | None:
-    """A key that is equal only for programs with the same values and derivatives, or None.
+def identify(program: Program, sources: Sequence[Slot]) -> Hashable | None:
+    """A key that is equal only for programs with the same values, or None if none can be made.
 
-    Custom derivatives cannot be compared, so the function `source` then stands for them.
+    Their first two derivatives in `sources` are then the same too, custom ones included.
     """
-    if not any(step.has_custom_derivative for step in program.all_steps()):
-        return describe_program(program)
-    is_plain = isinstance(source, types.FunctionType)
-    return (describe_program(program), weakref.ref(source)) if is_plain else None
+    if any(step.sealed or step.has_effects for step in program.all_steps()):
+        return None
+    varying, rules = program.descendants(sources), []
+    for step in program.steps:
+        moving = [s for s in step.inputs if s in varying and program.has_kind(s, jnp.inexact)]
+        inner = program.replace(steps=(step,)).all_steps()
+        if moving and any(each.has_custom_derivative for each in inner):
+            try:
+                derivatives = _trace_derivatives(program, step, list(dict.fromkeys(moving)))
+            except Exception:
+                return None  # If the fit does need what failed here, it will say so itself.
+            rules.append(describe_program(derivatives))
+    return describe_program(program), *rules
+
+
+def _trace_derivatives(program: Program, step: Step, moving: list[Slot]) -> Program:
+    """Forward over reverse mode of one step, which spells out every rule that those use."""
+    outputs = [slot for slot in step.outputs if program.has_kind(slot, jnp.inexact)]
+
+    def differentiate(operands: Values, tangents: list[Array], adjoints: list[Array]) -> PyTree:
+        def pulled_back(primals: list[Array], adjoints: list[Array]) -> PyTree:
+            results, pull_back = jax.vjp(step.as_function(moving, outputs, operands), *primals)
+            return results, pull_back(adjoints)
+
+        return jax.jvp(pulled_back, ([operands[s] for s in moving], adjoints), (tangents, adjoints))
+
+    types = program.types
+    operands = {slot: types[slot] for slot in step.inputs}
+    return trace(differentiate, operands, [types[s] for s in moving], [types[s] for s in outputs])
 
 
 def describe_program(program: Program) -> Hashable:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .primitives import LINEAR, PRODUCTS, SMOOTH
+from .primitives import EXTREMES, LINEAR, PIECEWISE_LINEAR, PRODUCTS, SMOOTH
 from .program import Program, Slot, Step
 
 # How a user would have written the primitives at which a function or its derivatives can jump.
@@ -20,6 +20,7 @@ _BREAKS = {
     "`sign`, `round` or `%`": "sign floor ceil round rem atan2",
     "a root, a norm or a fractional power": "sqrt cbrt pow acos asin svd eigh",
 }
+_PIECES = PIECEWISE_LINEAR | EXTREMES | {"cond", "sign", "sort"}
 _POLYNOMIAL = LINEAR | PRODUCTS | {"div", "integer_pow", "select_n", "square"}
 
 
@@ -39,6 +40,16 @@ def possible_breaks(program: Program, x: Slot) -> list[str]:
     found = [words for words, primitives in _BREAKS.items() if names & {*primitives.split()}]
     unknown = ", ".join(sorted(names.difference(*map(str.split, _BREAKS.values()))))
     return [*found, f"a kink inside the step {unknown}"] if unknown else found
+
+
+def has_pieces(program: Program, sources: Sequence[Slot]) -> bool:
+    """Whether it branches on `sources`, outside any function that brings its own derivative."""
+    reached = program.descendants(sources)
+    return any(
+        step.name in _PIECES or any(has_pieces(body, body.inputs) for body in step.subprograms())
+        for step in program.steps
+        if not (step.has_custom_derivative or reached.isdisjoint(step.inputs))
+    )
 
 
 def curved_units(program: Program, *groups: Sequence[Slot]) -> int:

@@ -64,9 +64,8 @@ def _is_resolved(body: Program, result: Slot, own: Slot, unknown: set[Slot]) -> 
     """Whether a carry's next value is known, or is its `own` with something known added to it."""
     if result not in unknown:
         return True
-    makers = {slot: step for step in body.steps for slot in step.outputs}
     while result != own:
-        last = makers.get(result)
+        last = body.makers.get(result)
         # A conversion here can only drop a weak type, since every value on the way has one dtype.
         if last is None or last.name not in ("add", "convert_element_type", "sub"):
             return False

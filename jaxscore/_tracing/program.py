@@ -1,9 +1,9 @@
 """A traced function as a flat list of steps. All that depends on a jaxpr's layout is here."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -19,6 +19,8 @@ from .x64 import keep_widths_apart
 # Values are numbered, because one jaxpr's variables may be inlined many times.
 Slot = int
 Values = dict[Slot, Array]
+
+_REPEATS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary"})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -147,6 +149,21 @@ class Program:
     def may_lack_forward_mode(self) -> bool:
         return any(step.name == CUSTOM_VJP or step.sealed for step in self.all_steps())
 
+    def origin(self, slot: Slot) -> Slot:
+        """The value that `slot` holds, before any broadcast or change of float type."""
+        step = self.makers.get(slot)
+        if step and step.name in _REPEATS and self.has_kind(slot, jnp.floating):
+            return self.origin(step.inputs[0])
+        return slot
+
+    def uniform_value(self, slot: Slot) -> Array | None:
+        """The literal that fills `slot`, if one does."""
+        return self.literals.get(self.origin(slot))
+
+    @functools.cached_property
+    def makers(self) -> dict[Slot, Step]:
+        return {slot: step for step in self.steps for slot in step.outputs}
+
     def is_array(self, slot: Slot) -> bool:
         return isinstance(self.types[slot], ShapedArray)
 
@@ -215,8 +232,10 @@ def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
                 outputs = splice(eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), inputs)
             else:
                 outputs = tuple(map(new_slot, eqn.outvars))
-                run, effects = partial(_bind, eqn), bool(eqn.effects)
+                run, effects = functools.partial(_bind, eqn), bool(eqn.effects)
                 sealed = None if name in STANDARD else eqn.primitive
+                if name == "scatter" and eqn.params["update_jaxpr"] is not None:
+                    name = "scatter-apply"  # `.at[].apply(f)` is no more linear than f is.
                 steps.append(Step(name, eqn.params, inputs, outputs, run, effects, sealed))
             slots.update(zip(eqn.outvars, outputs, strict=True))
         return tuple(map(read, body.outvars))
@@ -239,17 +258,28 @@ def _bind(eqn: JaxprEqn, *args: Array, **overrides: object) -> Sequence[Array]:
 
 def _varying_alike(eqn: JaxprEqn, args: Sequence[Array]) -> tuple[Array, ...]:
     """Inside `shard_map` operands must vary over the same axes, and ours may not be as traced."""
-
-    def axes(aval: object) -> frozenset[Hashable]:
-        return aval.manual_axis_type.varying if isinstance(aval, ShapedArray) else frozenset()
-
-    has = [axes(jax.typeof(arg)) for arg in args]
-    if any(is_jaxpr(param) for param in jax.tree.leaves(dict(eqn.params))):
-        wanted = [axes(variable.aval) for variable in eqn.invars]
+    has = [varying_axes(jax.typeof(arg)) for arg in args]
+    # The function that a scatter holds only combines two entries.
+    has_body = not eqn.primitive.name.startswith("scatter")
+    if has_body and any(is_jaxpr(param) for param in jax.tree.leaves(dict(eqn.params))):
+        wanted = [varying_axes(variable.aval) for variable in eqn.invars]
     else:
         added = eqn.params["axes"] if eqn.primitive.name == "pvary" else ()
         wanted = [frozenset(added).union(*has)] * len(args)
-    return tuple(
-        jax.lax.pcast(arg, tuple(goal - own), to="varying") if goal - own else arg
-        for arg, goal, own in zip(args, wanted, has, strict=True)
-    )
+    return tuple(map(made_to_vary, args, wanted))
+
+
+def varying_axes(kind: object) -> frozenset[Hashable]:
+    """The axes of a `shard_map` along which values of this type differ."""
+    manual = getattr(kind, "manual_axis_type", None)
+    return frozenset() if manual is None else manual.varying
+
+
+def made_to_vary(array: Array, axes: frozenset[Hashable]) -> Array:
+    missing = tuple(axes - varying_axes(jax.typeof(array)))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def varying_like(array: Array, partner: Array) -> Array:
+    """Inside `shard_map`, a tangent must vary as the value that it goes with does."""
+    return made_to_vary(array, varying_axes(jax.typeof(partner)))

@@ -2,14 +2,19 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from .convolutions import with_convolutions_as_products
 from .footprint import footprint
-from .program import Program, Slot, Step, trace
+from .manual_axes import for_varying_inputs
+from .program import Program, Slot, Step, made_to_vary, trace, varying_axes
 from .rewrites import with_fast_products_and_sums, with_late_broadcasts
 
 # Storing these would cost more than repeating them.
@@ -27,17 +32,48 @@ class Staged:
     row_entries: float
     _program: Program
 
+    def varying_as(self, rows: Sequence[Array]) -> "Staged":
+        """Inside `shard_map`, with shared values whose gradients are each device's own.
+
+        JAX would add up over the devices the gradient in a value that does not vary.
+        """
+        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in (*rows, *self.shared)))
+        shared = [made_to_vary(a, axes) if eqx.is_inexact_array(a) else a for a in self.shared]
+        if all(map(operator.is_, shared, self.shared)):
+            return self
+        return Staged(shared, self.row_entries, for_varying_inputs(self._program))
+
     def for_chunks(
         self, chunk: Sequence[Array | jax.ShapeDtypeStruct]
     ) -> Callable[..., Float[Array, " rows"]]:
         """The function `(shared, rows) -> results`, for rows with the types of `chunk`."""
 
-        def of_row(shared: Sequence[Array], row: Sequence[Array]) -> Array:
-            return self._program(*shared, *row)[0]
+        # Under `vmap`, `rbg` draws everything from the first key. So such steps go row by row.
+        program = self._program
+        draws = [step for step in program.steps if _uses_rbg(program, step)]
+        by_rows = any(program.has_kind(s, jnp.inexact) for step in draws for s in step.inputs)
+        if not by_rows:  # `sequential_vmap` has no reverse mode, which keys alone do not need.
+            program = program.rewritten(lambda _, s: _row_by_row(s) if s in draws else s)
 
-        batched = trace(jax.vmap(of_row, (None, 0)), self.shared, list(chunk))
+        def of_rows(shared: Sequence[Array], rows: Sequence[Array]) -> Array:
+            def of_row(row: Sequence[Array]) -> Array:
+                return program(*shared, *row)[0]
+
+            return jax.lax.map(of_row, rows) if by_rows else jax.vmap(of_row)(rows)
+
+        batched = trace(of_rows, self.shared, list(chunk))
         batched = with_fast_products_and_sums(batched)
         return lambda shared, rows: batched(*shared, *rows)[0]
+
+
+def _uses_rbg(program: Program, step: Step) -> bool:
+    keys = (program.types[s] for s in step.inputs if program.has_kind(s, jax.dtypes.prng_key))
+    inner = (_uses_rbg(body, each) for body in step.subprograms() for each in body.steps)
+    return any("rbg" in key.dtype.name for key in keys) or any(inner)
+
+
+def _row_by_row(step: Step) -> Step:
+    return step.replace(run=sequential_vmap(lambda *operands: step.run(*operands)))
 
 
 def stage(
@@ -47,6 +83,19 @@ def stage(
 
     Everything it closes over, integer tracers included, ends up in `shared`.
     """
+    try:
+        return _stage(of_row, row)
+    except (TypeError, ValueError):
+        if not any(map(varying_axes, row)):
+            raise
+    # Inside `shard_map`. If the fault was the model's own, it comes up again.
+    staged = _stage(of_row, [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in row])
+    return dataclasses.replace(staged, _program=for_varying_inputs(staged._program))
+
+
+def _stage(
+    of_row: Callable[[list[Array]], Array], row: Sequence[Array | jax.ShapeDtypeStruct]
+) -> Staged:
     program = trace(of_row, list(row))
     if any(step.name == "conv_general_dilated" for step in program.steps):
         # Traced again, so that the estimate of memory sees the patches.

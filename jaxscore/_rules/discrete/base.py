@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..._checking import check_unnamed, is_concrete, scalar_valued, unmasked
 from ..._tracing.precision import full_precision
+from ..._tracing.singular_points import mended
 from ..._types import Key, LogDensity, Point, Scalar
 from ..base import GuardedRule
 from ..guards import Guard
@@ -34,7 +35,7 @@ class DiscreteRule(GuardedRule):
         # Under a trace there is no message to choose, and the domain's test covers NaN.
         guard = Guard(x if is_concrete(x) else jnp.zeros(()))
         guard.require(domain._inside(given, given.shape), domain._refusal)
-        x, model = jax.lax.stop_gradient(x), scalar_valued(logdensity)
+        x, model = jax.lax.stop_gradient(x), mended(scalar_valued(logdensity), in_x=False)
         with full_precision():
             whole, boolean = domain._is_whole, domain._takes_booleans(given.dtype)
             density = discrete_density(model, given, whole=whole, boolean=boolean)

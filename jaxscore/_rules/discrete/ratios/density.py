@@ -66,7 +66,7 @@ class DiscreteDensity:
             here = jnp.arange(x.size) == number % x.size
             return jnp.where(here, alternatives.ravel()[number], x.ravel()).reshape(x.shape)
 
-        if program and takes_floats and polynomial_degree(program, [1])[0] <= 2:
+        if program and takes_floats and polynomial_degree(program, [1], strict=True)[0] <= 2:
             return self._quadratic_changes(x, alternatives)
         if program and x.size > 1 and (form := feature_form(program)):
             value, ratios = form.changes(x, alternatives)

@@ -115,7 +115,7 @@ def feature_form(program: Program) -> FeatureForm | None:
 
 def _degree(program: Program, once: list[Slot], twice: list[Slot]) -> float:
     degrees = [1] * len(once) + [2] * len(twice)
-    return polynomial_degree(program.replace(inputs=(*once, *twice)), degrees)[0]
+    return polynomial_degree(program.replace(inputs=(*once, *twice)), degrees, strict=True)[0]
 
 
 def _keeps_sites(program: Program, step: Step, point: Slot) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from ...._tracing.footprint import footprint
@@ -20,8 +21,8 @@ _POSITIVE = frozenset({"cosh", "exp", "logistic"})
 _KEEP_POSITIVE = frozenset({"add", "broadcast_in_dim", "convert_element_type", "mul", "reduce_sum"})
 _CONTINUOUS = "abs cos erf erfc expm1 max min reduce_max reduce_min sin sinh square tanh"
 _REGULAR = LINEAR | PRODUCTS | _POSITIVE | {*_CONTINUOUS.split()}
-# Stable forms such as `logaddexp` choose between branches that meet.
-_BRANCHING = frozenset({"eq", "gt", "is_finite", "lt", "ne", "select_n", "stop_gradient"})
+# Stable forms such as `logaddexp` branch only on whether values are finite, as here they all are.
+_BRANCHING = frozenset({"is_finite", "select_n", "stop_gradient"})
 
 
 def is_regular(program: Program, also: frozenset[str] = frozenset()) -> bool:
@@ -36,6 +37,8 @@ def is_regular(program: Program, also: frozenset[str] = frozenset()) -> bool:
             positive.update(step.outputs)
         if varying.isdisjoint(step.outputs) or step.name in also:
             continue
+        if also and step.name in ("eq", "gt", "lt", "ne") and _tests_finiteness(program, step):
+            continue
         if step.name == CUSTOM_JVP:
             regular = is_regular(next(step.subprograms()), _BRANCHING)
         elif step.name in ("div", "log", "log1p"):
@@ -48,6 +51,12 @@ def is_regular(program: Program, also: frozenset[str] = frozenset()) -> bool:
         if not (regular and all(program.has_kind(slot, jnp.floating) for slot in slots)):
             return False
     return True
+
+
+def _tests_finiteness(program: Program, comparison: Step) -> bool:
+    """Any other comparison has a threshold, which rounding may cross."""
+    left, right = comparison.inputs
+    return left == right or bool(np.isinf(program.uniform_value(right) or 0))
 
 
 def updated_evaluation(

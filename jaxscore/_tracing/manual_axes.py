@@ -1,0 +1,93 @@
+"""Inside `shard_map`, run on varying rows what was traced for rows that do not vary.
+
+JAX wants a loop's carry, the branches of a `cond` and a tangent to vary just as their partners do,
+which a model that starts its recurrence from 0.0 does not arrange. Plain steps adapt as they run.
+Those with a body are built again here.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .custom_rules import trace_rule
+from .loops import carried_inputs
+from .primitives import CHECKPOINTS, CUSTOM_JVP
+from .program import Program, Step, flatten, made_to_vary, varying_axes
+
+# A body, whose results vary as all its step's operands do.
+_Opener = Callable[[Program], Callable[..., list[Array]]]
+
+
+def for_varying_inputs(program: Program) -> Program:
+    return program.rewritten(_rebuilt)
+
+
+def _rebuilt(program: Program, step: Step) -> Step:
+    if (build := _BUILDERS.get(step.name)) is None:
+        return step
+
+    def run(*operands: Array) -> Sequence[Array]:
+        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in operands))
+
+        def opened(body: Program) -> Callable[..., list[Array]]:
+            return lambda *args: [made_to_vary(a, axes) for a in for_varying_inputs(body)(*args)]
+
+        return build(program, step, opened, [made_to_vary(a, axes) for a in operands])
+
+    return step.replace(run=run)
+
+
+def _scan(program: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
+    (body,) = step.subprograms()
+    carried = carried_inputs(program, step, body)
+
+    def advance(carry: list[Array], sliced: list[Array]) -> PyTree:
+        results = opened(body)(*operands[: carried.start], *carry, *sliced)
+        return results[: len(carry)], results[len(carry) :]
+
+    settings = step.params["length"], step.params["reverse"]
+    finals, stacked = jax.lax.scan(advance, operands[carried], operands[carried.stop :], *settings)
+    return [*finals, *stacked]
+
+
+def _while(_: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
+    test, body = (opened(flatten(step.params[key])) for key in ("cond_jaxpr", "body_jaxpr"))
+    first = step.params["cond_nconsts"]
+    last = first + step.params["body_nconsts"]
+    return jax.lax.while_loop(
+        lambda carry: test(*operands[:first], *carry)[0],
+        lambda carry: body(*operands[first:last], *carry),
+        operands[last:],
+    )
+
+
+def _cond(_: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
+    return jax.lax.switch(operands[0], list(map(opened, step.subprograms())), *operands[1:])
+
+
+def _checkpoint(_: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
+    return jax.checkpoint(opened(*step.subprograms()))(*operands)  # pyright: ignore[reportPrivateImportUsage]
+
+
+def _custom(program: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
+    call = jax.custom_jvp(opened(*step.subprograms()))
+
+    @functools.partial(call.defjvp, symbolic_zeros=True)
+    def _(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
+        moving = [
+            i
+            for i, t in enumerate(tangents)
+            if isinstance(t, jax.Array) and jnp.issubdtype(t.dtype, jnp.inexact)
+        ]
+        rule = trace_rule(step.run, [program.types[slot] for slot in step.inputs], moving)
+        results = opened(rule)(*primals, *(tangents[i] for i in moving))
+        return results[: len(step.outputs)], results[len(step.outputs) :]
+
+    return call(*operands)
+
+
+_BUILDERS = {"scan": _scan, "while": _while, "cond": _cond, CUSTOM_JVP: _custom}
+_BUILDERS |= dict.fromkeys(CHECKPOINTS, _checkpoint)
