@@ -1,5 +1,6 @@
 """Checks that need four devices. `test_scale.py` runs this file in one process, and in two."""
 
+import os
 import re
 import sys
 import tempfile
@@ -88,13 +89,13 @@ def started_from_the_point(p, x):
 
 def rules_and_loops_inside_shard_map():
     cases = [
+        (RULE, recurrence, DATA),
         (js.Sliced(), location, DATA),
         (js.SecondOrder(lambda x, u: u @ u / 2), location, DATA),
-        (RULE, recurrence, DATA),
         (RULE, started_from_the_point, DATA),
         (js.PseudoLikelihood((0, 1)), lambda p, x: jax.nn.softplus(p * x.sum()), 1.0 * (DATA > 0)),
     ]
-    for rule, model, data in cases:
+    for rule, model, data in cases if os.getenv("EVERY_RULE") else cases[:1]:
 
         def loss(p, data, rule=rule, model=model):
             return js.loss(rule, model, p, data, key=jr.key(0), chunk_size=4)

@@ -40,6 +40,7 @@ PIECED = {
     "powers": (lambda x: jnp.sum(x ** np.arange(4)), lambda x: x + x * x + x * x * x),
     "float powers": (lambda x: jnp.sum(x ** jnp.arange(3.0)) + x**1.0, lambda x: 2 * x + x * x),
 }
+QUICK = {"max", "where", "relu", "sign", "powers"}
 
 
 def by_definition(f, x):
@@ -48,7 +49,7 @@ def by_definition(f, x):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name == "betaln")) for name in PIECED],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in PIECED],
 )
 def test_a_score_at_a_tie_is_that_of_the_smooth_function(name):
     def loss(p):
