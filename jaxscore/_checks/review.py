@@ -31,13 +31,17 @@ _COLLAPSED = (
 )
 
 
+def probe_of(problem: Problem, data: object) -> Probe:
+    name = getattr(data, "name", None)
+    names = getattr(data, "columns", [name] if name else None)
+    return Probe(problem, None if names is None else list(names))
+
+
 class Checks:
     """Making one runs the checks on the inputs. `data` is as the user gave it, for its names."""
 
     def __init__(self, problem: Problem, data: object):
-        name = getattr(data, "name", None)
-        names = getattr(data, "columns", [name] if name else None)
-        self._probe = probe = Probe(problem, None if names is None else list(names))
+        self._probe = probe = probe_of(problem, data)
         self.is_parametric, self._can_trace = True, True
         # Edges that the fitted model may yet explain, or None once the support has had a warning.
         self._edges: list[Edge] | None = []
@@ -62,6 +66,14 @@ class Checks:
                 check_width(probe)
                 self._check_edges()
                 check_ties(probe)
+
+    @property
+    def probe(self) -> Probe:
+        return self._probe
+
+    @np.errstate(all="ignore")
+    def is_flat(self, at: Vector) -> bool:
+        return self._can_trace and has_slid_flat(self._probe, at)
 
     @np.errstate(all="ignore")
     def review(

@@ -7,7 +7,11 @@ from typing import Literal, NoReturn
 import numpy as np
 from jaxtyping import PyTree
 
-from .._checks.review import Checks
+from .._checks.flatness import has_slid_flat
+from .._checks.probe import Probe
+from .._checks.review import Checks, probe_of
+from .._checks.spikes import has_collapsed
+from .._checks.start import constant_columns, far_start
 from .._data.rows import Rows
 from .._inference.effective import thinly_supported
 from .._inference.sandwich import Dependence, Sandwich, sandwich
@@ -17,8 +21,9 @@ from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dens
 from .._solvers.monitor import Monitor
 from .._solvers.outcome import Cause, Outcome
 from .._solvers.smooth import SmoothSolver
-from .._types import Vector
+from .._types import Iterate, Vector
 from .._warnings import warn
+from .restart import start_near_data
 from .result import FitResult, assemble, standard_errors
 from .training import Trainer
 
@@ -49,22 +54,106 @@ class Session:
         with precise_objective(self.problem) as objective:
             start = objective.evaluate(self.problem.parameters.start)
             held_out = objective.held_out_score(start.at) if objective.held_out_score else 0
-            if not (start.is_finite() and np.isfinite(held_out)):
-                refuse_start(self.problem, self.whole, objective.params(start.at))
-            checks = Checks(self.problem, self.data) if self.check else None
-            solver = SmoothSolver(objective, max_steps, self.monitor)
-            self.outcome, curvature = solver.run(start, objective.held_out_score)
-            at, scorer, key = self.outcome.at, self.problem.scorer, self.problem.key
-            self.mean_score = objective.evaluate(at).value - objective.penalty(at).value
-            self._review(
-                checks,
-                lambda rows: float(scorer.over_pieces(objective.params(at), rows, key, each=False)),
-                settled=True,
-            )
+            if start.is_finite() and np.isfinite(held_out):
+                checks = Checks(self.problem, self.data) if self.check else None
+                curvature = self._solve_from(start, objective, max_steps, checks)
+            else:
+                curvature = self._solve_without_start(objective, max_steps)
             if self._wants_covariance(full_batch=True):
                 curvature = self._find_covariance(objective, curvature, is_minimum=bool(curvature))
             if not self.outcome.failure:
                 self._warn_if_undetermined(curvature)
+
+    def _solve_from(
+        self, start: Iterate, objective: Objective, max_steps: int | None, checks: Checks | None
+    ) -> Curvature | None:
+        solver = SmoothSolver(objective, max_steps, self.monitor)
+        outcome, curvature = solver.run(start, objective.held_out_score)
+        self._accept(outcome, objective)
+        # Warnings must wait while a second try may yet replace the result.
+        is_doubtful = outcome.failure or solver.may_have_run_off
+        is_doubtful = is_doubtful or (checks is not None and checks.is_flat(outcome.at))
+        if not is_doubtful:
+            self._review_solved(objective, checks)
+            if not self.outcome.failure:
+                solver.warn_if_rounded()
+                return curvature
+        probe = checks.probe if checks else probe_of(self.problem, self.data)
+        may_retry = probe.orders.any() and not solver.was_cut_short
+        to_beat = np.inf if self.outcome.failure else objective.evaluate(outcome.at).value
+        if may_retry and (second := self._solve_again(objective, probe, max_steps, to_beat)):
+            self._review_solved(objective, checks)
+            return second
+        solver.warn_if_rounded()
+        if is_doubtful:
+            self._review_solved(objective, checks)
+        if may_retry and self.outcome.failure:
+            account = constant_columns(probe, outcome.at, self.outcome.account)
+            if not (account or objective.is_quadratic):
+                account = (
+                    far := far_start(probe)
+                ) and f"{far}. From this start, {self.outcome.account}"
+            self.outcome = dataclasses.replace(
+                self.outcome, account=account or self.outcome.account
+            )
+        return curvature
+
+    def _solve_without_start(self, objective: Objective, max_steps: int | None) -> Curvature:
+        """The objective is not finite at the start. A density may underflow far from the data."""
+        try:
+            refuse_start(self.problem, self.whole, objective.params(self.problem.parameters.start))
+        except ValueError as refusal:
+            probe = probe_of(self.problem, self.data)
+            if not (probe.orders.any() and (far := far_start(probe))):
+                raise
+            if not (curvature := self._solve_again(objective, probe, max_steps)):
+                raise ValueError(f"{str(refusal).rstrip()} It may be because {far}.") from None
+        self._review_solved(objective, Checks(self.problem, self.data) if self.check else None)
+        return curvature
+
+    @np.errstate(all="ignore")
+    def _solve_again(
+        self, objective: Objective, probe: Probe, max_steps: int | None, to_beat: float = np.inf
+    ) -> Curvature | None:
+        """Accept a solve from a start near the data, but only if nothing about it is in doubt.
+
+        It offers the checkpoint nothing: a resumed fit fails at once, and comes here again.
+        """
+        at = start_near_data(objective, probe)
+        if at is None or not (start := objective.evaluate(at)).is_finite():
+            return None
+        with Monitor(False, None) as monitor:
+            solver = SmoothSolver(objective, max_steps, monitor)
+            outcome, curvature = solver.run(start, None)
+        if outcome.failure or curvature is None or has_slid_flat(probe, outcome.at):
+            return None
+        if objective.evaluate(outcome.at).value >= to_beat:
+            return None
+        if has_collapsed(probe, outcome.at, _mean_score(objective, outcome.at)):
+            return None
+        # A parameter that mattered and no longer does is a sign of a model that has lost a part.
+        if (loose := curvature.undetermined()).any() and np.any(
+            objective.evaluate(
+                outcome.at + (self.problem.parameters.nudged() - objective.start)
+            ).grad[loose]
+        ):
+            return None
+        solver.warn_if_rounded()
+        self.monitor.record(monitor.history or [start.value])
+        account = f"{outcome.account}, from a second start near the data"
+        self._accept(dataclasses.replace(outcome, account=account), objective)
+        return curvature
+
+    def _accept(self, outcome: Outcome, objective: Objective) -> None:
+        self.outcome, self.mean_score = outcome, _mean_score(objective, outcome.at)
+
+    def _review_solved(self, objective: Objective, checks: Checks | None) -> None:
+        at, scorer, key = self.outcome.at, self.problem.scorer, self.problem.key
+        self._review(
+            checks,
+            lambda rows: float(scorer.over_pieces(objective.params(at), rows, key, each=False)),
+            settled=True,
+        )
 
     def train(self, trainer: Trainer) -> None:
         parameters = self.problem.parameters
@@ -209,6 +298,10 @@ class Session:
                 "by more than a standard error. `estimate` keeps every digit. Centre the data, or "
                 "turn on `jax_enable_x64`."
             )
+
+
+def _mean_score(objective: Objective, at: Vector) -> float:
+    return objective.evaluate(at).value - objective.penalty(at).value
 
 
 def refuse_start(problem: Problem, whole: Rows, params: PyTree) -> NoReturn:

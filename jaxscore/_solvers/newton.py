@@ -102,8 +102,11 @@ class Newton(abc.ABC):
         # The cap keeps a direction that is flattening out, on its way to infinity, from passing.
         return np.abs(step) / (at + np.fmin(own, max(at.max(), 1)) + np.finfo(float).tiny)
 
+    def _is_rounded(self, error: float) -> bool:
+        return error > self._eps ** (1 / 3)
+
     def _warn_if_rounded(self, along: Vector, error: float) -> None:
-        if error > self._eps ** (1 / 3):
+        if self._is_rounded(error):
             warn(
                 f"Rounding leaves {self._largest(along)} with only about {int(-np.log10(error))} "
                 "correct digits. Centre and scale the data."

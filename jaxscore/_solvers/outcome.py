@@ -31,6 +31,7 @@ class Cause(enum.Enum):
 
     UNBOUNDED = enum.auto()  # The objective falls without limit.
     NO_ESTIMATE = enum.auto()  # It is bounded, but its infimum lies at infinity.
+    LEVEL = enum.auto()  # It has no minimum, though no entry is on its way to infinity.
     NOT_FINITE = enum.auto()
     CONSTANT = enum.auto()
     NO_DESCENT = enum.auto()

@@ -28,6 +28,8 @@ _LBFGS_STEPS_IF_FEW = 100
 _NEWTON_STEPS_IF_MANY = 30
 # A sweep costs as much as a Newton step, and helps only those that crawl.
 _STEPS_PER_SWEEP = 4
+# A merely redundant parameter has no reason to grow to this many times its start.
+_HUGE = 1e3
 
 
 class _StopEarly(Exception):
@@ -44,8 +46,11 @@ class SmoothSolver(Newton):
         Cause.NO_ESTIMATE: "there is no finite estimate: the score keeps falling as {names} runs "
         "off to infinity, as it does when variables always agree or a value never occurs. Add a "
         "`penalty`, such as a small sum of squares",
-        Cause.NOT_FINITE: "the score's Hessian in the parameters is not finite. The data may not "
-        "determine {names}: look for a constant column, or add a `penalty`",
+        Cause.LEVEL: "the score has levelled off with no minimum, where {names} no longer "
+        "matters. Start nearer the data, or add a `penalty`",
+        Cause.NOT_FINITE: "the score's second derivative in {names} is not finite. The data may "
+        "not determine it, or the model has no such derivative there: add a `penalty`, or start "
+        "elsewhere",
         Cause.CONSTANT: "the score does not depend on the parameters here. Either they only set "
         "the normalising constant, or the density is flat at the data: start nearer to it",
         Cause.NO_DESCENT: "no step in {names} lowers the score and keeps the log-density finite. "
@@ -63,12 +68,13 @@ class SmoothSolver(Newton):
         self._monitor, self._few = monitor, self._size <= FEW_PARAMETERS
         # A Newton step costs one Hessian-vector product for each parameter.
         usual = _LBFGS_STEPS_IF_FEW + min(400, 20_000 // self._size) if self._few else 1000
-        self._max_steps = max_steps or usual
+        self._max_steps, self._usual_steps = max_steps or usual, usual
         # A step this small, relative to the parameters, ends the search. The loose bound applies
         # when rounding keeps the steps from shrinking further.
         self._tight, self._loose = self._eps ** (2 / 3), max(1e-3, self._eps ** (1 / 3))
         self._direction = Direction(np.zeros(self._size))
         self._curvature: Curvature | None = None
+        self._last: Assessment | None = None
         linear = "a linear solve" if self._few else "conjugate gradients"
         self._name = linear if self._quadratic else "Newton's method"
 
@@ -95,6 +101,25 @@ class SmoothSolver(Newton):
         is_minimum = not outcome.failure and monitor.best_step == monitor.steps
         status = Status.CONVERGED if is_minimum else Status.STOPPED
         return monitor.best_outcome(self._name, status), None
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the run used up a `max_steps` that is below the default."""
+        return self._max_steps <= self._monitor.steps < self._usual_steps
+
+    @property
+    def may_have_run_off(self) -> bool:
+        """Whether what passed for a minimum may be a limit at infinity, lost in rounding."""
+        if self._quadratic or not isinstance(curvature := self._curvature, DenseCurvature):
+            return False
+        is_huge = np.abs(self._current.at) > _HUGE * (1 + np.abs(self._start.at))
+        is_rounded = self._last is not None and self._is_rounded(self._last.error)
+        return is_rounded or bool(np.any(is_huge & curvature.undetermined()))
+
+    def warn_if_rounded(self) -> None:
+        """For the caller to ask once it means to keep the result."""
+        if self._last:
+            self._warn_if_rounded(self._last.sizes, self._last.error)
 
     def _advance(self, iterate: Iterate) -> None:
         self._current = iterate
@@ -181,7 +206,7 @@ class SmoothSolver(Newton):
         if not (self._quadratic and self._curvature):
             self._curvature = curvature_at(self._objective, at)
         if self._curvature is None:
-            raise NoConvergence(Cause.NOT_FINITE, at - self._start.at)
+            raise NoConvergence(Cause.NOT_FINITE, self._without_curvature(at))
         self._diagonal = self._curvature.diagonal
         self._direction = self._curvature.solve(grad, at, self._magnitude())
         step, escape, is_accurate = self._direction
@@ -191,6 +216,13 @@ class SmoothSolver(Newton):
         is_exact = escape is None and is_accurate and sizes.max() <= self._tight
         is_close = escape is None and (is_accurate or self._few) and sizes.max() <= self._loose
         return Assessment(sizes.max(), float(-grad @ step), sizes, is_exact, is_close)
+
+    def _without_curvature(self, at: Vector) -> Vector:
+        """1 for the entries whose own curvature is not finite. One NaN may spread to the rest."""
+        products = (self._objective.hessian_product(at, unit) for unit in np.eye(self._size))
+        is_bad = np.array([not np.isfinite(column[i]) for i, column in enumerate(products)])
+        moved = np.abs(at - self._start.at)
+        return moved if moved.any() and is_bad.all() == is_bad.any() else is_bad.astype(float)
 
     def _step(self, state: Assessment, taken: int) -> None:
         (step, escape, is_accurate), unseen = self._direction, state.gain <= self._rounding()
@@ -207,7 +239,7 @@ class SmoothSolver(Newton):
         current, step = self._current, self._step_to_valley_floor()
         if step is None:
             step = self._direction.step * state.is_exact
-            self._warn_if_rounded(state.sizes, state.error)
+            self._last = state
         if self._quadratic and not self._monitor.steps:
             self._advance(current)
         if isinstance(curvature := self._curvature, DenseCurvature):
@@ -241,5 +273,16 @@ class SmoothSolver(Newton):
             travelled = np.abs(current.at - self._start.at).max()
             if keeps_falling(self._objective, current, step * travelled / np.abs(step).max()):
                 failure = NoConvergence(Cause.NO_ESTIMATE, step)
+        if failure.cause is Cause.NO_ESTIMATE:
+            failure = self._runaway(failure.along)
         account = self._account(failure, self._monitor.steps)
         return Outcome(current.at, account, Status.FAILED, failure.cause)
+
+    def _runaway(self, along: Vector) -> NoConvergence:
+        """Only an entry that is far from both 0 and its start, and leaving them, is running off."""
+        at, moved = self._current.at, self._current.at - self._start.at
+        lead = np.abs(along) / np.abs(along).max() * np.abs(moved).max()
+        reach = np.min([lead, np.sign(along) * at, np.sign(along) * moved], 0).clip(0)
+        if reach.max() > self._loose * np.abs(moved).max():
+            return NoConvergence(Cause.NO_ESTIMATE, reach)
+        return NoConvergence(Cause.LEVEL, along)
