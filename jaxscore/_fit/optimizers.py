@@ -100,7 +100,7 @@ class Optimizer:
             drift, _ = self.update(
                 optax.tree.zeros_like(grad), state, floats, value, lambda _: value
             )
-            return -float(optax.tree.vdot(grad, optax.tree.sub(updates, drift)))
+            return -float(jnp.real(optax.tree.vdot(grad, optax.tree.sub(updates, drift))))
 
         return self._reads_level(floats) and descent(0.0) <= 1e-6 * descent(1.0) > 0
 
@@ -150,7 +150,7 @@ def with_settings_of(fresh: PyTree, saved: PyTree) -> PyTree:
 def _guard_plateau(state: _Plateau, value: Scalar) -> _Plateau:
     """optax counts anything below (1 − rtol) best as progress: if best < 0, even a rise."""
     mean = (state.count * state.avg_value + value) / (state.count + 1)
-    is_no_better = (state.best_value < 0) & (mean >= state.best_value)
+    is_no_better = jnp.less(state.best_value, 0) & jnp.greater_equal(mean, state.best_value)
     return state._replace(best_value=jnp.where(is_no_better, -jnp.inf, state.best_value))
 
 

@@ -90,7 +90,8 @@ class Trainer:
                 "so it stopped short of the minimum. Give it a bound below the least mean score "
                 "(`f_min` or `lower_bound`), or use another optimiser."
             )
-        if outcome.stopped_early:
+        # Validation keeps the best step, and a single step is taken to be looked at, not to train.
+        if outcome.stopped_early or len(history) == 1:
             return None
         first, last = (
             self._first_mean + self._penalty(start),

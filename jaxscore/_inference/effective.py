@@ -10,7 +10,6 @@ lowers it.
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import scipy.special
 from jaxtyping import Float
 
 from .._scoring.objective import Objective
@@ -40,7 +39,8 @@ def effective_number(blocks: Iterable[Terms]) -> Float[np.ndarray, " columns"]:
     total = entropy = np.zeros(1)
     with np.errstate(all="ignore"):
         for sizes in blocks:
-            total, entropy = total + sizes.sum(0), entropy + scipy.special.entr(sizes).sum(0)
+            total = total + np.einsum("ij->j", sizes)
+            entropy = entropy - np.einsum("ij,ij->j", sizes, np.log(sizes + np.finfo(float).tiny))
         return total * np.exp(entropy / total)
 
 
