@@ -88,21 +88,24 @@ class Session:
         if is_doubtful:
             self._review_solved(objective, checks)
         if may_retry and self.outcome.failure:
-            account = constant_columns(probe, outcome.at, self.outcome.account)
-            if not (account or objective.is_quadratic):
-                account = (
-                    far := far_start(probe)
-                ) and f"{far}. From this start, {self.outcome.account}"
-            self.outcome = dataclasses.replace(
-                self.outcome, account=account or self.outcome.account
-            )
+            self._explain(objective, probe)
         return curvature
+
+    def _explain(self, objective: Objective, probe: Probe) -> None:
+        """Put first any cause of the failure that the solver could not see."""
+        outcome = self.outcome
+        account = constant_columns(probe, outcome.at, outcome.account)
+        if not (account or objective.is_quadratic) and (far := far_start(probe)):
+            account = f"{far}. From this start, {outcome.account}"
+        self.outcome = dataclasses.replace(outcome, account=account or outcome.account)
 
     def _solve_without_start(self, objective: Objective, max_steps: int | None) -> Curvature:
         """The objective is not finite at the start. A density may underflow far from the data."""
         try:
             refuse_start(self.problem, self.whole, objective.params(self.problem.parameters.start))
         except ValueError as refusal:
+            if not objective.penalty(objective.start).is_finite():
+                raise
             probe = probe_of(self.problem, self.data)
             if not (probe.orders.any() and (far := far_start(probe))):
                 raise
@@ -132,11 +135,8 @@ class Session:
         if has_collapsed(probe, outcome.at, _mean_score(objective, outcome.at)):
             return None
         # A parameter that mattered and no longer does is a sign of a model that has lost a part.
-        if (loose := curvature.undetermined()).any() and np.any(
-            objective.evaluate(
-                outcome.at + (self.problem.parameters.nudged() - objective.start)
-            ).grad[loose]
-        ):
+        beside = outcome.at + self.problem.parameters.nudged() - objective.start
+        if objective.evaluate(beside).grad[curvature.undetermined()].any():
             return None
         solver.warn_if_rounded()
         self.monitor.record(monitor.history or [start.value])

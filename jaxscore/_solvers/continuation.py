@@ -13,9 +13,9 @@ from .products import Matrix
 from .smooth import SmoothSolver
 
 # A guess that needs more Newton steps than this came from too long a stride.
-_STEPS_PER_STAGE = 8
+_STEPS_PER_STAGE = 12
 # All the stages of a path share this many, so a path that leads nowhere costs about one solve.
-_STEPS_PER_PATH = 100
+_STEPS_PER_PATH = 150
 # The first stride must stay in a narrow valley. Later ones grow, faster after an exact guess.
 _FIRST_STRIDE, _GROWTH, _GROWTH_IF_EXACT = 1e-3, 3, 10
 
