@@ -130,7 +130,8 @@ class Session:
             outcome, curvature = solver.run(start, None)
         if outcome.failure or curvature is None or has_slid_flat(probe, outcome.at):
             return None
-        if objective.evaluate(outcome.at).value >= to_beat:
+        value = objective.evaluate(outcome.at).value
+        if value + np.sqrt(objective.eps) * abs(value) >= to_beat:  # It is no better.
             return None
         if has_collapsed(probe, outcome.at, _mean_score(objective, outcome.at)):
             return None

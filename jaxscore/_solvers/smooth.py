@@ -30,6 +30,8 @@ _NEWTON_STEPS_IF_MANY = 30
 _STEPS_PER_SWEEP = 4
 # A merely redundant parameter has no reason to grow to this many times its start.
 _HUGE = 1e3
+# If another has shrunk to this share of its start, the two may be running off together.
+_VANISHED = 1e-8
 
 
 class _StopEarly(Exception):
@@ -114,7 +116,8 @@ class SmoothSolver(Newton):
             return False
         is_huge = np.abs(self._current.at) > _HUGE * (1 + np.abs(self._start.at))
         is_rounded = self._last is not None and self._is_rounded(self._last.error)
-        return is_rounded or bool(np.any(is_huge & curvature.undetermined()))
+        has_vanished = np.any(np.abs(self._current.at) < _VANISHED * np.abs(self._start.at))
+        return is_rounded or bool(np.any(is_huge & (has_vanished | curvature.undetermined())))
 
     def warn_if_rounded(self) -> None:
         """For the caller to ask once it means to keep the result."""
