@@ -11,7 +11,7 @@ from jax.scipy.special import betaln, gammaln
 from scipy.special import polygamma
 
 import jaxscore as js
-from jaxscore._tracing.singular_points import mended
+from jaxscore._tracing.restating.singular_points import mended
 
 H, KEY = js.Hyvarinen(), jax.random.key(0)
 

@@ -13,7 +13,7 @@ from .._tracing.compile_cache import compile_for
 from .._tracing.inspection import has_pieces, possible_breaks
 from .._tracing.precision import coarsest_resolution
 from .._tracing.program import trace
-from .._tracing.singular_points import mended
+from .._tracing.restating.singular_points import mended
 from .._tracing.x64 import in_best_precision
 from .._types import Vector
 from .._warnings import warn

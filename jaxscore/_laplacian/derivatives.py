@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from .._checking import as_point, check_choice, scalar_valued
-from .._tracing.convolutions import with_convolutions_as_products
 from .._tracing.custom_rules import without_normaliser_rules
-from .._tracing.loops import without_needless_loops
 from .._tracing.precision import full_precision
 from .._tracing.primitives import CALLS, CHECKPOINTS
 from .._tracing.program import Program, trace
-from .._tracing.singular_points import mended
+from .._tracing.restating.convolutions import with_convolutions_as_products
+from .._tracing.restating.loops import without_needless_loops
+from .._tracing.restating.singular_points import mended
 from .._types import LogDensity, Method, Point, Scalar
 from .plan import Unsupported, is_elementwise, make_plan
 from .strategy import structured_derivatives, weighted_trace

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool
 from .._checking import as_point, check_number, checked_count, held, is_concrete, scalar_valued
 from .._laplacian.derivatives import acts_on_each_entry, derivatives, divergence
 from .._tracing.precision import full_precision
-from .._tracing.singular_points import mended
+from .._tracing.restating.singular_points import mended
 from .._types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule
 from .guards import Guard

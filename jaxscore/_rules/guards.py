@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from .._checking import as_one_array, as_point, is_concrete, scalar_valued
 from .._domains.named import Domains, check_names, each_part, map_named
-from .._tracing.singular_points import mended
+from .._tracing.restating.singular_points import mended
 from .._types import AnyRule, Flags, Key, LogDensity, Scalar
 from .base import declared, unheld
 from .integers import without_wrapping

@@ -14,7 +14,7 @@ from .._domains.named import ravel_point
 from .._domains.simplex import Simplex
 from .._laplacian.derivatives import derivatives, weight_drift
 from .._tracing.precision import full_precision
-from .._tracing.singular_points import mended
+from .._tracing.restating.singular_points import mended
 from .._types import Key, LogDensity, Method, Point, Scalar
 from .base import GuardedRule
 from .guards import Guard

@@ -5,7 +5,7 @@ from jaxtyping import PyTree
 from .._checking import as_one_array, scalar_valued
 from .._domains.named import map_named
 from .._tracing.precision import full_precision
-from .._tracing.singular_points import mended
+from .._tracing.restating.singular_points import mended
 from .._types import Key, LogDensity, Scalar
 from .guards import Guard
 from .integers import without_wrapping

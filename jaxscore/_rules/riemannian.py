@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike
 from .._checking import as_point, check_choice, held, scalar_valued
 from .._laplacian.derivatives import derivatives, divergence, weight_drift
 from .._tracing.precision import full_precision
-from .._tracing.singular_points import mended
+from .._tracing.restating.singular_points import mended
 from .._types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule
 from .guards import Guard

@@ -15,7 +15,7 @@ from .._checking import as_point, check_number, checked_count, required_key, sca
 from .._domains.named import ravel_point
 from .._tracing.precision import full_precision
 from .._tracing.program import varying_like
-from .._tracing.singular_points import mended
+from .._tracing.restating.singular_points import mended
 from .._types import Key, LogDensity, Point, Scalar
 from .base import Declared, GuardedRule
 from .guards import Guard

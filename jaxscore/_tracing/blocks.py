@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from .footprint import working_size
 from .program import trace
-from .rewrites import with_fast_products_and_sums
+from .restating.arithmetic import with_fast_products_and_sums
 
 
 def even_split(count: int, largest: float) -> tuple[int, int]:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .loops import carried_inputs
 from .primitives import CALLS, CHECKPOINTS, LINEAR, PRODUCTS
 from .program import Program, Step
+from .restating.loops import carried_inputs
 
 # The "degree" of a flag that says whether values are finite. It may only choose a result of NaN.
 _GUARD = 0.5

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
-from .convolutions import with_convolutions_as_products
 from .footprint import footprint
-from .manual_axes import for_varying_inputs
 from .program import Program, Slot, Step, made_to_vary, trace, varying_axes
-from .rewrites import with_fast_products_and_sums, with_late_broadcasts
+from .restating.arithmetic import with_fast_products_and_sums, with_late_broadcasts
+from .restating.convolutions import with_convolutions_as_products
+from .restating.manual_axes import for_varying_inputs
 
 # Storing these would cost more than repeating them.
 _FREE = frozenset({"broadcast_in_dim", "iota"})

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..._checking import check_unnamed, is_concrete, scalar_valued, unmasked
 from ..._tracing.precision import full_precision
-from ..._tracing.singular_points import mended
+from ..._tracing.restating.singular_points import mended
 from ..._types import Key, LogDensity, Point, Scalar
 from ..base import GuardedRule
 from ..guards import Guard

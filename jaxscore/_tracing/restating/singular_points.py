@@ -14,11 +14,11 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, PyTree
 
-from .compile_cache import describe_program
-from .custom_rules import trace_rule
-from .degree import is_natural
-from .primitives import CONSTANT_IN_PIECES, CUSTOM_JVP
-from .program import Program, Slot, Step, Values, trace
+from ..compile_cache import describe_program
+from ..custom_rules import trace_rule
+from ..degree import is_natural
+from ..primitives import CONSTANT_IN_PIECES, CUSTOM_JVP
+from ..program import Program, Slot, Step, Values, trace
 
 _Run = Callable[..., Sequence[Array]]
 _ORDERINGS = frozenset({"ge", "gt", "le", "lt"})

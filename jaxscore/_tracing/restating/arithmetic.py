@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jaxtyping import Array
 
-from .program import Program, Slot, Step
+from ..program import Program, Slot, Step
 
 # These take operands that are scalars, or that have length 1 along some axes.
 _BROADCASTING = frozenset({"add", "add_any", "div", "mul", "sub"})

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .custom_rules import trace_rule
+from ..custom_rules import trace_rule
+from ..primitives import CHECKPOINTS, CUSTOM_JVP
+from ..program import Program, Step, flatten, made_to_vary, varying_axes
 from .loops import carried_inputs
-from .primitives import CHECKPOINTS, CUSTOM_JVP
-from .program import Program, Step, flatten, made_to_vary, varying_axes
 
 # A body, whose results vary as all its step's operands do.
 _Opener = Callable[[Program], Callable[..., list[Array]]]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .program import Program, Step
+from ..program import Program, Step
 
 # Each tap along an axis is a slice to compile, so a wider window stays a convolution.
 _MOST_TAPS = 32

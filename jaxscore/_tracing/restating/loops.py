@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .program import Program, Slot, Step
+from ..program import Program, Slot, Step
 
 # Under `vmap` these would run branches that are not taken, whose derivatives may be NaN.
 _BRANCHING = frozenset({"cond", "while"})
