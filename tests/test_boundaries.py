@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 
 import jaxscore as js
-from jaxscore._checks.edges import piles_up_at_least
+from jaxscore._checks.boundaries.edges import piles_up_at_least
 
 pytestmark = pytest.mark.usefixtures("float32")
 PLAIN = js.Hyvarinen()

@@ -10,7 +10,8 @@ import pytest
 from optional import load
 
 import jaxscore as js
-from jaxscore._checks import edges, ties
+from jaxscore._checks import ties
+from jaxscore._checks.boundaries import edges
 
 pd = load("pandas")
 pytestmark = pytest.mark.usefixtures("float32")

@@ -9,15 +9,15 @@ from .._scoring.objective import Problem
 from .._solvers.outcome import Outcome
 from .._types import Vector
 from .._warnings import warn
-from .edges import Edge, find_edges, report_edges
+from .boundaries.edges import Edge, find_edges, report_edges
+from .boundaries.support import check_support, ends_near, fades_out
+from .boundaries.surfaces import check_surfaces
 from .flatness import has_slid_flat
 from .indices import check_indices, check_unestimated_leaves, check_width
 from .periodicity import check_periodicity
 from .probe import Probe
 from .smoothness import Smoothness, check_single_points
 from .spikes import check_overfitting, has_collapsed
-from .support import check_support, ends_near, fades_out
-from .surfaces import check_surfaces
 from .tails import check_tails
 from .ties import check_ties
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from .._domains.surface import Surface
-from .._warnings import warn
-from .probe import Probe
-from .sample import Columns, Table
+from ..._domains.surface import Surface
+from ..._warnings import warn
+from ..probe import Probe
+from ..sample import Columns, Table
 
 # A rule knows a surface if its weight across it is below this share of that in a random direction.
 _BLIND = 0.1

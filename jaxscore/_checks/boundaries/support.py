@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._types import Vector
-from .._warnings import warn
-from .probe import PerPoint, Probe
-from .sample import Table
+from ..._types import Vector
+from ..._warnings import warn
+from ..probe import PerPoint, Probe
+from ..sample import Table
 
 # Enough to find a boundary near a few rows in a hundred. A quarter decide whether to look closer.
 _RAYS = 128

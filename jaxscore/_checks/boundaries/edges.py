@@ -12,13 +12,13 @@ import scipy.spatial
 import scipy.special
 from jaxtyping import Float
 
-from .._domains.surface import Surface
-from .._types import Vector
-from .._warnings import warn
-from .periodicity import seems_periodic, turned
-from .probe import MOST_COLUMNS, Probe
-from .sample import ColumnFlags, Table, as_table
-from .ties import is_tied
+from ..._domains.surface import Surface
+from ..._types import Vector
+from ..._warnings import warn
+from ..periodicity import seems_periodic, turned
+from ..probe import MOST_COLUMNS, Probe
+from ..sample import ColumnFlags, Table, as_table
+from ..ties import is_tied
 
 # The chance of a false alarm, over all the columns, that each test allows itself.
 _FALSE_ALARM = 1e-4

@@ -1,0 +1,1 @@
+"""Whether the data or the model end somewhere that the rule does not know."""
