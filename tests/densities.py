@@ -237,3 +237,134 @@ DENSITIES = {
     "complex constant": lambda p, x: bend(jnp.imag(jnp.log(3 + jnp.sin(x) * (p[0] + 1j)))),
     "random numbers": lambda p, x: bend(p @ x * jax.random.normal(jax.random.key(0), (6,))),
 }
+
+
+def recurrence(p, x, activation=jnp.tanh, **options):
+    """A gated network that reads x one entry at a time, and scores each against a forecast."""
+
+    def advance(carry, entry):
+        h, total, turn = carry
+        gate = jax.nn.sigmoid(p[:3, :3] @ h + p[3, :3] * entry)
+        new = gate * h + (1 - gate) * activation(p[3:, 3:] @ h + entry)
+        return (new, total + (entry - p[4, :3] @ h) ** 2 * jnp.sqrt(turn), turn + 1), (new, turn)
+
+    (h, total, _), (states, _) = lax.scan(advance, (jnp.zeros(3), 0.0, 0.0), x, **options)
+    return h, total, states
+
+
+def rows_of_points(p, x):
+    return jnp.tanh(x.reshape(3, 2) @ p[:2, :3]) + 2 * jnp.eye(3)
+
+
+def kernel_of_points(p, x):
+    at = x.reshape(3, 2)
+    return jnp.exp(-jnp.sum((at[:, None] - at) ** 2, -1) * p[:3, :3] ** 2) + jnp.eye(3)
+
+
+def triangular(p, x, **options):
+    matrix = rows_of_points(p, x).T
+    return bend(lax.linalg.triangular_solve(matrix, p[:3, :3] * jnp.sin(x[:3]), **options))
+
+
+def filtered(p, x, forward=jnp.fft.rfft, back=jnp.fft.irfft):
+    spectrum = forward(x)
+    return back(spectrum * jnp.resize(p[:2] + 1j * p[2:4], (2, *spectrum.shape)))
+
+
+self_calling_reverse = jax.custom_vjp(jnp.sin)
+self_calling_reverse.defvjp(lambda a: (self_calling_reverse(a), a), lambda a, g: (g * jnp.cos(a),))
+rolled_reverse = custom_reverse(lambda a, g: jnp.roll(g, 1) * jnp.cos(a))
+offset_reverse = custom_reverse(lambda a, g: 1 + g * jnp.cos(a))
+rolled_rule = jax.custom_jvp(jnp.sin)
+rolled_rule.defjvp(lambda a, t: (jnp.sin(*a), jnp.cos(a[0]) * jnp.roll(t[0], 1)))
+
+# Tested as loops, and also unrolled.
+LOOPS = {
+    "recurrence, last state": lambda p, x: bend(recurrence(p, x)[0]),
+    "recurrence, total": lambda p, x: recurrence(p, x)[1],
+    "recurrence, every state": lambda p, x: bend(recurrence(p, p @ x, reverse=True)[2]),
+    "recurrence with a custom_vjp": lambda p, x: bend(recurrence(p, x, clipped_reverse)[2]),
+    "recurrence after a rule": lambda p, x: recurrence(p, half_honoured_rule(x))[1],
+    "linear recurrence": lambda p, x: bend(
+        lax.scan(lambda h, a: (p[0, 0] * h + a, h), 0.0, jnp.sin(x))[1]
+    ),
+    "stacked layers": lambda p, x: bend(
+        lax.scan(
+            jax.checkpoint(lambda h, w: (h + jax.nn.silu(w @ h), None)),
+            p[:3] @ x,
+            p.reshape(4, 3, 3),
+        )[0]
+    ),
+    "carries that swap": lambda p, x: bend(
+        lax.fori_loop(0, 3, lambda _, c: (c[1], jnp.sin(p @ c[0]) * x), (p[0], p[1]))[0]
+    ),
+    "loop in a loop": lambda p, x: bend(
+        lax.fori_loop(0, 2, lambda _, h: recurrence(p, h)[2][:, 0] + x, x)
+    ),
+}
+
+DENSITIES |= {
+    "cond with two results": lambda p, x: bend(
+        jnp.dot(*lax.cond(x[1] > 0, lambda a: (a, p[0]), lambda a: (x**2, jnp.sin(a)), p @ x))
+    ),
+    "cond with a custom_vjp": lambda p, x: bend(
+        p @ lax.cond(x[0] > 0, clipped_reverse, jnp.log, jnp.cumsum(x) + p[0])
+    ),
+    "custom_vjp that mixes entries": lambda p, x: bend(p @ rolled_reverse(p @ x)),
+    "custom_vjp with an offset": lambda p, x: bend(p @ offset_reverse(jnp.tanh(p @ x)) ** 2),
+    "custom_jvp that mixes once": lambda p, x: bend(p @ rolled_rule(p @ x)),
+    "determinant": lambda p, x: bend(jnp.linalg.det(p + jnp.outer(x, jnp.sin(x)))),
+    "determinant of rows": lambda p, x: bend(jnp.linalg.slogdet(rows_of_points(p, x))[1]),
+    "determinant of columns": lambda p, x: jnp.linalg.slogdet(rows_of_points(p, x).T)[1],
+    "determinant of rows and columns": lambda p, x: jnp.linalg.slogdet(
+        rows_of_points(p, x) * (1 + rows_of_points(p.T, x).T / 4)
+    )[1],
+    "determinant of a kernel": lambda p, x: jnp.linalg.slogdet(kernel_of_points(p, x))[1],
+    "determinants of a batch": lambda p, x: bend(
+        jax.vmap(jnp.linalg.det)(jnp.stack([p[:4, :4] * x[:4], p[2:, 2:] + jnp.diag(x[2:] ** 2)]))
+    ),
+    "determinant after a rule": lambda p, x: jnp.linalg.slogdet(spd(p, half_honoured_rule(x)))[1],
+    "inverse": lambda p, x: bend(jnp.linalg.inv(rows_of_points(p, x))),
+    "solve for itself": lambda p, x: bend(
+        (lambda a: jnp.linalg.solve(a, a**2) + jnp.linalg.solve(a, a))(rows_of_points(p, x))
+    ),
+    "positive solve": lambda p, x: bend(jax.scipy.linalg.solve(spd(p, x), p[0], assume_a="pos")),
+    "iterative solve": lambda p, x: bend(
+        jax.scipy.sparse.linalg.cg(lambda v: jnp.exp(x) * v + p @ (v @ p), x, tol=1e-14)[0]
+    ),
+    "moving triangle, left": lambda p, x: triangular(p, x, left_side=True, lower=True),
+    "moving triangle, right": lambda p, x: triangular(p, x, transpose_a=True),
+    "moving triangle, unit": lambda p, x: triangular(p, x, lower=True, unit_diagonal=True),
+    "normal with a moving covariance": lambda p, x: jax.scipy.stats.multivariate_normal.logpdf(
+        x, p[0], spd(p, x)
+    ),
+    "cholesky after a rule": lambda p, x: bend(jnp.linalg.cholesky(spd(p, half_honoured_rule(x)))),
+    "power spectrum": lambda p, x: bend(p[:2, :3] * jnp.abs(jnp.fft.fft2(x.reshape(2, 3))) ** 2),
+    "modulus": lambda p, x: bend(jnp.abs(jnp.fft.rfft(p[0] * x, 9, norm="ortho") + p[1, :5])),
+    "spectrum times its conjugate": lambda p, x: (
+        lambda z: bend(jnp.real(p[0] * z * z.conj())) + jnp.sin(jnp.vdot(z, p[1] * z).real)
+    )(jnp.fft.ifft(jnp.exp(1j * x))),
+    "neighbouring modes": lambda p, x: (lambda z: bend((z[1:] * z[:-1]).imag + z.real[1:] * x[1:]))(
+        jnp.fft.fft(x * p[0])
+    ),
+    "spectra of rows": lambda p, x: bend(
+        jnp.fft.fft(jnp.sin(x).reshape(3, 2), axis=0).imag * p[0, :2]
+    ),
+    "filter bank": lambda p, x: bend(filtered(p, x) + x),
+    "filter bank in a plane": lambda p, x: (lambda z: bend(z.real * x.reshape(2, 3) + z.imag**2))(
+        filtered(p, x.reshape(2, 3), jnp.fft.fft2, jnp.fft.ifft2)
+    ),
+    "filter of a transform": lambda p, x: bend(filtered(p, jnp.sin(x))[:, 1:]),
+    "filter of a conjugate": lambda p, x: bend(filtered(p, x, lambda a: jnp.fft.rfft(a).conj())),
+    "complex solve": lambda p, x: bend(
+        jnp.abs(jnp.linalg.solve(rows_of_points(p, x) * (p[:3, :3] + 1j), x[:3] + 1j))
+    ),
+    "distances to centres": lambda p, x: bend(jnp.sum((x - p) ** 2, 1)),
+    "scaled distances": lambda p, x: bend(jnp.sum(jnp.square((x - p) * p.T), 1) * x),
+    "distances along edges": lambda p, x: (
+        lambda at: bend(p[0, 0] * jnp.linalg.norm(at[REPEATED % 3] - at[REPEATED // 2] + 1, axis=1))
+    )(x.reshape(3, 2)),
+    "distances to a mirror image": lambda p, x: (
+        lambda at: bend(p[:3, :3] * jnp.sum((at[:, None] - at[:, ::-1]) ** 2, -1))
+    )(x.reshape(3, 2)),
+}

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from definition import assert_matches_definition, hessian_score, uneven_weight
-from densities import DENSITIES, bend, true_rule
+from densities import DENSITIES, LOOPS, bend, self_calling_reverse, true_rule
 from jax import nn
 from optional import given, settings, st
 
@@ -13,6 +13,7 @@ import jaxscore as js
 from jaxscore._laplacian import strategy
 from jaxscore._laplacian.sparsity import colouring
 from jaxscore._tracing import blocks
+from jaxscore._tracing.restating import loops
 
 RNG = np.random.default_rng(0)
 PARAMS = RNG.normal(size=(6, 6)) * 0.4
@@ -24,7 +25,21 @@ def test_score_and_two_parameter_derivatives(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X))
 
 
-@pytest.mark.parametrize("name", [*list(DENSITIES)[:48], "scan", "custom_vjp", "fft"])
+@pytest.mark.parametrize("name", LOOPS)
+def test_loops_that_carry_their_jacobians(name, monkeypatch):
+    monkeypatch.setattr(loops, "_MOST_UNROLLED_STEPS", 0)
+    assert_matches_definition(LOOPS[name], jnp.array(PARAMS), jnp.array(X), uneven_weight)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_loops_that_are_unrolled(name, monkeypatch):
+    monkeypatch.setattr(loops, "_MOST_UNROLLED_STEPS", 200)
+    assert_matches_definition(LOOPS[name], jnp.array(PARAMS), jnp.array(X), order=0)
+
+
+@pytest.mark.parametrize(
+    "name", [*list(DENSITIES)[:48], *list(DENSITIES)[-35:], "scan", "custom_vjp", "fft"]
+)
 def test_weighted_score(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), uneven_weight, 0)
 
@@ -148,10 +163,18 @@ def test_python_control_flow_at_a_concrete_point():
 
 def test_a_custom_vjp_without_forward_mode():
     # `jax.hessian` itself refuses this one, because the forward rule calls the function.
-    sine = jax.custom_vjp(jnp.sin)
-    sine.defvjp(lambda a: (sine(a), a), lambda a, g: (g * jnp.cos(a),))
-    got = js.laplacian(lambda x: jnp.sum(sine(x) ** 2), X)
-    assert got == pytest.approx(2 * np.sum(np.cos(2 * X)))
+    def f(sine, scale, x):
+        return jnp.sum(jax.lax.scan(lambda h, _: (sine(scale * h) + x, None), x, length=30)[0] ** 2)
+
+    got = jax.value_and_grad(lambda s: js.laplacian(lambda x: f(self_calling_reverse, s, x), X))
+    expected = jax.value_and_grad(lambda s: jnp.trace(jax.hessian(f, 2)(jnp.sin, s, X)))
+    np.testing.assert_allclose(got(0.7), expected(0.7), rtol=1e-9)
+
+
+def test_a_squared_modulus_has_its_curvature_at_zero():
+    # By Parseval's theorem the function is 6|x|².
+    got = js.laplacian(lambda x: jnp.sum(jnp.abs(jnp.fft.fft(x)) ** 2), jnp.zeros(6))
+    assert got == pytest.approx(72)
 
 
 def test_mutable_references():

@@ -8,18 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from .._checking import as_point, check_choice, scalar_valued
-from .._tracing.custom_rules import without_normaliser_rules
 from .._tracing.precision import full_precision
-from .._tracing.primitives import CALLS, CHECKPOINTS
 from .._tracing.program import Program, trace
-from .._tracing.restating.convolutions import with_convolutions_as_products
-from .._tracing.restating.loops import without_needless_loops
 from .._tracing.restating.singular_points import mended
 from .._types import LogDensity, Method, Point, Scalar
-from .plan import Unsupported, is_elementwise, make_plan
+from .plan import INLINED, Unsupported, is_elementwise, make_plan
 from .strategy import structured_derivatives, weighted_trace
 
-_INLINED = CALLS | CHECKPOINTS
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -55,15 +50,12 @@ def derivatives(
     if method == "hessian" or x.size == 0:
         return _by_definition(f, x, weights)
     try:
-        program = trace(f, x, inline=_INLINED)
+        program = trace(f, x, inline=INLINED)
     except NEEDS_VALUES:
         # Python control flow on x cannot be traced, but can be differentiated at a concrete x.
         return _by_definition(f, x, weights)
-    opened = program
-    while plainer := without_normaliser_rules(opened) or without_needless_loops(opened):
-        opened = trace(plainer, x, inline=_INLINED)
     try:
-        plan = make_plan(with_convolutions_as_products(opened))
+        plan = make_plan(program)
     except Unsupported:
         return _by_products(f, x, weights, program)
     # The user's function is traced by now; these settings cover only our own arithmetic.

@@ -2,16 +2,33 @@
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Callable, Collection, Sequence
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._tracing import primitives
-from .._tracing.custom_rules import calls_itself, trace_rule
-from .._tracing.primitives import CUSTOM_JVP
-from .._tracing.program import Program, Slot, Step, Values
+from .._tracing.custom_rules import (
+    calls_itself,
+    trace_reverse_rule,
+    trace_rule,
+    without_normaliser_rules,
+)
+from .._tracing.linear_algebra import equation_of, is_determinant
+from .._tracing.primitives import CALLS, CHECKPOINTS, CUSTOM_JVP, CUSTOM_VJP
+from .._tracing.program import Program, Slot, Step, Values, trace
+from .._tracing.restating.convolutions import with_convolutions_as_products
+from .._tracing.restating.loops import carried_inputs, without_needless_loops, without_short_loops
+from .._tracing.restating.moduli import with_real_moduli
 
+INLINED = CALLS | CHECKPOINTS
+_SIMPLIFIERS = (
+    without_normaliser_rules,
+    without_needless_loops,
+    without_short_loops,
+    with_real_moduli,
+)
 # Every value restates its chain, so an unrolled loop would cost its length squared to trace.
 _LONGEST_CHAIN = 32
 
@@ -24,6 +41,12 @@ class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()
     LINEAR = enum.auto()
     BILINEAR = enum.auto()
+    DETERMINANT = enum.auto()
+    LOG_DETERMINANT = enum.auto()
+    CHOLESKY = enum.auto()
+    SOLVE = enum.auto()
+    LOOP = enum.auto()
+    BRANCHES = enum.auto()
     OPAQUE = enum.auto()
 
 
@@ -33,33 +56,61 @@ class Node:
 
     `curved`: it has second derivatives. `fixed`: its first derivatives do not depend on x.
     `two_sided`: it has a custom derivative that may differ from the derivative of its value.
+    `reverse_only`: that is a `custom_vjp`.
     `selects`: it chooses between branches, of which the unused one may hold anything.
+    `added`: the inputs in which its slope is exactly 1. `bodies`: the plans of what it runs.
     """
 
     step: Step
     kind: Kind
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
-    curved: bool
-    fixed: bool
+    curved: bool = True
+    fixed: bool = False
     two_sided: bool = False
+    reverse_only: bool = False
     selects: bool = False
+    added: tuple[Slot, ...] = ()
+    bodies: tuple["Plan", ...] = ()
+
+    def replace(self, **changes: object) -> "Node":
+        return dataclasses.replace(self, **changes)
 
     def function(self, values: Values) -> Callable[..., list[Array]]:
         return self.step.as_function(self.inputs, self.outputs, values)
 
+    def linear_in(self, positions: Sequence[int], values: Values) -> tuple["Node", Values]:
+        """The step as a map of the operands at `positions`, even if others are the same values."""
+        step = self.step.replace(inputs=tuple(-1 - i for i in range(len(self.step.inputs))))
+        own = dict(zip(step.inputs, map(values.__getitem__, self.step.inputs), strict=True))
+        node = Node(step, Kind.LINEAR, tuple(-1 - i for i in positions), self.outputs, False)
+        return node, own | {slot: values[slot] for slot in self.outputs if slot in values}
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`gaps` holds the values that may have entries which do not depend on x at all."""
+    """`sources` are the inputs that carry derivatives, and `gaps` holds the values that may have
+    entries which do not depend on x at all."""
 
     program: Program
+    sources: tuple[Slot, ...]
     nodes: tuple[Node, ...]
     gaps: frozenset[Slot]
 
-    def needed(self, counted: Collection[Node], given: Collection[Slot] = ()) -> set[Slot]:
-        """The values whose Jacobians reach the nodes `counted`, back as far as those `given`."""
-        needed: set[Slot] = set()
+    @property
+    def curved(self) -> set[Node]:
+        return {node for node in self.nodes if node.curved}
+
+    @property
+    def active(self) -> set[Slot]:
+        return {*self.sources}.union(*(node.outputs for node in self.nodes))
+
+    def needed(
+        self, counted: Collection[Node], given: Collection[Slot] = (), wanted: Collection[Slot] = ()
+    ) -> set[Slot]:
+        """The values whose Jacobians reach the nodes `counted` or the values `wanted`, back as far
+        as those `given`."""
+        needed = set(wanted)
         for node in reversed(self.nodes):
             if node in counted or any(s in needed and s not in given for s in node.outputs):
                 needed.update(node.inputs)
@@ -75,22 +126,34 @@ class Plan:
         return left == right and orders == {tuple(range(len(left)))}
 
 
-def make_plan(program: Program) -> Plan:
-    """Plan the Laplacian of a program with one input and one scalar output."""
+def make_plan(program: Program, moving: Sequence[bool] = (True,), gaps: bool = False) -> Plan:
+    """Plan for the inputs marked as `moving`. With `gaps`, some of their entries may not move."""
+    program = with_convolutions_as_products(_simplified(program))
     if not all(program.is_array(slot) for step in program.steps for slot in step.inputs):
         raise Unsupported  # Mutable references carry derivatives out of sight.
     split = (part for step in program.steps for part in _split_outputs(program, step))
     program = program.replace(steps=tuple(split))
-    nodes = _fuse_elementwise(program, _find_nodes(program))
+    sources = tuple(itertools.compress(program.inputs, moving))
+    nodes = _fuse_elementwise(program, _find_nodes(program, sources))
     steps = tuple(nodes[step].step if step in nodes else step for step in program.steps)
 
     reaching, kept = set(program.outputs), []
     for node in reversed(nodes.values()):
         if outputs := tuple(slot for slot in node.outputs if slot in reaching):
-            kept.append(dataclasses.replace(node, outputs=outputs))
+            kept.append(node.replace(outputs=outputs))
             reaching.update(node.inputs)
     kept.reverse()
-    return Plan(program.replace(steps=steps).pruned(), tuple(kept), _gaps(kept))
+    program = program.replace(steps=steps).pruned()
+    return Plan(program, sources, tuple(kept), _gaps(kept, sources if gaps else ()))
+
+
+def _simplified(program: Program) -> Program:
+    types = [program.types[slot] for slot in program.inputs]
+    if any(step.name in INLINED for step in program.steps):
+        program = trace(program, *types, inline=INLINED)
+    while plainer := next(filter(None, (simplify(program) for simplify in _SIMPLIFIERS)), None):
+        program = trace(plainer, *types, inline=INLINED)
+    return program
 
 
 def _split_outputs(program: Program, step: Step) -> list[Step]:
@@ -106,62 +169,107 @@ def _split_outputs(program: Program, step: Step) -> list[Step]:
     ]
 
 
-def _find_nodes(program: Program) -> dict[Step, Node]:
+def _find_nodes(program: Program, sources: Sequence[Slot]) -> dict[Step, Node]:
     varying = program.descendants(program.inputs)
-    active, nodes = set(program.inputs), {}
+    active, nodes = set(sources), {}
     for step in program.steps:
         inputs = tuple(dict.fromkeys(slot for slot in step.inputs if slot in active))
         outputs = tuple(slot for slot in step.outputs if program.has_kind(slot, jnp.inexact))
         if inputs and outputs and step.name not in primitives.CONSTANT_IN_PIECES:
-            node = Node(step, Kind.OPAQUE, inputs, outputs, curved=True, fixed=False)
-            nodes[step] = _classify(program, node, varying)
-            active.update(outputs)
+            nodes[step] = _classify(program, Node(step, Kind.OPAQUE, inputs, outputs), varying)
+            active.update(nodes[step].outputs)
     return nodes
 
 
 def _classify(program: Program, node: Node, varying: set[Slot]) -> Node:
     step, name = node.step, node.step.name
-    if name == CUSTOM_JVP:
-        return _classify_custom(program, node)
-    if any(inner.has_custom_derivative for inner in program.replace(steps=(step,)).all_steps()):
+    inside = list(program.replace(steps=(step,)).all_steps())
+    if any(inner.sealed for inner in inside):
         raise Unsupported
+    moving = [slot in node.inputs for slot in step.inputs]
+    held_still = varying.isdisjoint(slot for slot in step.inputs if slot not in node.inputs)
+    if name in ("scan", "cond") and not step.has_effects:
+        return _classify_nested(program, node, moving, held_still)
+    if any(inner.has_custom_derivative for inner in inside):
+        return _classify_custom(program, node)
+    if equation := equation_of(program, step):
+        if not any(moving[i] for i in equation.a):
+            return node.replace(kind=Kind.LINEAR, curved=False, fixed=held_still)
+        operands = [*(moving[i] for i in equation.a), *(True for _ in equation.b)]
+        return node.replace(kind=Kind.SOLVE, bodies=(make_plan(equation.operator, operands),))
 
-    affine = primitives.is_affine(name, [slot in node.inputs for slot in step.inputs])
-    held = [slot for slot in step.inputs if slot not in node.inputs]
-    fixed = affine and (name in primitives.SUMS or varying.isdisjoint(held))
-    real = _is_real(program, node)
-    if real and name in primitives.ELEMENTWISE:
+    affine, real = primitives.is_affine(name, moving), _has_kind(program, node, jnp.floating)
+    # JAX's elementwise functions from complex values to complex values are all holomorphic.
+    plain = real or _has_kind(program, node, jnp.complexfloating)
+    fixed = affine and (name in primitives.SUMS or held_still)
+    if plain and name in primitives.ELEMENTWISE:
         kind, affine = Kind.ELEMENTWISE, affine or name in primitives.PIECEWISE_LINEAR
+        addends = step.inputs[: {"add": 2, "add_any": 2, "sub": 1, "copy": 1}.get(name, 0)]
+        node = node.replace(added=tuple(s for s in addends if step.inputs.count(s) == 1))
     elif affine or (real and name in primitives.EXTREMES):
         kind, affine = Kind.LINEAR, True
+    elif plain and name == "dot_general":
+        kind = Kind.BILINEAR
     else:
-        kind = Kind.BILINEAR if real and name == "dot_general" else Kind.OPAQUE
-    return dataclasses.replace(
-        node, kind=kind, curved=not affine, fixed=fixed, selects=name == "select_n"
-    )
+        kind = Kind.CHOLESKY if real and name == "cholesky" else Kind.OPAQUE
+    return node.replace(kind=kind, curved=not affine, fixed=fixed, selects=name == "select_n")
 
 
-def _is_real(program: Program, node: Node) -> bool:
-    return all(program.has_kind(slot, jnp.floating) for slot in (*node.inputs, *node.outputs))
+def _has_kind(program: Program, node: Node, kind: type) -> bool:
+    return all(program.has_kind(slot, kind) for slot in (*node.inputs, *node.outputs))
+
+
+def _classify_nested(program: Program, node: Node, moving: list[bool], held_still: bool) -> Node:
+    step, bodies = node.step, list(node.step.subprograms())
+    if step.name == "cond":
+        kind, plans = Kind.BRANCHES, [make_plan(body, moving[1:], gaps=True) for body in bodies]
+    else:
+        carried, flags = carried_inputs(program, step, bodies[0]), list(moving)
+        body = _simplified(bodies[0])
+        # A carry that starts as a constant moves once anything that moves has been put into it.
+        while True:
+            reached = body.descendants(itertools.compress(body.inputs, flags))
+            grown = [
+                flag or (result in reached and body.has_kind(result, jnp.inexact))
+                for flag, result in zip(flags[carried], body.outputs, strict=False)
+            ]
+            if grown == flags[carried]:
+                break
+            flags[carried] = grown
+        kind, plans = Kind.LOOP, [make_plan(body, flags, gaps=True)]
+    inner = [each for plan in plans for each in plan.nodes]
+    if not any(each.curved for each in inner):
+        return node.replace(kind=Kind.LINEAR, curved=False, fixed=held_still)
+    two_sided = any(each.two_sided for each in inner)
+    return node.replace(kind=kind, bodies=tuple(plans), two_sided=two_sided)
 
 
 def _classify_custom(program: Program, node: Node) -> Node:
-    """Read a `custom_jvp` rule by tracing it. The call stays whole, to keep its stable form."""
+    """Read a custom derivative by tracing it. The call stays whole, to keep its stable form."""
     step = node.step
+    if is_determinant(program, step, jnp.linalg.slogdet):
+        return node.replace(kind=Kind.LOG_DETERMINANT, outputs=step.outputs[1:])
+    if is_determinant(program, step, jnp.linalg.det):
+        return node.replace(kind=Kind.DETERMINANT)
     types = [program.types[slot] for slot in step.inputs]
     positions = [i for i, slot in enumerate(step.inputs) if slot in node.inputs]
-    rule = trace_rule(step.run, types, positions)
-    if rule.may_lack_forward_mode():
-        raise Unsupported
+    if any(inner.name == CUSTOM_VJP for inner in program.replace(steps=(step,)).all_steps()):
+        node, tracer = node.replace(reverse_only=True), trace_reverse_rule
+        try:
+            rule = tracer(step.run, types, positions)
+            tracer(rule, [*types, *(types[i] for i in positions)], positions)
+        except Exception as error:
+            raise Unsupported from error  # A backward rule may loop, and have only forward mode.
+    else:
+        tracer, rule = trace_rule, trace_rule(step.run, types, positions)
+        if rule.may_lack_forward_mode():
+            raise Unsupported
 
     # A rule that gets its value by calling the function again applies to that value too.
-    one_sided = calls_itself(rule, positions)
+    node = node.replace(two_sided=not calls_itself(rule, positions, tracer))
     moving = [*(rule.inputs[i] for i in positions), *rule.inputs[len(types) :]]
-    if len(step.outputs) == 1 and _is_real(program, node) and is_elementwise(rule, moving):
-        return dataclasses.replace(node, kind=Kind.ELEMENTWISE, two_sided=not one_sided)
-    if not one_sided:
-        raise Unsupported
-    return node
+    single = len(step.outputs) == 1 and _has_kind(program, node, jnp.floating)
+    return node.replace(kind=Kind.ELEMENTWISE) if single and is_elementwise(rule, moving) else node
 
 
 def is_elementwise(program: Program, sources: Sequence[Slot]) -> bool:
@@ -171,7 +279,7 @@ def is_elementwise(program: Program, sources: Sequence[Slot]) -> bool:
     for step in program.steps:
         if reached.isdisjoint(step.outputs) or step.name in primitives.ELEMENTWISE:
             continue
-        if step.name != CUSTOM_JVP:
+        if step.name not in (CUSTOM_JVP, CUSTOM_VJP):
             return False
         (body,) = step.subprograms()
         pairs = zip(body.inputs, step.inputs, strict=True)
@@ -216,16 +324,17 @@ def _compose(program: Program, chain: Sequence[Node], root: Slot) -> Node:
         curved=any(node.curved for node in chain),
         fixed=all(node.fixed for node in chain),
         two_sided=any(node.two_sided for node in chain),
+        reverse_only=any(node.reverse_only for node in chain),
         selects=any(node.selects for node in chain),
     )
 
 
-def _gaps(nodes: Sequence[Node]) -> frozenset[Slot]:
-    gaps: set[Slot] = set()
+def _gaps(nodes: Sequence[Node], given: Collection[Slot]) -> frozenset[Slot]:
+    gaps = set(given)
     for node in nodes:
         if node.step.name in ("dot_general", "conv_general_dilated"):
             continue
         fills = node.kind is Kind.LINEAR and not set(node.step.inputs) <= set(node.inputs)
-        if fills or node.selects or not gaps.isdisjoint(node.inputs):
+        if fills or node.selects or node.bodies or not gaps.isdisjoint(node.inputs):
             gaps.update(node.outputs)
     return frozenset(gaps)

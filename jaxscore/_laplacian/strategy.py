@@ -11,7 +11,7 @@ The shares are independent, so each may use any directions that give its own sum
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +25,11 @@ from .._types import Point, Scalar
 from .jacobians.factored import Dense, Directions, Jacobian, Selection, Term, TooLarge, product
 from .plan import Node, Plan
 from .sparsity.colouring import Colouring, find_colouring
-from .sweep import Sides, Sweep, same
+from .steps.base import Sides, same
+from .sweep import Sweep, add_up
 
 # The Jacobians that start a sweep, for all its rows or for a block of combinations of them.
-Seeding = Callable[[Array | None], Mapping[Slot, Sides]]
+Seeding = Callable[[Array | None], dict[Slot, Sides]]
 BlockSum = Callable[[Float[Array, "block *shape"], Float[Array, " block"] | None], Scalar]
 
 
@@ -36,9 +37,19 @@ def structured_derivatives(
     plan: Plan, x: Point, weights: Point | None
 ) -> tuple[Scalar, Point, Scalar]:
     """The value, the gradient and Σᵢ wᵢ ∂ᵢ²f."""
-    sweep = Sweep(plan, x)
-    curved = {node for node in plan.nodes if node.curved}
-    return sweep.value, sweep.grad, _by_coordinates(sweep, curved, weights, may_colour=True)
+    sweep = _AtPoint(plan, x)
+    laplacian = _by_coordinates(sweep, plan.curved, weights, may_colour=True)
+    return sweep.results[0], sweep.grad, laplacian.astype(x.dtype)
+
+
+class _AtPoint(Sweep):
+    """The sweep of a scalar function of x."""
+
+    def __init__(self, plan: Plan, x: Point):
+        super().__init__(plan, [x])
+        self.x, (self.point,) = x, plan.sources
+        adjoints = self.settle([jnp.ones_like(self.results[0])])
+        self.grad = adjoints.get(self.point, jnp.zeros_like(x))
 
 
 def _allowance() -> int:
@@ -47,7 +58,7 @@ def _allowance() -> int:
 
 
 def _by_coordinates(
-    sweep: Sweep, counted: set[Node], weights: Point | None, may_colour: bool
+    sweep: _AtPoint, counted: set[Node], weights: Point | None, may_colour: bool
 ) -> Scalar:
     x, done = sweep.x, {}
     flat_weights = None if weights is None else weights.reshape(-1)
@@ -66,7 +77,7 @@ def _by_coordinates(
     try:
         for node, share in sweep.shares(counted, seeds, directions):
             done[node] = share
-        return sweep.add_up(done.items())
+        return add_up(done.items())
     except TooLarge:
         found = colouring()
 
@@ -74,19 +85,19 @@ def _by_coordinates(
 
         def of_block(rows: Array, block_weights: Array | None) -> Scalar:
             seeds = {sweep.point: same((Term(Dense(rows, shared=True)),))}
-            return sweep.add_up(sweep.shares(counted, seeds, Directions(len(rows), block_weights)))
+            return add_up(sweep.shares(counted, seeds, Directions(len(rows), block_weights)))
 
         entries = sweep.entries_per_direction(counted, ())
         return _sum_over_directions(of_block, sweep.grad, flat_weights, entries)
 
-    laplacian = sweep.add_up(done.items()) + _by_colours(sweep, found, weights)
+    laplacian = add_up(done.items()) + _by_colours(sweep, found, weights)
     if found.hubs:
         laplacian += _by_hubs(sweep, found, weights)
     rest = counted.difference(done, found.nodes)
     return laplacian + _by_coordinates(sweep, rest, weights, False) if rest else laplacian
 
 
-def _by_colours(sweep: Sweep, found: Colouring, weights: Point | None) -> Scalar:
+def _by_colours(sweep: _AtPoint, found: Colouring, weights: Point | None) -> Scalar:
     colours = jnp.asarray(found.colours)
 
     def seeds(block: Array | None) -> dict[Slot, Sides]:
@@ -99,7 +110,7 @@ def _by_colours(sweep: Sweep, found: Colouring, weights: Point | None) -> Scalar
     return _sum_over_rows(sweep, found.nodes, seeds, found.count)
 
 
-def _by_hubs(sweep: Sweep, found: Colouring, weights: Point | None) -> Scalar:
+def _by_hubs(sweep: _AtPoint, found: Colouring, weights: Point | None) -> Scalar:
     """What holding the hubs still leaves out.
 
     Let L be a Jacobian with the hubs held still, U its Jacobian in the hubs, and G the hubs'
@@ -140,19 +151,21 @@ def _by_hubs(sweep: Sweep, found: Colouring, weights: Point | None) -> Scalar:
     return _sum_over_rows(sweep, found.after_hubs, seeds, count)
 
 
-def _sum_over_rows(sweep: Sweep, counted: Collection[Node], seeds: Seeding, count: int) -> Scalar:
+def _sum_over_rows(
+    sweep: _AtPoint, counted: Collection[Node], seeds: Seeding, count: int
+) -> Scalar:
     """The shares along `count` rows: all at once, `seeds(None)`, or in blocks of unit vectors."""
 
-    def add_up(block: Array | None, allowance: float) -> Scalar:
+    def of_rows(block: Array | None, allowance: float) -> Scalar:
         directions = Directions(count if block is None else len(block), None, allowance)
-        return sweep.add_up(sweep.shares(counted, seeds(block), directions))
+        return add_up(sweep.shares(counted, seeds(block), directions))
 
     try:
-        return add_up(None, _allowance())
+        return of_rows(None, _allowance())
     except TooLarge:
         like = jnp.broadcast_to(jax.lax.stop_gradient(jnp.sum(sweep.grad)), (count,))
         entries = sweep.entries_per_direction(counted, seeds(None))
-        return _sum_over_directions(lambda block, _: add_up(block, math.inf), like, None, entries)
+        return _sum_over_directions(lambda block, _: of_rows(block, math.inf), like, None, entries)
 
 
 def _sum_over_directions(

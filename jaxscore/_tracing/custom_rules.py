@@ -1,9 +1,9 @@
-"""What a `custom_jvp` rule does, learnt by tracing it and comparing the steps."""
+"""What a custom derivative does, learnt by tracing it and comparing the steps."""
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jaxtyping import Array, PyTree
 
 from .compile_cache import describe_program, remembered
-from .primitives import CUSTOM_JVP
+from .primitives import CUSTOM_JVP, CUSTOM_VJP
 from .program import Program, Step, trace
 
 
@@ -21,23 +21,73 @@ def trace_rule(
     """From the operands and the tangents of those `moving`, to the results and their tangents."""
 
     def differentiate(operands: list[Array], tangents: list[Array]) -> PyTree:
-        def function(*varied: Array) -> PyTree:
-            given = dict(zip(moving, varied, strict=True))
-            return run(*(given.get(i, operand) for i, operand in enumerate(operands)))
-
-        return jax.jvp(function, [operands[i] for i in moving], tangents)
+        return jax.jvp(_of_moving(run, operands, moving), [operands[i] for i in moving], tangents)
 
     return trace(differentiate, list(types), [types[i] for i in moving])
 
 
-def calls_itself(rule: Program, moving: Sequence[int]) -> bool:
-    """Whether a rule gets its results from a call that has the same rule."""
+def tangents_by_reverse_mode(
+    function: Callable[..., PyTree], primals: Sequence[Array], tangents: Sequence[Array]
+) -> PyTree:
+    """What `jax.jvp` would give, for a function that has a `custom_vjp` and so no forward mode."""
+    results, pull_back = jax.vjp(function, *primals)
+    return jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, results))[1](tuple(tangents))[0]
+
+
+def trace_reverse_rule(
+    run: Callable[..., PyTree], types: Sequence[ShapedArray], moving: Sequence[int]
+) -> Program:
+    """As `trace_rule`, by reverse mode."""
+
+    def differentiate(operands: list[Array], tangents: list[Array]) -> PyTree:
+        function, primals = _of_moving(run, operands, moving), [operands[i] for i in moving]
+        results = jax.vjp(function, *primals)[0]
+        return results, tangents_by_reverse_mode(function, primals, tangents)
+
+    return trace(differentiate, list(types), [types[i] for i in moving])
+
+
+def _of_moving(
+    run: Callable[..., PyTree], operands: Sequence[Array], moving: Sequence[int]
+) -> Callable[..., PyTree]:
+    def function(*varied: Array) -> PyTree:
+        given = dict(zip(moving, varied, strict=True))
+        return run(*(given.get(i, operand) for i, operand in enumerate(operands)))
+
+    return function
+
+
+def calls_itself(
+    rule: Program, moving: Sequence[int], tracer: Callable[..., Program] = trace_rule
+) -> bool:
+    """Whether a rule, as `tracer` gave it, gets its results from a call that has the same rule."""
     inputs, outputs = rule.inputs[: -len(moving)], rule.outputs[: len(rule.outputs) // 2]
     value = rule.replace(inputs=inputs).yielding(outputs)
-    if [step.name for step in value.steps] != [CUSTOM_JVP]:
+    if [step.name for step in value.steps] not in ([CUSTOM_JVP], [CUSTOM_VJP]):
         return False
-    again = trace_rule(value, [rule.types[slot] for slot in inputs], moving)
+    again = tracer(value, [rule.types[slot] for slot in inputs], moving)
     return describe_program(again) == describe_program(rule)
+
+
+def is_call_of(
+    program: Program, step: Step, kind: str, candidates: Iterable[Callable[..., PyTree]]
+) -> bool:
+    """Whether a `custom_jvp`'s body and rule are, step for step, those of a function of `kind`."""
+    types = tuple(program.types[slot] for slot in step.inputs)
+    moving = [i for i, slot in enumerate(step.inputs) if program.has_kind(slot, jnp.inexact)]
+    values = list(map(describe_program, step.subprograms()))
+
+    def standard_rules() -> list[Hashable]:
+        rules = []
+        for function in candidates:
+            with contextlib.suppress(TypeError, ValueError):  # The operands may not suit it.
+                (call,) = trace(function, *types).steps
+                if list(map(describe_program, call.subprograms())) == values:
+                    rules.append(describe_program(trace_rule(call.run, types, moving)))
+        return rules
+
+    rules = remembered((kind, *values), standard_rules)
+    return bool(rules) and describe_program(trace_rule(step.run, types, moving)) in rules
 
 
 def without_normaliser_rules(program: Program) -> Program | None:
@@ -62,22 +112,10 @@ def _opened(program: Program, step: Step) -> Step:
 
 
 def _is_normaliser(program: Program, step: Step, body: Program, maximum: Step) -> bool:
-    """Whether its body and its rule are, step for step, those of one of JAX's two functions."""
-    types = tuple(program.types[slot] for slot in step.inputs)
-    moving = [i for i, slot in enumerate(step.inputs) if program.has_kind(slot, jnp.inexact)]
+    types = [program.types[slot] for slot in step.inputs]
+    floats = sum(program.has_kind(slot, jnp.inexact) for slot in step.inputs)
     rank, axes = len(body.shape(maximum.inputs[0])), tuple(maximum.params["axes"])
-    values = describe_program(body)
-
-    def standard_rule() -> Hashable:
-        for function in _normalisers(types, len(moving), rank, axes):
-            with contextlib.suppress(TypeError, ValueError):  # The operands may not suit it.
-                (call,) = trace(function, *types).steps
-                if list(map(describe_program, call.subprograms())) == [values]:
-                    return describe_program(trace_rule(call.run, types, moving))
-        return None
-
-    rule = remembered(("rule", values), standard_rule)
-    return rule is not None and rule == describe_program(trace_rule(step.run, types, moving))
+    return is_call_of(program, step, "normaliser", _normalisers(types, floats, rank, axes))
 
 
 def _normalisers(

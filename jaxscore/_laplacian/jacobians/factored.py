@@ -169,6 +169,18 @@ class Directions:
         self.collapse = functools.cache(self.collapse)
         self.written_out = functools.cache(lambda basis: basis.written_out())
 
+    def nested(self, repeats: int = 1) -> "Directions":
+        """For the body of a loop or a branch, whose arrays must stay out of these caches."""
+        inner = Directions(self.count, self.weights)
+        inner.reserve = lambda entries, shared: self.reserve(repeats * entries, shared)
+        return inner
+
+    def weighted(self, rows: Array) -> Array:
+        return rows if self.weights is None else rows * along_rows(self.weights, rows.ndim)
+
+    def sum_rows(self, rows: Array) -> Array:
+        return jnp.sum(self.weighted(rows))
+
     def weights_of(self, selection: Selection) -> Array | None:
         if self.weights is None:
             return None

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from ..._tracing.primitives import MOVES
 from ..._tracing.program import Values
 from ..plan import Kind, Node
+from .complex_values import PART_STEPS, push_fourier, push_parts
 from .factored import (
     MOST_TERMS,
     Dense,
@@ -40,14 +41,16 @@ def push_linear(
     values: Values,
     jacobians: Sequence[Jacobian],
     directions: Directions,
-    products_left: int,
+    products_left: int = 1,
 ) -> list[Jacobian]:
     """The Jacobians of any step's outputs. `products_left` counts matrix products from here on."""
     name, params, operand = node.step.name, node.step.params, values[node.inputs[0]]
     if not any(jacobians):
         return [()] * len(node.outputs)
-    if node.kind is Kind.OPAQUE:
+    if node.kind is not Kind.LINEAR:
         return _through_tables(node, values, jacobians, directions)
+    if name in PART_STEPS:
+        return [push_parts(node, values, jacobians, directions)]
     if name == "broadcast_in_dim":
         axes = params["broadcast_dimensions"]
         return [broadcast(jacobians[0], operand.shape, params["shape"], axes)]
@@ -118,8 +121,12 @@ def _keep_form(
         jacobian = directions.explicit(jacobian, operand.shape)
         if name == "reduce_sum":
             return _sum(jacobian, operand, tuple(node.step.params["axes"]), directions)
+        if jnp.iscomplexobj(operand):  # The map need not commute with a complex scale.
+            return _through_tables(node, values, [jacobian], directions)[0]
         return (Term(_map(node, values, jacobian, directions, products_left)),)
 
+    if name == "fft":
+        return push_fourier(node, values, jacobian, directions, write_out)
     if not _is_real(node, values):
         return write_out(jacobian)
     dot = Dot(node, values) if name == "dot_general" else None

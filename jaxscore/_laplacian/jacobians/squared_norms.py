@@ -36,13 +36,13 @@ WriteOut = Callable[[], Jacobian]
 class KnownNorms(Implicit):
     """`squares` is its inner product with itself, and `write_out` builds it in full.
 
-    `moves` have been applied since the map. Until then `with_selection` may know more products.
+    `moves` have been applied since the map. Until then `with_other` may know more products.
     """
 
     squares: Float[Array, "*shape"]
     write_out: WriteOut
     shared: bool
-    with_selection: Callable[[Selection], Array] | None = None
+    with_other: Callable[[Basis], Array | None] | None = None
     moves: tuple[Move, ...] = ()
 
     @property
@@ -61,10 +61,7 @@ class KnownNorms(Implicit):
     def inner(self, other: Basis, directions: Directions) -> Array | None:
         if other is self:
             return self.squares
-        if self.with_selection and not self.moves and isinstance(other, Selection):
-            fits = jnp.broadcast_shapes(self.shape, other.shape) == self.shape
-            return self.with_selection(other) if fits else None
-        return None
+        return self.with_other(other) if self.with_other and not self.moves else None
 
 
 def is_distinct(term: Term, shape: Shape) -> bool:
@@ -118,7 +115,10 @@ def segment_sums(
     def by_target(array: Array) -> Array:
         return jax.ops.segment_sum(product(array, weighted), targets, size).reshape(operand.shape)
 
-    def with_selection(other: Selection) -> Array:
+    def with_selection(other: Basis) -> Array | None:
+        fits = jnp.broadcast_shapes(operand.shape, other.shape) == operand.shape
+        if not (isinstance(other, Selection) and fits):
+            return None
         theirs = jnp.broadcast_to(other.index, operand.shape).ravel().at[targets].get(mode="clip")
         return by_target(jnp.where(theirs == index, entries, 0))
 

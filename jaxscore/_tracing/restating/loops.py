@@ -1,4 +1,4 @@
-"""Run a `scan` on all its steps at once, when no value is really carried through it.
+"""Do without a `scan` that is short, or through which no value is really carried.
 
 A Markov chain's carry is only the previous entry, and a `fori_loop` that adds up terms carries
 only a counter and a total. Without the loop, the structure of such a model is in plain view.
@@ -15,12 +15,51 @@ from ..program import Program, Slot, Step
 
 # Under `vmap` these would run branches that are not taken, whose derivatives may be NaN.
 _BRANCHING = frozenset({"cond", "while"})
+# Unrolling shows a loop's structure, but every step that it adds has to be compiled.
+_MOST_UNROLLED_STEPS = 96
 
 
 def without_needless_loops(program: Program) -> Program | None:
     """The same function, to be traced again, or None if it has no such loop on the path from x."""
     plainer = program.rewritten(functools.partial(_unlooped, program.descendants(program.inputs)))
     return None if plainer is program else plainer
+
+
+def without_short_loops(program: Program) -> Program | None:
+    """The same function, to be traced again, with its short loops on the path from x unrolled."""
+    varying = program.descendants(program.inputs)
+
+    def unrolled(program: Program, step: Step) -> Step:
+        if step.name != "scan" or varying.isdisjoint(step.inputs) or step.has_effects:
+            return step
+        (body,), length = step.subprograms(), step.params["length"]
+        if not 0 < length * max(_unrolled_size(body), 1) <= _MOST_UNROLLED_STEPS:
+            return step
+        settings = carried_inputs(program, step, body), length, step.params["reverse"]
+        return step.replace(run=functools.partial(_unroll, body, *settings))
+
+    plainer = program.rewritten(unrolled)
+    return None if plainer is program else plainer
+
+
+def _unrolled_size(program: Program) -> int:
+    return sum(
+        1
+        if step.has_custom_derivative
+        else max(1, step.params.get("length", 1) * sum(map(_unrolled_size, step.subprograms())))
+        for step in program.steps
+    )
+
+
+def _unroll(
+    body: Program, carried: slice, length: int, reverse: bool, *operands: Array
+) -> list[Array]:
+    carry, stacked = list(operands[carried]), {}
+    slices = [jnp.unstack(array) for array in operands[carried.stop :]]
+    for turn in reversed(range(length)) if reverse else range(length):
+        results = body(*operands[: carried.start], *carry, *(each[turn] for each in slices))
+        carry, stacked[turn] = results[: len(carry)], results[len(carry) :]
+    return [*carry, *map(jnp.stack, zip(*map(stacked.__getitem__, range(length)), strict=True))]
 
 
 def carried_inputs(program: Program, step: Step, body: Program) -> slice:

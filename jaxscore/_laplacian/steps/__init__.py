@@ -1,0 +1,1 @@
+"""How each kind of step adds to the Laplacian, and passes Jacobians on."""

@@ -1,0 +1,47 @@
+"""A matrix product of two values that both depend on x."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ..jacobians.factored import Directions, Jacobian
+from ..jacobians.linear import push_linear
+from ..jacobians.slabs import cross_share
+from .base import Linear, Request, is_one_sided
+
+
+class Bilinear(Linear):
+    def shares(self, request: Request) -> list[Array]:
+        node, directions = self.node, request.directions
+        a, b = (request.sides[node.inputs.index(slot)] for slot in node.step.inputs)
+        if is_one_sided([a, b]):
+            return [2 * self._cross(a[0], b[0], directions)]
+        return [self._cross(a[0], b[1], directions), self._cross(a[1], b[0], directions)]
+
+    def _cross(self, left: Jacobian, right: Jacobian, directions: Directions) -> Array:
+        node, (adjoint,) = self.node, self.adjoints
+        operands = [self.values[slot] for slot in node.step.inputs]
+        if not left or not right:
+            return jnp.zeros((), adjoint.dtype)
+        if self.sweep.plan.is_aligned(node):
+            coefficient = adjoint.reshape(adjoint.shape + (1,) * (operands[0].ndim - adjoint.ndim))
+            products = directions.inner(left, right, coefficient)
+            return jnp.sum(jnp.broadcast_to(products, operands[0].shape))
+        share = cross_share(node, self.values, adjoint, (left, right), directions)
+        if share is not None:
+            return share
+        tables = map(directions.table, (left, right), operands)
+        directions.reserve(directions.count * adjoint.size, shared=False)
+        return directions.sum_rows(jax.vmap(node.step.run)(*tables)[0] * adjoint)
+
+    def push(self, jacobians: Sequence[Jacobian], request: Request) -> list[Jacobian]:
+        """The product rule: a linear map of each operand, with the other held still."""
+        node, terms = self.node, []
+        for side, slot in enumerate(node.step.inputs):
+            jacobian = jacobians[node.inputs.index(slot)]
+            terms += push_linear(
+                *node.linear_in([side], self.values), [jacobian], request.directions
+            )[0]
+        return [request.directions.add(terms, self.results[0].shape)]
