@@ -91,7 +91,7 @@ def measure(
         began = time.perf_counter()
         try:
             compiled = jax.jit(step).lower(*arguments).compile()
-        except jax.errors.ConcretizationTypeError:
+        except (jax.errors.JAXTypeError, NotImplementedError):
             if name != "folx":
                 raise
             left_out.append("A setting of folx cannot be traced")

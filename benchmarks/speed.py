@@ -19,12 +19,14 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from everyday import EVERYDAY
 from methods import PEERS, Measurement, fastest_calls, matrix_product_rate, measure
-from workloads import COMPARED, LARGE, UNSTRUCTURED, WORKLOADS
+from workloads import COMPARED, LARGE, VARIANTS
 
 import jaxscore as js
 
 HERE = Path(__file__).resolve().parent
+WORKLOADS = COMPARED | EVERYDAY | LARGE | VARIANTS
 NETWORKS = ("mlp-2", "mlp-64", "mlp-784", "experts")
 Results = dict[str, dict[str, Measurement]]
 
@@ -55,8 +57,7 @@ def ratio(found: dict[str, Measurement], peer: str) -> str:
 
 
 def peers_to_skip(name: str, skip: list[str]) -> set[str]:
-    unfit = {"hessian", "folx"} if name in LARGE else {"folx"} if name in UNSTRUCTURED else set()
-    return unfit.union(skip)
+    return {"hessian", "folx", *skip} if name in LARGE else set(skip)
 
 
 def print_omitted(omitted: dict[str, list[str]]) -> None:
@@ -183,7 +184,7 @@ def parse_options() -> argparse.Namespace:
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if not options.workloads:
-        options.workloads = list(WORKLOADS if options.all else COMPARED | LARGE | UNSTRUCTURED)
+        options.workloads = list(WORKLOADS if options.all else COMPARED | EVERYDAY | LARGE)
         options.chart = options.chart or HERE.parent / "docs" / "speed.png"
     return options
 
@@ -205,7 +206,7 @@ def main() -> None:
         print("matplotlib is not installed, so the chart is skipped.")
     elif options.chart:
         draw_chart(results, options.chart)
-    if "evaluation" not in skip and (compared := [name for name in names if name in COMPARED]):
+    if "evaluation" not in skip and (compared := [name for name in names if name not in LARGE]):
         evaluation_table(compared, skip, rounds)
     if options.torch:
         torch_table([name for name in names if name in NETWORKS], options.torch, rounds)

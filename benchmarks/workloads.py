@@ -221,23 +221,6 @@ def graph(rng, nodes=10_000, edges=50_000):
     return Workload(logdensity, jnp.array([0.7, 0.4, 0.3]), normal(rng, 16, nodes))
 
 
-def recurrent(rng):
-    """Everything happens inside a `scan`, where structure does not help."""
-
-    def logdensity(weight, x):
-        step = lambda h, _: (jnp.tanh(weight @ h + x), None)  # noqa: E731
-        return jnp.sum(jax.lax.scan(step, x, length=4)[0]) - jnp.sum(x * x) / 2
-
-    return Workload(logdensity, normal(rng, 32, 32, scale=0.15), normal(rng, 256, 32))
-
-
-def reverse_rule(rng):
-    """A `custom_vjp` activation, which sends the whole density to Hessian-vector products."""
-    activation = jax.custom_vjp(jnp.tanh)
-    activation.defvjp(lambda z: (jnp.tanh(z),) * 2, lambda y, g: (g * (1 - y * y),))
-    return mlp(rng, 32, [64] * 2, 256, activation)._replace(laplacian=None, flops=None)
-
-
 COMPARED = {
     "mlp-2": partial(mlp, dim=2, widths=[128] * 3, rows=1024),
     "mlp-64": partial(mlp, dim=64, widths=[128] * 3, rows=256),
@@ -261,9 +244,6 @@ LARGE = {
     "graph-10k": graph,
 }
 
-# These test the fallback, whose peer is the Hessian trace. folx is not timed on them.
-UNSTRUCTURED = {"scan": recurrent, "custom-vjp": reverse_rule}
-
 VARIANTS = {
     "mlp-2-gelu": partial(mlp, dim=2, widths=[128] * 3, rows=1024, activation=jax.nn.gelu),
     "mlp-64-mish": partial(mlp, dim=64, widths=[128] * 3, rows=256, activation=jax.nn.mish),
@@ -272,5 +252,3 @@ VARIANTS = {
     "equinox-64": partial(equinox_mlp, dim=64, width=128, depth=3, rows=256),
     "equinox-784": partial(equinox_mlp, dim=784, width=128, depth=2, rows=64),
 }
-
-WORKLOADS = COMPARED | LARGE | UNSTRUCTURED | VARIANTS

@@ -314,6 +314,9 @@ DENSITIES |= {
     "custom_vjp with an offset": lambda p, x: bend(p @ offset_reverse(jnp.tanh(p @ x)) ** 2),
     "custom_jvp that mixes once": lambda p, x: bend(p @ rolled_rule(p @ x)),
     "determinant": lambda p, x: bend(jnp.linalg.det(p + jnp.outer(x, jnp.sin(x)))),
+    "logarithm of a determinant": lambda p, x: bend(
+        jnp.log(jnp.linalg.det(p + jnp.outer(x, jnp.sin(x))) ** 2 * (2 + x[0] ** 2))
+    ),
     "determinant of rows": lambda p, x: bend(jnp.linalg.slogdet(rows_of_points(p, x))[1]),
     "determinant of columns": lambda p, x: jnp.linalg.slogdet(rows_of_points(p, x).T)[1],
     "determinant of rows and columns": lambda p, x: jnp.linalg.slogdet(
@@ -321,7 +324,9 @@ DENSITIES |= {
     )[1],
     "determinant of a kernel": lambda p, x: jnp.linalg.slogdet(kernel_of_points(p, x))[1],
     "determinants of a batch": lambda p, x: bend(
-        jax.vmap(jnp.linalg.det)(jnp.stack([p[:4, :4] * x[:4], p[2:, 2:] + jnp.diag(x[2:] ** 2)]))
+        jax.vmap(lambda a: jnp.log(jnp.abs(jnp.linalg.det(a))))(
+            jnp.stack([p[:4, :4] * x[:4], p[2:, 2:] + jnp.diag(x[2:] ** 2)])
+        )
     ),
     "determinant after a rule": lambda p, x: jnp.linalg.slogdet(spd(p, half_honoured_rule(x)))[1],
     "inverse": lambda p, x: bend(jnp.linalg.inv(rows_of_points(p, x))),

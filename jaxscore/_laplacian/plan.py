@@ -15,7 +15,7 @@ from .._tracing.custom_rules import (
     trace_rule,
     without_normaliser_rules,
 )
-from .._tracing.linear_algebra import equation_of, is_determinant
+from .._tracing.linear_algebra import equation_of, is_determinant, only_logged
 from .._tracing.primitives import CALLS, CHECKPOINTS, CUSTOM_JVP, CUSTOM_VJP
 from .._tracing.program import Program, Slot, Step, Values, trace
 from .._tracing.restating.convolutions import with_convolutions_as_products
@@ -161,7 +161,8 @@ def _split_outputs(program: Program, step: Step) -> list[Step]:
     if step.name != CUSTOM_JVP or len(step.outputs) < 2:
         return [step]
     (body,), shape = step.subprograms(), program.shape(step.outputs[0])
-    if not is_elementwise(body, [slot for slot in body.inputs if body.shape(slot) == shape]):
+    alike = [slot for slot in body.inputs if body.shape(slot) == shape]
+    if not alike or not is_elementwise(body, alike):
         return [step]
     return [
         step.replace(outputs=(slot,), run=lambda *args, i=i: [step.run(*args)[i]])
@@ -249,7 +250,8 @@ def _classify_custom(program: Program, node: Node) -> Node:
     step = node.step
     if is_determinant(program, step, jnp.linalg.slogdet):
         return node.replace(kind=Kind.LOG_DETERMINANT, outputs=step.outputs[1:])
-    if is_determinant(program, step, jnp.linalg.det):
+    # The rule needs an inverse. JAX's own holds at a singular matrix too, but no logarithm does.
+    if only_logged(program, step.outputs[0]) and is_determinant(program, step, jnp.linalg.det):
         return node.replace(kind=Kind.DETERMINANT)
     types = [program.types[slot] for slot in step.inputs]
     positions = [i for i, slot in enumerate(step.inputs) if slot in node.inputs]

@@ -9,7 +9,9 @@ from jaxtyping import Array
 
 from .custom_rules import is_call_of
 from .primitives import CUSTOM_JVP
-from .program import Program, Step, flatten, trace
+from .program import Program, Slot, Step, flatten, trace
+
+_KEEP_ZERO = frozenset({"abs", "integer_pow", "mul", "neg", "sqrt", "square"})
 
 
 def is_determinant(program: Program, step: Step, function: Callable) -> bool:
@@ -17,12 +19,22 @@ def is_determinant(program: Program, step: Step, function: Callable) -> bool:
     if step.name != CUSTOM_JVP or len(step.inputs) != 1:
         return False
     (body,), (matrix,) = step.subprograms(), step.inputs
-    if not program.has_kind(matrix, jnp.floating) or "lu" not in {s.name for s in body.steps}:
+    names = {inner.name for inner in body.all_steps()}
+    if not program.has_kind(matrix, jnp.floating) or "lu" not in names:
         return False
     candidates = [function]
     for _ in program.shape(matrix)[:-2]:
         candidates.append(jax.vmap(candidates[-1]))
     return is_call_of(program, step, function.__name__, candidates)
+
+
+def only_logged(program: Program, slot: Slot) -> bool:
+    """Whether a value is used only in logarithms of multiples of its modulus or its powers."""
+    users = [step for step in program.steps if slot in step.inputs]
+    return slot not in program.outputs and all(
+        step.name == "log" or (step.name in _KEEP_ZERO and only_logged(program, step.outputs[0]))
+        for step in users
+    )
 
 
 @dataclasses.dataclass(frozen=True)

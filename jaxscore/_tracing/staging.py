@@ -59,6 +59,8 @@ class Staged:
             def of_row(row: Sequence[Array]) -> Array:
                 return program(*shared, *row)[0]
 
+            if len(rows[0]) == 1:  # XLA's sums on a CPU are 30 times slower with a unit axis first.
+                return of_row([array[0] for array in rows])[None]
             return jax.lax.map(of_row, rows) if by_rows else jax.vmap(of_row)(rows)
 
         batched = trace(of_rows, self.shared, list(chunk))

@@ -47,25 +47,33 @@ def _convolve(step: Step, image: Array, kernel: Array) -> list[Array]:
     if groups > 1:
         patches = patches.reshape(*patches.shape[:-1], groups, -1)
 
-    # One axis at a time takes as many slices as the window's sides add up to, not multiply to.
-    settings = kernel.shape[-3::-1], params["window_strides"], params["rhs_dilation"]
-    for axis, (taps, stride, dilation) in enumerate(zip(*settings, strict=True), 1):
-        reach = patches.shape[axis] - dilation * (taps - 1)
-        shifted = [
-            jax.lax.slice_in_dim(patches, start, start + reach, stride, axis)
+    def shifts(array: Array, axis: int) -> list[Array]:
+        taps, dilation = kernel.shape[-2 - axis], params["rhs_dilation"][axis - 1]
+        reach = array.shape[axis] - dilation * (taps - 1)
+        return [
+            jax.lax.slice_in_dim(array, start, start + reach, strides[axis - 1], axis)
             for start in range(0, dilation * taps, dilation)
         ]
-        patches = jnp.concatenate(shifted, -1)
 
-    matrix = kernel.reshape(-1, kernel.shape[-1])
+    # One axis at a time takes as many slices as the window's sides add up to, not multiply to.
+    # The first axis can wait until after the product, if the values are narrower there.
+    strides, produced = params["window_strides"], kernel.shape[-1]
+    narrows = groups == 1 and strides[:1] == (1,) and produced**2 * kernel.shape[-3] < kernel.size
+    for axis in range(1 + narrows, 1 + len(strides)):
+        patches = jnp.concatenate(shifts(patches, axis), -1)
+
     options = {key: params[key] for key in ("precision", "preferred_element_type")}
     if groups > 1:
-        matrix = matrix.reshape(len(matrix), groups, -1)
+        matrix = kernel.reshape(-1, groups, produced // groups)
         result = jnp.einsum("...gi,igo->...go", patches, matrix, **options)
         result = result.reshape(*result.shape[:-2], -1)
     else:
+        matrix = (jnp.swapaxes(kernel, -3, -2) if narrows else kernel).reshape(patches.shape[-1], -1)
         result = jax.lax.dot_general(
             patches, matrix, (((patches.ndim - 1,), (0,)), ((), ())), **options
         )
+    if narrows:
+        parts = (a[..., i * produced : (i + 1) * produced] for i, a in enumerate(shifts(result, 1)))
+        result = functools.reduce(jax.lax.add, parts)
     batch, channel, *space = layouts[2]
     return [jnp.transpose(result, np.argsort([batch, *space, channel]).tolist())]
