@@ -129,7 +129,11 @@ def transformer(rng, tokens=16, features=4, width=32, heads=4):
     def logdensity(params, x):
         h = x @ params[0]
         for mixing, out, up, down in params[1]:
-            q, k, v = (jax.nn.standardize(h, epsilon=1e-5) @ mixing).reshape(tokens, 3, heads, -1).swapaxes(0, 1)
+            q, k, v = (
+                (jax.nn.standardize(h, epsilon=1e-5) @ mixing)
+                .reshape(tokens, 3, heads, -1)
+                .swapaxes(0, 1)
+            )
             h = h + jax.nn.dot_product_attention(q, k, v).reshape(tokens, width) @ out
             h = h + jax.nn.gelu(jax.nn.standardize(h, epsilon=1e-5) @ up) @ down
         return jnp.sum(jnp.tanh(h) @ params[2]) - jnp.sum(x * x) / 2
@@ -152,7 +156,9 @@ def molecule(rng, atoms=16, width=32):
             h = h + jax.nn.silu(jnp.mean(jnp.tanh(basis @ filtering) * h, 1) @ mixing)
         return jnp.sum(h @ params[2]) - jnp.sum(x * x) / 2
 
-    rounds = [(normal(rng, 16, width, scale=0.5), normal(rng, width, width, scale=0.3)) for _ in "ab"]
+    rounds = [
+        (normal(rng, 16, width, scale=0.5), normal(rng, width, width, scale=0.3)) for _ in "ab"
+    ]
     params = normal(rng, atoms, width), rounds, normal(rng, width, scale=0.2)
     return Workload(logdensity, params, normal(rng, 16, atoms, 3))
 
@@ -230,8 +236,6 @@ def reverse_rule(rng):
     return mlp(rng, 32, [64] * 2, 256, activation)._replace(laplacian=None, flops=None)
 
 
-EVERYDAY = {
-    build.__name__: build
-    for build in (student, process, kernel, spectral, chain, determinant, flow, stacked)
-    + (transformer, molecule, unet, gated)
-} | {"scan": recurrent, "custom-vjp": reverse_rule}
+_NAMED = student, process, kernel, spectral, chain, determinant, flow, stacked, transformer
+EVERYDAY = {build.__name__: build for build in (*_NAMED, molecule, unet, gated)}
+EVERYDAY |= {"scan": recurrent, "custom-vjp": reverse_rule}

@@ -18,7 +18,8 @@ from jax.interpreters import ad, batching, mlir
 
 import jaxscore as js
 from jaxscore._laplacian.jacobians import linear, moves
-from jaxscore._laplacian.plan import Kind, make_plan
+from jaxscore._laplacian.nodes import Kind
+from jaxscore._laplacian.plan import make_plan
 from jaxscore._laplacian.sparsity import patterns
 from jaxscore._rules.discrete import extended_range
 from jaxscore._rules.discrete.ratios import couplings, updates

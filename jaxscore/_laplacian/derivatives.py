@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike
 from .._checking import as_point, check_choice, scalar_valued
 from .._tracing.precision import full_precision
 from .._tracing.program import Program, trace
+from .._tracing.restating.kernels import run_restated, with_safe_products
 from .._tracing.restating.singular_points import mended
 from .._types import LogDensity, Method, Point, Scalar
 from .plan import INLINED, Unsupported, is_elementwise, make_plan
@@ -21,6 +22,7 @@ NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+_PRODUCTS = ("conv_general_dilated", "dot_general")
 
 
 class Derivatives(NamedTuple):
@@ -47,20 +49,27 @@ def derivatives(
     f: Callable[[Array], Scalar], x: Point, weights: Point | None = None, *, method: Method = "auto"
 ) -> Derivatives:
     """f, ∇f and Σᵢ wᵢ ∂ᵢ²f at `x`."""
-    if method == "hessian" or x.size == 0:
+    if x.size == 0:
         return _by_definition(f, x, weights)
     try:
         program = trace(f, x, inline=INLINED)
     except NEEDS_VALUES:
         # Python control flow on x cannot be traced, but can be differentiated at a concrete x.
         return _by_definition(f, x, weights)
-    try:
-        plan = make_plan(program)
-    except Unsupported:
-        return _by_products(f, x, weights, program)
-    # The user's function is traced by now; these settings cover only our own arithmetic.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return Derivatives(*structured_derivatives(plan, x, weights))
+
+    def at(x: Point) -> Derivatives:
+        if method == "hessian":
+            return _by_definition(f, x, weights)
+        try:
+            plan = make_plan(program)
+        except Unsupported:
+            return _by_products(f, x, weights, program)
+        # The user's function is traced by now; these settings cover only our own arithmetic.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return Derivatives(*structured_derivatives(plan, x, weights))
+
+    has_products = any(step.name in _PRODUCTS for step in program.all_steps())
+    return run_restated(with_safe_products, at, x) if has_products else at(x)
 
 
 def _by_definition(f: Callable[[Array], Scalar], x: Point, weights: Point | None) -> Derivatives:

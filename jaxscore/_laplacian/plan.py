@@ -1,12 +1,9 @@
 """Decide, before any arithmetic, how the Laplacian will treat each step of a function."""
 
-import dataclasses
-import enum
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from .._tracing import primitives
 from .._tracing.custom_rules import (
@@ -17,10 +14,12 @@ from .._tracing.custom_rules import (
 )
 from .._tracing.linear_algebra import equation_of, is_determinant, only_logged
 from .._tracing.primitives import CALLS, CHECKPOINTS, CUSTOM_JVP, CUSTOM_VJP
-from .._tracing.program import Program, Slot, Step, Values, trace
+from .._tracing.program import Program, Slot, Step, trace
 from .._tracing.restating.convolutions import with_convolutions_as_products
 from .._tracing.restating.loops import carried_inputs, without_needless_loops, without_short_loops
 from .._tracing.restating.moduli import with_real_moduli
+from .fusion import fuse_distances, fuse_elementwise
+from .nodes import Kind, Node, Plan
 
 INLINED = CALLS | CHECKPOINTS
 _SIMPLIFIERS = (
@@ -29,101 +28,10 @@ _SIMPLIFIERS = (
     without_short_loops,
     with_real_moduli,
 )
-# Every value restates its chain, so an unrolled loop would cost its length squared to trace.
-_LONGEST_CHAIN = 32
 
 
 class Unsupported(Exception):
     """Only differentiating the whole function twice is sure to agree with `jax.hessian`."""
-
-
-class Kind(enum.Enum):
-    ELEMENTWISE = enum.auto()
-    LINEAR = enum.auto()
-    BILINEAR = enum.auto()
-    DETERMINANT = enum.auto()
-    LOG_DETERMINANT = enum.auto()
-    CHOLESKY = enum.auto()
-    SOLVE = enum.auto()
-    LOOP = enum.auto()
-    BRANCHES = enum.auto()
-    OPAQUE = enum.auto()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Node:
-    """A step that derivatives in x pass through. `inputs` and `outputs` are those that carry them.
-
-    `curved`: it has second derivatives. `fixed`: its first derivatives do not depend on x.
-    `two_sided`: it has a custom derivative that may differ from the derivative of its value.
-    `reverse_only`: that is a `custom_vjp`.
-    `selects`: it chooses between branches, of which the unused one may hold anything.
-    `added`: the inputs in which its slope is exactly 1. `bodies`: the plans of what it runs.
-    """
-
-    step: Step
-    kind: Kind
-    inputs: tuple[Slot, ...]
-    outputs: tuple[Slot, ...]
-    curved: bool = True
-    fixed: bool = False
-    two_sided: bool = False
-    reverse_only: bool = False
-    selects: bool = False
-    added: tuple[Slot, ...] = ()
-    bodies: tuple["Plan", ...] = ()
-
-    def replace(self, **changes: object) -> "Node":
-        return dataclasses.replace(self, **changes)
-
-    def function(self, values: Values) -> Callable[..., list[Array]]:
-        return self.step.as_function(self.inputs, self.outputs, values)
-
-    def linear_in(self, positions: Sequence[int], values: Values) -> tuple["Node", Values]:
-        """The step as a map of the operands at `positions`, even if others are the same values."""
-        step = self.step.replace(inputs=tuple(-1 - i for i in range(len(self.step.inputs))))
-        own = dict(zip(step.inputs, map(values.__getitem__, self.step.inputs), strict=True))
-        node = Node(step, Kind.LINEAR, tuple(-1 - i for i in positions), self.outputs, False)
-        return node, own | {slot: values[slot] for slot in self.outputs if slot in values}
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """`sources` are the inputs that carry derivatives, and `gaps` holds the values that may have
-    entries which do not depend on x at all."""
-
-    program: Program
-    sources: tuple[Slot, ...]
-    nodes: tuple[Node, ...]
-    gaps: frozenset[Slot]
-
-    @property
-    def curved(self) -> set[Node]:
-        return {node for node in self.nodes if node.curved}
-
-    @property
-    def active(self) -> set[Slot]:
-        return {*self.sources}.union(*(node.outputs for node in self.nodes))
-
-    def needed(
-        self, counted: Collection[Node], given: Collection[Slot] = (), wanted: Collection[Slot] = ()
-    ) -> set[Slot]:
-        """The values whose Jacobians reach the nodes `counted` or the values `wanted`, back as far
-        as those `given`."""
-        needed = set(wanted)
-        for node in reversed(self.nodes):
-            if node in counted or any(s in needed and s not in given for s in node.outputs):
-                needed.update(node.inputs)
-        return needed
-
-    def is_aligned(self, node: Node) -> bool:
-        """Whether a node is a sum of products of corresponding entries of two arrays."""
-        if node.kind is not Kind.BILINEAR:
-            return False
-        contracting, batch = node.step.params["dimension_numbers"]
-        left, right = map(self.program.shape, node.step.inputs)
-        orders = {(*batch[side], *contracting[side]) for side in (0, 1)}
-        return left == right and orders == {tuple(range(len(left)))}
 
 
 def make_plan(program: Program, moving: Sequence[bool] = (True,), gaps: bool = False) -> Plan:
@@ -134,7 +42,10 @@ def make_plan(program: Program, moving: Sequence[bool] = (True,), gaps: bool = F
     split = (part for step in program.steps for part in _split_outputs(program, step))
     program = program.replace(steps=tuple(split))
     sources = tuple(itertools.compress(program.inputs, moving))
-    nodes = _fuse_elementwise(program, _find_nodes(program, sources))
+    nodes = _find_nodes(program, sources)
+    if len(sources) == 1 and not gaps:  # Then the source is x, and not the operand of a body.
+        nodes = fuse_distances(program, nodes, sources[0])
+    nodes = fuse_elementwise(program, nodes)
     steps = tuple(nodes[step].step if step in nodes else step for step in program.steps)
 
     reaching, kept = set(program.outputs), []
@@ -288,47 +199,6 @@ def is_elementwise(program: Program, sources: Sequence[Slot]) -> bool:
         if not is_elementwise(body, [inner for inner, outer in pairs if outer in reached]):
             return False
     return len(shapes) == 1
-
-
-def _fuse_elementwise(program: Program, nodes: dict[Step, Node]) -> dict[Step, Node]:
-    """Restate each elementwise value as one function of the array that it grew from.
-
-    A composite activation such as GELU then costs one slope and one curvature, like a primitive.
-    """
-    order = {node: position for position, node in enumerate(nodes.values())}
-    roots: dict[Slot, Slot] = {}
-    chains: dict[Slot, set[Node]] = {}
-    fused = dict(nodes)
-    for step, node in nodes.items():
-        sources = {roots.get(slot, slot) for slot in node.inputs}
-        if node.kind is not Kind.ELEMENTWISE or len(sources) > 1:
-            continue
-        (root,), (output,) = sources, node.outputs
-        chain = {node}.union(*(chains.get(slot, ()) for slot in node.inputs))
-        if len(chain) <= _LONGEST_CHAIN and program.shape(root) == program.shape(output):
-            roots[output], chains[output] = root, chain
-            fused[step] = _compose(program, sorted(chain, key=order.__getitem__), root)
-    return fused
-
-
-def _compose(program: Program, chain: Sequence[Node], root: Slot) -> Node:
-    if len(chain) == 1:
-        return chain[0]
-    made = {slot for node in chain for slot in node.outputs}
-    inputs = tuple(dict.fromkeys(s for node in chain for s in node.step.inputs if s not in made))
-    outputs = chain[-1].outputs
-    body = Program(tuple(node.step for node in chain), inputs, outputs, {}, {}, program.types)
-    return Node(
-        Step("fused", {}, inputs, outputs, body),
-        Kind.ELEMENTWISE,
-        (root,),
-        outputs,
-        curved=any(node.curved for node in chain),
-        fixed=all(node.fixed for node in chain),
-        two_sided=any(node.two_sided for node in chain),
-        reverse_only=any(node.reverse_only for node in chain),
-        selects=any(node.selects for node in chain),
-    )
 
 
 def _gaps(nodes: Sequence[Node], given: Collection[Slot]) -> frozenset[Slot]:

@@ -23,7 +23,7 @@ from .._tracing.footprint import footprint, working_size
 from .._tracing.program import Program, Slot, varying_like
 from .._types import Point, Scalar
 from .jacobians.factored import Dense, Directions, Jacobian, Selection, Term, TooLarge, product
-from .plan import Node, Plan
+from .nodes import Node, Plan
 from .sparsity.colouring import Colouring, find_colouring
 from .steps.base import Sides, same
 from .sweep import Sweep, add_up
@@ -73,7 +73,7 @@ def _by_coordinates(
 
     index = jnp.arange(x.size).reshape(x.shape)
     seeds = {sweep.point: same((Term(Selection(index, True, distinct=True, in_order=True)),))}
-    directions = Directions(x.size, flat_weights, _allowance(), on_waste)
+    directions = Directions(x.size, flat_weights, _allowance(), on_waste, weights is None)
     try:
         for node, share in sweep.shares(counted, seeds, directions):
             done[node] = share

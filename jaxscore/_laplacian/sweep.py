@@ -17,9 +17,10 @@ from .._tracing.footprint import interior
 from .._tracing.program import Slot, execute
 from .._types import Scalar
 from .jacobians.factored import Directions, total
-from .plan import Kind, Node, Plan
+from .nodes import Kind, Node, Plan
 from .steps.base import Linear, Opaque, Request, Sides, same
 from .steps.bilinear import Bilinear
+from .steps.distances import Distance
 from .steps.elementwise import Elementwise
 from .steps.matrices import Cholesky, Determinant, LogDeterminant, Solve
 from .steps.nested import Branches, Loop
@@ -28,6 +29,7 @@ _RULES: dict[Kind, type[Linear]] = {
     Kind.ELEMENTWISE: Elementwise,
     Kind.LINEAR: Linear,
     Kind.BILINEAR: Bilinear,
+    Kind.DISTANCE: Distance,
     Kind.DETERMINANT: Determinant,
     Kind.LOG_DETERMINANT: LogDeterminant,
     Kind.CHOLESKY: Cholesky,

@@ -13,11 +13,14 @@ from .._data.sharding import count_shards, row_type
 from .._tracing.blocks import even_split
 from .._tracing.footprint import working_size
 from .._tracing.precision import full_precision
+from .._tracing.restating.kernels import run_restated, with_better_kernels
 from .._tracing.staging import stage
 from .._types import Scalar
 
 # Takes one row of a pytree of arrays, and the row's number.
 RowFunction = Callable[[PyTree, Array], Array]
+# A smaller chunk's gradient would take longer to trace again than it could ever save.
+_TUNED_ENTRIES = 2**17
 
 
 def map_rows(
@@ -45,7 +48,8 @@ def average_rows(
     """Σ share × result, with equal shares by default. Its gradient is added up chunk by chunk."""
     loop, shared, arrays = _prepare(of_row, rows, chunk_size)
     weighted = loop.by_shard((arrays, None if shares is None else jnp.asarray(shares)))
-    if loop.count == 1:
+
+    if loop.count == 1 and not loop.is_worth_tuning:
         return loop.sum_piece(shared, loop.slice(weighted, 0), 0)
 
     # Reverse mode over a loop would keep every chunk's residuals, or compute them twice.
@@ -78,7 +82,8 @@ def _prepare(
         length, size, shards = length * shards, size * shards, 1
     else:
         staged = staged.varying_as(arrays)
-    loop = _Loop(staged.for_chunks(types(shards * size)), shards, length, count, size)
+    tuned = staged.row_entries * size >= _TUNED_ENTRIES and staged.has_reverse_mode
+    loop = _Loop(staged.for_chunks(types(shards * size)), shards, length, count, size, tuned)
     return loop, staged.shared, arrays
 
 
@@ -96,6 +101,7 @@ class _Loop:
     length: int
     count: int
     size: int
+    is_worth_tuning: bool
 
     @property
     def overlap(self) -> int:
@@ -150,7 +156,7 @@ class _Loop:
         def of_piece(piece: Array) -> Scalar:
             return self.sum_piece(shared, self.slice(weighted, piece), piece)
 
-        return jnp.sum(jax.lax.map(of_piece, self.pieces()))
+        return of_piece(0) if self.count == 1 else jnp.sum(jax.lax.map(of_piece, self.pieces()))
 
     def differentiate(self, primals: PyTree, tangents: PyTree) -> tuple[Scalar, Scalar]:
         """`total` and its tangent, from one pass that adds up the gradient in whatever moves."""
@@ -170,13 +176,17 @@ class _Loop:
                 update, start = self.by_shard(old + new), self._start(piece)
                 return jax.lax.dynamic_update_slice_in_dim(array, update, start, self._axis)
 
-            value, (of_shared, of_chunk) = jax.value_and_grad(of_moving)(moving(at))
+            step = jax.value_and_grad(of_moving)
+            value, (of_shared, of_chunk) = run_restated(with_better_kernels, step, moving(at))
             of_rows = jax.tree.map(put_back, grads[1], self.slice(grads[1], piece), of_chunk)
             return (jax.tree.map(jnp.add, grads[0], of_shared), of_rows), value
 
         zeros = jax.tree.map(jnp.zeros_like, moving(primals))
         with full_precision():
-            grads, values = jax.lax.scan(_checkpoint(add_piece), zeros, self.pieces())
+            if self.count == 1:
+                grads, values = add_piece(zeros, 0)
+            else:
+                grads, values = jax.lax.scan(_checkpoint(add_piece), zeros, self.pieces())
         value = jnp.sum(values)
         pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(tangents), strict=True)
         changes = (jnp.sum(jnp.real(g * t)).astype(value.dtype) for g, t in pairs)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from .footprint import working_size
 from .program import trace
-from .restating.arithmetic import with_fast_products_and_sums
+from .restating.kernels import with_better_kernels
 
 
 def even_split(count: int, largest: float) -> tuple[int, int]:
@@ -37,7 +37,7 @@ def for_each_block(
         (size * jnp.arange(pieces), jax.lax.stop_gradient(like))
     )
     program = trace(lambda start: of_block(start + jnp.arange(size)), starts[0])
-    program = with_fast_products_and_sums(program)
+    program = with_better_kernels(program)
     # Without the checkpoint, a reverse pass would store every block.
     return jax.lax.map(jax.checkpoint(lambda start: program(start)[0]), starts)  # pyright: ignore[reportPrivateImportUsage]
 

@@ -17,7 +17,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .primitives import CUSTOM_JVP, CUSTOM_VJP
-from .program import Program, Slot, Step, Values, flatten, is_jaxpr, trace
+from .program import Program, Slot, Step, Values, flatten, is_jaxpr, trace, trace_with_structure
 
 _Result = TypeVar("_Result")
 # More entries spare recompiling, but each holds an executable and its memory maps.
@@ -26,14 +26,7 @@ _CAPACITY = 96
 
 def compile_for(fn: Callable[..., _Result], *examples: PyTree) -> Callable[..., _Result]:
     """`fn`, compiled for arguments with the types of `examples`."""
-    structure = []
-
-    def flat(*args: PyTree) -> list[Array]:
-        leaves, tree = jax.tree.flatten(fn(*args))
-        structure.append(tree)
-        return leaves
-
-    program = trace(flat, *examples)
+    program, structure = trace_with_structure(fn, *examples)
     constants, closed = list(program.constants.values()), program.with_constants_as_inputs()
     if any(isinstance(value, Tracer) for value in (*constants, *jax.tree.leaves(examples))):
         # An outer transformation will need the custom derivatives, which the key leaves out.
@@ -41,7 +34,7 @@ def compile_for(fn: Callable[..., _Result], *examples: PyTree) -> Callable[..., 
     else:
         run = remembered(describe_program(closed), lambda: jax.jit(closed))
         constants = jax.device_put(constants)
-    return lambda *args: jax.tree.unflatten(structure[0], run(*constants, *jax.tree.leaves(args)))
+    return lambda *args: jax.tree.unflatten(structure, run(*constants, *jax.tree.leaves(args)))
 
 
 def remembered(key: Hashable, make: Callable[[], _Result]) -> _Result:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, DTypeLike, PyTree
 
-from .primitives import CALLS, CUSTOM_JVP, CUSTOM_VJP, STANDARD
+from .primitives import CALLS, CHECKPOINTS, CUSTOM_JVP, CUSTOM_VJP, STANDARD
 from .x64 import keep_widths_apart
 
 # Values are numbered, because one jaxpr's variables may be inlined many times.
@@ -102,6 +103,26 @@ class Program:
         """Each step replaced by what `rewrite` makes of it. If none changes, this very program."""
         steps = tuple(rewrite(self, step) for step in self.steps)
         return self if steps == self.steps else self.replace(steps=steps)
+
+    def rewritten_throughout(self, rewrite: Callable[["Program", Step], Step]) -> "Program":
+        """The same, in the bodies of scans and checkpoints too. Their types must not change."""
+
+        def of_step(program: Program, step: Step) -> Step:
+            if step.name not in ("scan", *CHECKPOINTS) or step.has_effects:
+                return rewrite(program, step)
+            old = step.params["jaxpr"]
+            body = flatten(old)
+            if (new := body.rewritten_throughout(rewrite)) is body:
+                return step
+            traced = jax.make_jaxpr(new)(*(body.types[slot] for slot in body.inputs))
+            if traced.consts or tuple(traced.out_avals) != tuple(
+                body.types[s] for s in body.outputs
+            ):
+                return step
+            jaxpr = traced if isinstance(old, ClosedJaxpr) else traced.jaxpr
+            return step.replace(run=functools.partial(step.run, jaxpr=jaxpr))
+
+        return self.rewritten(of_step)
 
     def pruned(self) -> "Program":
         """The same function without the steps and constants that nothing uses."""
@@ -199,6 +220,18 @@ def trace(fn: Callable[..., PyTree], *args: PyTree, inline: frozenset[str] = CAL
     # While JAX's own form of a NumPy array is held, later traces miss changes to the array.
     copies = {s: c.copy() for s, c in program.constants.items() if isinstance(c, np.ndarray)}
     return program.replace(constants={**program.constants, **copies})
+
+
+def trace_with_structure(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, PyTreeDef]:
+    """Also the tree that the program's results are the leaves of."""
+    structures = []
+
+    def flat(*inner: PyTree) -> list[Array]:
+        leaves, structure = jax.tree.flatten(fn(*inner))
+        structures.append(structure)
+        return leaves
+
+    return trace(flat, *args), structures[0]
 
 
 def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:

@@ -13,8 +13,9 @@ from jaxtyping import Array, Float
 
 from .footprint import footprint
 from .program import Program, Slot, Step, made_to_vary, trace, varying_axes
-from .restating.arithmetic import with_fast_products_and_sums, with_late_broadcasts
+from .restating.arithmetic import with_late_broadcasts
 from .restating.convolutions import with_convolutions_as_products
+from .restating.kernels import with_better_kernels
 from .restating.manual_axes import for_varying_inputs
 
 # Storing these would cost more than repeating them.
@@ -31,6 +32,10 @@ class Staged:
     shared: list[Array]
     row_entries: float
     _program: Program
+
+    @property
+    def has_reverse_mode(self) -> bool:
+        return not any(step.name == "while" or step.sealed for step in self._program.all_steps())
 
     def varying_as(self, rows: Sequence[Array]) -> "Staged":
         """Inside `shard_map`, with shared values whose gradients are each device's own.
@@ -59,12 +64,12 @@ class Staged:
             def of_row(row: Sequence[Array]) -> Array:
                 return program(*shared, *row)[0]
 
-            if len(rows[0]) == 1:  # XLA's sums on a CPU are 30 times slower with a unit axis first.
+            if len(rows[0]) == 1:  # On a CPU, an axis of length 1 slows XLA's sums.
                 return of_row([array[0] for array in rows])[None]
             return jax.lax.map(of_row, rows) if by_rows else jax.vmap(of_row)(rows)
 
         batched = trace(of_rows, self.shared, list(chunk))
-        batched = with_fast_products_and_sums(batched)
+        batched = with_better_kernels(batched)
         return lambda shared, rows: batched(*shared, *rows)[0]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Complex, Float
 
 from ..._tracing.program import Values
-from ..plan import Node
+from ..nodes import Node
 from .factored import (
     Basis,
     Dense,
@@ -29,7 +29,7 @@ from .factored import (
     product,
     scale_of,
 )
-from .moves import Bundle, broadcast
+from .moves import broadcast, unbundled
 from .squared_norms import KnownNorms, is_distinct
 
 PART_STEPS = frozenset({"complex", "conj", "convert_element_type", "imag", "real"})
@@ -96,7 +96,7 @@ def push_parts(
 def _taken(take: Callable, jacobian: Jacobian, shape: Shape, directions: Directions) -> Jacobian:
     """The real part, the imaginary part or the conjugate."""
     terms = []
-    for term, unit in _in_real_bases(jacobian, directions):
+    for term, unit in _in_real_bases(unbundled(jacobian, shape)):
         if jnp.iscomplexobj(term.scale):
             scale = take(product(term.scale, None if unit == 1 else unit))
         elif factor := {jnp.real: unit.real, jnp.imag: unit.imag}.get(take, unit.conjugate()):
@@ -108,15 +108,10 @@ def _taken(take: Callable, jacobian: Jacobian, shape: Shape, directions: Directi
     return directions.add(terms, shape)
 
 
-def _in_real_bases(jacobian: Jacobian, directions: Directions) -> Iterator[tuple[Term, complex]]:
+def _in_real_bases(jacobian: Jacobian) -> Iterator[tuple[Term, complex]]:
     """Terms with real bases, each to be multiplied by 1 or i."""
     for term in jacobian:
         basis = term.basis
-        if isinstance(basis, Bundle):
-            for part, unit in _in_real_bases(basis.terms, directions):
-                scale = product(part.scale, term.scale)
-                yield Term(part.basis, scale, part.fixed and term.fixed), unit
-            continue
         bases = basis.parts if isinstance(basis, Waves) else [basis]
         if isinstance(basis, Dense) and jnp.iscomplexobj(basis.rows):
             bases = [basis.with_rows(take(basis.rows)) for take in (jnp.real, jnp.imag)]

@@ -150,6 +150,7 @@ class Directions:
     """The directions that rows refer to, their weights in the Laplacian, and a memory allowance.
 
     `on_waste` is called before a table is built that is mostly zeros. It may raise to prevent that.
+    `are_coordinates` says that the directions are those of x, in order and with no weights.
     """
 
     def __init__(
@@ -158,7 +159,9 @@ class Directions:
         weights: Array | None,
         allowance: float = math.inf,
         on_waste: Callable[[], None] = lambda: None,
+        are_coordinates: bool = False,
     ):
+        self.are_coordinates = are_coordinates
         self.on_waste = on_waste
         self.count = count
         self.weights = weights

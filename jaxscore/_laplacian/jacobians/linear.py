@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..._tracing.primitives import MOVES
-from ..._tracing.program import Values
-from ..plan import Kind, Node
+from ..._tracing.program import Step, Values
+from ..nodes import Kind, Node
 from .complex_values import PART_STEPS, push_fourier, push_parts
 from .factored import (
     MOST_TERMS,
@@ -25,7 +25,7 @@ from .factored import (
     product,
     scale_of,
 )
-from .moves import broadcast, push_move, with_new_axes
+from .moves import broadcast, push_move, unbundled, with_new_axes
 from .products import Dot, scatter_rows
 from .slabs import gather_slabs, slabs, slabs_of_identity
 from .squared_norms import KnownNorms, is_distinct, prefix_sums, segment_sums, squared_map
@@ -63,6 +63,13 @@ def push_linear(
     return [_keep_form(node, values, jacobians[0], directions, products_left)]
 
 
+def push_sum(jacobian: Jacobian, operand: Array, axes: Shape, directions: Directions) -> Jacobian:
+    """The Jacobian of a sum that is only a part of some step."""
+    step = Step("reduce_sum", {"axes": axes}, (0,), (1,), lambda a: [jnp.sum(a, axes)])
+    node = Node(step, Kind.LINEAR, (0,), (1,), curved=False, fixed=True)
+    return push_linear(node, {0: operand, 1: jnp.sum(operand, axes)}, [jacobian], directions)[0]
+
+
 def _push_tables(node: Node, values: Values, tables: Sequence[Array]) -> list[Array]:
     """The chain rule for any step, one row at a time."""
     return jax.vmap(node.step.linearised(node.inputs, node.outputs, values))(*tables)
@@ -90,7 +97,7 @@ def _segment_sum(
 ) -> Jacobian | None:
     operand, _, updates = node.step.inputs
     given = dict(zip(node.inputs, jacobians, strict=True))
-    terms = given.get(updates, ())
+    terms = unbundled(given.get(updates, ()), values[updates].shape)
     if operand == updates or not terms or not _are_selections(terms):
         return None
     if directions.count <= MOST_TERMS * len(terms) or not _is_real(node, values):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from ..._tracing.program import Slot, Step, Values
-from ..plan import Node
+from ..nodes import Node
 from .factored import (
     Basis,
     Dense,
@@ -23,6 +23,7 @@ from .factored import (
     Selection,
     Shape,
     Term,
+    product,
     scale_of,
 )
 
@@ -37,10 +38,12 @@ class Bundle(Implicit):
     """A sum of terms that was broadcast, such as the distance that feeds a network on each pair.
 
     However wide the later values are, they carry one scale, and the terms meet only once.
+    `squares` is their inner product with themselves, if a cheaper way to it is known.
     """
 
     terms: Jacobian
     shared: bool
+    squares: Array | None = None
 
     @property
     def shape(self) -> Shape:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -48,13 +51,30 @@ class Bundle(Implicit):
         return jnp.broadcast_shapes(*(part.shape for part in parts if part is not None))
 
     def moved(self, move: Move, places: Places = ()) -> "Bundle":
-        return Bundle(move_terms(self.terms, move, places), self.shared)
+        squares = None if self.squares is None else move(self.squares)
+        return Bundle(move_terms(self.terms, move, places), self.shared, squares)
 
     def written_out(self) -> Jacobian:
         return self.terms
 
     def inner(self, other: Basis, directions: Directions) -> Array:
+        if other is self and self.squares is not None:
+            return self.squares
         return directions.inner(self.terms, self.terms if other is self else (Term(other),))
+
+
+def unbundled(jacobian: Jacobian, shape: Shape) -> Jacobian:
+    """The same Jacobian of a value of `shape`, with the terms of each bundle set out."""
+    terms: list[Term] = []
+    for term in jacobian:
+        if not isinstance(term.basis, Bundle):
+            terms.append(term)
+            continue
+        for part in unbundled(term.basis.terms, term.basis.shape):
+            scale = product(part.scale, term.scale)
+            scale = None if scale is None else jnp.broadcast_to(scale, shape)
+            terms.append(Term(part.basis, scale, part.fixed and term.fixed))
+    return tuple(terms)
 
 
 def move_terms(jacobian: Jacobian, move: Move, places: Places = ()) -> Jacobian:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..._tracing.program import Values
-from ..plan import Node
+from ..nodes import Node
 from .factored import Jacobian, Places, Selection, Shape, Term, scale_of
 
 

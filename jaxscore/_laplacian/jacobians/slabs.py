@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._tracing.program import Values
-from ..plan import Node
+from ..nodes import Node
 from .factored import (
     Basis,
     Dense,
@@ -26,7 +26,7 @@ from .factored import (
     product,
     total,
 )
-from .moves import Bundle
+from .moves import unbundled
 from .squared_norms import KnownNorms
 
 # Slabs start as an identity matrix, which above this size costs more than it saves.
@@ -121,13 +121,13 @@ def gather_slabs(jacobian: Jacobian, like: Array) -> tuple[dict[int, tuple[Array
     groups: dict[int, list[tuple[Array, bool]]] = {}
     rest = []
     for term in jacobian:
-        parts = term.basis.terms if isinstance(term.basis, Bundle) else (Term(term.basis),)
+        parts = unbundled((term,), like.shape)
         if not all(isinstance(part.basis, Slabs) for part in parts):
             rest.append(term)
             continue
         for part in parts:
             assert isinstance(part.basis, Slabs)
-            rows = product(part.basis.rows, product(part.scale, term.scale)).astype(like.dtype)
+            rows = product(part.basis.rows, part.scale).astype(like.dtype)
             rows = jnp.broadcast_to(rows, (len(rows), *like.shape))
             groups.setdefault(part.basis.axis, []).append((rows, term.shared))
     tables = {

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ..._tracing.program import Values
-from ..plan import Node
+from ..nodes import Node
 from .factored import (
     Basis,
     Directions,

@@ -10,7 +10,7 @@ import scipy.sparse
 
 from ..._tracing.compile_cache import remembered
 from ..._tracing.program import Slot
-from ..plan import Node, Plan
+from ..nodes import Node, Plan
 from .patterns import Pattern, Patterns, Unknown
 
 # With fewer coordinates than this, full tables cost less than the analysis.

@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike
 from ..._tracing.primitives import ELEMENTWISE, MOVES
 from ..._tracing.program import Program, Slot
 from ..jacobians.moves import destinations, run_move
-from ..plan import Kind, Node
+from ..nodes import Kind, Node
 
 _ENTRYWISE = ELEMENTWISE | {"complex", "conj", "imag", "real", "sharding_constraint"}
 _REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_prod", "reduce_sum"})

@@ -11,7 +11,7 @@ from ..._tracing.custom_rules import tangents_by_reverse_mode
 from ..._tracing.footprint import interior
 from ..jacobians.factored import Dense, Directions, Jacobian, Term
 from ..jacobians.linear import push_linear
-from ..plan import Node
+from ..nodes import Node
 
 if TYPE_CHECKING:
     from ..sweep import Sweep

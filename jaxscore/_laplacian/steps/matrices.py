@@ -8,11 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._tracing.linear_algebra import equation_of
-from ..._tracing.program import Step
 from ..jacobians.factored import Directions, Jacobian, scaled, total
-from ..jacobians.linear import push_linear
+from ..jacobians.linear import push_linear, push_sum
 from ..jacobians.slabs import gather_slabs, weighted_rows
-from ..plan import Kind, Node
 from .base import Answer, Linear, Request, on_both_sides, per_point, same
 
 _Item = TypeVar("_Item")
@@ -51,10 +49,7 @@ class LogDeterminant(Linear):
 
     def _summed(self, jacobian: Jacobian, request: Request) -> list[Jacobian]:
         axes = self._slope.ndim - 2, self._slope.ndim - 1
-        step = Step("reduce_sum", {"axes": axes}, (0,), (1,), lambda a: [jnp.sum(a, axes)])
-        values = {0: self.primals[0], 1: self.results[0]}
-        node = Node(step, Kind.LINEAR, (0,), (1,), curved=False, fixed=True)
-        return push_linear(node, values, [jacobian], request.directions)
+        return [push_sum(jacobian, self.primals[0], axes, request.directions)]
 
 
 def _trace_by_slabs(

@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from ..._tracing.program import made_to_vary, varying_axes
 from ..._tracing.restating.loops import carried_inputs
 from ..jacobians.factored import Dense, Directions, Term
-from ..plan import Plan
+from ..nodes import Plan
 from .base import Answer, Linear, Request, Sides, is_one_sided, same
 
 # A Jacobian as it crosses the edge of a body: one table, or one for each pass.

@@ -68,7 +68,9 @@ def _convolve(step: Step, image: Array, kernel: Array) -> list[Array]:
         result = jnp.einsum("...gi,igo->...go", patches, matrix, **options)
         result = result.reshape(*result.shape[:-2], -1)
     else:
-        matrix = (jnp.swapaxes(kernel, -3, -2) if narrows else kernel).reshape(patches.shape[-1], -1)
+        matrix = (jnp.swapaxes(kernel, -3, -2) if narrows else kernel).reshape(
+            patches.shape[-1], -1
+        )
         result = jax.lax.dot_general(
             patches, matrix, (((patches.ndim - 1,), (0,)), ((), ())), **options
         )

@@ -1,0 +1,134 @@
+"""Steer products and sums away from the compiled kernels that are slow, or wrong."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from ..primitives import ELEMENTWISE
+from ..program import Program, Slot, Step, trace_with_structure
+from .arithmetic import is_plain
+
+_LARGE_SUM, _SHORT_RUN, _MOST_AXES = 4096, 8, 6
+_KEEP_UNIFORM = ELEMENTWISE | {"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"}
+
+
+def with_better_kernels(program: Program) -> Program:
+    """For a program whose shapes are final, with no `vmap` to come."""
+
+    def rewrite(program: Program, step: Step) -> Step:
+        rewrites = _without_uniform_operand, _as_matrix_product, _as_plain_sum
+        return next((new for each in rewrites if (new := each(program, step)) is not step), step)
+
+    return program.rewritten_throughout(rewrite)
+
+
+def with_safe_products(program: Program) -> Program:
+    return program.rewritten_throughout(_without_uniform_operand)
+
+
+def run_restated(
+    restate: Callable[[Program], Program], function: Callable[..., PyTree], *args: PyTree
+) -> PyTree:
+    """For a derivative, many of whose sums and products appear only once it has been taken."""
+    program, structure = trace_with_structure(function, *args)
+    return jax.tree.unflatten(structure, restate(program)(*jax.tree.leaves(args)))
+
+
+def _without_uniform_operand(program: Program, step: Step) -> Step:
+    """Restate a product with an array of equal entries as a sum.
+
+    In JAX 0.10.2, XLA may count such an entry only once if a large sum follows.
+    """
+    if step.name != "dot_general" or not _is_on_cpu(program, step):
+        return step
+    summed = step.params["dimension_numbers"][0]
+    side = next((i for i in (0, 1) if _is_uniform(program, step.inputs[i])), None)
+    if side is None or math.prod(program.shape(step.inputs[side])[a] for a in summed[side]) < 2:
+        return step
+
+    def run(*operands: Array) -> list[Array]:
+        dtype = program.types[step.outputs[0]].dtype
+        first = tuple(slice(1 if a in summed[side] else None) for a in range(operands[side].ndim))
+        total = jnp.sum(operands[1 - side], summed[1 - side], dtype, keepdims=True)
+        pair = operands[side][first].astype(dtype), total
+        return list(step.run(*(pair[::-1] if side else pair)))
+
+    return step.replace(run=run)
+
+
+def _is_on_cpu(program: Program, step: Step) -> bool:
+    return jax.default_backend() == "cpu" and is_plain(program, step)
+
+
+def _is_uniform(program: Program, slot: Slot) -> bool:
+    pending, seen = [slot], set()
+    while pending:
+        if (slot := pending.pop()) in seen or program.size(slot) == 1:
+            continue
+        seen.add(slot)
+        if (maker := program.makers.get(slot)) is None or maker.name not in _KEEP_UNIFORM:
+            return False
+        pending += maker.inputs
+    return True
+
+
+def _as_matrix_product(program: Program, step: Step) -> Step:
+    """Restate a product of (rows, directions, width) by a matrix as a two-dimensional one.
+
+    Otherwise XLA copies the large operand, transposed, to form the matrix's gradient.
+    """
+    if step.name != "dot_general" or step.params.get("out_sharding") is not None:
+        return step
+    (contracting, other), batch = step.params["dimension_numbers"]
+    shape = program.shape(step.inputs[0])
+    if any(batch) or len(shape) < 3 or tuple(contracting) != (len(shape) - 1,):
+        return step
+    multiply = functools.partial(step.run, dimension_numbers=(((1,), other), batch))
+
+    def run(left: Array, right: Array) -> list[Array]:
+        (result,) = multiply(left.reshape(math.prod(shape[:-1]), shape[-1]), right)
+        return [result.reshape(program.shape(step.outputs[0]))]
+
+    return step.replace(run=run)
+
+
+def _as_plain_sum(program: Program, step: Step) -> Step:
+    """On a CPU, XLA hands large sums to a library. That takes 4 times as long as a plain loop if
+    the last axes are short, and 15 times as long on a product that has an axis of length 1.
+    In JAX 0.10.2 it can crash on seven axes."""
+    if step.name != "reduce_sum" or not _is_on_cpu(program, step):
+        return step
+    (operand,), axes = step.inputs, tuple(step.params["axes"])
+    if program.size(operand) < _LARGE_SUM or program.types[operand].dtype.itemsize < 4:
+        return step
+    shape = program.shape(operand)
+    long = [(axis in axes, length) for axis, length in enumerate(shape) if length > 1]
+    last = itertools.takewhile(lambda each: each[0] == long[-1][0], reversed(long))
+    is_short = math.prod(length for _, length in last) <= _SHORT_RUN
+    if is_short or len(shape) > _MOST_AXES or (1 in shape and _is_product(program, operand)):
+        return step.replace(run=lambda array: [_plain_sum(array, axes)])
+    return step
+
+
+def _is_product(program: Program, slot: Slot) -> bool:
+    maker = program.makers.get(slot)
+    if maker and maker.only_reshapes:
+        return _is_product(program, maker.inputs[0])
+    return maker is not None and maker.name in ("integer_pow", "mul", "square")
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _plain_sum(array: Array, axes: tuple[int, ...]) -> Array:
+    # Equal to an addition, and not recognised as one.
+    return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - (-b), axes)
+
+
+@_plain_sum.defjvp
+def _(axes: tuple[int, ...], arrays: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _plain_sum(arrays[0], axes), jnp.sum(tangents[0], axes)
