@@ -94,6 +94,21 @@ def complex_mean(p, x):
     return normal([p[1].imag, p[0]], x)
 
 
+def sinc(p, x):
+    return normal(p, x) + jnp.where(x == 0, 1, jnp.sin(x) / jnp.where(x == 0, 1, x))
+
+
+def constant_column(rng):
+    def model(p, x):
+        return -jnp.exp(p[1]) @ (x - p[0]) ** 2 / 2
+
+    return fit(model, np.c_[rng.normal(size=99), np.ones(99)], start=np.zeros((2, 2)))
+
+
+def descend(rng, optimizer, **options):
+    return fit(normal, rng.normal(size=200), optimizer=optimizer, max_steps=90, **options)
+
+
 def with_weights(rng, reorder):
     frame = pd.DataFrame(rng.random((99, 2)), rng.permutation(99), ["x", "w"])
     return fit(normal, np.log(frame.x / (1 - frame.x)), weights=reorder(frame.w))
@@ -125,6 +140,9 @@ SOUND = {
     "uneven weights": lambda r: regression(r, 300, weights=r.exponential(size=300)),
     "a shuffled frame": lambda r: with_weights(r, lambda column: column),
     "a tuple of rows": lambda r: fit(normal, tuple(r.normal(size=(99, 2)))),
+    "Adam on minibatches": lambda r: descend(
+        r, optax.adam(0.02), batch_size=20, key=jax.random.key(r.integers(99)), covariance=False
+    ),
     "smooth network": lambda r: train(r, r.normal(size=(500, 2)), jax.nn.softplus, 100),
 }
 
@@ -213,14 +231,36 @@ CHECKS = {
         {"spins that agree": lambda r: fit(pair, r.choice([-1, 1], (200, 1)).repeat(2, 1), SPINS)},
     ),
     "unestimated": (
-        "not estimated|not be estimated",
+        "is not estimated|are not estimated",
         {"a complex mean": lambda r: js.fit(PLAIN, complex_mean, (1.0, 1j), r.normal(size=50))},
     ),
     "indexes": (
-        "indexe?s? ",
+        "different pandas indexes",
         {"sorted weights": lambda r: with_weights(r, pd.Series.sort_values)},
     ),
-    "tuples": ("tuple", {"two columns": lambda r: fit(normal, tuple(r.normal(size=(2, 99))))}),
+    "tuples": (
+        "long arrays",
+        {"two columns": lambda r: fit(normal, tuple(r.normal(size=(2, 99))))},
+    ),
+    "single points": (
+        "derivatives are wrong at",
+        {"sin(x)/x at 0": lambda r: fit(sinc, np.append(r.normal(size=99), 0.0))},
+    ),
+    "few terms": (
+        "too few independent",
+        {
+            "a dummy of 3 rows": lambda r: regression(r, 300, np.arange(300) < 3),
+            "4 clusters": lambda r: regression(r, 300, clusters=np.arange(300) % 4),
+        },
+    ),
+    "constant columns": ("are constant", {"one of two": constant_column}),
+    "bad runs": (
+        "worse than it began|least possible loss",
+        {
+            "ascent": lambda r: descend(r, optax.scale_by_adam()),
+            "Polyak steps": lambda r: descend(r, optax.polyak_sgd()),
+        },
+    ),
     "rounding": (
         "float32",
         {"10⁶ ± 1": lambda r: fit(normal, np.float32(r.normal(1e6, 1, 500)), throw=False)},

@@ -27,7 +27,10 @@ def heard(case, seed):
             errors = []
         except (ValueError, TypeError, js.FitError) as error:
             errors = [error]
-    return [*map(str, errors), *(str(w.message) for w in caught if w.category is js.FitWarning)]
+    return [
+        *map(str, errors),
+        *(str(w.message) for w in caught if issubclass(w.category, UserWarning)),
+    ]
 
 
 def main():

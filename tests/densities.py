@@ -369,6 +369,20 @@ DENSITIES |= {
     "distances along edges": lambda p, x: (
         lambda at: bend(p[0, 0] * jnp.linalg.norm(at[REPEATED % 3] - at[REPEATED // 2] + 1, axis=1))
     )(x.reshape(3, 2)),
+    "distances between pairs": lambda p, x: (
+        lambda at: bend(p[0, 0] * x[:3] * jnp.sum((at[:, None] / p[1, 1] - 2 * at[::-1]) ** 2, -1))
+    )(x.reshape(3, 2)),
+    "distances to images": lambda p, x: bend(
+        jax.vmap(lambda c: jnp.vdot(d := c - x.reshape(2, 3), d))(p.reshape(6, 2, 3)) @ p / 9
+    ),
+    "distances along a chain": lambda p, x: (
+        lambda at: bend(
+            jnp.cumsum(jnp.sum(jnp.diff(jnp.concatenate([at, p[:1, :2]]), 1, 0) ** 2, 1))
+        )
+    )(x.reshape(3, 2)),
+    "distances down columns": lambda p, x: bend(
+        jnp.sum((x.reshape(2, 3).T - x.reshape(3, 2)) ** 2, 1)
+    ),
     "distances to a mirror image": lambda p, x: (
         lambda at: bend(p[:3, :3] * jnp.sum((at[:, None] - at[:, ::-1]) ** 2, -1))
     )(x.reshape(3, 2)),

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from definition import hessian_score, uneven_weight
-from densities import DENSITIES
+from densities import DENSITIES, LOOPS
 from random_models import CURVED, POLYNOMIAL, random_model
 from sparse_densities import ATTENTION, COLOURED, DIRECT, SHAPE, local, take
 
@@ -134,31 +134,49 @@ def wide_network(p, x):
 
 
 def field(p, x):
-    """A lattice so large that sums over rows are restated, with a coupling shared by all sites."""
-    return jnp.sum(
-        take(p, 32, 32) * jnp.sin(x) + jnp.full(x.shape, p[0, 0]) * x * jnp.roll(x, 1, 0)
+    """A large lattice, with a coupling shared by all sites."""
+    return (
+        jnp.sum(take(p, 32, 32) * jnp.sin(x) + jnp.full(x.shape, p[0, 0]) * x * jnp.roll(x, 1, 0))
+        + jnp.sum(jnp.full(x.shape, p[0, 1])) * x[0, 0] / 1024
     )
 
 
+def pairs(p, x):
+    return jnp.sum(jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1) * take(p, 12, 12) ** 2))
+
+
+def repelling(p, x):
+    rows = jax.vmap(lambda point: take(p.T, 16, 64) @ jnp.tanh(take(p, 64, 3) @ point))(x)
+    return jnp.linalg.slogdet(rows / 16 + 3 * jnp.eye(16))[1]
+
+
+RESTATING, STEPS = "_tracing.restating.", "_laplacian.steps."
 FORMS, RATIOS = "_laplacian.jacobians.", "_rules.discrete.ratios."
 PATHS = {
     "selections": small("gather into a product", FORMS + "products.scatter_rows"),
     "tables": Case(wide_network, (6,), FORMS + "linear._map"),
-    "rewrites": Case(field, (32, 32), "_tracing.rewrites._repeated", "field"),
+    "rewrites": Case(field, (32, 32), RESTATING + "arithmetic._sum_of_copies", "field"),
+    "short sums": Case(pairs, (12, 3), RESTATING + "kernels._plain_sum"),
+    "a product with ones": Case(repelling, (16, 3), STEPS + "matrices._trace_by_slabs"),
+    "distances": small("distances to centres", STEPS + "distances.push_sum"),
+    "a solve": small("normal with a moving covariance", STEPS + "matrices.equation_of"),
+    "a transform": small("filter bank", FORMS + "complex_values._circulant"),
+    "a loop": Case(LOOPS["recurrence, every state"], (6,), STEPS + "nested.carried_inputs"),
+    "a branch": small("cond with two results", STEPS + "nested._as_sides"),
     "a span": small("narrow network", FORMS + "linear._span_pays", chunk_size=12),
     "bundles": sparse("a network on each pair", FORMS + "moves.move_terms"),
-    "convolution": sparse("filters", "_tracing.convolutions._convolve"),
+    "convolution": sparse("filters", RESTATING + "convolutions._convolve"),
     "cumulative sum": sparse("cumulative sum", FORMS + "linear.prefix_sums"),
     "segment sum": sparse("messages on a graph", FORMS + "linear.segment_sums"),
-    "slabs": sparse("products within rows", "_laplacian.sweep.cross_share"),
+    "slabs": sparse("products within rows", STEPS + "bilinear.cross_share"),
     "colours": sparse("two convolutions", "_laplacian.strategy._by_colours"),
     "hubs": sparse("mean field", "_laplacian.strategy._by_hubs"),
     "blocks": small("two branches", "_tracing.blocks.trace", "weighted", in_blocks=True),
-    "a needless loop": sparse("a running total in a scan", "_tracing.loops._run"),
+    "a needless loop": sparse("a running total in a scan", RESTATING + "loops._run"),
     "mixture": small("mixture"),
     "two sides": small("custom_jvp into a product"),
-    "one step by products": small("scan", "_laplacian.sweep.interior"),
-    "all by products": small("custom_vjp", "_laplacian.derivatives._by_products"),
+    "one step by products": small("cumulative", STEPS + "base.interior"),
+    "a reverse rule": small("custom_vjp", STEPS + "elementwise.tangents_by_reverse_mode"),
     "sphere": small("curved inner product", rule="sphere"),
     "simplex": small("standardised input", rule="simplex"),
     "couplings": discrete(lambda w, x: x @ w @ x, RATIOS + "couplings.matrix_by_site"),
@@ -187,7 +205,7 @@ def random_case(seed):
     return Case(random_model(seed, layers, depth), shape, None, rule, chunk_size=chunk_size)
 
 
-CASES = PATHS | {f"random {seed}": random_case(seed) for seed in range(10)}
+CASES = PATHS | {f"random {seed}": random_case(seed) for seed in range(12)}
 
 
 def as_users_run(name, entry):
@@ -210,3 +228,14 @@ def as_users_run(name, entry):
         grad, found = jax.jit(jax.grad(mean, has_aux=True))(params, np.concatenate([rows] * COPIES))
     assert not path or spy.called, f"{path} did not run"
     return np.asarray(found), np.asarray(grad)
+
+
+def definition_as_users_run():
+    """Points, and each one's Hessian trace under the user's own `jit` and `vmap`."""
+    points = np.random.default_rng(0).normal(size=(16, 32, 3)).astype(np.float32)
+
+    def potential(x):
+        return jnp.sum(jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1)))
+
+    traces = jax.jit(jax.vmap(lambda x: js.laplacian(potential, x, method="hessian")))(points)
+    return points, np.asarray(traces)

@@ -87,12 +87,18 @@ def started_from_the_point(p, x):
     return jax.lax.scan(lambda h, entry: (jnp.tanh(p * h + entry),) * 2, 0 * x[0], x)[1].sum()
 
 
+def many_centres(p, x):
+    centres = p * np.linspace(-3, 3, 4000).reshape(-1, 2)
+    return jnp.mean(jnp.exp(-jnp.sum((x - centres) ** 2, 1)))
+
+
 def rules_and_loops_inside_shard_map():
     cases = [
         (RULE, recurrence, DATA),
         (js.Sliced(), location, DATA),
         (js.SecondOrder(lambda x, u: u @ u / 2), location, DATA),
         (RULE, started_from_the_point, DATA),
+        (RULE, many_centres, DATA),
         (js.PseudoLikelihood((0, 1)), lambda p, x: jax.nn.softplus(p * x.sum()), 1.0 * (DATA > 0)),
     ]
     for rule, model, data in cases if os.getenv("EVERY_RULE") else cases[:1]:

@@ -24,6 +24,10 @@ def messages(rng, p, a, b):
     return jax.ops.segment_sum(p[0, 1] * a[senders], receivers, len(a))
 
 
+def positive(a):
+    return jnp.tanh(a) @ jnp.tanh(a).T / a.shape[1] + jnp.eye(len(a))
+
+
 def windows(rng, p, a, b):
     return random_layer(rng, p, a[None])[0, :9, :9]
 
@@ -57,6 +61,12 @@ CURVED = [
     lambda rng, p, a, b: lax.scan(lambda h, row: (jnp.tanh(p[1, 1] * h + row), h), a[0], a)[1],
     lambda rng, p, a, b: jax.checkpoint(lambda u: jnp.tanh(u * p[2, 2]))(a),
     lambda rng, p, a, b: pick(rng, (half_honoured_rule, true_reverse))(a),
+    lambda rng, p, a, b: a * jnp.linalg.slogdet(positive(a))[1],
+    lambda rng, p, a, b: jnp.linalg.solve(positive(a), take(b, len(a), 3)),
+    lambda rng, p, a, b: jnp.linalg.cholesky(positive(a)),
+    lambda rng, p, a, b: jnp.exp(-jnp.sum((a[:, None] - take(p, 4, a.shape[1])) ** 2, -1) / 8),
+    lambda rng, p, a, b: jnp.abs(jnp.fft.rfft2(a)) ** 2 / a.size,
+    lambda rng, p, a, b: lax.cond(p[0, 0] > 0, jnp.sin, lambda u: u * take(b, *a.shape), a),
 ]
 
 

@@ -10,13 +10,13 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import numpy as np
 import pytest
-from fast_paths import CASES, COPIES, RULES, as_users_run
+from fast_paths import CASES, COPIES, RULES, as_users_run, definition_as_users_run
 from interpreter import interpret
 
 # Relative to the largest entry. Rounding stays well below it, and a wrong term well above.
 TOLERANCE = 1e-4
 # Each case takes seconds to compile, so the others wait for --slow.
-QUICK = {"tables", "rewrites", "couplings", "random 0"}
+QUICK = {"tables", "a product with ones", "couplings", "random 0"}
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +48,10 @@ def test_value_and_gradient(name, users_process):
         assert got.dtype == np.float32
         assert np.all(np.isfinite(wanted))
         np.testing.assert_allclose(got, wanted, 0, TOLERANCE * max(np.abs(scale).max(), 0.1))
+
+
+def test_the_hessian_method_escapes_a_miscompiled_sum(users_process):
+    points, traces = users_process.submit(definition_as_users_run).result()
+    squares = np.sum((points[:, :, None] - points[:, None]).astype(float) ** 2, -1)
+    terms = (8 * squares - 12) * np.exp(-squares) * (1 - np.eye(32))
+    np.testing.assert_allclose(traces, terms.sum((1, 2)), TOLERANCE)

@@ -38,7 +38,7 @@ def test_loops_that_are_unrolled(name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [*list(DENSITIES)[:48], *list(DENSITIES)[-35:], "scan", "custom_vjp", "fft"]
+    "name", [*list(DENSITIES)[:48], *list(DENSITIES)[-41:], "scan", "custom_vjp", "fft"]
 )
 def test_weighted_score(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), uneven_weight, 0)

@@ -17,18 +17,19 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 import jaxscore as js
-from jaxscore._laplacian.jacobians import linear, moves
+from jaxscore._laplacian import fusion
+from jaxscore._laplacian.jacobians import complex_values, linear, moves
 from jaxscore._laplacian.nodes import Kind
 from jaxscore._laplacian.plan import make_plan
 from jaxscore._laplacian.sparsity import patterns
 from jaxscore._rules.discrete import extended_range
 from jaxscore._rules.discrete.ratios import couplings, updates
-from jaxscore._tracing import footprint, inspection, primitives, staging
+from jaxscore._tracing import footprint, inspection, linear_algebra, primitives, staging
 from jaxscore._tracing.compile_cache import compile_for, identify
 from jaxscore._tracing.custom_rules import without_normaliser_rules
 from jaxscore._tracing.degree import polynomial_degree
 from jaxscore._tracing.program import trace
-from jaxscore._tracing.restating import arithmetic, loops
+from jaxscore._tracing.restating import arithmetic, kernels, loops
 from jaxscore._tracing.x64 import keep_widths_apart, using_x64
 
 RNG = np.random.default_rng(0)
@@ -37,7 +38,7 @@ P, X, DATA = RNG.normal(size=(3, 4)), RNG.normal(size=4), RNG.normal(size=(50, 2
 
 def test_every_listed_primitive_exists():
     modules = [primitives, footprint, inspection, loops, arithmetic, staging, linear, moves]
-    modules += [patterns, couplings, updates]
+    modules += [patterns, couplings, updates, kernels, fusion, linear_algebra, complex_values]
     tables = [t for module in modules for t in vars(module).values() if isinstance(t, frozenset)]
     listed = {*extended_range._FORMS}.union(*tables, *map(str.split, inspection._BREAKS.values()))
     in_some_versions = {"closed_call", "log2", "one_minus_square", "polynomial"}

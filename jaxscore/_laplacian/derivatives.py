@@ -10,7 +10,11 @@ from jaxtyping import Array, ArrayLike
 from .._checking import as_point, check_choice, scalar_valued
 from .._tracing.precision import full_precision
 from .._tracing.program import Program, trace
-from .._tracing.restating.kernels import run_restated, with_safe_products
+from .._tracing.restating.kernels import (
+    run_restated,
+    with_safe_products,
+    with_safe_products_and_sums,
+)
 from .._tracing.restating.singular_points import mended
 from .._types import LogDensity, Method, Point, Scalar
 from .plan import INLINED, Unsupported, is_elementwise, make_plan
@@ -57,17 +61,22 @@ def derivatives(
         # Python control flow on x cannot be traced, but can be differentiated at a concrete x.
         return _by_definition(f, x, weights)
 
+    try:
+        plan = None if method == "hessian" else make_plan(program)
+    except Unsupported:
+        plan = None
+
     def at(x: Point) -> Derivatives:
         if method == "hessian":
             return _by_definition(f, x, weights)
-        try:
-            plan = make_plan(program)
-        except Unsupported:
+        if plan is None:
             return _by_products(f, x, weights, program)
         # The user's function is traced by now; these settings cover only our own arithmetic.
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return Derivatives(*structured_derivatives(plan, x, weights))
 
+    if plan is None:
+        return run_restated(with_safe_products_and_sums, at, x)
     has_products = any(step.name in _PRODUCTS for step in program.all_steps())
     return run_restated(with_safe_products, at, x) if has_products else at(x)
 

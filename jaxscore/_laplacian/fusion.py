@@ -77,7 +77,7 @@ def fuse_distances(program: Program, nodes: dict[Step, Node], x: Slot) -> dict[S
             width = math.prod(shape[-len(axes) :])
             last = axes == tuple(range(len(shape) - len(axes), len(shape)))
             if last and 1 < width < program.size(root) and is_rigid(root, width):
-                run = lambda u, axes=axes: [jnp.sum(u * u, axes)]  # noqa: E731
+                run = lambda u, axes=axes: [jnp.sum(u**2, axes)]  # noqa: E731
                 joined = Step("reduce_sum", {"axes": axes}, (root,), step.outputs, run)
                 fused[step] = Node(joined, Kind.DISTANCE, (root,), step.outputs)
     return fused

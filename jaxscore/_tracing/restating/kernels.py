@@ -14,22 +14,31 @@ from ..primitives import ELEMENTWISE
 from ..program import Program, Slot, Step, trace_with_structure
 from .arithmetic import is_plain
 
-_LARGE_SUM, _SHORT_RUN, _MOST_AXES = 4096, 8, 6
+_LARGE_SUM, _LARGE_SUM_OF_ROW = 4096, 64
+_SHORT_RUN, _MOST_AXES = 8, 6
 _KEEP_UNIFORM = ELEMENTWISE | {"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"}
 
 
 def with_better_kernels(program: Program) -> Program:
     """For a program whose shapes are final, with no `vmap` to come."""
-
-    def rewrite(program: Program, step: Step) -> Step:
-        rewrites = _without_uniform_operand, _as_matrix_product, _as_plain_sum
-        return next((new for each in rewrites if (new := each(program, step)) is not step), step)
-
-    return program.rewritten_throughout(rewrite)
+    return _rewritten(program, _without_uniform_operand, _as_matrix_product, _as_plain_sum)
 
 
 def with_safe_products(program: Program) -> Program:
-    return program.rewritten_throughout(_without_uniform_operand)
+    return _rewritten(program, _without_uniform_operand)
+
+
+def with_safe_products_and_sums(program: Program) -> Program:
+    """For a whole Hessian, whose sums over short axes JAX 0.10.2 can get wrong under `vmap`."""
+    as_plain_sum = functools.partial(_as_plain_sum, smallest=_LARGE_SUM_OF_ROW)
+    return _rewritten(program, _without_uniform_operand, as_plain_sum)
+
+
+def _rewritten(program: Program, *rewrites: Callable[[Program, Step], Step]) -> Program:
+    def first(program: Program, step: Step) -> Step:
+        return next((new for each in rewrites if (new := each(program, step)) is not step), step)
+
+    return program.rewritten_throughout(first)
 
 
 def run_restated(
@@ -98,14 +107,14 @@ def _as_matrix_product(program: Program, step: Step) -> Step:
     return step.replace(run=run)
 
 
-def _as_plain_sum(program: Program, step: Step) -> Step:
+def _as_plain_sum(program: Program, step: Step, smallest: int = _LARGE_SUM) -> Step:
     """On a CPU, XLA hands large sums to a library. That takes 4 times as long as a plain loop if
     the last axes are short, and 15 times as long on a product that has an axis of length 1.
     In JAX 0.10.2 it can crash on seven axes."""
     if step.name != "reduce_sum" or not _is_on_cpu(program, step):
         return step
     (operand,), axes = step.inputs, tuple(step.params["axes"])
-    if program.size(operand) < _LARGE_SUM or program.types[operand].dtype.itemsize < 4:
+    if program.size(operand) < smallest or program.types[operand].dtype.itemsize < 4:
         return step
     shape = program.shape(operand)
     long = [(axis in axes, length) for axis, length in enumerate(shape) if length > 1]
