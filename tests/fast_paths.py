@@ -155,7 +155,7 @@ FORMS, RATIOS = "_laplacian.jacobians.", "_rules.discrete.ratios."
 PATHS = {
     "selections": small("gather into a product", FORMS + "products.scatter_rows"),
     "tables": Case(wide_network, (6,), FORMS + "linear._map"),
-    "rewrites": Case(field, (32, 32), RESTATING + "arithmetic._sum_of_copies", "field"),
+    "rewrites": Case(field, (32, 32), RESTATING + "arithmetic._product", "field"),
     "short sums": Case(pairs, (12, 3), RESTATING + "kernels._plain_sum"),
     "a product with ones": Case(repelling, (16, 3), STEPS + "matrices._trace_by_slabs"),
     "distances": small("distances to centres", STEPS + "distances.push_sum"),

@@ -122,15 +122,20 @@ def _stage(
 
 
 def _with_row_operand_first(per_row: set[Slot], program: Program, step: Step) -> Step:
-    """Restate `matrix @ vector` as `vector @ matrix.T`, which `vmap` batches with no transpose."""
+    """Restate `matrix @ value` as `(value.T @ matrix.T).T`, in which `vmap` puts rows first."""
     if step.name != "dot_general" or step.inputs[0] in per_row:
         return step
     contracting, batch = step.params["dimension_numbers"]
     precision = step.params["precision"]
-    if len(program.shape(step.inputs[1])) > len(contracting[1]) + len(batch[1]):
-        return step
+    free = len(program.shape(step.inputs[1])) - len(contracting[1]) - len(batch[1])
+    ndim, start = len(program.shape(step.outputs[0])), len(batch[1])
     swapped = {
         "dimension_numbers": (contracting[::-1], batch[::-1]),
         "precision": precision[::-1] if isinstance(precision, tuple) else precision,
     }
-    return step.replace(inputs=step.inputs[::-1], run=functools.partial(step.run, **swapped))
+
+    def run(*operands: Array) -> list[Array]:
+        (result,) = step.run(*operands, **swapped)
+        return [jnp.moveaxis(result, range(start, start + free), range(ndim - free, ndim))]
+
+    return step.replace(inputs=step.inputs[::-1], run=run)

@@ -24,13 +24,38 @@ def with_late_broadcasts(program: Program) -> Program:
     """
     types, steps = list(program.types), []
     narrow: dict[Slot, Slot] = {}
+    factors: dict[Slot, tuple[Slot, ...]] = {}
 
     def emit(step: Step, like: Slot, shape: Sequence[int]) -> Slot:
         types.append(ShapedArray(tuple(shape), types[like].dtype))
         steps.append(step.replace(outputs=(len(types) - 1,)))
         return len(types) - 1
 
+    def summed_early(step: Step) -> Step:
+        """A sum that adds up no copies, and takes out the factors that all its terms share."""
+        (operand,), axes = step.inputs, tuple(step.params["axes"])
+        whole, shared, parts = types[operand].shape, [], [operand]
+        if not math.prod(whole) or types[operand].dtype.itemsize < 4:
+            return step
+        while pair := factors.get(parts[0]):
+            steady = [s for s in pair if all(_length(types[s].shape, a) == 1 for a in axes)]
+            if len(steady) != 1:
+                break
+            shared, parts = [*shared, *steady], [s for s in pair if s not in steady]
+        rest = narrow.get(parts[0], parts[0])
+        if rest == operand:
+            return step
+        kept = types[step.outputs[0]].shape
+        copies = math.prod(whole[axis] // _length(types[rest].shape, axis) for axis in axes)
+        shape = tuple(1 if a in axes else n for a, n in enumerate(types[rest].shape))
+        run = functools.partial(_sum_of_copies, axes=axes, copies=copies)
+        total = emit(step.replace(inputs=(rest,), run=run), operand, shape)
+        run = functools.partial(_product, axes=axes, shape=kept)
+        return Step("mul", {}, (total, *shared), step.outputs, run)
+
     for step in program.steps:
+        if step.name == "mul" and is_plain(program, step):
+            factors[step.outputs[0]] = tuple(narrow.get(slot, slot) for slot in step.inputs)
         if step.name == "broadcast_in_dim" and is_plain(program, step):
             source, shape = narrow.get(step.inputs[0], step.inputs[0]), step.params["shape"]
             if types[source].shape:
@@ -40,10 +65,8 @@ def with_late_broadcasts(program: Program) -> Program:
                 run = functools.partial(step.run, shape=shape)
                 source = emit(step.replace(inputs=(source,), run=run), source, shape)
             narrow[step.outputs[0]] = source
-        elif step.name == "reduce_sum" and step.inputs[0] in narrow and is_plain(program, step):
-            whole = program.shape(step.inputs[0])
-            run = functools.partial(_sum_of_copies, whole=whole, axes=step.params["axes"])
-            step = step.replace(inputs=(narrow[step.inputs[0]],), run=run)
+        elif step.name == "reduce_sum" and is_plain(program, step):
+            step = summed_early(step)
         elif (
             step.name in _BROADCASTING | _UNARY
             and not narrow.keys().isdisjoint(step.inputs)
@@ -66,13 +89,18 @@ def _spread(array: Array, shape: tuple[int, ...]) -> list[Array]:
     return [jax.lax.broadcast_in_dim(array, shape, range(jnp.ndim(array)))]
 
 
-def _sum_of_copies(array: Array, whole: tuple[int, ...], axes: Sequence[int]) -> list[Array]:
-    if not math.prod(whole) or jnp.result_type(array).itemsize < 4:
-        return [jnp.sum(jnp.broadcast_to(array, whole), axes)]
-    array = jnp.reshape(array, jnp.shape(array) or (1,) * len(whole))
-    copies = math.prod(whole[axis] // array.shape[axis] for axis in axes)
-    kept = [length for axis, length in enumerate(whole) if axis not in axes]
-    return [jnp.broadcast_to(jnp.sum(array, axes) * float(copies), kept)]
+def _length(shape: Sequence[int], axis: int) -> int:
+    return shape[axis] if shape else 1
+
+
+def _sum_of_copies(array: Array, axes: Sequence[int], copies: int) -> list[Array]:
+    total = jnp.sum(array, axes, keepdims=True) if jnp.ndim(array) else array
+    return [total if copies == 1 else total * float(copies)]
+
+
+def _product(*arrays: Array, axes: Sequence[int], shape: Sequence[int]) -> list[Array]:
+    squeezed = (jnp.squeeze(array, axes) if jnp.ndim(array) else array for array in arrays)
+    return [jnp.broadcast_to(functools.reduce(jax.lax.mul, squeezed), shape)]
 
 
 def is_plain(program: Program, step: Step) -> bool:

@@ -122,6 +122,9 @@ def _as_plain_sum(program: Program, step: Step, smallest: int = _LARGE_SUM) -> S
     is_short = math.prod(length for _, length in last) <= _SHORT_RUN
     if is_short or len(shape) > _MOST_AXES or (1 in shape and _is_product(program, operand)):
         return step.replace(run=lambda array: [_plain_sum(array, axes)])
+    if shape[-1] <= _SHORT_RUN and (final := len(shape) - 1) in axes:
+        others = tuple(axis for axis in axes if axis != final)
+        return step.replace(run=lambda array: [jnp.sum(_plain_sum(array, (final,)), others)])
     return step
 
 
