@@ -32,9 +32,13 @@ class Bilinear(Linear):
         share = cross_share(node, self.values, adjoint, (left, right), directions)
         if share is not None:
             return share
-        tables = map(directions.table, (left, right), operands)
-        directions.reserve(directions.count * adjoint.size, shared=False)
-        return directions.sum_rows(jax.vmap(node.step.run)(*tables)[0] * adjoint)
+        # The directions are one more axis to contract: one large product, for many small ones.
+        first, second = map(directions.table, (left, right), operands)
+        summed, batch = jax.tree.map(lambda a: a + 1, node.step.params["dimension_numbers"])
+        numbers = tuple((0, *axes) for axes in summed), batch
+        first = directions.weighted(first).astype(first.dtype)
+        (products,) = node.step.run(first, second, dimension_numbers=numbers)
+        return jnp.sum(products * adjoint)
 
     def push(self, jacobians: Sequence[Jacobian], request: Request) -> list[Jacobian]:
         """The product rule: a linear map of each operand, with the other held still."""
