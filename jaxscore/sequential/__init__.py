@@ -7,8 +7,9 @@ from ._families.logistic import LogisticRegression
 from ._families.multivariate_normal import MultivariateNormal
 from ._families.normal import LinearRegression, Normal
 from ._families.poisson_exponential import Exponential, Poisson
+from ._files import load, save
 from ._geometry import fisher, natural_gradient, posterior_mean, shift, skewness
-from ._predictors import SNML, Additive, Averaged, Bayes, Flattened, JointSNML, PlugIn
+from ._predictors.of_family import SNML, Additive, Averaged, Bayes, Flattened, JointSNML, PlugIn
 from ._prequential import prequential
 
 __all__ = [
@@ -31,9 +32,11 @@ __all__ = [
     "PlugIn",
     "Poisson",
     "fisher",
+    "load",
     "natural_gradient",
     "posterior_mean",
     "prequential",
+    "save",
     "shift",
     "skewness",
 ]

@@ -23,7 +23,7 @@ from ._families.built_in import positive_number
 from ._families.custom import Custom
 from ._forecasts import Matrix, Trouble, Vector, advice, first_trouble
 from ._inputs import Namer, Steps, read_covariates, read_step, read_steps, stacked, whole
-from ._predictors import LogPrior, flat_prior
+from ._predictors.of_family import LogPrior, flat_prior
 
 _in_row: Namer = "In row {}".format
 

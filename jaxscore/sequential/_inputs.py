@@ -1,7 +1,9 @@
 """Read points and covariates. Bad values raise where concrete, and are flagged where traced."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +14,40 @@ from .._checking import is_concrete, unmasked
 from .._data.arrays import Stored, as_array
 from .._data.labels import warn_if_indexes_disagree
 from .._data.rows import MASKED, is_list_of_numbers
+from .._domains.named import map_named
 from .._quadrature.floats import derivatives_of, nan_unless, real
 from .._quadrature.nodes import Listed
 from .._types import Flags, Numbers
-from ._families.base import Family
+from ._learner import Learner
 
 # Names a row in a message, from its position.
 Namer = Callable[[int], str]
+at_step: Namer = "At step {}".format
 _Values = TypeVar("_Values", Array, np.ndarray)
-_NOT_FINITE = f"is not finite. Drop or impute it. {MASKED}"
+_NOT_FINITE = (
+    f"is not finite. Drop or impute it. {MASKED} `prequential` passes over NaN with "
+    '`missing="skip"`.'
+)
 
 
 class Steps(NamedTuple):
     """Points and their covariates, stacked along axis 0, with shapes that suit the family."""
 
-    points: Array  # Or a NumPy array, until they are `checked`.
+    points: PyTree  # An array, or a dict of them. They may be NumPy's until they are `checked`.
     covariates: PyTree
+
+    @property
+    def size(self) -> int:
+        return len(jax.tree.leaves(self.points)[0])
+
+    def gaps(self) -> Flags:
+        """The rows with a NaN in the point or the covariates."""
+        return ~_all_rows(leaf == leaf for leaf in jax.tree.leaves(self))
+
+    def filled(self, gaps: Flags) -> "Steps":
+        """With a whole row in each gap, since a NaN that is not used still spoils derivatives."""
+        rows = jnp.where(gaps, jnp.argmin(gaps), jnp.arange(self.size))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], self)
 
     def spoiled_unless(self, ok: Bool[Array, " rows"], values: Array) -> Array:
         """A value for each row, in the inputs' precision: NaN with NaN derivatives unless `ok`."""
@@ -39,23 +59,26 @@ class Steps(NamedTuple):
         values = nan_unless(ok, values + derivatives_of(jnp.where(ok, 0, link)))
         return values.astype(jnp.result_type(jnp.float32, *(a.dtype for a in floats)))
 
-    def checked(self, family: Family) -> tuple["Steps", Bool[Array, " rows"]]:
+    def checked(self, learner: Learner) -> tuple["Steps", Bool[Array, " rows"]]:
         """The rows in the family's types, and which of them are valid."""
-        points = jnp.asarray(self.points)
-        ok = _each_row(jnp.isfinite(points)) & _each_row(jnp.asarray(family._admits(points)))
-        for leaf in jax.tree.leaves(self.covariates):
-            ok &= _each_row(jnp.isfinite(leaf))
+        points = jax.tree.map(jnp.asarray, self.points)
+        admitted = jnp.asarray(learner._admits(points))
+        ok = _all_rows([admitted, *map(jnp.isfinite, jax.tree.leaves(self))])
 
         def converted(leaf: Numbers) -> Array:
             # A model of the user's own may index with its integer covariates.
-            keep = family._width is None and not jnp.issubdtype(leaf.dtype, jnp.floating)
+            keep = learner._width is None and not jnp.issubdtype(leaf.dtype, jnp.floating)
             return jnp.asarray(leaf) if keep else real(leaf)
 
-        return Steps(family._cast(points), jax.tree.map(converted, self.covariates)), ok
+        return Steps(learner._cast(points), jax.tree.map(converted, self.covariates)), ok
 
 
-def _each_row(ok: _Values) -> _Values:
+def each_row(ok: _Values) -> _Values:
     return ok.all(tuple(range(1, ok.ndim)))  # pyright: ignore[reportReturnType]
+
+
+def _all_rows(flags: Iterable[_Values]) -> _Values:
+    return functools.reduce(operator.and_, map(each_row, flags))
 
 
 def stacked(value: PyTree) -> PyTree:
@@ -69,10 +92,10 @@ def stacked(value: PyTree) -> PyTree:
     return jax.tree.map(stack, value, is_leaf=is_list_of_numbers)
 
 
-def read_step(family: Family, x: Listed, covariates: PyTree, name: Namer) -> Steps:
-    if family._width and covariates is not None:
+def read_step(learner: Learner, x: Listed, covariates: PyTree, name: Namer) -> Steps:
+    if learner._width and covariates is not None:
         covariates = whole(covariates)
-    return read_steps(family, stacked(whole(x)), stacked(covariates), name, "`x`")
+    return read_steps(learner, stacked(map_named(whole, x)), stacked(covariates), name, "`x`")
 
 
 def whole(value: PyTree) -> PyTree:
@@ -83,43 +106,65 @@ def whole(value: PyTree) -> PyTree:
 
 
 def read_steps(
-    family: Family, data: object, covariates: PyTree, name: Namer, label: str = "`data`"
+    learner: Learner,
+    data: object,
+    covariates: PyTree,
+    name: Namer,
+    label: str = "`data`",
+    *,
+    skip: bool = False,
 ) -> Steps:
-    points = _shaped(_array(data, label, name), family._point_shape, label, family, name)
-    if not len(points):
+    """With `skip`, a row that holds a NaN is let through unchecked."""
+    if (shape := learner._point_shape) is None:
+        points = map_named(lambda part: _array(part, label, name), learner._named(data))
+    else:
+        points = _shaped(_array(data, label, name), shape, label, learner, name)
+    if len(lengths := {len(part) for part in jax.tree.leaves(points)}) != 1:
+        raise ValueError(f"The parts of {label} must have one length, got {sorted(lengths)}.")
+    if not (size := lengths.pop()):
         raise ValueError(f"{label} is empty. Pass at least one point.")
     warn_if_indexes_disagree(data=data, covariates=covariates)
-    covariates = read_covariates(family, covariates, name)
-    for leaf in jax.tree.leaves(covariates):
-        if len(leaf) != len(points):
+    steps = Steps(points, _shaped_covariates(learner, covariates, name))
+    for leaf in jax.tree.leaves(steps.covariates):
+        if len(leaf) != size:
             raise ValueError(
-                f"`covariates` has {len(leaf)} rows but {label} has {len(points)}. "
+                f"`covariates` has {len(leaf)} rows but {label} has {size}. "
                 "Give one for each point, along axis 0."
             )
+    if skip and not is_concrete(steps):
+        return steps
+    gaps = np.asarray(steps.gaps()) if skip else False
+    _require_finite(steps.covariates, "`covariates`", name, gaps)
+    _require_finite(points, label, name, gaps)
     if is_concrete(points):
-        values = np.asarray(points)
-        require(np.isfinite(values), values, label, _NOT_FINITE, name)
-        if is_concrete(admitted := family._admits(values)) and not np.all(admitted):
-            require(np.asarray(admitted), values, label, family._refusal(), name)
-    return Steps(cast(Array, points), covariates)
+        values = jax.tree.map(np.asarray, points)
+        if is_concrete(admitted := learner._admits(values)) and not np.all(admitted):
+            require(each_row(np.asarray(admitted)) | gaps, values, label, learner._refusal(), name)
+    return steps
 
 
-def read_covariates(family: Family, covariates: PyTree, name: Namer) -> PyTree:
-    label = "`covariates`"
-    if family._width is None:
-        covariates = jax.tree.map(
+def read_covariates(learner: Learner, covariates: PyTree, name: Namer) -> PyTree:
+    covariates = _shaped_covariates(learner, covariates, name)
+    _require_finite(covariates, "`covariates`", name)
+    return covariates
+
+
+def _shaped_covariates(learner: Learner, covariates: PyTree, name: Namer) -> PyTree:
+    label, width = "`covariates`", learner._width
+    if width is None:
+        return jax.tree.map(
             lambda leaf: _array(leaf, label, name), covariates, is_leaf=is_list_of_numbers
         )
-    elif family._width == 0 and covariates is not None:
-        raise ValueError(f"{family._name} takes no covariates. Use a regression, or `Custom`.")
-    elif family._width:
-        if covariates is None:
-            raise ValueError(f"{family._name} needs `covariates`: {family._width} for each point.")
-        covariates = _shaped(_array(covariates, label, name), (family._width,), label, family, name)
-    for leaf in jax.tree.leaves(covariates):
-        if is_concrete(leaf):
-            require(np.isfinite(leaf), leaf, label, _NOT_FINITE, name)
-    return covariates
+    if width == 0 and covariates is not None:
+        raise ValueError(f"{learner._name} takes no covariates. Use a regression, or `Custom`.")
+    if width and covariates is None:
+        raise ValueError(f"{learner._name} needs `covariates`: {width} for each point.")
+    return _shaped(_array(covariates, label, name), (width,), label, learner, name) if width else None
+
+
+def _require_finite(tree: PyTree, label: str, name: Namer, gaps: Flags | bool = False) -> None:
+    for leaf in filter(is_concrete, jax.tree.leaves(tree)):
+        require(each_row(np.isfinite(leaf)) | gaps, leaf, label, _NOT_FINITE, name)
 
 
 def _array(value: PyTree, label: str, name: Namer) -> Numbers:
@@ -141,20 +186,21 @@ def _array(value: PyTree, label: str, name: Namer) -> Numbers:
 
 
 def _shaped(
-    array: Numbers, shape: tuple[int, ...], label: str, family: Family, name: Namer
+    array: Numbers, shape: tuple[int, ...], label: str, learner: Learner, name: Namer
 ) -> Numbers:
     # A lone number and a row of one cannot be mistaken for each other's meaning.
     if array.shape[1:] == shape or {array.shape[1:], shape} == {(), (1,)} or not len(array):
         return array.reshape(len(array), *shape)
     raise ValueError(
-        f"{name(0)}: {label} has shape {array.shape[1:]}, but {family._name} takes shape {shape} "
-        f"for each step. {family._shape_remedy}, or use `jax.vmap` for many points or streams."
+        f"{name(0)}: {label} has shape {array.shape[1:]}, but {learner._name} takes shape {shape} "
+        f"for each step. {learner._shape_remedy}, or use `jax.vmap` for many points or streams."
     )
 
 
-def require(ok: Flags, array: Numbers, label: str, reason: str, name: Namer) -> None:
-    bad = np.flatnonzero(~_each_row(np.asarray(ok)))
+def require(ok: Flags, rows: PyTree, label: str, reason: str, name: Namer) -> None:
+    bad = np.flatnonzero(~each_row(np.asarray(ok)))
     if len(bad):
-        shown = np.array2string(np.asarray(array)[bad[0]], threshold=8, max_line_width=200)
+        text = functools.partial(np.array2string, threshold=8, max_line_width=200)
+        shown = map_named(lambda array: text(np.asarray(array)[bad[0]]), rows)
         others = f" This holds for {len(bad)} steps in all." if len(bad) > 1 else ""
         raise ValueError(f"{name(int(bad[0]))}: {label} ({shown}) {reason}{others}")

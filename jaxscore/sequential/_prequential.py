@@ -1,26 +1,25 @@
 """Predict each point of a stream from those before it, in one compiled scan."""
 
+from typing import Literal
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._checking import checked_count, is_concrete
-from .._domains.base import Domain
-from .._quadrature.floats import derivatives_of, nan_unless
-from .._rules.base import declared, held_rule
-from .._rules.guards import guarded
+from .._checking import check_choice, checked_count, is_concrete
+from .._quadrature.floats import nan_unless
+from .._rules.base import held_rule
 from .._rules.logarithmic import log_score
-from .._types import AnyRule, Scalar
+from .._types import AnyRule, Flags, Scalar
 from .._warnings import warn
-from ._compiling import compiled_call, skipping_non_finite
-from ._families.base import Family
-from ._forecasts import Forecast, Past, advice
-from ._inputs import Namer, Steps, read_steps, require
-from ._predictors import Predictor, State, check_room
+from ._compiling import compiled_call
+from ._forecasts import Past, advice
+from ._inputs import Steps, at_step, read_steps, require
+from ._predictors.base import Predictor, State, check_predictor, check_room
+from ._scores import check_rule, domain_refusal, in_domain, loss_of
 
-_at_step: Namer = "At step {}".format
 
 
 class Run(eqx.Module):
@@ -40,6 +39,7 @@ def prequential(
     state: State | None = None,
     start: int | None = None,
     rule: AnyRule = log_score,
+    missing: Literal["raise", "skip"] = "raise",
 ) -> Run:
     """Score each point under the prediction from those before it: total = Σ rule(pₜ, xₜ).
 
@@ -51,6 +51,8 @@ def prequential(
         start: the first step in the total. By default it is the first that is defined, so pass
             one value to compare predictors.
         rule: any scoring rule. A stochastic one gets `fold_in(jax.random.key(0), state.count)`.
+        missing: with "skip", a step with a NaN in its point or covariates has the loss 0, and
+            leaves the state as it was.
 
     Returns `.losses`, `.start`, `.total`, which is `losses[start:].sum()`, and `.state`. An
     undefined step has a NaN loss, with a warning if it counts, and zero probability costs +inf.
@@ -60,21 +62,20 @@ def prequential(
     >>> run.start, round(float(run.losses[1]), 4)  # −log (1/2)^2.5
     (1, 1.7329)
     """
-    if not isinstance(predictor, Predictor):
-        raise TypeError(
-            f"`predictor` must be a predictor such as `SNML(Poisson())`, got {predictor!r}."
-        )
-    family = predictor.family
+    check_predictor(predictor)
+    check_choice(missing, "missing", ("raise", "skip"))
+    check_rule(held := held_rule(rule), predictor)
+    learner, skip = predictor._learner, missing == "skip"
     state = predictor.init() if state is None else state
     predictor._check_state(state)
-    steps = read_steps(family, data, covariates, _at_step)
-    check_room(family, state, len(steps.points), _at_step)
-    _check_start(start, len(steps.points))
-    if rule is log_score:
-        owner, opaque = (predictor, None), predictor._opaque
-    else:
-        owner, opaque = (predictor, _checked_rule(rule, family, steps)), True
-    result, troubles = compiled_call(_scan, owner, state, steps, start, opaque=opaque)
+    steps = read_steps(learner, data, covariates, at_step, skip=skip)
+    gaps = steps.gaps() if skip else None
+    _check_rows(predictor, state, steps, gaps, held)
+    _check_start(start, steps.size)
+    opaque = predictor._opaque or rule is not log_score
+    result, troubles = compiled_call(
+        _scan, (predictor, held), state, steps, gaps, start, opaque=opaque
+    )
     if not is_concrete(result):
         return result
     result = Run(result.losses, int(result.start), result.total, result.state)
@@ -92,79 +93,69 @@ def _check_start(start: ArrayLike | None, size: int) -> None:
         raise ValueError(f"`start` must be between 0 and {size}, the number of steps, got {start}.")
 
 
-def _checked_rule(rule: AnyRule, family: Family, steps: Steps) -> AnyRule:
-    rule = held_rule(rule)
-    found = declared(rule)
-    if family._discrete and found.order:
-        raise ValueError(
-            f"This `rule` differentiates in x, but {family._name} is discrete. Use `Counts`, "
-            "`Clique` or `PseudoLikelihood`."
-        )
-    if family._discrete is False and found.is_discrete:
-        raise ValueError(f"This `rule` is discrete, but {family._name} is not. Use `Hyvarinen`.")
-    if is_concrete(steps.points, rule) and isinstance(domain := found.domain, Domain):
-        points = np.asarray(steps.points)
-        if is_concrete(inside := domain._inside(points, points.shape[1:])):
-            require(np.asarray(inside), points, "`data`", domain._refusal, _at_step)
-    return rule
+def _check_rows(
+    predictor: Predictor, state: State, steps: Steps, gaps: Flags | None, rule: AnyRule
+) -> None:
+    if not is_concrete(gaps):
+        return
+    used = range(steps.size) if gaps is None else np.flatnonzero(~np.asarray(gaps))
+    check_room(predictor._learner, state, len(used), lambda row: at_step(used[row]))
+    if is_concrete(steps.points, rule):
+        points = jax.tree.map(np.asarray, steps.points)
+        if is_concrete(inside := in_domain(rule, points)) and not np.all(inside):
+            inside = np.asarray(inside if gaps is None else inside | gaps)
+            require(inside, points, "`data`", domain_refusal(rule), at_step)
 
 
 def _scan(
-    owner: tuple[Predictor, AnyRule | None], state: State, steps: Steps, start: Array | None
+    owner: tuple[Predictor, AnyRule],
+    state: State,
+    steps: Steps,
+    gaps: Array | None,
+    start: Array | None,
 ) -> tuple[Run, Array | None]:
-    (predictor, rule), size = owner, len(steps.points)
-    family, index = predictor.family, jnp.arange(size)
-    rows, ok = steps.checked(family)
+    (predictor, rule), size = owner, steps.size
+    learner, index = predictor._learner, jnp.arange(size)
+    steps = steps if gaps is None else steps.filled(gaps)
+    rows, ok = steps.checked(learner)
 
-    def step(carry: tuple[PyTree, Array], row: Steps) -> tuple[PyTree, PyTree]:
-        past = Past(*carry, row.covariates)
+    def step(carry: tuple[PyTree, Array], inputs: tuple[Steps, Array | None]) -> PyTree:
+        (x, covariates), is_gap = inputs
+        past = Past(*carry, covariates)
 
-        def score() -> tuple[Scalar, Array | None]:
-            forecast = predictor._forecast(past)
-            if rule is None:
-                return -forecast.log_prob(row.points), forecast.trouble
-            return _scored(rule, family, forecast, row.points, past.count), forecast.trouble
+        def learned() -> tuple[PyTree, Array]:
+            return learner._absorb(past, x), past.count + 1
 
-        scored = skipping_non_finite(score)
-        return (family._absorb(past, row.points), past.count + 1), scored
+        scored = loss_of(rule, predictor, past, x)
+        return learned() if is_gap is None else jax.lax.cond(is_gap, lambda: carry, learned), scored
 
-    (stats, count), (losses, troubles) = jax.lax.scan(step, (state._stats, state.count), rows)
+    first = state._stats, state.count
+    (stats, count), (losses, troubles) = jax.lax.scan(step, first, (rows, gaps))
 
+    counts, earlier = True, index
+    if gaps is not None:
+        counts, earlier, ok = ~gaps, index - jnp.cumsum(gaps), ok | gaps
+        losses = jnp.where(gaps, 0, losses)
     # A row past the capacity can still be predicted, but not learned.
     first_bad = jnp.min(jnp.where(ok, size, index))
-    room = family._capacity - state.count
-    intact = state._valid & (index < first_bad) & (index <= room)
+    room = learner._capacity - state.count
+    intact = state._valid & (index < first_bad) & (earlier <= room)
     losses = steps.spoiled_unless(intact, jnp.where(losses == -jnp.inf, jnp.nan, losses))
-    start = jnp.argmax(~jnp.isnan(losses)) if start is None else jnp.asarray(start)
+    start = jnp.argmax(counts & ~jnp.isnan(losses)) if start is None else jnp.asarray(start)
     total = jnp.sum(jnp.where(index >= start, losses, 0))
     total = nan_unless(~jnp.isnan(total) & (start >= 0) & (start <= size), total)
-    valid = state._valid & (first_bad == size) & (size <= room)
+    valid = state._valid & (first_bad == size) & (earlier[-1] < room)
     return Run(losses, start, total, State(count, stats, valid, state._family)), troubles
-
-
-def _scored(rule: AnyRule, family: Family, forecast: Forecast, x: Array, count: Array) -> Scalar:
-    def logdensity(y: Array) -> Scalar:
-        y = jnp.asarray(y)
-        inside = jnp.all(family._admits(y[None]))
-        value = forecast.log_prob(family._cast(jnp.where(inside, y, x)))
-        if not family._discrete:
-            return nan_unless(inside, value)
-        if jnp.issubdtype(y.dtype, jnp.floating):
-            value += derivatives_of(jnp.sum(y) * jnp.nan)  # There are none between the outcomes.
-        return jnp.where(inside, value, -jnp.inf)
-
-    point = jax.lax.stop_gradient(x) if family._discrete else x
-    return guarded(rule, logdensity, point, jax.random.fold_in(jax.random.key(0), count))
 
 
 def _doubt(predictor: Predictor, result: Run, troubles: Array | None, rule: AnyRule) -> str | None:
     """What to say about the first undefined step that counts, or a last update that failed."""
-    family, size = predictor.family, len(result.losses)
-    failure = family._failure(result.state._stats)
+    learner, size = predictor._learner, len(result.losses)
+    failure = learner._failure(result.state._stats)
     if not np.isnan(result.total):
         if failure:
             return f"The state has failed by step {size - 1}, because {advice(failure)}."
-        fault = family._audit(Past(result.state._stats, result.state.count))
+        fault = learner._audit(Past(result.state._stats, result.state.count))
         return f"The losses are wrong, because {advice(fault)}." if fault else None
     undefined = result.start + np.flatnonzero(np.isnan(result.losses)[result.start :])
     first = int(undefined[0])
@@ -174,7 +165,7 @@ def _doubt(predictor: Predictor, result: Run, troubles: Array | None, rule: AnyR
         reason = f"The cause is that {advice(known[known != 0][0])}."
     else:
         own = "" if rule is log_score else "The rule may also be undefined for this prediction."
-        reason = " ".join(filter(None, [family._needs, predictor._caveat, own]))
+        reason = " ".join(filter(None, [learner._needs, predictor._caveat, own]))
     return (
         f"`{type(predictor).__name__}` is undefined at step {first}, so the total is NaN. In all, "
         f"{len(undefined)} of the {size - result.start} steps that count are undefined. {reason}"

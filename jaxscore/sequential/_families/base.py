@@ -4,7 +4,6 @@ import abc
 import dataclasses
 from typing import TYPE_CHECKING, ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,11 +16,12 @@ from ..._quadrature.over_domains import why_not_integrable
 from ..._types import Flags, Numbers, Scalar, Shape
 from .._compiling import compiled_call
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
+from .._learner import Learner
 from . import derived
 from .shapes import flattened, shaped_like, shapes_of, size_of
 
 
-class Family(eqx.Module):
+class Family(Learner):
     """An exponential family, p(x | θ) = h(x) exp(λ(θ)·T(x) − A(θ)). Subclass it for your own.
 
     Write the four methods for one point, in `jax.numpy`, and set `support` to a `Domain`, or to
@@ -56,10 +56,7 @@ class Family(eqx.Module):
         @property
         def support(self) -> Domain | None: ...
 
-    # Whether the methods are a user's, which may read values that change between calls.
-    _is_opaque: ClassVar[bool] = True
     _shape_remedy: ClassVar[str] = "Set the family's `point_shape`"
-    # A sentence on what the estimate needs, for warnings.
     _needs: ClassVar[str] = (
         "The estimate needs enough observations for `log_density` to be a number there, and for "
         "`fisher` to be finite and positive definite."
@@ -89,7 +86,6 @@ class Family(eqx.Module):
 
     @property
     def _name(self) -> str:
-        """The family, with the settings that fix the layout of its state."""
         fixed = [field.name for field in dataclasses.fields(self) if field.metadata.get("static")]
         shown = ", ".join(f"{name}={getattr(self, name)}" for name in fixed).partition("=")[2]
         return f"`{type(self).__name__}({shown})`" if fixed else f"`{type(self).__name__}`"
@@ -101,31 +97,19 @@ class Family(eqx.Module):
         return shapes_of(self).point
 
     @property
-    def _width(self) -> int | None:
-        """The number of covariates, or None if it is not fixed."""
-        return 0
-
-    @property
     def _discrete(self) -> bool | None:
-        """None if it cannot be told."""
         return self.support is not None and self.support._is_discrete
 
     def _admits(self, x: Numbers) -> Flags | bool:
-        """Whether each finite point of a stack is in the support, in NumPy where possible."""
         return self.support is None or self.support._inside(x, self._point_shape)
 
     def _refusal(self) -> str:
-        """What is wrong with a point that is not admitted, and the remedy."""
         return f"is outside {self.support!r}, the `support` of {self._name}. Drop or correct it."
 
     def _cast(self, x: Array) -> Array:
         """Labels are integers, so that they can index. Counts are floats, which do not overflow."""
         is_label = isinstance(self.support, Finite) and self.support._is_whole
         return x.astype(int) if is_label else real(x)
-
-    @property
-    def _capacity(self) -> int:
-        return jnp.iinfo(jnp.result_type(int)).max
 
     # Learning.
 
@@ -145,16 +129,10 @@ class Family(eqx.Module):
         mean = past.stats.statistic.value / jnp.maximum(past.t, 1)
         return nan_unless(past.count > 0, self._params_for(mean))
 
-    def _failure(self, stats: PyTree) -> Int[Array, ""] | None:
-        """The trouble that stopped the learning, if any can."""
-        return None
-
     def _audit(self, past: Past) -> Int[Array, ""] | None:
-        """The trouble found by a check that is too costly to make at each step."""
         return compiled_call(lambda *at: derived.Fitted(*at).audit(), self, past, opaque=True)
 
     def _present(self, params: Vector) -> PyTree:
-        """The parameters as users see them."""
         return shaped_like(shapes_of(self).params, params)
 
     # Predicting.

@@ -1,4 +1,4 @@
-"""The predictors, which turn a family's statistics into a law for the next point."""
+"""The predictors that turn a family's statistics into a law for the next point."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -6,122 +6,27 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
-from .._checking import held, is_concrete, scalar_valued
-from .._quadrature.floats import nan_unless, real
-from .._types import Numbers, Scalar
-from ._compiling import compiled_call
-from ._families.base import Family, check_family
-from ._families.built_in import signed
-from ._families.categorical import Tallied
-from ._forecasts import Forecast, Past, Prior, advice
-from ._inputs import Namer, Steps, read_step
+from ..._checking import held, scalar_valued
+from ..._quadrature.floats import nan_unless, real
+from ..._types import Numbers, Scalar
+from .._families.base import Family, check_family
+from .._families.built_in import signed
+from .._families.categorical import Tallied
+from .._forecasts import Forecast, Past, Prior
+from .._learner import Learner
+from .base import Predictor
 
 LogPrior = Callable[[PyTree], ArrayLike]
 
 
-class State(eqx.Module):
-    """What a predictor has learned from `count` observations. Its size is fixed."""
-
-    count: Int[Array, ""]
-    _stats: PyTree
-    # False for good once a traced update has met bad input.
-    _valid: Bool[Array, ""]
-    _family: str = eqx.field(static=True)
-
-
-class Predictor(eqx.Module):
-    """The methods that all predictors share."""
-
+class _OfFamily(Predictor):
     family: eqx.AbstractVar[Family]
-    # A sentence on when this predictor is undefined although the estimate exists, for warnings.
-    _caveat: ClassVar[str] = ""
-
-    def init(self) -> State:
-        """The state before any observation. It fits `jax.lax.scan` and `jax.vmap`."""
-        stats = self.family._start(self._prior() is not None)
-        return State(jnp.zeros((), int), stats, jnp.array(True), self.family._name)
-
-    def log_prob(self, state: State, x: ArrayLike, *, covariates: PyTree = None) -> Scalar:
-        """The log-density of `x` as the next point: NaN, derivatives too, where it is undefined."""
-        self._check_state(state)
-        step = read_step(self.family, x, covariates, _step_of(state))
-        return compiled_call(_log_prob, self, state, step, opaque=self._opaque)
-
-    def update(self, state: State, x: ArrayLike, *, covariates: PyTree = None) -> State:
-        """The state after observing `x`. Under a trace, bad input makes all later results NaN."""
-        self._check_state(state)
-        name = _step_of(state)
-        step = read_step(self.family, x, covariates, name)
-        check_room(self.family, state, 1, name)
-        state = compiled_call(_update, self.family, state, step, opaque=self.family._is_opaque)
-        if is_concrete(trouble := self.family._failure(state._stats)) and trouble:
-            raise ValueError(f"{name(0)}: the update failed, because {advice(trouble)}.")
-        return state
-
-    def params(self, state: State) -> PyTree:
-        """The maximum-likelihood estimate, which ignores any prior. NaN if it does not exist."""
-        self._check_state(state)
-        estimate = compiled_call(_estimate, self.family, state, opaque=self.family._is_opaque)
-        return self.family._present(estimate)
-
-    def _forecast(self, past: Past) -> Forecast:
-        raise NotImplementedError
-
-    def _prior(self) -> Prior:
-        return None
 
     @property
-    def _opaque(self) -> bool:
-        return self.family._is_opaque or self._prior() is not None
-
-    def _check_state(self, state: object) -> None:
-        if not isinstance(state, State):
-            raise TypeError(
-                "`state` must come from `init`, from `update` or from a run's `.state`, got "
-                f"{type(state).__name__}."
-            )
-        if state._family != self.family._name:
-            raise ValueError(f"`state` belongs to {state._family}, not to {self.family._name}.")
-        if jnp.shape(state.count):
-            raise ValueError(
-                f"`state` holds a batch of shape {jnp.shape(state.count)}. Use it under `jax.vmap`."
-            )
-
-
-def _step_of(state: State) -> Namer:
-    return lambda _: f"At step {int(state.count)}" if is_concrete(state.count) else "At this step"
-
-
-def check_room(family: Family, state: State, steps: int, name: Namer) -> None:
-    # A traced count is at least 0, which may be enough to tell.
-    room = family._capacity - (int(state.count) if is_concrete(state.count) else 0)
-    if steps > room:
-        is_chosen = family._capacity < jnp.iinfo(jnp.result_type(int)).max
-        remedy = "Raise `capacity`" if is_chosen else "Turn on `jax_enable_x64`"
-        raise ValueError(
-            f"{name(max(room, 0))}: the capacity of {family._name}, {family._capacity} "
-            f"observations, is exceeded. {remedy}."
-        )
-
-
-def _log_prob(predictor: Predictor, state: State, step: Steps) -> Scalar:
-    (x, covariates), ok = jax.tree.map(lambda a: a[0], step.checked(predictor.family))
-    value = predictor._forecast(Past(state._stats, state.count, covariates)).log_prob(x)
-    ok &= state._valid & (value < jnp.inf)
-    return step.spoiled_unless(ok[None], value[None])[0]
-
-
-def _update(family: Family, state: State, step: Steps) -> State:
-    (x, covariates), ok = jax.tree.map(lambda a: a[0], step.checked(family))
-    stats = family._absorb(Past(state._stats, state.count, covariates), x)
-    valid = state._valid & ok & (state.count < family._capacity)
-    return State(state.count + 1, stats, valid, state._family)
-
-
-def _estimate(family: Family, state: State) -> Array:
-    return nan_unless(state._valid, family._estimate(Past(state._stats, state.count)))
+    def _learner(self) -> Learner:
+        return self.family
 
 
 def flat_prior(family: Family, log_prior: LogPrior | None) -> Prior:
@@ -131,7 +36,7 @@ def flat_prior(family: Family, log_prior: LogPrior | None) -> Prior:
     return lambda params: real(checked(params))
 
 
-class _WithPrior(Predictor):
+class _WithPrior(_OfFamily):
     family: Family
     log_prior: LogPrior | None
     # The predictor whose formula the family must supply, beyond the expansion that all have.
@@ -261,7 +166,7 @@ class Bayes(_WithPrior):
         return self.family._bayes(past, self._prior())
 
 
-class PlugIn(Predictor):
+class PlugIn(_OfFamily):
     """The model at the maximum-likelihood estimate, p(x | θ̂). It errs from Bayes by O(1/t).
 
     >>> predictor = PlugIn(Bernoulli())
@@ -280,7 +185,7 @@ class PlugIn(Predictor):
         return self.family._plug_in(past)
 
 
-class Additive(Predictor):
+class Additive(_OfFamily):
     """Additive smoothing, (nₓ + a)/(t + ka), for `Bernoulli`, `Categorical` and `Markov`.
 
     It is Bayes for the prior Dirichlet(a, …, a). A `pseudocount` a of 1 is Laplace's rule, and ½

@@ -1,0 +1,1 @@
+"""The predictors: what they share, those of one family, and those made of others."""

@@ -1,0 +1,75 @@
+"""Apply a scoring rule to a predictor's forecast."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._domains.base import Domain
+from .._domains.named import contains, each_domain
+from .._quadrature.floats import derivatives_of, nan_unless
+from .._rules.base import declared, unheld
+from .._rules.guards import guarded
+from .._rules.logarithmic import log_score
+from .._types import AnyRule, Flags, Scalar
+from ._compiling import skipping_non_finite
+from ._forecasts import Forecast, Past
+from ._inputs import each_row
+from ._learner import Learner
+from ._predictors.base import Predictor
+
+
+def check_rule(rule: AnyRule, predictor: Predictor) -> None:
+    found, learner = declared(rule), predictor._learner
+    if learner._discrete and found.order:
+        raise ValueError(
+            f"This `rule` differentiates in x, but {learner._name} is discrete. Use `Counts`, "
+            "`Clique` or `PseudoLikelihood`."
+        )
+    if learner._discrete is False and found.is_discrete:
+        raise ValueError(f"This `rule` is discrete, but {learner._name} is not. Use `Hyvarinen`.")
+
+
+def in_domain(rule: AnyRule, points: PyTree) -> Flags | bool:
+    """Whether the rule can score each point of a stack."""
+    if (domain := declared(rule).domain) is None:
+        return True
+    if isinstance(domain, Domain) and not isinstance(points, dict):
+        return each_row(domain._inside(points, points.shape[1:]))
+    with jax.ensure_compile_time_eval():
+        return jax.vmap(lambda x: contains(domain, x))(jax.tree.map(jnp.asarray, points))
+
+
+def domain_refusal(rule: AnyRule) -> str:
+    return " Or it ".join(dict.fromkeys(d._refusal for d in each_domain(declared(rule).domain)))
+
+
+def loss_of(
+    rule: AnyRule, predictor: Predictor, past: Past, x: PyTree
+) -> tuple[Scalar, Array | None]:
+    """The loss, which passes back no derivative unless it is finite, and any trouble."""
+
+    def score() -> tuple[Scalar, Array | None]:
+        forecast = predictor._forecast(past)
+        if unheld(rule) is log_score:
+            return -forecast.log_prob(x), forecast.trouble
+        return _scored(rule, predictor._learner, forecast, x, past.count), forecast.trouble
+
+    return skipping_non_finite(score)
+
+
+def _scored(rule: AnyRule, learner: Learner, forecast: Forecast, x: PyTree, count: Array) -> Scalar:
+    def logdensity(y: Array) -> Scalar:
+        y = jnp.asarray(y)
+        inside = jnp.all(learner._admits(y[None]))
+        value = forecast.log_prob(learner._cast(jnp.where(inside, y, x)))
+        if not learner._discrete:
+            return nan_unless(inside, value)
+        if jnp.issubdtype(y.dtype, jnp.floating):
+            value += derivatives_of(jnp.sum(y) * jnp.nan)  # There are none between the outcomes.
+        return jnp.where(inside, value, -jnp.inf)
+
+    key = jax.random.fold_in(jax.random.key(0), count)
+    if learner._point_shape is None:
+        # The model is the user's own, and the rule's fast paths need to see it as it was written.
+        return guarded(rule, forecast.log_prob, x, key)
+    return guarded(rule, logdensity, jax.lax.stop_gradient(x) if learner._discrete else x, key)
