@@ -152,7 +152,8 @@ def _check_identity(header: Header, path: FilePath, kind: str) -> None:
     if header["kind"] != kind:
         raise Mismatch(
             f"{path} is a {header['kind']}, not a {kind}. Open a result with `FitResult.load`, "
-            "and resume a checkpoint by calling `fit` again with `checkpoint=`."
+            "and resume a checkpoint by calling `fit` again with `checkpoint=`. A predictor's "
+            "state opens with `sequential.load`."
         )
 
 

@@ -21,7 +21,7 @@ MOST_DIMENSIONS = 2
 # Odd, so that every other node makes a coarser rule, whose difference estimates the error.
 _NODES = 33
 # A term this far below the total, as a logarithm, is lost in float64.
-_NEGLIGIBLE = 45.0
+NEGLIGIBLE = 45.0
 # A fall of log f between two nodes beyond which a peak may lie hidden there.
 _STEEP = 8
 # A block of a sum has this many strides. There is room to follow a tail like 1/y² to ten digits.
@@ -45,19 +45,34 @@ def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
     Adaptive Clenshaw-Curtis in v, where z = sinh(sinh v), so that polynomial tails are covered.
     Its nodes include the ends of each panel, so a narrow peak on a border is seen from both sides.
     """
+    panels, total, converged, nodes_of = panels_of(log_f, dim)
+    total = _with_derivatives(total, stretched(log_f), panels, panels.terms, nodes_of)
+    return nan_unless(converged, total)
+
+
+def stretched(log_f: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """The integrand as a function of v."""
+
+    def integrand(v: Array) -> Array:
+        return log_f(jnp.sinh(jnp.sinh(v))) + jnp.sum(jnp.log(jnp.cosh(jnp.sinh(v)) * jnp.cosh(v)))
+
+    return integrand
+
+
+def panels_of(
+    log_f: Callable[[Array], Array], dim: int
+) -> tuple[_Panels, Scalar, Array, Callable[[_Panels], Array]]:
+    """The panels and their total, with no derivatives, whether it converged, and a panel's nodes."""
     # v stops at `reach`, where z² still fits a float. The aim is well inside the `_tolerance`.
     reach, capacity = by_precision(3.5, 4.0), 64 * dim
     target = by_precision(1e-4, 1e-10 if dim == 1 else 1e-7)
-    fine, coarse = _clenshaw_curtis(_NODES), np.zeros(_NODES)
-    coarse[::2] = _clenshaw_curtis(_NODES // 2 + 1)[1]
+    fine, coarse = clenshaw_curtis(_NODES), np.zeros(_NODES)
+    coarse[::2] = clenshaw_curtis(_NODES // 2 + 1)[1]
     unit, weights = product([fine] * dim)
     excess = [
         weights - product([(fine[0], coarse) if b == a else fine for b in range(dim)])[1]
         for a in range(dim)
     ]
-
-    def integrand(v: Array) -> Array:
-        return log_f(jnp.sinh(jnp.sinh(v))) + jnp.sum(jnp.log(jnp.cosh(jnp.sinh(v)) * jnp.cosh(v)))
 
     def nodes(corners: Array) -> tuple[Array, Array]:
         lower, upper = corners
@@ -65,7 +80,7 @@ def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
 
     def measure(corners: Array) -> _Panels:
         points, log_volume = nodes(corners)
-        values = stop_gradient(jax.vmap(integrand)(points))
+        values = stop_gradient(jax.vmap(stretched(log_f))(points))
         peak = jnp.max(values)
         scaled = jnp.exp(values - jnp.where(peak == -jnp.inf, 0, peak))
         error = jnp.log(jnp.abs(real(np.stack(excess)) @ scaled)) + peak
@@ -102,8 +117,8 @@ def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
     panels, _ = jax.lax.while_loop(unfinished, split_worst, (panels, jnp.array(size)))
     total = logsumexp(panels.mass)
     doubt = jnp.maximum(logsumexp(panels.error), jnp.max(panels.edge)) - total
-    total = _with_derivatives(total, integrand, panels, panels.terms, lambda p: nodes(p.corners)[0])
-    return nan_unless(jnp.isfinite(total) & (doubt < np.log(_tolerance())), total)
+    converged = jnp.isfinite(total) & (doubt < np.log(_tolerance()))
+    return panels, total, converged, lambda panel: nodes(panel.corners)[0]
 
 
 def _with_derivatives(
@@ -120,7 +135,7 @@ def _with_derivatives(
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def share(part: tuple[_Parts, Array]) -> Array:
-        counts = (part[1] > total - _NEGLIGIBLE).reshape(-1, *[1] * safe.ndim)
+        counts = (part[1] > total - NEGLIGIBLE).reshape(-1, *[1] * safe.ndim)
         values = jax.vmap(log_f)(jnp.where(counts, nodes_of(part[0]), safe))
         return jnp.sum(jnp.exp(part[1] - total + (values - stop_gradient(values))))
 
@@ -155,7 +170,7 @@ def _tolerance() -> float:
 
 
 @functools.cache
-def _clenshaw_curtis(num: int) -> tuple[np.ndarray, np.ndarray]:
+def clenshaw_curtis(num: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights on [0, 1], which integrate the Chebyshev polynomials exactly."""
     nodes, moments = -np.cos(np.linspace(0, np.pi, num)), np.zeros(num)
     moments[::2] = 1 / (1 - np.arange(0, num, 2) ** 2)
@@ -185,10 +200,11 @@ def _hidden_peak(values: Array) -> Array:
 
 
 class _Blocks(NamedTuple):
-    """Runs of integers, each seen at every `stride`-th. The last three are logarithms."""
+    """Runs of integers, each seen at every `stride`-th. The last four are logarithms."""
 
     first: Float[Array, " blocks"]
     stride: Float[Array, " blocks"]
+    values: Float[Array, "blocks nodes"]
     terms: Float[Array, "blocks nodes"]
     mass: Float[Array, " blocks"]
     error: Float[Array, " blocks"]
@@ -204,6 +220,14 @@ def log_sum_over_naturals(log_f: Callable[[Scalar], Scalar], past: Scalar) -> Sc
     Blocks of doubling length are added until they pass `past` and the tail is negligible, and any
     with a large error is halved. f is only ever given integers.
     """
+    blocks, total, converged = blocks_of(log_f, past)
+    steps = real(np.arange(_STRIDES + 1))
+    total = _with_derivatives(total, log_f, blocks, blocks.terms, lambda b: b.first + b.stride * steps)
+    return nan_unless(converged, total)
+
+
+def blocks_of(log_f: Callable[[Scalar], Scalar], past: Scalar) -> tuple[_Blocks, Scalar, Array]:
+    """The blocks and their total, with no derivatives, and whether it converged."""
     target, steps = np.log(by_precision(1e-5, 1e-10)), np.arange(_STRIDES + 1)
     gaps = 2 ** np.arange(4)[:, None]
     trapezoids = real(gaps * (steps % gaps == 0) / np.where(steps % _STRIDES, 1, 2))
@@ -222,7 +246,7 @@ def log_sum_over_naturals(log_f: Callable[[Scalar], Scalar], past: Scalar) -> Sc
         mass = jnp.log(best @ scaled) + peak
         error = jnp.log(jnp.abs((best - weights(stride, 3)) @ scaled)) + peak
         error = jnp.where(stride > 1, jnp.maximum(error, _hidden_peak(values)), -jnp.inf)
-        return _Blocks(first, stride, values + jnp.log(best), mass, error), values[-1]
+        return _Blocks(first, stride, values, values + jnp.log(best), mass, error), values[-1]
 
     def doubts(blocks: _Blocks, end: Scalar, edge: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         """The total, the error within the blocks, and the mass beyond them if f falls like 1/y²."""
@@ -249,14 +273,11 @@ def log_sum_over_naturals(log_f: Callable[[Scalar], Scalar], past: Scalar) -> Sc
 
     zeros = real(np.zeros(_MOST_BLOCKS))
     nothing = real(np.full((_MOST_BLOCKS, len(steps)), -np.inf))
-    empty = _Blocks(zeros, zeros, nothing, nothing[:, 0], nothing[:, 0])
+    empty = _Blocks(zeros, zeros, nothing, nothing, nothing[:, 0], nothing[:, 0])
     start = empty, real(0), real(0), jnp.array(0)
     blocks, end, edge, _ = jax.lax.while_loop(unfinished, improve, start)
     total, within, beyond = doubts(blocks, end, edge)
-    total = _with_derivatives(
-        total, log_f, blocks, blocks.terms, lambda b: b.first + b.stride * real(steps)
-    )
-    return nan_unless(jnp.maximum(within, beyond) < total + np.log(_tolerance()), total)
+    return blocks, total, jnp.maximum(within, beyond) < total + np.log(_tolerance())
 
 
 def log_sum_near_poisson(
@@ -278,7 +299,7 @@ def log_sum_near_poisson(
     def narrow(_: Array, grid: Array) -> Array:
         values = stop_gradient(jax.vmap(log_f)(grid))
         kept = jnp.arange(size)
-        counts = values > jnp.max(values) - _NEGLIGIBLE
+        counts = values > jnp.max(values) - NEGLIGIBLE
         counts |= values == jnp.max(values)
         first, last = jnp.min(jnp.where(counts, kept, size)), jnp.max(jnp.where(counts, kept, 0))
         return between(grid[jnp.maximum(first - 1, 0)], grid[jnp.minimum(last + 1, size - 1)])

@@ -1,5 +1,6 @@
 """The total of a function over a whole domain, with nodes placed by the data seen so far."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from .._domains.discrete import Finite, Naturals
 from .._domains.interval import Interval, Positive
 from .._types import Scalar, Shape
 from .adaptive import MOST_DIMENSIONS, log_integral, log_sum_over_naturals
+from .cumulative import Table, table_on_line, table_on_naturals
 from .floats import by_precision, real
 
 OfPoint = Callable[[Array], Scalar]
@@ -41,6 +43,10 @@ def why_not_integrable(domain: Domain | None, shape: Shape) -> str | None:
     if size > MOST_DIMENSIONS:
         return f"is an integral in {size} dimensions, and at most {MOST_DIMENSIONS} can be done"
     return None
+
+
+def outcomes_of(domain: Finite, shape: Shape) -> Float[Array, "outcomes ..."]:
+    return real(list(itertools.product(domain.states, repeat=math.prod(shape)))).reshape(-1, *shape)
 
 
 class Space:
@@ -68,8 +74,7 @@ class Space:
         """log ∫ f, or log Σ f. It is NaN unless it converged."""
         size = len(self._centre)
         if isinstance(self._domain, Finite):
-            outcomes = real(list(itertools.product(self._domain.states, repeat=size)))
-            return logsumexp(jax.vmap(log_f)(outcomes.reshape(-1, *self._shape)))
+            return logsumexp(jax.vmap(log_f)(outcomes_of(self._domain, self._shape)))
         if isinstance(self._domain, Naturals):
 
             def summed(*first: Scalar) -> Scalar:
@@ -80,6 +85,30 @@ class Space:
 
             return summed()
 
+        return log_integral(self._forgiving(log_f), size) + jnp.log(self._width).sum()
+
+    def lines(self) -> list["Space"]:
+        """The space of each entry alone, whose points are scalars."""
+
+        def line(axis: int) -> Space:
+            space = copy.copy(self)
+            space._shape, space._axes = (), np.array([[1.0], [-1.0]])
+            for name in vars(self).keys() & {"_centre", "_largest", "_box", "_width"}:
+                setattr(space, name, jax.tree.map(lambda a: a[axis, None], getattr(self, name)))
+            return space
+
+        return [line(axis) for axis in range(len(self._centre))]
+
+    def table(self, log_f: OfPoint) -> Table:
+        """The running total of f on one of the `lines`."""
+        if isinstance(self._domain, Naturals):
+            return table_on_naturals(log_f, self._largest[0])
+        below, z, shares, total = table_on_line(self._forgiving(log_f))
+        nodes = self._box.point(self._centre + self._width * z)[0]
+        below = jax.tree_util.Partial(_in_chart, below, self._box, self._centre, self._width)
+        return Table(below, nodes, shares, total + jnp.log(self._width[0]))
+
+    def _forgiving(self, log_f: OfPoint) -> OfPoint:
         # Far out a formula may overflow. That is forgiven only where f has been seen to die away.
         charted = self._charted(log_f)
         masses = self._along_axes(charted, _DISTANCES)
@@ -91,7 +120,7 @@ class Space:
             value = charted(z)
             return jnp.where(jnp.any(real(self._axes) @ z > reach), _known(value), value)
 
-        return log_integral(forgiving, size) + jnp.log(self._width).sum()
+        return forgiving
 
     def has_heavy_tail(self, log_f: OfPoint) -> Bool[Array, ""]:
         """Whether ten times as far out, along some axis, there is still half as much mass."""
@@ -161,6 +190,12 @@ class _Box(NamedTuple):
         return jnp.select(
             [has_lower & has_upper, has_lower, has_upper], [above - below, above, below], x
         )
+
+
+def _in_chart(below: OfPoint, box: _Box, centre: Array, width: Array, x: Scalar) -> Scalar:
+    inside = (x > box.lower) & (x < box.upper)
+    z = (box.coordinates(jnp.where(inside, x, box.point(centre)[0])) - centre) / width
+    return below(jnp.where(inside, z, jnp.where(x > box.lower, jnp.inf, -jnp.inf))[0])
 
 
 def scattered_points(domain: Domain | None, shape: Shape) -> Float[Array, "points ..."]:

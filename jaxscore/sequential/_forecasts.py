@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from .._quadrature.floats import real
 from .._types import Scalar
+from ._laws.base import NextLaw
 
 Vector = Float[Array, " d"]
 Matrix = Float[Array, "d d"]
@@ -30,10 +31,16 @@ class Past(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """A predictive log-density, which is NaN where undefined, and any known reason for that."""
+    """A predictive log-density, which is NaN where undefined, and any known reason for that.
+
+    `law` makes the rest of the law, if that has formulas. `is_negative` is given if the density may
+    be negative somewhere, and so no law at all.
+    """
 
     log_prob: Callable[[Array], Scalar]
     trouble: Int[Array, ""] | None = None
+    law: Callable[[], NextLaw] | None = None
+    is_negative: Callable[[], Bool[Array, ""]] | None = None
 
 
 class Expansion(NamedTuple):
@@ -60,6 +67,7 @@ class Trouble(enum.IntEnum):
     INFINITE = 10
     NORMALISER = 11
     UNNORMALISED = 12
+    NEGATIVE = 13
 
     def unless(self, ok: Bool[Array, ""], otherwise: ArrayLike = 0) -> Int[Array, ""]:
         return jnp.where(ok, otherwise, int(self)).astype(jnp.int8)
@@ -93,6 +101,9 @@ _ADVICE = {
     "`start` later, or use float64 or `Flattened`",
     Trouble.UNNORMALISED: "the family's density does not add up to 1 over its `support`. Check "
     "that, and that `log_density` has every constant and is not spoiled by rounding",
+    Trouble.NEGATIVE: "`Flattened` is not a distribution here. Its estimate is on the boundary, or "
+    "its correction makes the density negative somewhere, as few observations, a strong prior or "
+    "unusual covariates can. Use `JointSNML`, `Averaged` or `Bayes`",
 }
 
 

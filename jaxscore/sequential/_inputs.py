@@ -64,13 +64,16 @@ class Steps(NamedTuple):
         points = jax.tree.map(jnp.asarray, self.points)
         admitted = jnp.asarray(learner._admits(points))
         ok = _all_rows([admitted, *map(jnp.isfinite, jax.tree.leaves(self))])
+        return Steps(learner._cast(points), cast_covariates(learner, self.covariates)), ok
 
-        def converted(leaf: Numbers) -> Array:
-            # A model of the user's own may index with its integer covariates.
-            keep = learner._width is None and not jnp.issubdtype(leaf.dtype, jnp.floating)
-            return jnp.asarray(leaf) if keep else real(leaf)
 
-        return Steps(learner._cast(points), jax.tree.map(converted, self.covariates)), ok
+def cast_covariates(learner: Learner, covariates: PyTree) -> PyTree:
+    def converted(leaf: Numbers) -> Array:
+        # A model of the user's own may index with its integer covariates.
+        keep = learner._width is None and not jnp.issubdtype(leaf.dtype, jnp.floating)
+        return jnp.asarray(leaf) if keep else real(leaf)
+
+    return jax.tree.map(converted, covariates)
 
 
 def each_row(ok: _Values) -> _Values:
@@ -93,9 +96,12 @@ def stacked(value: PyTree) -> PyTree:
 
 
 def read_step(learner: Learner, x: Listed, covariates: PyTree, name: Namer) -> Steps:
-    if learner._width and covariates is not None:
-        covariates = whole(covariates)
-    return read_steps(learner, stacked(map_named(whole, x)), stacked(covariates), name, "`x`")
+    point = stacked(map_named(whole, x))
+    return read_steps(learner, point, stacked_row(learner, covariates), name, "`x`")
+
+
+def stacked_row(learner: Learner, covariates: PyTree) -> PyTree:
+    return stacked(whole(covariates) if learner._width and covariates is not None else covariates)
 
 
 def whole(value: PyTree) -> PyTree:

@@ -10,12 +10,17 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from ..._domains.base import Domain
+from ..._domains.circle import Circle
 from ..._domains.discrete import Finite
+from ..._domains.interval import Interval
 from ..._quadrature.floats import nan_unless, real
-from ..._quadrature.over_domains import why_not_integrable
+from ..._quadrature.over_domains import OfPoint, Space, outcomes_of, why_not_integrable
 from ..._types import Flags, Numbers, Scalar, Shape
 from .._compiling import compiled_call
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
+from .._laws.base import NextLaw
+from .._laws.closed import Atoms
+from .._laws.numerical import Tabulated, Unlisted
 from .._learner import Learner
 from . import derived
 from .shapes import flattened, shaped_like, shapes_of, size_of
@@ -150,6 +155,28 @@ class Family(Learner):
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         raise ValueError(self._obstacle("Bayes", prior is not None))
+
+    def _tabulated(self, past: Past, log_prob: OfPoint) -> NextLaw:
+        """The law with this density, by sums or integrals over the support."""
+        support, shape = self.support, self._point_shape
+        if reason := why_not_integrable(support, shape):
+            return Unlisted(f"has only `log_prob`, since all else {reason}")
+        if isinstance(support, Finite):
+            return Atoms(log_prob, self._cast(outcomes_of(support, shape)))
+        centre, largest = self._landmarks(past)
+        if isinstance(support, Circle):
+            support, centre = Interval(0, support.period), centre % support.period
+        return Tabulated(log_prob, Space(support, (centre, centre, largest), log_prob), shape)
+
+    def _landmarks(self, past: Past) -> tuple[Array, Array]:
+        """A point in the bulk of the forecast, and one that a sum over counts must pass."""
+        totals = past.stats
+        mean = totals.points.value / jnp.maximum(past.t, 1)
+        return totals.witnesses[0] if isinstance(self.support, Circle) else mean, totals.largest
+
+    def _flattened(self, past: Past, log_prob: OfPoint, excess: OfPoint) -> NextLaw:
+        """The law whose density is the plug-in's, times 1 + `excess`."""
+        return self._tabulated(past, log_prob)
 
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         """½ log det J, up to a constant."""

@@ -14,8 +14,11 @@ from ..._checking import checked_count
 from ..._domains.base import Domain
 from ..._domains.discrete import Outcomes
 from ..._quadrature.floats import by_precision, log_range, nan_unless, real, resolution
+from ..._quadrature.over_domains import OfPoint
 from ..._types import Scalar
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
+from .._laws.base import NextLaw
+from .._laws.closed import Atoms
 from .._log_densities import (
     continued,
     deviance,
@@ -37,6 +40,9 @@ class OnOutcomes(BuiltIn):
     @property
     def _outcomes(self) -> int:
         return 2
+
+    def _tabulated(self, past: Past, log_prob: OfPoint) -> NextLaw:
+        return Atoms(log_prob, jnp.arange(self._outcomes))
 
     def _refusal(self) -> str:
         return f"is not an outcome. Code the outcomes as the integers 0 to {self._outcomes - 1}."

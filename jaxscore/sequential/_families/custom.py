@@ -13,14 +13,20 @@ from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from ..._checking import held, is_concrete, scalar_valued
 from ..._domains.base import Domain
+from ..._domains.interval import Interval
 from ..._parameters import split_estimated, with_jax_arrays
+from ..._quadrature.adaptive import MOST_DIMENSIONS
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import Quadrature, check_quadrature
+from ..._quadrature.over_domains import OfPoint, Space
 from ..._rules.integers import without_wrapping
 from ..._scoring.unestimated import check_unestimated
 from ..._types import Flags, Model, Numbers, Scalar
 from .._factors import Sum, inverse_root
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector, first_trouble
+from .._laws.base import NextLaw
+from .._laws.closed import Atoms
+from .._laws.numerical import Tabulated, Unlisted
 from .built_in import BuiltIn, positive_number
 from .custom_nodes import EDGE_LIMIT, PAIRS_AT_ONCE, Edges, NodeLaw
 
@@ -287,6 +293,24 @@ class Custom(BuiltIn):
 
         plug_in = _forecast(past, law, law.density(params), Trouble.SINGULAR.unless(regular))
         return Expansion(plug_in, params, terms)
+
+    def _tabulated(self, past: Past, log_prob: OfPoint) -> NextLaw:
+        (is_sum, is_box, bounds, *_), shape = self._edges.extent, self._point_shape
+        nodes, weights = self._edges.nodes, real(self.over.weights)
+        if self._counts is not False:
+            # Traced nodes that turn out not to be outcomes cannot stand for the law.
+            return Atoms(log_prob, nodes, nan_unless(is_sum, weights))
+        on_nodes = Atoms(log_prob, nodes, weights)
+        if len(bounds[0]) > MOST_DIMENSIONS or (is_concrete(is_box) and not is_box):
+            return Unlisted(
+                "has only `log_prob`, `mean` and `variance`, since its quadrature is neither a "
+                "list of outcomes nor a box of one or two dimensions",
+                on_nodes,
+            )
+        mean, variance = on_nodes.moments(2)
+        box = Interval(*(bound.reshape(shape) for bound in bounds))
+        space = Space(box, [nan_unless(is_box, mean)] * 3, log_prob)
+        return Tabulated(log_prob, space, shape, (mean, variance))
 
     def _jeffreys_near(self, past: Past, law: NodeLaw) -> Callable[[Vector], Scalar]:
         """½ log det J. Past rows are not kept, so their part is linear around the estimate."""

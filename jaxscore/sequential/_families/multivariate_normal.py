@@ -12,9 +12,13 @@ from jaxtyping import Array, ArrayLike, PyTree
 from ..._checking import checked_count
 from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral
 from ..._quadrature.floats import nan_unless, real
+from ..._quadrature.over_domains import OfPoint
 from ..._types import Scalar
 from .._factors import Factor, Sum
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
+from .._laws.base import NextLaw
+from .._laws.closed import Elliptical
+from .._laws.quartic import Quartic
 from .._log_densities import LOG_2PI, log_student, times
 from .built_in import BuiltIn
 from .normal import Normal
@@ -103,7 +107,15 @@ class MultivariateNormal(BuiltIn):
             step = self._pack(e, jnp.outer(e, e) - covariance) / past.t
             return (norm - self._size) / (2 * past.t), step
 
-        return Expansion(Forecast(moments.log_density), self._pack(moments.mean, covariance), terms)
+        plug_in = Forecast(moments.log_density, law=lambda: Elliptical(moments.mean, moments.root))
+        return Expansion(plug_in, self._pack(moments.mean, covariance), terms)
+
+    def _flattened(self, past: Past, log_prob: OfPoint, excess: OfPoint) -> NextLaw:
+        moments = _Moments(past)
+        return Quartic(moments.mean, moments.root, 1 / (4 * past.t), excess)
+
+    def _landmarks(self, past: Past) -> tuple[Array, Array]:
+        return (past.stats.upper.value[0, 1:],) * 2
 
     def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         moments, t = _Moments(past), past.t
@@ -123,7 +135,10 @@ class MultivariateNormal(BuiltIn):
             return times(student, log_beta)
 
         if prior is None:
-            return Forecast(lambda x: log_weight(moments.whitened(x)))
+            return Forecast(
+                lambda x: log_weight(moments.whitened(x)),
+                law=lambda: Elliptical(moments.mean, moments.root * jnp.sqrt(widening), freedom),
+            )
         # Far out, the refitted covariance is singular to rounding, and a prior may be NaN there.
         reach = stop_gradient((t + 1) * 0.01 / jnp.finfo(t.dtype).eps)
 

@@ -12,9 +12,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from ..._checking import checked_count
 from ..._quadrature.adaptive import log_integral
 from ..._quadrature.floats import log_range, nan_unless, real
+from ..._quadrature.over_domains import OfPoint
 from ..._types import Scalar
 from .._factors import Factor, Sum
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
+from .._laws.base import NextLaw
+from .._laws.closed import Elliptical
+from .._laws.quartic import Quartic
 from .._log_densities import (
     LOG_2PI,
     log_gamma_kernel,
@@ -35,6 +39,10 @@ class _LeastSquares(NamedTuple):
     gain: Vector  # (XᵀX)⁻¹z
     leverage: Scalar  # zᵀ(XᵀX)⁻¹z
     residual: Callable[[Array], Scalar]
+
+    @property
+    def mean(self) -> Scalar:
+        return 0 - self.residual(real(0))
 
 
 class _Squares(NamedTuple):
@@ -87,8 +95,11 @@ class _Gaussian(BuiltIn):
                 return log_normal(e, spread)
             return log_student(e**2 / spread, jnp.log(spread), past.t)
 
+        def law() -> NextLaw:
+            return Elliptical(fit.mean, jnp.sqrt(spread), None if self._known else past.t)
+
         if prior is None:
-            return Forecast(lambda x: log_density(fit.residual(x)))
+            return Forecast(lambda x: log_density(fit.residual(x)), law=law)
 
         def log_weight(e: Array) -> Scalar:
             left = e / (1 + fit.leverage)
@@ -111,8 +122,18 @@ class _Gaussian(BuiltIn):
                 excess += (surprise**2 / 2 - 1) / (2 * past.t)
             return excess, self._pack(fit.gain * e, fit.variance * surprise / past.t)
 
-        plug_in = Forecast(lambda x: log_normal(fit.residual(x), fit.variance))
+        plug_in = Forecast(
+            lambda x: log_normal(fit.residual(x), fit.variance),
+            law=lambda: Elliptical(fit.mean, jnp.sqrt(fit.variance)),
+        )
         return Expansion(plug_in, self._pack(fit.coefficients, fit.variance), terms)
+
+    def _flattened(self, past: Past, log_prob: OfPoint, excess: OfPoint) -> NextLaw:
+        fit, quartic = self._fit(past), real(0) if self._known else 1 / (4 * past.t)
+        return Quartic(fit.mean, jnp.sqrt(fit.variance), quartic, excess)
+
+    def _landmarks(self, past: Past) -> tuple[Array, Array]:
+        return (_features(past.covariates) @ self._squares(past).centre,) * 2
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         if prior is None:

@@ -1,5 +1,6 @@
 """The Poisson and exponential families, which need only the sum of the observations."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -12,9 +13,13 @@ from ..._domains.discrete import Naturals
 from ..._domains.interval import Positive
 from ..._quadrature.adaptive import log_integral, log_sum_near_poisson
 from ..._quadrature.floats import log_range, nan_unless, real
+from ..._quadrature.over_domains import OfPoint, Space
 from ..._types import Scalar
 from .._factors import Sum
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
+from .._laws.base import NextLaw
+from .._laws.closed import Waiting
+from .._laws.numerical import Tabulated
 from .._log_densities import (
     OfVector,
     deviance,
@@ -47,6 +52,10 @@ class _Rate(BuiltIn):
     def _estimate(self, past: Past) -> Vector:
         shape, exposure = self._kernel(past)
         return nan_unless(exposure > 0, shape / exposure)[None]
+
+    def _landmarks(self, past: Past) -> tuple[Array, Array]:
+        mean = past.stats.value / jnp.maximum(past.t, 1)
+        return jnp.where(mean > 0, mean, 1), mean
 
     def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
         raise NotImplementedError
@@ -98,6 +107,17 @@ class Poisson(_Rate):
     def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
         return _log_poisson(x, jnp.exp(jnp.minimum(log_rate, log_range())))
 
+    def _with_moments(
+        self, past: Past, log_prob: OfPoint, moments: Callable[[], tuple[Scalar, Scalar]]
+    ) -> Forecast:
+        def law() -> NextLaw:
+            # JAX's incomplete gamma and beta functions fail for the sizes that streams reach.
+            mean, variance = (nan_unless(past.count > 0, moment) for moment in moments())
+            space = Space(self.support, [mean] * 3, log_prob)
+            return Tabulated(log_prob, space, (), (mean, variance))
+
+        return Forecast(log_prob, law=law)
+
     def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         total, t = self._kernel(past)
 
@@ -131,7 +151,10 @@ class Poisson(_Rate):
             excess = ((x - params[0]) ** 2 / params[0] - 1) / (2 * past.t)
             return nan_unless(params[0] > 0, excess), (x - params) / past.t
 
-        plug_in = Forecast(lambda x: nan_unless(past.count > 0, _log_poisson(x, params[0])))
+        def log_prob(x: Array) -> Scalar:
+            return nan_unless(past.count > 0, _log_poisson(x, params[0]))
+
+        plug_in = self._with_moments(past, log_prob, lambda: (params[0], params[0]))
         return Expansion(plug_in, params, terms)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
@@ -147,7 +170,7 @@ class Poisson(_Rate):
             )
             return nan_unless(t > 0, parts - log_poisson_peak(both) + jnp.log(size / both))
 
-        return Forecast(log_prob)
+        return self._with_moments(past, log_prob, lambda: (size / t, size * (t + 1) / t**2))
 
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         return -jnp.log(params[0]) / 2
@@ -193,7 +216,8 @@ class Exponential(_Rate):
             gap = 1 - params[0] * x
             return (gap**2 - 1) / (2 * past.t), params * gap / past.t
 
-        return Expansion(Forecast(lambda x: self._log_density(params, x)), params, terms)
+        plug_in = Forecast(lambda x: self._log_density(params, x), law=lambda: Waiting(params[0]))
+        return Expansion(plug_in, params, terms)
 
     def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         (rate,), total, t = self._estimate(past), past.stats.value, past.t
@@ -203,7 +227,7 @@ class Exponential(_Rate):
             return times(lomax, self._log_beta(past, prior, (t + 1) / (total + x)[None]))
 
         if prior is None:
-            return Forecast(log_weight)
+            return Forecast(log_weight, law=lambda: Waiting(rate, t))
         mean = stop_gradient(1 / rate)
 
         def on_the_line(z: Vector) -> Scalar:

@@ -12,8 +12,10 @@ from ..._quadrature.floats import nan_unless
 from ..._types import Scalar
 from .._compiling import compiled_call
 from .._forecasts import Forecast, Past, Prior, advice
-from .._inputs import Namer, Steps, read_step
+from .._inputs import Namer, Steps, read_covariates, read_step, stacked_row
+from .._laws.base import NextLaw
 from .._learner import Learner
+from .prediction import Prediction
 
 
 class State(eqx.Module):
@@ -43,6 +45,16 @@ class Predictor(eqx.Module):
         step = read_step(self._learner, x, covariates, _step_of(state))
         return compiled_call(_log_prob, self, state, step, opaque=self._opaque)
 
+    def forecast(self, state: State, *, covariates: PyTree = None) -> Prediction:
+        """The law of the next point.
+
+        It has `mean`, `variance`, `log_prob(x)`, `cdf(x)`, `quantile(p)`, `interval(level=0.95)`
+        and `sample(key, shape=())`. Where it is undefined they are NaN, with a warning.
+        """
+        self._check_state(state)
+        row = stacked_row(self._learner, covariates)
+        return Prediction(self, state, read_covariates(self._learner, row, _step_of(state)))
+
     def update(self, state: State, x: ArrayLike, *, covariates: PyTree = None) -> State:
         """The state after observing `x`. Under a trace, bad input makes all later results NaN."""
         self._check_state(state)
@@ -66,6 +78,14 @@ class Predictor(eqx.Module):
 
     def _forecast(self, past: Past) -> Forecast:
         raise NotImplementedError
+
+    def _law(self, past: Past, forecast: Forecast) -> NextLaw:
+        """All that `forecast` implies, beyond its density."""
+        raise NotImplementedError
+
+    @property
+    def _label(self) -> str:
+        return self._learner._name
 
     def _prior(self) -> Prior:
         return None

@@ -1,5 +1,6 @@
 """The predictors that turn a family's statistics into a law for the next point."""
 
+import math
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -15,6 +16,8 @@ from .._families.base import Family, check_family
 from .._families.built_in import signed
 from .._families.categorical import Tallied
 from .._forecasts import Forecast, Past, Prior
+from .._laws.base import NextLaw
+from .._laws.blends import Blend
 from .._learner import Learner
 from .base import Predictor
 
@@ -27,6 +30,13 @@ class _OfFamily(Predictor):
     @property
     def _learner(self) -> Learner:
         return self.family
+
+    @property
+    def _label(self) -> str:
+        return f"`{type(self).__name__}({self.family._name.replace('`', '')})`"
+
+    def _law(self, past: Past, forecast: Forecast) -> NextLaw:
+        return forecast.law() if forecast.law else self.family._tabulated(past, forecast.log_prob)
 
 
 def flat_prior(family: Family, log_prior: LogPrior | None) -> Prior:
@@ -92,7 +102,10 @@ class Averaged(_WithPrior):
         def log_prob(x: Array) -> Scalar:
             return jnp.logaddexp(plug_in.log_prob(x), snml.log_prob(x)) - jnp.log(2)
 
-        return Forecast(log_prob, snml.trouble)
+        if not (plug_in.law and snml.law):
+            return Forecast(log_prob, snml.trouble)
+        parts, halves = (plug_in.law, snml.law), real([-math.log(2)] * 2)
+        return Forecast(log_prob, snml.trouble, lambda: Blend(halves, [law() for law in parts]))
 
 
 class Flattened(_WithPrior):
@@ -119,13 +132,24 @@ class Flattened(_WithPrior):
             log_beta, pull = jax.value_and_grad(self.family._log_beta, 2)(past, prior, params)
             allowed = jnp.isfinite(log_beta)
 
-        def log_prob(x: Array) -> Scalar:
-            excess, step = terms(x)
-            excess = excess if pull is None else excess + step @ pull
-            factor = jnp.log1p(jnp.minimum(excess, jnp.finfo(excess.dtype).max))
-            return nan_unless(allowed, plug_in.log_prob(x) + factor)
+        def excess(x: Array) -> Scalar:
+            own, step = terms(x)
+            return nan_unless(allowed, own if pull is None else own + step @ pull)
 
-        return Forecast(log_prob, plug_in.trouble)
+        def log_prob(x: Array) -> Scalar:
+            value = excess(x)
+            return plug_in.log_prob(x) + jnp.log1p(jnp.minimum(value, jnp.finfo(value.dtype).max))
+
+        def law() -> NextLaw:
+            return self.family._flattened(past, log_prob, excess)
+
+        def is_negative() -> Array:
+            exists = law().exists(self.family._point_shape)
+            return jnp.all(jnp.isfinite(params)) & ~exists
+
+        # The bracket is at least 1 − d/2t, unless a prior or covariates add to it.
+        is_safe = prior is None and past.covariates is None and self.family._size <= 2
+        return Forecast(log_prob, plug_in.trouble, law, None if is_safe else is_negative)
 
 
 class JointSNML(_WithPrior):

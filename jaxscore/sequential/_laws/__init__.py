@@ -1,0 +1,1 @@
+"""The law of the next point, beyond its density: moments, marginals and draws."""
