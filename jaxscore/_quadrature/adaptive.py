@@ -62,7 +62,7 @@ def stretched(log_f: Callable[[Array], Array]) -> Callable[[Array], Array]:
 def panels_of(
     log_f: Callable[[Array], Array], dim: int
 ) -> tuple[_Panels, Scalar, Array, Callable[[_Panels], Array]]:
-    """The panels and their total, with no derivatives, whether it converged, and a panel's nodes."""
+    """The panels, their total with no derivatives, whether it converged, and a panel's nodes."""
     # v stops at `reach`, where z² still fits a float. The aim is well inside the `_tolerance`.
     reach, capacity = by_precision(3.5, 4.0), 64 * dim
     target = by_precision(1e-4, 1e-10 if dim == 1 else 1e-7)
@@ -222,7 +222,9 @@ def log_sum_over_naturals(log_f: Callable[[Scalar], Scalar], past: Scalar) -> Sc
     """
     blocks, total, converged = blocks_of(log_f, past)
     steps = real(np.arange(_STRIDES + 1))
-    total = _with_derivatives(total, log_f, blocks, blocks.terms, lambda b: b.first + b.stride * steps)
+    total = _with_derivatives(
+        total, log_f, blocks, blocks.terms, lambda b: b.first + b.stride * steps
+    )
     return nan_unless(converged, total)
 
 

@@ -9,7 +9,10 @@ from ._families.normal import LinearRegression, Normal
 from ._families.poisson_exponential import Exponential, Poisson
 from ._files import load, save
 from ._geometry import fisher, natural_gradient, posterior_mean, shift, skewness
+from ._predictors.minimum_score import MinimumScore
+from ._predictors.mixture import Mixture
 from ._predictors.of_family import SNML, Additive, Averaged, Bayes, Flattened, JointSNML, PlugIn
+from ._predictors.switching import Switching, change_points
 from ._prequential import prequential
 
 __all__ = [
@@ -27,10 +30,14 @@ __all__ = [
     "LinearRegression",
     "LogisticRegression",
     "Markov",
+    "MinimumScore",
+    "Mixture",
     "MultivariateNormal",
     "Normal",
     "PlugIn",
     "Poisson",
+    "Switching",
+    "change_points",
     "fisher",
     "load",
     "natural_gradient",

@@ -68,6 +68,9 @@ class Trouble(enum.IntEnum):
     NORMALISER = 11
     UNNORMALISED = 12
     NEGATIVE = 13
+    NO_SCORE = 14
+    INHOMOGENEOUS = 15
+    LAGGING = 16
 
     def unless(self, ok: Bool[Array, ""], otherwise: ArrayLike = 0) -> Int[Array, ""]:
         return jnp.where(ok, otherwise, int(self)).astype(jnp.int8)
@@ -104,6 +107,13 @@ _ADVICE = {
     Trouble.NEGATIVE: "`Flattened` is not a distribution here. Its estimate is on the boundary, or "
     "its correction makes the density negative somewhere, as few observations, a strong prior or "
     "unusual covariates can. Use `JointSNML`, `Averaged` or `Bayes`",
+    Trouble.NO_SCORE: "an observation had no finite score or derivatives, so no step could be "
+    "taken. Check that it lies in the model's support, and use unconstrained parameters",
+    Trouble.INHOMOGENEOUS: "the rule changes when a constant is added to the log-density, which "
+    "is unnormalised. Use a homogeneous rule, such as `Hyvarinen` or `PseudoLikelihood`",
+    Trouble.LAGGING: "later points keep pulling it one way. Either the stream drifts, or `params` "
+    "started too far off: start from a `fit` to the first points, or use parameters in which the "
+    "log-density is linear",
 }
 
 

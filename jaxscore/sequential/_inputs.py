@@ -165,7 +165,9 @@ def _shaped_covariates(learner: Learner, covariates: PyTree, name: Namer) -> PyT
         raise ValueError(f"{learner._name} takes no covariates. Use a regression, or `Custom`.")
     if width and covariates is None:
         raise ValueError(f"{learner._name} needs `covariates`: {width} for each point.")
-    return _shaped(_array(covariates, label, name), (width,), label, learner, name) if width else None
+    return (
+        _shaped(_array(covariates, label, name), (width,), label, learner, name) if width else None
+    )
 
 
 def _require_finite(tree: PyTree, label: str, name: Namer, gaps: Flags | bool = False) -> None:

@@ -1,5 +1,6 @@
 """What reads a stream's points and keeps their statistics: a family, or a predictor's own rule."""
 
+import os
 from typing import ClassVar
 
 import equinox as eqx
@@ -15,6 +16,7 @@ class Learner(eqx.Module):
 
     # Whether it holds a user's functions, which may read values that change between calls.
     _is_opaque: ClassVar[bool] = True
+    _is_normalised: ClassVar[bool] = True
     _shape_remedy: ClassVar[str] = "Correct its width"
     # A sentence on what the estimate needs, for warnings.
     _needs: ClassVar[str] = ""
@@ -49,6 +51,10 @@ class Learner(eqx.Module):
         """Whether each finite point of a stack is in the support, in NumPy where possible."""
         raise NotImplementedError
 
+    def _supports(self, x: PyTree) -> Flags | bool:
+        """The same for a forecast, which in a mixture may reach points that cannot be learned."""
+        return self._admits(x)
+
     def _refusal(self) -> str:
         """What is wrong with a point that is not admitted, and the remedy."""
         raise NotImplementedError
@@ -82,3 +88,21 @@ class Learner(eqx.Module):
     def _audit(self, past: Past) -> Int[Array, ""] | None:
         """The trouble found by a check that is too costly to make at each step."""
         return None
+
+
+def most_entries() -> float:
+    """The size of the largest state, in numbers of the working precision."""
+    try:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        memory = 16 * 2**30  # Windows does not say.
+    # A run holds up to three states: its input, its result, and one that it works on.
+    return min(2**31 - 1, memory / (4 * jnp.result_type(int).itemsize))
+
+
+def check_memory(entries: int, name: str, remedy: str) -> None:
+    if entries > most_entries():
+        raise ValueError(
+            f"{name} needs {entries:.3g} numbers in memory, and the limit here is "
+            f"{most_entries():.3g}. {remedy}."
+        )

@@ -15,11 +15,10 @@ from .._rules.logarithmic import log_score
 from .._types import AnyRule, Flags, Scalar
 from .._warnings import warn
 from ._compiling import compiled_call
-from ._forecasts import Past, advice
+from ._forecasts import Past, Trouble, advice
 from ._inputs import Steps, at_step, read_steps, require
 from ._predictors.base import Predictor, State, check_predictor, check_room
 from ._scores import check_rule, domain_refusal, in_domain, loss_of
-
 
 
 class Run(eqx.Module):
@@ -156,7 +155,11 @@ def _doubt(predictor: Predictor, result: Run, troubles: Array | None, rule: AnyR
         if failure:
             return f"The state has failed by step {size - 1}, because {advice(failure)}."
         fault = learner._audit(Past(result.state._stats, result.state.count))
-        return f"The losses are wrong, because {advice(fault)}." if fault else None
+        if not fault:
+            return None
+        is_lag = fault == Trouble.LAGGING
+        effect = "The estimate has not settled" if is_lag else "The losses are wrong"
+        return f"{effect}, because {advice(fault)}."
     undefined = result.start + np.flatnonzero(np.isnan(result.losses)[result.start :])
     first = int(undefined[0])
     if not result.state._valid:

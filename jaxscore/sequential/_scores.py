@@ -6,20 +6,29 @@ from jaxtyping import Array, PyTree
 
 from .._domains.base import Domain
 from .._domains.named import contains, each_domain
-from .._quadrature.floats import derivatives_of, nan_unless
+from .._quadrature.floats import derivatives_of, nan_unless, resolution
 from .._rules.base import declared, unheld
 from .._rules.guards import guarded
 from .._rules.logarithmic import log_score
 from .._types import AnyRule, Flags, Scalar
 from ._compiling import skipping_non_finite
-from ._forecasts import Forecast, Past
+from ._forecasts import Forecast, Past, Trouble
 from ._inputs import each_row
 from ._learner import Learner
 from ._predictors.base import Predictor
 
+# Large enough to show in a score, and small enough to cost it few digits.
+_SHIFT = 4
+
 
 def check_rule(rule: AnyRule, predictor: Predictor) -> None:
     found, learner = declared(rule), predictor._learner
+    if found.is_homogeneous is False and not learner._is_normalised:
+        raise ValueError(
+            f"{learner._name} is unnormalised, so its score under this `rule`, as under the log "
+            "score, would mean nothing. Pass a homogeneous one, such as `rule=Hyvarinen()` or "
+            "the rule that it learns by."
+        )
     if learner._discrete and found.order:
         raise ValueError(
             f"This `rule` differentiates in x, but {learner._name} is discrete. Use `Counts`, "
@@ -47,12 +56,21 @@ def loss_of(
     rule: AnyRule, predictor: Predictor, past: Past, x: PyTree
 ) -> tuple[Scalar, Array | None]:
     """The loss, which passes back no derivative unless it is finite, and any trouble."""
+    learner = predictor._learner
 
     def score() -> tuple[Scalar, Array | None]:
         forecast = predictor._forecast(past)
         if unheld(rule) is log_score:
             return -forecast.log_prob(x), forecast.trouble
-        return _scored(rule, predictor._learner, forecast, x, past.count), forecast.trouble
+        value = _scored(rule, learner, forecast, x, past.count)
+        if learner._is_normalised or declared(rule).is_homogeneous:
+            return value, forecast.trouble
+        # The rule does not say whether it ignores the missing constant, so that is tried.
+        raised = forecast._replace(log_prob=lambda y: forecast.log_prob(y) + _SHIFT)
+        change = jnp.abs(_scored(rule, learner, raised, x, past.count) - value)
+        ok = ~(change > resolution() ** 0.4 * (1 + jnp.abs(value)))
+        earlier = 0 if forecast.trouble is None else forecast.trouble
+        return nan_unless(ok, value), Trouble.INHOMOGENEOUS.unless(ok, earlier)
 
     return skipping_non_finite(score)
 
@@ -60,7 +78,7 @@ def loss_of(
 def _scored(rule: AnyRule, learner: Learner, forecast: Forecast, x: PyTree, count: Array) -> Scalar:
     def logdensity(y: Array) -> Scalar:
         y = jnp.asarray(y)
-        inside = jnp.all(learner._admits(y[None]))
+        inside = jnp.all(learner._supports(y[None]))
         value = forecast.log_prob(learner._cast(jnp.where(inside, y, x)))
         if not learner._discrete:
             return nan_unless(inside, value)

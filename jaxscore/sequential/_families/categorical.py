@@ -1,7 +1,6 @@
 """Families on the outcomes 0, …, k − 1, which need only a count of each."""
 
 import math
-import os
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
@@ -19,6 +18,7 @@ from ..._types import Scalar
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._laws.base import NextLaw
 from .._laws.closed import Atoms
+from .._learner import most_entries
 from .._log_densities import (
     continued,
     deviance,
@@ -251,9 +251,7 @@ class Markov(Tallied):
     def __init__(self, k: int, *, order: int = 1):
         self.k, self.order = checked_count(k, "k", 2), checked_count(order, "order", 0)
         digits = (self.order + 1) * math.log10(self.k)
-        width = jnp.result_type(int).itemsize
-        # A run holds up to three tables: its input, its result, and one that it works on.
-        most = min(2**31 - 1, _physical_memory() / (4 * width))
+        width, most = jnp.result_type(int).itemsize, most_entries()
         if digits > math.log10(most):
             cells = float(self.k) ** (self.order + 1) if digits < 300 else math.inf
             raise ValueError(
@@ -284,10 +282,3 @@ class Markov(Tallied):
     def _estimate(self, past: Past) -> Vector:
         table = past.stats.table
         return (self._free(real(table)) / real(jnp.sum(table, 1, keepdims=True))).ravel()
-
-
-def _physical_memory() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return 16 * 2**30  # Windows does not say.

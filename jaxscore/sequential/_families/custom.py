@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 from ..._checking import held, is_concrete, scalar_valued
 from ..._domains.base import Domain
 from ..._domains.interval import Interval
-from ..._parameters import split_estimated, with_jax_arrays
+from ..._parameters import split_estimated
 from ..._quadrature.adaptive import MOST_DIMENSIONS
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import Quadrature, check_quadrature
@@ -27,6 +27,7 @@ from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vect
 from .._laws.base import NextLaw
 from .._laws.closed import Atoms
 from .._laws.numerical import Tabulated, Unlisted
+from .._models import checked_start, held_model, num_entries, with_entries
 from .built_in import BuiltIn, positive_number
 from .custom_nodes import EDGE_LIMIT, PAIRS_AT_ONCE, Edges, NodeLaw
 
@@ -77,22 +78,15 @@ class Custom(BuiltIn):
 
     def __init__(self, logdensity: Model, params: PyTree, over: Quadrature, *, count: ArrayLike):
         check_quadrature(over)
-        if not callable(logdensity):
-            raise TypeError(f"`logdensity` must be a function, got {type(logdensity).__name__}.")
-        is_plain = jax.tree_util.all_leaves([logdensity])
-        self.logdensity = jax.tree_util.Partial(logdensity) if is_plain else logdensity
-        floats, rest = split_estimated(params)
-        self.params, self.over = eqx.combine(floats, rest), over
+        self.logdensity, self.params, self.over = (
+            held_model(logdensity),
+            checked_start(params),
+            over,
+        )
         self.count, self._edges = positive_number(count, "count"), Edges(over)
         is_sum, is_box, *_ = self._edges.extent
         is_known = is_concrete(is_sum, is_box) and not (is_sum and is_box)
         self._counts = bool(is_sum) if is_known else None
-        if not self._size:
-            raise ValueError("`params` holds nothing to estimate. Give it floats or float arrays.")
-        if is_concrete(floats) and not all(
-            np.isfinite(leaf).all() for leaf in jax.tree.leaves(floats)
-        ):
-            raise ValueError("`params` is not finite. Start from numbers.")
 
     @property
     def support(self) -> Domain | None:
@@ -112,7 +106,7 @@ class Custom(BuiltIn):
 
     @property
     def _size(self) -> int:
-        return sum(a.size for a in jax.tree.leaves(split_estimated(self.params)[0]))
+        return num_entries(self.params)
 
     @property
     def _name(self) -> str:
@@ -139,10 +133,7 @@ class Custom(BuiltIn):
         return ravel_pytree(jax.tree.map(real, given))[0]
 
     def _present(self, params: Vector) -> PyTree:
-        floats, rest = split_estimated(self.params)
-        return eqx.combine(
-            ravel_pytree(jax.tree.map(real, floats))[1](params), with_jax_arrays(rest)
-        )
+        return with_entries(self.params, params)
 
     def _model(self, covariates: PyTree) -> Callable[[Vector, Array], Scalar]:
         extra = () if covariates is None else (covariates,)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._types import Point, Scalar, Shape
 
-# Each entry's own distribution function. It is a `jax.tree_util.Partial`, so that it can be stacked.
+# Each entry's own distribution function. It is a `Partial`, so that it can be stacked.
 Marginals = Callable[[Point], Point]
 Draws = Float[Array, "num *shape"]
 # Points that are worked on at once. More are quicker, until they no longer fit the cache.

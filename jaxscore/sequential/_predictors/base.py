@@ -52,6 +52,11 @@ class Predictor(eqx.Module):
         and `sample(key, shape=())`. Where it is undefined they are NaN, with a warning.
         """
         self._check_state(state)
+        if not self._learner._is_normalised:
+            raise ValueError(
+                f"{self._label} is unnormalised, so it has no law to forecast. Use its `log_prob` "
+                "and `params`, or learn the model with `Custom`, which normalises it."
+            )
         row = stacked_row(self._learner, covariates)
         return Prediction(self, state, read_covariates(self._learner, row, _step_of(state)))
 
@@ -67,7 +72,10 @@ class Predictor(eqx.Module):
         return state
 
     def params(self, state: State) -> PyTree:
-        """The maximum-likelihood estimate, which ignores any prior. NaN if it does not exist."""
+        """The estimate, which ignores any prior. It is NaN if it does not exist.
+
+        `Mixture` lists each member's, and `Switching` gives that of its likeliest segment.
+        """
         self._check_state(state)
         learner = self._learner
         return learner._present(compiled_call(_estimate, learner, state, opaque=learner._is_opaque))
@@ -81,6 +89,9 @@ class Predictor(eqx.Module):
 
     def _law(self, past: Past, forecast: Forecast) -> NextLaw:
         """All that `forecast` implies, beyond its density."""
+        return forecast.law() if forecast.law else self._tabulated(past, forecast)
+
+    def _tabulated(self, past: Past, forecast: Forecast) -> NextLaw:
         raise NotImplementedError
 
     @property

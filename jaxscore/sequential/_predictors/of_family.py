@@ -35,8 +35,8 @@ class _OfFamily(Predictor):
     def _label(self) -> str:
         return f"`{type(self).__name__}({self.family._name.replace('`', '')})`"
 
-    def _law(self, past: Past, forecast: Forecast) -> NextLaw:
-        return forecast.law() if forecast.law else self.family._tabulated(past, forecast.log_prob)
+    def _tabulated(self, past: Past, forecast: Forecast) -> NextLaw:
+        return self.family._tabulated(past, forecast.log_prob)
 
 
 def flat_prior(family: Family, log_prior: LogPrior | None) -> Prior:

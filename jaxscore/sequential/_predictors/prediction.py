@@ -93,7 +93,9 @@ class Prediction(eqx.Module):
         predictor = self._predictor
         predictor._check_state(self._state)
         given = self._state, self._covariates, args
-        result, trouble = compiled_call(_asked(question), predictor, *given, opaque=predictor._opaque)
+        result, trouble = compiled_call(
+            _asked(question), predictor, *given, opaque=predictor._opaque
+        )
         if is_concrete(result) and np.isnan(result).any():
             reason = f"The cause is that {advice(trouble)}." if trouble else _why(self)
             warn(
@@ -170,7 +172,7 @@ def _variance(step: _Next) -> Point:
 
 def _log_prob(step: _Next, points: Array) -> Array:
     def at(x: Array) -> Scalar:
-        inside = jnp.all(step.learner._admits(x[None])) & jnp.all(jnp.isfinite(x))
+        inside = jnp.all(step.learner._supports(x[None])) & jnp.all(jnp.isfinite(x))
         value = step.forecast.log_prob(step.learner._cast(x))
         value = jnp.where(inside, nan_unless(value < jnp.inf, value), -jnp.inf)
         return nan_unless(~jnp.isnan(x).any(), value)

@@ -1,0 +1,132 @@
+"""Newton's method on a sum of scores that grows by one at each step, in fixed memory."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Array, Bool, Float, Int
+
+from .._quadrature.floats import resolution
+from .._types import Scalar
+from ._factors import Sum, inverse_root
+from ._forecasts import Matrix, Trouble, Vector, first_trouble
+
+_Score = Callable[[Vector], Scalar]
+# The curvature counts as singular if an eigenvalue is within this many rounding errors of 0.
+_ROUNDING = 10
+# A step is early until this many points have followed those that determine the parameters.
+_EARLY = 32
+# Then, the penalty on leaving the origin is this share of the curvature.
+_DAMPING = 0.25
+# The fewest points that are remembered, beyond those that it takes to determine the parameters.
+_MEMORY = 4
+# The most of the summed curvature that one point may take away.
+_MOST_FLATTENING = 0.25
+# In standard errors. A settled estimate's pull is about standard normal in each entry.
+_MOST_PULL = 8
+
+
+class Expansions(NamedTuple):
+    """The sum of each score's expansion to second order, as a function of θ − `origin`."""
+
+    origin: Vector
+    slope: Sum
+    curvature: Sum
+    params: Vector
+    waited: Int[Array, ""]  # The number of points that left the curvature singular.
+    trouble: Int[Array, ""]
+    # These stay 0 for a quadratic.
+    sizes: Vector  # The diagonal of Σ|K|, which gives the damping its units.
+    pulls: Float[Array, "2 d"]  # Σ tg and Σ (tg)², which weigh the later gradients.
+
+    @classmethod
+    def about(cls, origin: Vector) -> "Expansions":
+        zeros, square = jnp.zeros_like(origin), Sum.of(jnp.zeros((len(origin),) * 2))
+        flags = jnp.zeros((), int), jnp.zeros((), jnp.int8)
+        return cls(origin, Sum.of(zeros), square, origin, *flags, zeros, jnp.stack([zeros, zeros]))
+
+    def is_determined(self, count: Array) -> Bool[Array, ""]:
+        return self.waited < count
+
+    def is_lagging(self) -> Bool[Array, ""]:
+        return jnp.any(jnp.abs(self.pulls[0]) > _MOST_PULL * jnp.sqrt(self.pulls[1]))
+
+    def plus(
+        self, score: _Score, count: Array, ridge: Scalar, *, is_quadratic: bool
+    ) -> "Expansions":
+        """With one more score, after `count` of them."""
+        # A quadratic is its own expansion about any point, and the origin has no early errors.
+        at = self.origin if is_quadratic else self.params
+        hessian, gradient = jax.jacfwd(lambda p: (jax.grad(score)(p),) * 2, has_aux=True)(at)
+        if is_quadratic:
+            new = self._added(gradient, hessian)
+            new = new._replace(params=new._minimum(ridge))
+        else:
+            new = self._damped(score, gradient, hessian, count, ridge)
+        curvature = stop_gradient(new.curvature.value)
+        is_regular = jax.lax.cond(self.is_determined(count), lambda _: True, _is_regular, curvature)
+        has_score = jnp.all(jnp.isfinite(gradient)) & jnp.all(jnp.isfinite(hessian))
+        trouble = first_trouble(self.trouble, Trouble.NO_SCORE.unless(has_score))
+        return new._replace(waited=self.waited + ~is_regular, trouble=trouble)
+
+    def _added(self, slope: Vector, curvature: Matrix) -> "Expansions":
+        return self._replace(slope=self.slope.plus(slope), curvature=self.curvature.plus(curvature))
+
+    def _minimum(self, ridge: Array) -> Vector:
+        """Solved afresh from the sums, since a recursion would add up its rounding errors."""
+        matrix = self.curvature.value + jnp.eye(len(self.origin)) * ridge
+        # A ridge may be lost in rounding. The NaN from that must not spoil later derivatives.
+        ok = jnp.all(jnp.isfinite(jnp.linalg.cholesky(stop_gradient(matrix))))
+        lower = jnp.linalg.cholesky(jnp.where(ok, matrix, jnp.eye(len(matrix))))
+        step = jax.scipy.linalg.cho_solve((lower, True), self.slope.value)
+        return jnp.where(ok, self.origin - step, jnp.nan)
+
+    def _damped(
+        self, score: _Score, gradient: Vector, hessian: Matrix, count: Array, ridge: Scalar
+    ) -> "Expansions":
+        """An early step is held back, and an early expansion, made far from the minimum, fades.
+
+        Both effects fall like 1/t², so that the steps tend to θ − A⁻¹g and leave no bias.
+        """
+        t = (count + 1).astype(ridge.dtype)
+        youth = ((self.waited + _EARLY) / t) ** 2
+        faded = self.is_determined(count) * jnp.minimum(youth, 1) / (self.waited + _MEMORY)
+        hessian, sizes = _convexified(hessian, self.curvature.value)
+        slope = gradient - hessian @ (self.params - self.origin)
+        new = self._added(slope - faded * self.slope.value, hessian - faded * self.curvature.value)
+        sizes, pull = (1 - faded) * self.sizes + sizes, stop_gradient(t * gradient)
+        step = new._minimum(ridge + _DAMPING * youth * sizes) - self.params
+        step = jnp.where(jnp.isnan(step), 0, step)
+        # A step may leave the model's domain, as by making a variance negative.
+        start, whole = stop_gradient((self.params, step))
+        length = jax.lax.while_loop(
+            lambda length: (length > resolution()) & ~jnp.isfinite(score(start + length * whole)),
+            lambda length: length / 2,
+            jnp.ones_like(ridge),
+        )
+        pulls = self.pulls + jnp.stack([pull, pull**2])
+        return new._replace(params=self.params + length * step, sizes=sizes, pulls=pulls)
+
+
+def _is_regular(matrix: Matrix) -> Bool[Array, ""]:
+    # In units that give it a diagonal of 1, the inverse's trace is about 1/(the least eigenvalue).
+    root, is_regular = inverse_root(matrix)
+    return is_regular & (jnp.diag(matrix) @ jnp.sum(root**2, 1) < 1 / (_ROUNDING * resolution()))
+
+
+def _convexified(hessian: Matrix, total: Matrix) -> tuple[Matrix, Vector]:
+    """K, with its negative eigenvalues set to 0 unless the total can bear them, and diag |K|.
+
+    Always setting them to 0 would overstate the mean curvature, and so shorten every step.
+    """
+    fixed = stop_gradient(hessian)
+
+    def negative_part() -> Matrix:
+        values, vectors = jnp.linalg.eigh(fixed)
+        return vectors * jnp.minimum(values, 0) @ vectors.T
+
+    lower = jnp.linalg.cholesky(fixed + _MOST_FLATTENING * stop_gradient(total))
+    negative = jax.lax.cond(jnp.all(jnp.isfinite(lower)), lambda: 0 * fixed, negative_part)
+    return hessian - negative, jnp.abs(jnp.diag(hessian) - 2 * jnp.diag(negative))

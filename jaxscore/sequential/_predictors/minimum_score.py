@@ -1,0 +1,143 @@
+"""Learn an unnormalised model online, by Newton steps on its summed score."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int, PyTree
+
+from ..._checking import check_call
+from ..._data.rows import with_names
+from ..._domains.named import map_named
+from ..._quadrature.floats import nan_unless, real
+from ..._rules.base import declared, held_rule, unheld
+from ..._scoring.scoring import Scorer
+from ..._scoring.unestimated import check_unestimated
+from ..._tracing.degree import polynomial_degree
+from ..._tracing.program import trace
+from ..._types import AnyRule, Flags, Model, Scalar
+from .._families.built_in import positive_number
+from .._forecasts import Forecast, Past, Trouble, Vector
+from .._learner import Learner, check_memory
+from .._models import checked_start, entries_of, held_model, num_entries, with_entries
+from .._newton import Expansions
+from .._scores import domain_refusal, in_domain
+from .base import Predictor
+
+
+class MinimumScore(Predictor, Learner):
+    """Any unnormalised model, learned online: A ← A + K, θ ← θ − A⁻¹g, from A = ridge × I.
+
+    g and K are the gradient and the Hessian in θ of the new point's score under `rule`, which must
+    be deterministic. `logdensity` and `params` are as for `fit`. If the score is quadratic in θ,
+    the estimate exactly minimises ΣS + ridge × |θ − `params`|²/2. Otherwise early steps are damped,
+    and it tends to the minimum. A step costs O(d³) for d parameters, however long the stream.
+
+    `log_prob` is the model at the estimate, so it is unnormalised, and is NaN until ΣK is
+    nonsingular. `prequential` needs a homogeneous `rule`, and there is no `forecast`.
+
+    >>> predictor = MinimumScore(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0)
+    >>> run = prequential(predictor, [1.0, 3.0, 5.0], rule=Hyvarinen())
+    >>> print(run.losses.round(3), f"{predictor.params(run.state):.3f}")  # −1 + (x − mean)²/2
+    [nan 1.  3.5] 3.000
+    """
+
+    _is_normalised: ClassVar[bool] = False
+    _needs: ClassVar[str] = (
+        "The estimate needs enough points to determine every parameter. Remove any that is "
+        "redundant, or that only scales the density. In float32, centre the data too."
+    )
+
+    rule: AnyRule
+    logdensity: Model
+    ridge: Array | float
+    # It is not private, so that a saved state is refused for another start.
+    initial: PyTree
+
+    def __init__(
+        self, rule: AnyRule, logdensity: Model, params: PyTree, *, ridge: ArrayLike = 1e-6
+    ):
+        self.rule, self.ridge = held_rule(rule), positive_number(ridge, "ridge")
+        if declared(rule).is_stochastic:
+            raise ValueError(
+                "`MinimumScore` needs a deterministic `rule`, but this one draws random numbers. "
+                "Use `Hyvarinen`, or a discrete rule."
+            )
+        self.logdensity, self.initial = held_model(logdensity), checked_start(params)
+        check_memory(4 * self._size**2, self._name, "Use fewer, or `fit` with `batch_size`")
+
+    @property
+    def _learner(self) -> Learner:
+        return self
+
+    @property
+    def _size(self) -> int:
+        return num_entries(self.initial)
+
+    @property
+    def _name(self) -> str:
+        return f"`MinimumScore` with {self._size} parameter{'s' * (self._size > 1)}"
+
+    @property
+    def _point_shape(self) -> None:
+        return None
+
+    @property
+    def _width(self) -> None:
+        return None
+
+    @property
+    def _discrete(self) -> bool | None:
+        found = declared(self.rule)
+        return found.is_discrete or (False if found.order and not found.has_discrete_part else None)
+
+    def _named(self, data: PyTree) -> PyTree:
+        return with_names(self.rule, data)
+
+    def _admits(self, x: PyTree) -> Flags | bool:
+        return in_domain(self.rule, x)
+
+    def _refusal(self) -> str:
+        return domain_refusal(self.rule)
+
+    def _cast(self, x: PyTree) -> PyTree:
+        return map_named(lambda a: real(a) if jnp.issubdtype(a.dtype, jnp.floating) else a, x)
+
+    def _present(self, params: Vector) -> PyTree:
+        return with_entries(self.initial, params)
+
+    @property
+    def _scorer(self) -> Scorer:
+        return Scorer(unheld(self.rule), self.logdensity)
+
+    def _start(self, has_prior: bool) -> Expansions:
+        return Expansions.about(entries_of(self.initial))
+
+    def _absorb(self, past: Past, x: PyTree) -> Expansions:
+        def score(params: Vector) -> Scalar:
+            return real(self._scorer.of_row(self._present(params), x, past.covariates, None))
+
+        is_quadratic = polynomial_degree(trace(score, past.stats.origin), [1])[0] <= 2
+        check_unestimated(lambda p: self._scorer.model(p, x, past.covariates), self.initial)
+        return past.stats.plus(score, past.count, real(self.ridge), is_quadratic=is_quadratic)
+
+    def _estimate(self, past: Past) -> Vector:
+        return nan_unless(past.stats.trouble == 0, past.stats.params)
+
+    def _failure(self, stats: Expansions) -> Int[Array, ""]:
+        return stats.trouble
+
+    def _audit(self, past: Past) -> Int[Array, ""]:
+        return Trouble.LAGGING.unless(~past.stats.is_lagging())
+
+    def _forecast(self, past: Past) -> Forecast:
+        params, ok = self._estimate(past), past.stats.is_determined(past.count)
+        # The factor is outside the model, in case that ignores a NaN parameter at some points.
+        ok &= jnp.all(jnp.isfinite(params))
+
+        names = ("params", "x", "covariates")[: 2 + (past.covariates is not None)]
+        check_call(self.logdensity, "logdensity", *names)
+
+        def log_prob(x: PyTree) -> Scalar:
+            return nan_unless(ok, self._scorer.model(self._present(params), x, past.covariates))
+
+        return Forecast(log_prob, past.stats.trouble)

@@ -1,0 +1,249 @@
+"""Predict a stream whose law changes now and then, and find where it did."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from ..._checking import check_number, checked_count, is_concrete
+from ..._quadrature.floats import nan_unless, real
+from ..._types import Point, Scalar
+from ..._warnings import warn
+from .._compiling import compiled_call, skipping_non_finite
+from .._forecasts import Forecast, Past, advice
+from .._inputs import Steps, at_step, read_steps
+from .._laws.base import NextLaw
+from .._laws.blends import Stack
+from .._learner import check_memory
+from .._log_densities import times
+from .base import Predictor, State, check_predictor, check_room
+from .composite import Composite
+
+_PerSlot = Float[Array, " slots"]
+
+
+class _Segments(NamedTuple):
+    """Slot 0 has seen everything. One more than `capacity` is held, for the next to start."""
+
+    stats: PyTree
+    starts: Int[Array, " slots"]
+    log_weights: _PerSlot  # −inf in an unused slot, and in the next.
+    next: Int[Array, ""]
+    last: Point  # A point at which to ask whether a forecast is defined.
+
+
+class Switching(Composite):
+    """Before each point, `predictor` starts afresh with probability h, the `hazard`.
+
+    p(x) = (1 − h) Σₛ wₛ pₛ(x) + h p_new(x), where wₛ is the posterior probability that the current
+    segment began at s (Adams and MacKay 2007). A segment that is too young to predict uses the
+    forecast of the one that has seen everything, so no proper prior is needed. That one is always
+    kept, among the `capacity` likeliest. So n steps lose at most −n log(1 − h) against `predictor`.
+
+    >>> predictor = Switching(Bayes(Poisson()), hazard=0.01)
+    >>> state = prequential(predictor, [2, 1, 3, 2, 2, 1, 9, 8, 11, 9]).state
+    >>> int(predictor.segments(state)[0][0])
+    6
+    """
+
+    predictor: Predictor
+    hazard: Array | float
+    capacity: int = eqx.field(static=True)
+
+    def __init__(self, predictor: Predictor, *, hazard: ArrayLike, capacity: int = 100):
+        check_predictor(predictor)
+        if not predictor._learner._is_normalised:
+            raise ValueError(
+                f"`Switching` weighs segments by their probabilities, but {predictor._label} is "
+                "unnormalised. Use a family, such as `Custom`."
+            )
+        check_number(hazard, "hazard")
+        if not is_concrete(hazard):
+            self.hazard = nan_unless((real(hazard) > 0) & (real(hazard) < 1), real(hazard))
+        elif 0 < (chance := float(np.asarray(hazard))) < 1:
+            self.hazard = chance
+        else:
+            raise ValueError(
+                f"`hazard` must lie strictly between 0 and 1, got {hazard}. It is 1 over the "
+                "expected length of a segment."
+            )
+        self.predictor, self.capacity = predictor, checked_count(capacity, "capacity")
+        each = sum(a.size for a in jax.tree.leaves(jax.eval_shape(lambda: predictor.init())))
+        check_memory(each * (self.capacity + 1), self._name, "Lower `capacity`")
+
+    def segments(self, state: State) -> tuple[Int[Array, " capacity"], Float[Array, " capacity"]]:
+        """Where the last point's segment may have started, likeliest first, and the probabilities.
+
+        A start counts the points learned before it. An unused place has start −1 and probability 0.
+        """
+        self._check_state(state)
+        return compiled_call(_listed, None, state, opaque=False)
+
+    @property
+    def _members(self) -> Sequence[Predictor]:
+        return (self.predictor,)
+
+    @property
+    def _layout(self) -> str:
+        return f"{self.predictor._label}, capacity={self.capacity}"
+
+    def _cast(self, x: Array) -> Array:
+        return self.predictor._learner._cast(x)
+
+    def _start(self, has_prior: bool) -> _Segments:
+        slots = self.capacity + 1
+        stats = jax.tree.map(lambda a: jnp.repeat(a[None], slots, 0), self.predictor.init()._stats)
+        log_weights = real(jnp.where(jnp.arange(slots) == 0, 0, -jnp.inf))
+        last = real(jnp.zeros(self._point_shape))
+        return _Segments(stats, jnp.zeros(slots, int), log_weights, jnp.ones((), int), last)
+
+    def _each(self, function: Callable[[Past], PyTree], past: Past) -> PyTree:
+        counts = past.count - past.stats.starts
+        return jax.vmap(lambda *own: function(Past(*own, past.covariates)))(
+            past.stats.stats, counts
+        )
+
+    def _log_priors(self, past: Past) -> _PerSlot:
+        """The weights before the next point is seen. The first point starts slot 0's segment."""
+        segments, hazard = past.stats, real(self.hazard)
+        is_next = jnp.arange(self.capacity + 1) == segments.next
+        later = jnp.where(is_next, jnp.log(hazard), segments.log_weights + jnp.log1p(-hazard))
+        return jnp.where(past.count > 0, later, segments.log_weights)
+
+    def _log_probs(self, past: Past, x: Array) -> tuple[_PerSlot, Bool[Array, " slots"]]:
+        """Each segment's own log-density, and whether it must borrow slot 0's."""
+
+        def of_segment(own: Past) -> tuple[Scalar, Array]:
+            def log_prob() -> tuple[Scalar, Array]:
+                forecast = self.predictor._forecast(own)
+                value = forecast.log_prob(x)
+                is_negative = forecast.is_negative is not None and forecast.is_negative()
+                return value, ~(value < jnp.inf) | is_negative
+
+            return skipping_non_finite(log_prob)
+
+        return self._each(of_segment, past)
+
+    def _log_joint(self, past: Past, x: Array) -> _PerSlot:
+        values, borrows = self._log_probs(past, x)
+        # No segment starts while slot 0 is undefined, whatever the others can do.
+        values = jnp.where(borrows | jnp.isnan(values[0]), values[0], values)
+        return times(self._log_priors(past), values)
+
+    def _forecast(self, past: Past) -> Forecast:
+        stats, starts = past.stats.stats, past.stats.starts
+        whole = self.predictor._forecast(past._replace(stats=_slot(stats, 0)))
+
+        def law_of(slot: Array) -> NextLaw:
+            own = Past(_slot(stats, slot), past.count - starts[slot], past.covariates)
+            return self.predictor._law(own, self.predictor._forecast(own))
+
+        def law() -> NextLaw:
+            log_priors, borrows = self._log_priors(past), self._log_probs(past, last)[1]
+            slots = jnp.where(borrows | (log_priors == -jnp.inf), 0, jnp.arange(len(starts)))
+            return Stack(log_priors, law_of, slots)
+
+        last = self._cast(past.stats.last)
+        return whole._replace(
+            log_prob=lambda x: jax.nn.logsumexp(self._log_joint(past, x)), law=law
+        )
+
+    def _absorb(self, past: Past, x: Array) -> _Segments:
+        return self._advanced(past, x, jax.nn.logsumexp)[0]
+
+    def _advanced(
+        self, past: Past, x: Array, total: Callable[[_PerSlot], Scalar]
+    ) -> tuple[_Segments, Bool[Array, ""]]:
+        """The next segments, and whether x bore on their weights, which have a `total` of 1."""
+        joint, learner = self._log_joint(past, x), self.predictor._learner
+        counts = jnp.all(joint < jnp.inf) & jnp.any(joint > -jnp.inf)
+        log_weights = jnp.where(counts, joint, past.stats.log_weights)
+        freed = 1 + jnp.argmin(log_weights[1:])
+        is_freed = jnp.arange(len(joint)) == freed
+        kept = jnp.where(is_freed, -jnp.inf, log_weights)
+        stats = self._each(lambda own: learner._absorb(own, x), past)
+        stats = jax.tree.map(lambda a, b: a.at[freed].set(b), stats, self.predictor.init()._stats)
+        # Slot 0 may be all that is kept although it gave x no chance.
+        kept = jnp.where(jnp.any(kept > -jnp.inf), kept, kept.at[0].set(0))
+        starts = jnp.where(is_freed, past.count + 1, past.stats.starts)
+        return _Segments(stats, starts, kept - total(kept), freed, real(x)), counts
+
+    def _estimate(self, past: Past) -> PyTree:
+        """That of the likeliest segment."""
+        slot = jnp.argmax(past.stats.log_weights)
+        own = Past(_slot(past.stats.stats, slot), past.count - past.stats.starts[slot])
+        return self.predictor._learner._estimate(own)
+
+    def _present(self, params: PyTree) -> PyTree:
+        return self.predictor._learner._present(params)
+
+    def _failure(self, stats: _Segments) -> Int[Array, ""] | None:
+        # No array is touched unless there can be a failure, since `update` asks at every step.
+        troubles = self.predictor._learner._failure(stats.stats)
+        return None if troubles is None else troubles[0]
+
+    def _audit(self, past: Past) -> Int[Array, ""] | None:
+        return self.predictor._learner._audit(past._replace(stats=_slot(past.stats.stats, 0)))
+
+
+def _slot(stats: PyTree, slot: ArrayLike) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[slot], stats)
+
+
+def _listed(_: None, state: State) -> tuple[Array, Array]:
+    segments = state._stats
+    log_weights, order = jax.lax.top_k(segments.log_weights, len(segments.starts) - 1)
+    starts = jnp.where(log_weights == -jnp.inf, -1, segments.starts[order])
+    return starts, nan_unless(state._valid, jnp.exp(log_weights))
+
+
+def change_points(
+    predictor: Switching, data: object, *, covariates: PyTree = None
+) -> Int[np.ndarray, " changes"]:
+    """The starts, without 0, of the segmentation that maximises hᵏ (1 − h)ⁿ⁻ᵏ Π p(segment).
+
+    It is the recursion of `Switching`, with a maximum in place of the sum. A segment's first points
+    are predicted by the whole past while it is too young, so a start may come that much early.
+
+    >>> counts = [2, 1, 3, 2, 2, 1, 9, 8, 11, 9]
+    >>> change_points(Switching(Bayes(Poisson()), hazard=0.01), counts).tolist()
+    [6]
+    """
+    if not isinstance(predictor, Switching):
+        raise TypeError(
+            "`predictor` must be a `Switching`, such as `Switching(Bayes(Normal()), hazard=0.01)`, "
+            f"got {type(predictor).__name__}."
+        )
+    steps, state = read_steps(predictor, data, covariates, at_step), predictor.init()
+    check_room(predictor, state, steps.size, at_step)
+    found = compiled_call(_likeliest_starts, predictor, state, steps, opaque=predictor._opaque)
+    if not is_concrete(found):
+        raise TypeError("The number of changes depends on the data. Call this outside `jit`.")
+    (starts, counted), failure = jax.tree.map(np.asarray, found)
+    if failure:
+        raise ValueError(f"{predictor._label} failed, because {advice(failure)}.")
+    if len(ignored := np.flatnonzero(~counted & (np.cumsum(counted) >= counted.any()))):
+        warn(
+            f"{predictor._label} is undefined, or gives no chance to the point, at step "
+            f"{ignored[0]} and {len(ignored) - 1} more, which were left out. {predictor._needs}"
+        )
+    changes = [steps.size]
+    while changes[-1]:
+        changes.append(starts[changes[-1] - 1])
+    return np.array(changes[-2:0:-1], int)
+
+
+def _likeliest_starts(predictor: Switching, state: State, steps: Steps) -> PyTree:
+    """For each step, the last start in the likeliest segmentation of the points up to it."""
+
+    def step(past: Past, row: Steps) -> tuple[Past, tuple[Array, Array]]:
+        segments, counts = predictor._advanced(past._replace(covariates=row[1]), row[0], jnp.max)
+        start = segments.starts[jnp.argmax(segments.log_weights)]
+        return Past(segments, past.count + 1), (start, counts)
+
+    past, found = jax.lax.scan(step, Past(state._stats, state.count), steps.checked(predictor)[0])
+    return found, predictor._failure(past.stats)
