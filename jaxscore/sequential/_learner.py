@@ -4,6 +4,7 @@ import os
 from typing import ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
@@ -73,6 +74,12 @@ class Learner(eqx.Module):
 
     def _absorb(self, past: Past, x: PyTree) -> PyTree:
         raise NotImplementedError
+
+    def _absorb_unless(self, is_gap: Array | None, past: Past, x: PyTree) -> PyTree:
+        """`is_gap` is None in a stream that can have no gaps."""
+        if is_gap is None:
+            return self._absorb(past, x)
+        return jax.lax.cond(is_gap, lambda: past.stats, lambda: self._absorb(past, x))
 
     def _estimate(self, past: Past) -> PyTree:
         raise NotImplementedError

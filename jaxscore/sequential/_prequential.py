@@ -1,5 +1,7 @@
 """Predict each point of a stream from those before it, in one compiled scan."""
 
+import functools
+from collections.abc import Callable
 from typing import Literal
 
 import equinox as eqx
@@ -8,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._checking import check_choice, checked_count, is_concrete
+from .._checking import check_choice, check_number, checked_count, is_concrete
 from .._quadrature.floats import nan_unless
-from .._rules.base import held_rule
+from .._rules.base import held_rule, unheld
 from .._rules.logarithmic import log_score
 from .._types import AnyRule, Flags, Scalar
 from .._warnings import warn
 from ._compiling import compiled_call
 from ._forecasts import Past, Trouble, advice
 from ._inputs import Steps, at_step, read_steps, require
+from ._learner import Learner
 from ._predictors.base import Predictor, State, check_predictor, check_room
+from ._predictors.prediction import checked_levels
 from ._scores import check_rule, domain_refusal, in_domain, loss_of
 
 
@@ -117,19 +121,8 @@ def _scan(
     learner, index = predictor._learner, jnp.arange(size)
     steps = steps if gaps is None else steps.filled(gaps)
     rows, ok = steps.checked(learner)
-
-    def step(carry: tuple[PyTree, Array], inputs: tuple[Steps, Array | None]) -> PyTree:
-        (x, covariates), is_gap = inputs
-        past = Past(*carry, covariates)
-
-        def learned() -> tuple[PyTree, Array]:
-            return learner._absorb(past, x), past.count + 1
-
-        scored = loss_of(rule, predictor, past, x)
-        return learned() if is_gap is None else jax.lax.cond(is_gap, lambda: carry, learned), scored
-
-    first = state._stats, state.count
-    (stats, count), (losses, troubles) = jax.lax.scan(step, first, (rows, gaps))
+    first = Past(state._stats, state.count)
+    (stats, count, _), (losses, troubles) = _losses(predictor, rule, first, rows, gaps)
 
     counts, earlier = True, index
     if gaps is not None:
@@ -145,6 +138,65 @@ def _scan(
     total = nan_unless(~jnp.isnan(total) & (start >= 0) & (start <= size), total)
     valid = state._valid & (first_bad == size) & (earlier[-1] < room)
     return Run(losses, start, total, State(count, stats, valid, state._family)), troubles
+
+
+def _losses(
+    predictor: Predictor, rule: AnyRule, first: Past, rows: Steps, gaps: Array | None
+) -> tuple[Past, tuple[Array, Array | None]]:
+    """The past after the last row, and each row's loss and trouble."""
+    learner, score = predictor._learner, functools.partial(loss_of, rule, predictor)
+    flags = jnp.zeros(rows.size, bool) if gaps is None else gaps
+    if unheld(rule) is log_score and (pasts := predictor._replayed(first, rows.points, flags)):
+        return pasts[0], jax.vmap(score)(pasts[1], rows.points)
+
+    return _at_each_step(learner, score, first, rows, gaps)
+
+
+def _at_each_step(
+    learner: Learner,
+    ask: Callable[[Past, PyTree], PyTree],
+    first: Past,
+    rows: Steps,
+    gaps: Array | None,
+) -> tuple[Past, PyTree]:
+    def step(past: Past, inputs: tuple[Steps, Array | None]) -> tuple[Past, PyTree]:
+        (x, covariates), is_gap = inputs
+        past, learned = past._replace(covariates=covariates), 1 if is_gap is None else ~is_gap
+        return Past(learner._absorb_unless(is_gap, past, x), past.count + learned), ask(past, x)
+
+    return jax.lax.scan(step, first, (rows, gaps))
+
+
+def one_step_intervals(
+    predictor: Predictor, data: object, covariates: PyTree, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The points, and the lower end, median and upper end of each one's forecast. NaN is a gap."""
+    check_predictor(predictor)
+    check_number(level, "level")
+    predictor._check_has_law()
+    levels = (1 + checked_levels(level, "level") * np.array([-1, 0, 1])) / 2
+    steps = read_steps(predictor._learner, data, covariates, at_step, skip=True)
+    _check_rows(predictor, state := predictor.init(), steps, gaps := steps.gaps(), log_score)
+    given = state, steps, gaps, levels
+    ends, failure = compiled_call(_quantiles, predictor, *given, opaque=predictor._opaque)
+    if failure:
+        warn(f"{predictor._label} failed along the way, because {advice(failure)}.")
+    return np.asarray(steps.points, float), np.moveaxis(np.asarray(ends), 1, 0)
+
+
+def _quantiles(
+    predictor: Predictor, state: State, steps: Steps, gaps: Array, levels: Array
+) -> tuple[Array, Array | None]:
+    learner = predictor._learner
+
+    def ask(past: Past, _: PyTree) -> Array:
+        now = State(past.count, past.stats, state._valid, state._family)
+        return predictor.forecast(now, covariates=past.covariates).quantile(levels)
+
+    # A missing point can be forecast, if its covariates are there.
+    rows = steps._replace(points=steps.filled(gaps).points).checked(learner)[0]
+    last, ends = _at_each_step(learner, ask, Past(state._stats, state.count), rows, gaps)
+    return ends, learner._failure(last.stats)
 
 
 def _doubt(predictor: Predictor, result: Run, troubles: Array | None, rule: AnyRule) -> str | None:

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
@@ -227,6 +228,13 @@ class _Chain(NamedTuple):
     row: Int[Array, " k"]
 
 
+class _Cell(NamedTuple):
+    """The counts of one outcome in its context, and of the context."""
+
+    row: Int[Array, "1"]  # Any index finds this entry, since `entry_at` clamps it.
+    total: Int[Array, ""]
+
+
 class Markov(Tallied):
     """A chain on 0, …, k − 1, with one categorical law for each context of `order` outcomes.
 
@@ -269,15 +277,47 @@ class Markov(Tallied):
         return _Chain(table, jnp.zeros((), int), jnp.zeros(self.k, int))
 
     def _absorb(self, past: Past, x: Array) -> _Chain:
-        table, context, row = past.stats
-        row += (jnp.arange(self.k) == x) & (past.count >= self.order)
+        return self._absorb_unless(None, past, x)
+
+    def _absorb_unless(self, is_gap: Array | None, past: Past, x: Array) -> _Chain:
+        # A branch would copy the table.
+        (table, context, row), is_gap = past.stats, np.False_ if is_gap is None else is_gap
+        row += (jnp.arange(self.k) == x) & (past.count >= self.order) & ~is_gap
         table = jax.lax.dynamic_update_index_in_dim(table, row, context, 0)
-        context = (context * self.k + x) % len(table)
+        context = jnp.where(is_gap, context, (context * self.k + x) % len(table))
         return _Chain(table, context, entry_at(table, context))
+
+    def _cells(self, past: Past, points: Array, gaps: Array) -> tuple[Past, Past]:
+        """The past after a whole stream, and a stack of what each point's own count was before it.
+
+        A step touches two numbers, so XLA compiles the loop whole. With a row it would launch
+        several kernels at each step, which takes twenty times as long.
+        """
+
+        def bumped(counts: Array, index: Array, one: Array) -> tuple[Array, Array]:
+            new = entry_at(counts, index) + one
+            counts = jax.lax.dynamic_update_index_in_dim(
+                counts, new, index, 0, allow_negative_indices=False
+            )
+            return counts, entry_at(counts, index) - one  # Reading first would force a copy.
+
+        def step(carry: tuple[Array, ...], inputs: tuple[Array, Array]) -> PyTree:
+            (cells, totals, context, count), (x, is_gap) = carry, inputs
+            cell, one = context * self.k + x, (count >= self.order) & ~is_gap
+            (cells, own), (totals, total) = bumped(cells, cell, one), bumped(totals, context, one)
+            context = jnp.where(is_gap, context, cell % len(totals))
+            return (cells, totals, context, count + ~is_gap), Past(_Cell(own[None], total), count)
+
+        table, context, _ = past.stats
+        first = table.ravel(), table.sum(1), context, past.count
+        (cells, _, context, count), each = jax.lax.scan(step, first, (points, gaps))
+        table = cells.reshape(table.shape)
+        return Past(_Chain(table, context, entry_at(table, context)), count), each
 
     def _tally(self, past: Past) -> tuple[Array, Scalar]:
         row = past.stats.row
-        return row, nan_unless(past.count >= self.order, real(jnp.sum(row)))
+        total = past.stats.total if isinstance(past.stats, _Cell) else jnp.sum(row)
+        return row, nan_unless(past.count >= self.order, real(total))
 
     def _estimate(self, past: Past) -> Vector:
         table = past.stats.table

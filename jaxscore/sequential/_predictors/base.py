@@ -50,13 +50,14 @@ class Predictor(eqx.Module):
 
         It has `mean`, `variance`, `log_prob(x)`, `cdf(x)`, `quantile(p)`, `interval(level=0.95)`
         and `sample(key, shape=())`. Where it is undefined they are NaN, with a warning.
+
+        >>> predictor = Bayes(Poisson())
+        >>> law = predictor.forecast(prequential(predictor, [2, 5]).state)  # negative binomial
+        >>> float(law.mean), float(law.variance)  # (Σx + ½)/t, and (1 + 1/t) times that
+        (3.75, 5.625)
         """
         self._check_state(state)
-        if not self._learner._is_normalised:
-            raise ValueError(
-                f"{self._label} is unnormalised, so it has no law to forecast. Use its `log_prob` "
-                "and `params`, or learn the model with `Custom`, which normalises it."
-            )
+        self._check_has_law()
         row = stacked_row(self._learner, covariates)
         return Prediction(self, state, read_covariates(self._learner, row, _step_of(state)))
 
@@ -98,12 +99,23 @@ class Predictor(eqx.Module):
     def _label(self) -> str:
         return self._learner._name
 
+    def _replayed(self, past: Past, points: PyTree, gaps: Array) -> tuple[Past, Past] | None:
+        """The past after a stream, and enough of each step's for the log score, where quick."""
+        return None
+
     def _prior(self) -> Prior:
         return None
 
     @property
     def _opaque(self) -> bool:
         return self._learner._is_opaque or self._prior() is not None
+
+    def _check_has_law(self) -> None:
+        if not self._learner._is_normalised:
+            raise ValueError(
+                f"{self._label} is unnormalised, so it has no law to forecast. Use its `log_prob` "
+                "and `params`, or learn the model with `Custom`, which normalises it."
+            )
 
     def _check_state(self, state: object, *, batch: bool = False) -> None:
         if not isinstance(state, State):

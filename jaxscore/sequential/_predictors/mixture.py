@@ -96,16 +96,20 @@ class Mixture(Composite):
         return _Standings(stats, Sum.of(jnp.array(zeros)), jnp.array(zeros, bool))
 
     def _absorb(self, past: Past, x: PyTree) -> _Standings:
+        return self._absorb_unless(None, past, x)
+
+    def _absorb_unless(self, is_gap: Array | None, past: Past, x: PyTree) -> _Standings:
         _, behind, was_out = past.stats
         steps = [(m, own, m._learner._cast(x)) for m, own in self._pasts(past)]
         losses = real([loss_of(self.rule, *step)[0] for step in steps])
         losses = jnp.where(was_out, jnp.inf, losses)
         # Nothing can be compared if a loss is undefined, or if all are infinite.
         counts = jnp.all(losses > -jnp.inf) & jnp.any(losses < jnp.inf)
+        counts = counts if is_gap is None else counts & ~is_gap
         is_out = jnp.where(counts, losses == jnp.inf, was_out)
         losses = jnp.where(counts & ~is_out, losses, 0)
         least = jax.lax.stop_gradient(jnp.where(is_out, jnp.inf, behind.value + losses).min())
-        stats = tuple(m._learner._absorb(own, point) for m, own, point in steps)
+        stats = tuple(m._learner._absorb_unless(is_gap, own, point) for m, own, point in steps)
         return _Standings(stats, behind.plus(losses - least), is_out)
 
     def _log_weights(self, stats: _Standings) -> Float[Array, " members"]:

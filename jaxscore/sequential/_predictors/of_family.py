@@ -14,7 +14,7 @@ from ..._quadrature.floats import nan_unless, real
 from ..._types import Numbers, Scalar
 from .._families.base import Family, check_family
 from .._families.built_in import signed
-from .._families.categorical import Tallied
+from .._families.categorical import Markov, Tallied
 from .._forecasts import Forecast, Past, Prior
 from .._laws.base import NextLaw
 from .._laws.blends import Blend
@@ -26,6 +26,8 @@ LogPrior = Callable[[PyTree], ArrayLike]
 
 class _OfFamily(Predictor):
     family: eqx.AbstractVar[Family]
+    # Whether, without a prior, an outcome's probability depends on no other outcome's count.
+    _is_additive: ClassVar[bool] = True
 
     @property
     def _learner(self) -> Learner:
@@ -34,6 +36,11 @@ class _OfFamily(Predictor):
     @property
     def _label(self) -> str:
         return f"`{type(self).__name__}({self.family._name.replace('`', '')})`"
+
+    def _replayed(self, past: Past, points: Array, gaps: Array) -> tuple[Past, Past] | None:
+        if isinstance(self.family, Markov) and self._is_additive and self._prior() is None:
+            return self.family._cells(past, points, gaps)
+        return None
 
     def _tabulated(self, past: Past, forecast: Forecast) -> NextLaw:
         return self.family._tabulated(past, forecast.log_prob)
@@ -120,6 +127,7 @@ class Flattened(_WithPrior):
     0.3125
     """
 
+    _is_additive: ClassVar[bool] = False
     _caveat: ClassVar[str] = (
         "`Flattened` is also undefined on the boundary, and where its correction makes the "
         "density negative, as a strong prior or unusual covariates can. `JointSNML` is not."
@@ -164,6 +172,7 @@ class JointSNML(_WithPrior):
     """
 
     _needs: ClassVar[str] = "JointSNML"
+    _is_additive: ClassVar[bool] = False
 
     def _forecast(self, past: Past) -> Forecast:
         return self.family._snml(past, self._prior(), joint=True)

@@ -57,11 +57,11 @@ class Prediction(eqx.Module):
 
     def quantile(self, p: ArrayLike) -> Array:
         """The least x with cdf(x) ≥ p, for 0 < p < 1. Its shape is that of `p`, then a point's."""
-        return self._answer(_quantile, _levels(p, "p"))
+        return self._answer(_quantile, checked_levels(p, "p"))
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """The quantiles (1 ∓ level)/2. For a discrete law they enclose at least `level`."""
-        level = _levels(level, "level")
+        level = checked_levels(level, "level")
         lower, upper = self._answer(_quantile, jnp.stack([1 - level, 1 + level]) / 2)
         return lower, upper
 
@@ -116,7 +116,7 @@ def _why(prediction: Prediction) -> str:
     return " ".join(filter(None, [predictor._learner._needs, predictor._caveat, numerical]))
 
 
-def _levels(value: ArrayLike, name: str) -> Array:
+def checked_levels(value: ArrayLike, name: str) -> Array:
     """A traced level that is out of range becomes NaN."""
     check_numbers(value, name)
     if is_concrete(value) and not np.all((np.asarray(value) > 0) & (np.asarray(value) < 1)):
