@@ -89,7 +89,7 @@ class Learner(eqx.Module):
         raise NotImplementedError
 
     def _failure(self, stats: PyTree) -> Int[Array, ""] | None:
-        """The trouble that stopped the learning, if any can."""
+        """The trouble that stopped the learning, if any can. `stats` may be a stack."""
         return None
 
     def _audit(self, past: Past) -> Int[Array, ""] | None:

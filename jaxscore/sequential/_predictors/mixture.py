@@ -173,5 +173,5 @@ def _log_prob_anywhere(member: Predictor, past: Past, x: Array) -> Scalar:
 
 
 def _first(troubles: list[Array | None], is_out: Array) -> Int[Array, ""] | None:
-    known = [jnp.where(is_out[k], 0, own) for k, own in enumerate(troubles) if own is not None]
+    known = [jnp.where(is_out[..., k], 0, own) for k, own in enumerate(troubles) if own is not None]
     return first_trouble(*known) if known else None

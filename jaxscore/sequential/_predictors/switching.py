@@ -182,9 +182,8 @@ class Switching(Composite):
         return self.predictor._learner._present(params)
 
     def _failure(self, stats: _Segments) -> Int[Array, ""] | None:
-        # No array is touched unless there can be a failure, since `update` asks at every step.
         troubles = self.predictor._learner._failure(stats.stats)
-        return None if troubles is None else troubles[0]
+        return None if troubles is None else troubles[..., 0]
 
     def _audit(self, past: Past) -> Int[Array, ""] | None:
         return self.predictor._learner._audit(past._replace(stats=_slot(past.stats.stats, 0)))
