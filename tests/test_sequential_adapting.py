@@ -63,7 +63,11 @@ def segmentations(log_prob, data, hazard):
         pytest.param(seq.Bayes(seq.Poisson()), negative_binomial, COUNTS, None, marks=slow),
         pytest.param(seq.SNML(seq.Bernoulli()), laplace, BITS, None, marks=slow),
         pytest.param(
-            seq.Bayes(seq.LinearRegression(1, variance=1.0)), through_origin, REALS, ROWS, marks=slow
+            seq.Bayes(seq.LinearRegression(1, variance=1.0)),
+            through_origin,
+            REALS,
+            ROWS,
+            marks=slow,
         ),
     ],
 )
@@ -101,7 +105,9 @@ def test_pruning_keeps_the_bound_and_still_finds_changes(float32):
     rng, steady = np.random.default_rng(0), seq.Bayes(seq.Poisson())
     switching = seq.Switching(steady, hazard=0.001, capacity=20)
     streams = rng.poisson(3, (4, 3000))
-    totals = [jax.vmap(lambda x, p=p: seq.prequential(p, x).total)(streams) for p in (steady, switching)]
+    totals = [
+        jax.vmap(lambda x, p=p: seq.prequential(p, x).total)(streams) for p in (steady, switching)
+    ]
     assert np.all(totals[1] - totals[0] <= -3000 * np.log1p(-0.001))
     counts = rng.poisson(np.repeat([3, 50, 100, 20], 750))
     np.testing.assert_allclose(seq.change_points(switching, counts), [750, 1500, 2250], atol=2)
@@ -142,7 +148,9 @@ def test_a_member_that_gave_no_chance_is_out_for_good():
 def test_a_mixture_forecasts_beyond_what_all_its_members_can_learn():
     mixture = seq.Mixture([seq.PlugIn(seq.Exponential()), seq.PlugIn(seq.Normal(variance=1.0))])
     state = mixture.update(mixture.init(), 1.0)
-    assert mixture.forecast(state).log_prob(-1) == pytest.approx(np.log(scipy.stats.norm.pdf(2) / 2))
+    assert mixture.forecast(state).log_prob(-1) == pytest.approx(
+        np.log(scipy.stats.norm.pdf(2) / 2)
+    )
     with pytest.raises(ValueError, match="is negative"):
         mixture.update(state, -1.0)
 

@@ -35,6 +35,17 @@ def test_a_gap_in_the_covariates_is_skipped_and_spoils_no_derivative():
     np.testing.assert_allclose(slopes, [0, -6, 0, 3], atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("kind", "chances"), [(seq.SNML, [2 / 3, 2 / 3, 1 / 4]), (seq.JointSNML, [0.8, 0.8, 4 / 31])]
+)
+def test_a_chain_joins_the_outcomes_around_a_gap_and_across_runs(kind, chances):
+    predictor = kind(seq.Markov(2))
+    state = seq.prequential(predictor, [np.nan, 0, 1, np.nan, 0], missing="skip").state
+    run = seq.prequential(predictor, [1, np.nan, 0, 0, np.nan], state=state, missing="skip")
+    np.testing.assert_allclose(np.exp(-run.losses), np.insert(chances, [1, 3], 1))
+    np.testing.assert_allclose(predictor.params(run.state), [1 / 3, 1])
+
+
 def test_skipping_excuses_only_nan():
     predictor = seq.SNML(seq.Poisson())
     for data, message in ([np.nan, np.inf], "step 1.*finite"), ([np.nan, 1, -1], "step 2.*count"):
@@ -83,3 +94,19 @@ def test_a_state_of_format_1_goes_on():
     state = seq.load(SAVED / "state-1.npz", predictor)  # After `COUNTS`, in float32.
     assert state.count == len(COUNTS) and predictor.params(state) == pytest.approx(np.mean(COUNTS))
     assert predictor.log_prob(state, 0) == pytest.approx((sum(COUNTS) + 0.5) * np.log(7 / 8))
+
+
+def location(mean, x):
+    return -((x - mean) ** 2) / 2
+
+
+def nested():
+    switching = seq.Switching(seq.Bayes(seq.Normal()), hazard=1e-6, capacity=3)
+    members = switching, seq.MinimumScore(js.Hyvarinen(), location, 0.0)
+    return seq.Mixture(members, rule=js.Hyvarinen())
+
+
+def test_the_adaptive_predictors_keep_their_layout_in_format_1():
+    state = seq.load(SAVED / "state-1-nested.npz", nested())  # After `COUNTS`, in float32.
+    expected = np.mean(COUNTS), np.var(COUNTS), np.mean(COUNTS)
+    np.testing.assert_allclose(np.hstack(nested().params(state)), expected, 1e-5)

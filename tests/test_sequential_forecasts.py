@@ -56,7 +56,9 @@ BILLIONS = scipy.stats.nbinom(4e9 + 0.5, 2 / 3)
     [
         case("Student", seq.Normal(), REALS, None, STUDENT),
         case("Lomax", seq.Exponential(), WAITS, None, scipy.stats.lomax(12, scale=WAITS.sum())),
-        case("counts", seq.Poisson(), COUNTS, None, scipy.stats.nbinom(COUNTS.sum() + 0.5, 12 / 13)),
+        case(
+            "counts", seq.Poisson(), COUNTS, None, scipy.stats.nbinom(COUNTS.sum() + 0.5, 12 / 13)
+        ),
         case("large counts", seq.Poisson(), [1e9, 3e9], None, BILLIONS, marks=slow),
         case("coin", seq.Bernoulli(), [1, 0, 1], None, scipy.stats.bernoulli(5 / 8), marks=slow),
         case("regression", seq.LinearRegression(2), REALS, ROWS, regression_law(), marks=slow),

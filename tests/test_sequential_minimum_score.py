@@ -99,6 +99,19 @@ def test_a_score_that_is_not_convex_converges_or_says_that_it_has_not():
 
 
 @slow
+def test_a_total_can_be_differentiated_through_damped_steps():
+    data, rule = np.random.default_rng(0).normal(size=30), js.Hyvarinen()
+    predictor = seq.MinimumScore(rule, location_and_scale, np.zeros(2))
+
+    @jax.jit
+    @jax.value_and_grad
+    def total(scale):
+        return seq.prequential(predictor, scale * data, rule=rule, start=5).total
+
+    assert total(1.0)[1] == pytest.approx((total(1 + 1e-6)[0] - total(1 - 1e-6)[0]) / 2e-6)
+
+
+@slow
 def test_named_points_with_covariates_and_a_gap():
     rule = js.Product({"a": js.Hyvarinen(), "b": js.Hyvarinen(js.Positive())})
 

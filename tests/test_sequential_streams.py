@@ -245,13 +245,15 @@ def test_bad_input_under_a_trace_spoils_everything_after_it():
         assert np.isnan(jax.value_and_grad(empty.log_prob, 1)(empty.init(), 1.0)).all()
 
 
-def test_a_chain_does_not_copy_its_table():
-    predictor = seq.SNML(seq.Markov(7, order=2))
-    compiled = (
-        jax.jit(lambda data: seq.prequential(predictor, data)).lower(np.ones(9, int)).compile()
-    )
-    loops = compiled.as_text().split("\nENTRY")[0].splitlines()
-    assert not [line for line in loops if " copy(" in line and "[49,7]" in line.split(" copy(")[0]]
+@pytest.mark.parametrize(
+    ("kind", "missing"), [(seq.SNML, "raise"), (seq.Flattened, "raise"), (seq.Flattened, "skip")]
+)
+def test_a_chain_does_not_copy_its_table(kind, missing):
+    predictor = kind(seq.Markov(7, order=2))
+    run = jax.jit(lambda data: seq.prequential(predictor, data, missing=missing))
+    loops = run.lower(np.ones(9)).compile().as_text().split("\nENTRY")[0].splitlines()
+    copied = [line.split(" copy(")[0] for line in loops if " copy(" in line]
+    assert not [array for array in copied if "[49,7]" in array or "[343]" in array]
 
 
 def test_float32_keeps_counting_and_learning(float32):

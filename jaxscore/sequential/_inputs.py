@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ from ._learner import Learner
 # Names a row in a message, from its position.
 Namer = Callable[[int], str]
 at_step: Namer = "At step {}".format
-_Values = TypeVar("_Values", Array, np.ndarray)
 _NOT_FINITE = (
     f"is not finite. Drop or impute it. {MASKED} `prequential` passes over NaN with "
     '`missing="skip"`.'
@@ -63,7 +62,7 @@ class Steps(NamedTuple):
         """The rows in the family's types, and which of them are valid."""
         points = jax.tree.map(jnp.asarray, self.points)
         admitted = jnp.asarray(learner._admits(points))
-        ok = _all_rows([admitted, *map(jnp.isfinite, jax.tree.leaves(self))])
+        ok = jnp.asarray(_all_rows([admitted, *map(jnp.isfinite, jax.tree.leaves(self))]))
         return Steps(learner._cast(points), cast_covariates(learner, self.covariates)), ok
 
 
@@ -76,11 +75,11 @@ def cast_covariates(learner: Learner, covariates: PyTree) -> PyTree:
     return jax.tree.map(converted, covariates)
 
 
-def each_row(ok: _Values) -> _Values:
+def each_row(ok: Flags) -> Flags:
     return ok.all(tuple(range(1, ok.ndim)))  # pyright: ignore[reportReturnType]
 
 
-def _all_rows(flags: Iterable[_Values]) -> _Values:
+def _all_rows(flags: Iterable[Flags]) -> Flags:
     return functools.reduce(operator.and_, map(each_row, flags))
 
 

@@ -8,14 +8,12 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
-from .._quadrature.floats import resolution
+from .._quadrature.floats import by_precision, resolution
 from .._types import Scalar
 from ._factors import Sum, inverse_root
 from ._forecasts import Matrix, Trouble, Vector, first_trouble
 
 _Score = Callable[[Vector], Scalar]
-# The curvature counts as singular if an eigenvalue is within this many rounding errors of 0.
-_ROUNDING = 10
 # A step is early until this many points have followed those that determine the parameters.
 _EARLY = 32
 # Then, the penalty on leaving the origin is this share of the curvature.
@@ -65,11 +63,20 @@ class Expansions(NamedTuple):
             new = new._replace(params=new._minimum(ridge))
         else:
             new = self._damped(score, gradient, hessian, count, ridge)
-        curvature = stop_gradient(new.curvature.value)
-        is_regular = jax.lax.cond(self.is_determined(count), lambda _: True, _is_regular, curvature)
+        is_regular = jax.lax.cond(
+            self.is_determined(count), lambda _: True, Expansions._is_regular, stop_gradient(new)
+        )
         has_score = jnp.all(jnp.isfinite(gradient)) & jnp.all(jnp.isfinite(hessian))
         trouble = first_trouble(self.trouble, Trouble.NO_SCORE.unless(has_score))
         return new._replace(waited=self.waited + ~is_regular, trouble=trouble)
+
+    def _is_regular(self) -> Bool[Array, ""]:
+        """Whether the least eigenvalue of the curvature is beyond rounding, in any units."""
+        matrix = self.curvature.value
+        root, is_regular = inverse_root(matrix)
+        # Taking out a negative part adds errors. And float32 has few digits to spare.
+        noise = by_precision(10, 1e4) * resolution() * (jnp.diag(matrix) + 4 * self.sizes)
+        return is_regular & (noise @ jnp.sum(root**2, 1) < 1)
 
     def _added(self, slope: Vector, curvature: Matrix) -> "Expansions":
         return self._replace(slope=self.slope.plus(slope), curvature=self.curvature.plus(curvature))
@@ -110,23 +117,19 @@ class Expansions(NamedTuple):
         return new._replace(params=self.params + length * step, sizes=sizes, pulls=pulls)
 
 
-def _is_regular(matrix: Matrix) -> Bool[Array, ""]:
-    # In units that give it a diagonal of 1, the inverse's trace is about 1/(the least eigenvalue).
-    root, is_regular = inverse_root(matrix)
-    return is_regular & (jnp.diag(matrix) @ jnp.sum(root**2, 1) < 1 / (_ROUNDING * resolution()))
-
-
 def _convexified(hessian: Matrix, total: Matrix) -> tuple[Matrix, Vector]:
     """K, with its negative eigenvalues set to 0 unless the total can bear them, and diag |K|.
 
     Always setting them to 0 would overstate the mean curvature, and so shorten every step.
     """
-    fixed = stop_gradient(hessian)
-
-    def negative_part() -> Matrix:
-        values, vectors = jnp.linalg.eigh(fixed)
-        return vectors * jnp.minimum(values, 0) @ vectors.T
-
-    lower = jnp.linalg.cholesky(fixed + _MOST_FLATTENING * stop_gradient(total))
-    negative = jax.lax.cond(jnp.all(jnp.isfinite(lower)), lambda: 0 * fixed, negative_part)
+    lower = jnp.linalg.cholesky(stop_gradient(hessian + _MOST_FLATTENING * total))
+    negative = jax.lax.cond(jnp.all(jnp.isfinite(lower)), jnp.zeros_like, _negative_part, hessian)
     return hessian - negative, jnp.abs(jnp.diag(hessian) - 2 * jnp.diag(negative))
+
+
+def _negative_part(matrix: Matrix) -> Matrix:
+    """Its first derivative is spelled out, since that of `eigh` is NaN at equal eigenvalues."""
+    values, vectors = jnp.linalg.eigh(stop_gradient(matrix))
+    below, sizes = jnp.minimum(values, 0), jnp.abs(values) + jnp.abs(values[:, None])
+    slopes = -(below + below[:, None]) / jnp.where(sizes > 0, sizes, 1)
+    return vectors @ (slopes * (vectors.T @ matrix @ vectors)) @ vectors.T

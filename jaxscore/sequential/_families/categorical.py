@@ -6,7 +6,6 @@ from typing import ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
@@ -281,7 +280,8 @@ class Markov(Tallied):
 
     def _absorb_unless(self, is_gap: Array | None, past: Past, x: Array) -> _Chain:
         # A branch would copy the table.
-        (table, context, row), is_gap = past.stats, np.False_ if is_gap is None else is_gap
+        table, context, row = past.stats
+        is_gap = jnp.array(False) if is_gap is None else is_gap
         row += (jnp.arange(self.k) == x) & (past.count >= self.order) & ~is_gap
         table = jax.lax.dynamic_update_index_in_dim(table, row, context, 0)
         context = jnp.where(is_gap, context, (context * self.k + x) % len(table))

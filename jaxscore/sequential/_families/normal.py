@@ -133,7 +133,8 @@ class _Gaussian(BuiltIn):
         return Quartic(fit.mean, jnp.sqrt(fit.variance), quartic, excess)
 
     def _landmarks(self, past: Past) -> tuple[Array, Array]:
-        return (_features(past.covariates) @ self._squares(past).centre,) * 2
+        mean = _features(past.covariates) @ self._squares(past).centre
+        return mean, mean
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         if prior is None:

@@ -37,8 +37,8 @@ class MinimumScore(Predictor, Learner):
 
     >>> predictor = MinimumScore(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0)
     >>> run = prequential(predictor, [1.0, 3.0, 5.0], rule=Hyvarinen())
-    >>> print(run.losses.round(3), f"{predictor.params(run.state):.3f}")  # −1 + (x − mean)²/2
-    [nan 1.  3.5] 3.000
+    >>> print(f"{run.total:.3f} {predictor.params(run.state):.3f}")  # Σ (x − past mean)²/2 − 1
+    4.500 3.000
     """
 
     _is_normalised: ClassVar[bool] = False

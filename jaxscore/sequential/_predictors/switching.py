@@ -44,10 +44,10 @@ class Switching(Composite):
     forecast of the one that has seen everything, so no proper prior is needed. That one is always
     kept, among the `capacity` likeliest. So n steps lose at most −n log(1 − h) against `predictor`.
 
-    >>> predictor = Switching(Bayes(Poisson()), hazard=0.01)
-    >>> state = prequential(predictor, [2, 1, 3, 2, 2, 1, 9, 8, 11, 9]).state
+    >>> predictor = Switching(Bayes(Bernoulli()), hazard=0.01)
+    >>> state = prequential(predictor, [0] * 8 + [1] * 6).state
     >>> int(predictor.segments(state)[0][0])
-    6
+    8
     """
 
     predictor: Predictor
@@ -102,10 +102,8 @@ class Switching(Composite):
         return _Segments(stats, jnp.zeros(slots, int), log_weights, jnp.ones((), int), last)
 
     def _each(self, function: Callable[[Past], PyTree], past: Past) -> PyTree:
-        counts = past.count - past.stats.starts
-        return jax.vmap(lambda *own: function(Past(*own, past.covariates)))(
-            past.stats.stats, counts
-        )
+        each = Past(past.stats.stats, past.count - past.stats.starts)
+        return jax.vmap(lambda own: function(own._replace(covariates=past.covariates)))(each)
 
     def _log_priors(self, past: Past) -> _PerSlot:
         """The weights before the next point is seen. The first point starts slot 0's segment."""
@@ -208,9 +206,9 @@ def change_points(
     It is the recursion of `Switching`, with a maximum in place of the sum. A segment's first points
     are predicted by the whole past while it is too young, so a start may come that much early.
 
-    >>> counts = [2, 1, 3, 2, 2, 1, 9, 8, 11, 9]
-    >>> change_points(Switching(Bayes(Poisson()), hazard=0.01), counts).tolist()
-    [6]
+    >>> bits = [0] * 12 + [1] * 12 + [0] * 12
+    >>> change_points(Switching(Bayes(Bernoulli()), hazard=0.01), bits).tolist()
+    [12, 24]
     """
     if not isinstance(predictor, Switching):
         raise TypeError(
@@ -228,7 +226,7 @@ def change_points(
     if len(ignored := np.flatnonzero(~counted & (np.cumsum(counted) >= counted.any()))):
         warn(
             f"{predictor._label} is undefined, or gives no chance to the point, at step "
-            f"{ignored[0]} and {len(ignored) - 1} more, which were left out. {predictor._needs}"
+            f"{ignored[0]}. Such steps, {len(ignored)} in all, were left out. {predictor._needs}"
         )
     changes = [steps.size]
     while changes[-1]:
