@@ -17,11 +17,13 @@ from ._fit.result import FitResult
 from ._rules.logarithmic import log_score
 from ._scoring.scoring import score
 from ._types import Model
+from .sequential._predictors.base import Predictor
+from .sequential._prequential import one_step_intervals
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["density", "history", "path", "regret"]
+__all__ = ["density", "forecast", "history", "path", "regret"]
 
 # Finer than a screen shows, and still one quick call of the model.
 _CELLS_PER_AXIS = {1: 1000, 2: 200}
@@ -230,6 +232,53 @@ def path(result: PathResult, *, ax: "Axes | None" = None) -> "Axes":
         ax.set_xscale("symlog", linthresh=strengths[strengths > 0].min())
     ax.xaxis.set_inverted(True)
     ax.set(xlabel="strength of the penalty", ylabel="estimate")
+    return ax
+
+
+def forecast(
+    predictor: Predictor,
+    data: PyTree,
+    *,
+    covariates: PyTree = None,
+    level: float = 0.9,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw a series inside its one-step intervals, the quantiles (1 ∓ level)/2, with the median.
+
+    Each point is forecast from those before it, and the band is blank where that is undefined.
+    A NaN is a gap. A pandas index gives the times, and a vector has a band for each entry.
+
+    >>> predictor = sequential.PlugIn(sequential.Normal(variance=1.0))
+    >>> forecast(predictor, [1.0, 3.0, 8.0]).lines[0].get_ydata().round(3).tolist()  # past means
+    [nan, 1.0, 2.0]
+    """
+    points, ends = one_step_intervals(predictor, data, covariates, level)
+    if np.isnan(ends).all():
+        raise ValueError(
+            f"{predictor._label} has no forecast at any step. `prequential` says what it lacks."
+        )
+    points, ends = points.reshape(len(points), -1), ends.reshape(3, len(points), -1)
+    ax, times, count = _axes(ax), np.arange(len(points)), points.shape[1]
+    index = getattr(data, "index", None)
+    if has_times := getattr(getattr(index, "dtype", None), "kind", "O") in "iufM":
+        times = np.asarray(index)
+    names = getattr(data, "columns", range(count))
+    for name, series, (lower, median, upper) in zip(names, points.T, ends.T.mT, strict=True):
+        (line,) = ax.plot(times, median, label="median" if count == 1 else str(name))
+        colour, label = line.get_color(), f"{100 * level:g}% interval" if count == 1 else None
+        ax.fill_between(times, lower, upper, color=colour, alpha=0.25, linewidth=0, label=label)
+        colour, label = ("black", "data") if count == 1 else (colour, None)
+        ax.plot(times, series, ".", markersize=4, color=colour, label=label)
+    # The first intervals can be so wide that they would flatten the series.
+    shown = np.concatenate([points.ravel(), np.nanmedian(ends[::2], 1).ravel()])
+    if margin := (np.nanmax(shown) - np.nanmin(shown)) / 4:
+        low, high = ax.get_ylim()
+        ax.set_ylim(max(low, np.nanmin(shown) - margin), min(high, np.nanmax(shown) + margin))
+    ax.set_xlabel((has_times and getattr(index, "name", None)) or "step")
+    if isinstance(name := getattr(data, "name", None), str):
+        ax.set_ylabel(name)
+    if count <= _MOST_LABELS:
+        ax.legend()
     return ax
 
 

@@ -103,6 +103,16 @@ def test_regret_is_counted_from_the_latest_start(ax):
     assert heights(js.plot.regret(runs["early"], ax=ax)) == [[9, 10, 12, 16]]
 
 
+def test_a_forecast_is_drawn_at_its_times_and_across_a_gap(ax):
+    predictor = js.sequential.PlugIn(js.sequential.Exponential())
+    js.plot.forecast(predictor, pd.Series([1, np.nan, 3, 9], [5, 6, 7, 8]), level=0.5, ax=ax)
+    means = np.array([1, 1, 2])
+    np.testing.assert_allclose(heights(ax)[0], [np.nan, *np.log(2) * means])
+    times, ends = np.unique(ax.collections[0].get_paths()[0].vertices, axis=0).T
+    assert times.tolist() == [6, 6, 7, 7, 8, 8]
+    np.testing.assert_allclose(ends, np.outer(means, -np.log([0.75, 0.25])).ravel())
+
+
 def test_regret_says_where_a_run_broke(ax):
     js.plot.regret({"bold": run(0, 0, np.inf, 0), "safe": run(0, 1, 1, 1)}, ax=ax)
     np.testing.assert_array_equal(heights(ax), [[-1, np.nan, np.nan], [0, 0, 0]])
