@@ -35,3 +35,19 @@ def test_sunspots_need_about_nine_lags(example):
 def test_the_errors_fall_at_the_stated_rates(example):
     slopes = example("convergence")["slopes"]
     np.testing.assert_allclose(list(slopes.values()), [-1, -1, -2, -2, -2], atol=0.05)
+
+
+def test_the_nile_changes_once_and_switching_gains_18_nats(example):
+    found = example("change_point")
+    assert found["changes"] == [1898] and 18 < found["gain"] < 18.5
+
+
+def test_lake_huron_needs_two_lags(example):
+    found = example("model_choice")
+    series, lags, total = found["series"], found["lags"], 0
+    for t in range(10, len(series)):
+        beta, (squares,), *_ = np.linalg.lstsq(lags[:t], series[:t])
+        spread = squares * (1 + lags[t] @ np.linalg.solve(lags[:t].T @ lags[:t], lags[t]))
+        squared = (series[t] - lags[t] @ beta) ** 2  # The law is Student's, with t degrees.
+        total += (t + 1) * (squared - spread + (t + 1) * squared / 2) / (spread + squared) ** 2
+    assert found["best"] == "AR(2)" and found["runs"]["AR(2)"].total == pytest.approx(total, 1e-4)
