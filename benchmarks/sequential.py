@@ -43,11 +43,27 @@ def against_numpy(label, family, data, k, order):
     print(f"{label:44} {step * 1e6:9.3f} µs  {peer / step:4.0f}x NumPy, {ours:.2f} s in all")
 
 
-def alone(label, predictor, data, covariates=None):
-    run = jax.jit(lambda data, rows: seq.prequential(predictor, data, covariates=rows, start=50))
+def alone(label, predictor, data, covariates=None, rule=js.log_score):
+    run = jax.jit(
+        lambda data, rows: seq.prequential(predictor, data, covariates=rows, start=50, rule=rule)
+    )
     total, seconds = timed(lambda: run(data, covariates).total)
     assert np.isfinite(total)
     print(f"{label:44} {seconds / len(data) * 1e6:9.3f} µs")
+
+
+def working_bytes(predictor, steps):
+    """What a run needs beyond its data and its result: a second copy of the losses."""
+    run = jax.jit(lambda data: seq.prequential(predictor, data))
+    return run.lower(np.zeros(steps)).compile().memory_analysis().temp_size_in_bytes
+
+
+def graphical(triangle, x):
+    return -x @ jnp.zeros((20, 20)).at[np.triu_indices(20)].set(triangle) @ x
+
+
+def ising(triangle, x):
+    return x @ jnp.zeros((10, 10)).at[np.triu_indices(10, 1)].set(triangle) @ x
 
 
 def gaussian(params, x):
@@ -78,3 +94,15 @@ alone("SNML, LogisticRegression(10, capacity=500)", logistic, reals[:500] > 0, r
 custom = seq.Custom(gaussian, jnp.zeros(2), js.Quadrature.interval(-8, 8, 200), count=100)
 alone("Flattened, Custom, 2 parameters, 200 nodes", seq.Flattened(custom), reals[:2000])
 alone("SNML, Custom, 2 parameters, 200 nodes", seq.SNML(custom), reals[:2000])
+
+switching = seq.Switching(seq.Bayes(seq.Poisson()), hazard=0.001, capacity=100)
+rates = np.repeat(rng.gamma(4, size=1000), 1000)
+alone("Switching, Poisson(), a million steps", switching, rng.poisson(rates))
+print("  working bytes for 10³ and 10⁶ steps:", *(working_bytes(switching, 10**n) for n in (3, 6)))
+for label, rule, model, size, data in [
+    ("graphical", js.Hyvarinen(), graphical, 210, rng.normal(size=(5000, 20))),
+    ("Ising", js.PseudoLikelihood((-1, 1)), ising, 45, rng.choice([-1, 1], (5000, 10))),
+]:
+    predictor = seq.MinimumScore(rule, model, jnp.zeros(size))
+    for steps in 500, 5000:
+        alone(f"MinimumScore, {label}, {steps} steps", predictor, data[:steps], rule=rule)
