@@ -136,7 +136,6 @@ def test_a_mixture_weighs_by_any_rule_at_any_rate_and_skips_gaps():
     np.testing.assert_allclose(mixture.params(state), REALS.mean())
 
 
-@slow
 def test_a_member_that_gave_no_chance_is_out_for_good():
     mixture = seq.Mixture([seq.PlugIn(seq.Bernoulli()), seq.SNML(seq.Bernoulli())])
     run = seq.prequential(mixture, [1, 1, 0, 1])
@@ -155,7 +154,6 @@ def test_a_mixture_forecasts_beyond_what_all_its_members_can_learn():
         mixture.update(state, -1.0)
 
 
-@slow
 def test_one_inside_the_other_is_saved_and_goes_on(tmp_path):
     def nested(hazard):
         inner = seq.Mixture([seq.SNML(seq.Bernoulli())] * 2)
@@ -169,6 +167,18 @@ def test_one_inside_the_other_is_saved_and_goes_on(tmp_path):
     assert first.total + second.total == pytest.approx(expected)
     with pytest.raises(ValueError, match="hazard"):
         seq.load(path, nested(0.2))
+
+
+@slow
+def test_a_failure_is_reported_from_inside():
+    def coin(p, x):
+        return x * jnp.log(p**3) + (1 - x) * jnp.log(1 - p**3)
+
+    # A 1 moves p by (1 − p³)/3p² over the count, which is far beyond 1.
+    failing = seq.PlugIn(seq.Custom(coin, 0.1, js.Quadrature.finite([0, 1]), count=1))
+    predictor = seq.Switching(seq.Mixture([seq.SNML(seq.Bernoulli()), failing]), hazard=0.1)
+    with pytest.raises(ValueError, match="outside the model's domain"):
+        predictor.update(predictor.init(), 1)
 
 
 def test_bad_settings_are_refused():

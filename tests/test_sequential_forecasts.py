@@ -130,6 +130,31 @@ def test_a_vector_has_student_marginals_and_correlated_draws():
     assert np.corrcoef(draws.T)[0, 1] == pytest.approx(np.corrcoef(data.T)[0, 1], abs=0.02)
 
 
+@slow
+def test_integrals_find_the_marginals_of_a_pair():
+    def jeffreys(params):
+        return -2 * jnp.log(params[2] * params[4] - params[3] ** 2)
+
+    data, family = ROWS @ [[1, 2], [0, 1]], seq.MultivariateNormal(2)
+    state = seq.prequential(seq.Bayes(family), data).state
+    found = seq.JointSNML(family, log_prior=jeffreys).forecast(state).quantile(0.05)
+    laws = scipy.stats.t(12, data.mean(0), data.std(0) * (14 / 12) ** 0.5)
+    np.testing.assert_allclose(found, laws.ppf(0.05), 1e-5)
+
+
+@slow
+def test_flattened_vectors_agree_with_their_density():
+    grid = np.stack(np.meshgrid(*[np.linspace(-20, 20, 201)] * 2, indexing="ij"), -1)
+    predictor = seq.Flattened(seq.MultivariateNormal(2))
+    mean, variance, log_prob, cdf, _, draws = answers(predictor, ROWS @ [[1, 2], [0, 1]], grid)
+    shares, line = np.exp(log_prob) * 0.2**2, grid[0, :, 1]
+    moments = [np.tensordot(shares, values, 2) for values in (grid, (grid - mean) ** 2)]
+    np.testing.assert_allclose([mean, variance], moments)
+    below = scipy.integrate.cumulative_simpson(shares.sum(0), initial=0)
+    np.testing.assert_allclose(cdf[0, :, 1], below, atol=1e-4)
+    assert is_uniform(lambda x: np.interp(x, line, below), draws[:, 1])
+
+
 @pytest.mark.parametrize(
     ("predictor", "draw"),
     [
@@ -166,7 +191,6 @@ def test_an_integral_notices_that_a_variance_is_infinite():
         assert np.isnan(law.variance)
 
 
-@slow
 def test_flattened_says_where_it_is_not_a_distribution():
     # The bracket is 1 + leverage × (z² − 1)/2, which is negative at 0 for a leverage above 2.
     predictor = seq.Flattened(seq.LinearRegression(1, variance=1.0))

@@ -86,7 +86,6 @@ def test_an_ising_model_converges_to_the_fit():
     assert np.all(np.abs(estimates[-1] - result.params) < result.stderr / 2)
 
 
-@slow
 def test_a_score_that_is_not_convex_converges_or_says_that_it_has_not():
     noise, rule = np.random.default_rng(0).normal(size=5000), js.Hyvarinen()
     predictor = seq.MinimumScore(rule, location_and_scale, np.zeros(2))
