@@ -7,8 +7,12 @@ from ._families.logistic import LogisticRegression
 from ._families.multivariate_normal import MultivariateNormal
 from ._families.normal import LinearRegression, Normal
 from ._families.poisson_exponential import Exponential, Poisson
+from ._files import load, save
 from ._geometry import fisher, natural_gradient, posterior_mean, shift, skewness
-from ._predictors import SNML, Additive, Averaged, Bayes, Flattened, JointSNML, PlugIn
+from ._predictors.minimum_score import MinimumScore
+from ._predictors.mixture import Mixture
+from ._predictors.of_family import SNML, Additive, Averaged, Bayes, Flattened, JointSNML, PlugIn
+from ._predictors.switching import Switching, change_points
 from ._prequential import prequential
 
 __all__ = [
@@ -26,14 +30,20 @@ __all__ = [
     "LinearRegression",
     "LogisticRegression",
     "Markov",
+    "MinimumScore",
+    "Mixture",
     "MultivariateNormal",
     "Normal",
     "PlugIn",
     "Poisson",
+    "Switching",
+    "change_points",
     "fisher",
+    "load",
     "natural_gradient",
     "posterior_mean",
     "prequential",
+    "save",
     "shift",
     "skewness",
 ]

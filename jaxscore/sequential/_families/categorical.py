@@ -1,7 +1,6 @@
 """Families on the outcomes 0, …, k − 1, which need only a count of each."""
 
 import math
-import os
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
@@ -14,8 +13,12 @@ from ..._checking import checked_count
 from ..._domains.base import Domain
 from ..._domains.discrete import Outcomes
 from ..._quadrature.floats import by_precision, log_range, nan_unless, real, resolution
+from ..._quadrature.over_domains import OfPoint
 from ..._types import Scalar
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
+from .._laws.base import NextLaw
+from .._laws.closed import Atoms
+from .._learner import most_entries
 from .._log_densities import (
     continued,
     deviance,
@@ -37,6 +40,9 @@ class OnOutcomes(BuiltIn):
     @property
     def _outcomes(self) -> int:
         return 2
+
+    def _tabulated(self, past: Past, log_prob: OfPoint) -> NextLaw:
+        return Atoms(log_prob, jnp.arange(self._outcomes))
 
     def _refusal(self) -> str:
         return f"is not an outcome. Code the outcomes as the integers 0 to {self._outcomes - 1}."
@@ -221,6 +227,13 @@ class _Chain(NamedTuple):
     row: Int[Array, " k"]
 
 
+class _Cell(NamedTuple):
+    """The counts of one outcome in its context, and of the context."""
+
+    row: Int[Array, "1"]  # Any index finds this entry, since `entry_at` clamps it.
+    total: Int[Array, ""]
+
+
 class Markov(Tallied):
     """A chain on 0, …, k − 1, with one categorical law for each context of `order` outcomes.
 
@@ -245,9 +258,7 @@ class Markov(Tallied):
     def __init__(self, k: int, *, order: int = 1):
         self.k, self.order = checked_count(k, "k", 2), checked_count(order, "order", 0)
         digits = (self.order + 1) * math.log10(self.k)
-        width = jnp.result_type(int).itemsize
-        # A run holds up to three tables: its input, its result, and one that it works on.
-        most = min(2**31 - 1, _physical_memory() / (4 * width))
+        width, most = jnp.result_type(int).itemsize, most_entries()
         if digits > math.log10(most):
             cells = float(self.k) ** (self.order + 1) if digits < 300 else math.inf
             raise ValueError(
@@ -265,23 +276,49 @@ class Markov(Tallied):
         return _Chain(table, jnp.zeros((), int), jnp.zeros(self.k, int))
 
     def _absorb(self, past: Past, x: Array) -> _Chain:
+        return self._absorb_unless(None, past, x)
+
+    def _absorb_unless(self, is_gap: Array | None, past: Past, x: Array) -> _Chain:
+        # A branch would copy the table.
         table, context, row = past.stats
-        row += (jnp.arange(self.k) == x) & (past.count >= self.order)
+        is_gap = jnp.array(False) if is_gap is None else is_gap
+        row += (jnp.arange(self.k) == x) & (past.count >= self.order) & ~is_gap
         table = jax.lax.dynamic_update_index_in_dim(table, row, context, 0)
-        context = (context * self.k + x) % len(table)
+        context = jnp.where(is_gap, context, (context * self.k + x) % len(table))
         return _Chain(table, context, entry_at(table, context))
+
+    def _cells(self, past: Past, points: Array, gaps: Array) -> tuple[Past, Past]:
+        """The past after a whole stream, and a stack of what each point's own count was before it.
+
+        A step touches two numbers, so XLA compiles the loop whole. With a row it would launch
+        several kernels at each step, which takes twenty times as long.
+        """
+
+        def bumped(counts: Array, index: Array, one: Array) -> tuple[Array, Array]:
+            new = entry_at(counts, index) + one
+            counts = jax.lax.dynamic_update_index_in_dim(
+                counts, new, index, 0, allow_negative_indices=False
+            )
+            return counts, entry_at(counts, index) - one  # Reading first would force a copy.
+
+        def step(carry: tuple[Array, ...], inputs: tuple[Array, Array]) -> PyTree:
+            (cells, totals, context, count), (x, is_gap) = carry, inputs
+            cell, one = context * self.k + x, (count >= self.order) & ~is_gap
+            (cells, own), (totals, total) = bumped(cells, cell, one), bumped(totals, context, one)
+            context = jnp.where(is_gap, context, cell % len(totals))
+            return (cells, totals, context, count + ~is_gap), Past(_Cell(own[None], total), count)
+
+        table, context, _ = past.stats
+        first = table.ravel(), table.sum(1), context, past.count
+        (cells, _, context, count), each = jax.lax.scan(step, first, (points, gaps))
+        table = cells.reshape(table.shape)
+        return Past(_Chain(table, context, entry_at(table, context)), count), each
 
     def _tally(self, past: Past) -> tuple[Array, Scalar]:
         row = past.stats.row
-        return row, nan_unless(past.count >= self.order, real(jnp.sum(row)))
+        total = past.stats.total if isinstance(past.stats, _Cell) else jnp.sum(row)
+        return row, nan_unless(past.count >= self.order, real(total))
 
     def _estimate(self, past: Past) -> Vector:
         table = past.stats.table
         return (self._free(real(table)) / real(jnp.sum(table, 1, keepdims=True))).ravel()
-
-
-def _physical_memory() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return 16 * 2**30  # Windows does not say.
