@@ -44,9 +44,8 @@ def check_periodicity(probe: Probe) -> None:
             "the angle, and check `period`: it is 2π by default, and 360 for degrees."
         )
     directions = rng.normal(size=points.shape) * (others != points)
-    if not np.allclose(
-        *(probe.weights(each, directions) for each in (points, others)), 1e-2, 1e-4, True
-    ):
+    here, there = (probe.weights(each, directions) for each in (points, others))
+    if not np.allclose(here, there, 1e-2, 1e-4, equal_nan=True):
         raise ValueError(
             "The rule's `weight` is not periodic, so it leaves a boundary term on the `Circle`. "
             "Write it in sines and cosines of the angle, or leave it out."
