@@ -12,6 +12,7 @@ from ._fit.fitting import fit
 from ._fit.path import PathResult, fit_path
 from ._fit.result import FitError, FitResult
 from ._inference.comparison import Comparison, compare
+from ._inference.wald import Test
 from ._laplacian.derivatives import laplacian
 from ._quadrature.nodes import Quadrature
 from ._rules.base import Rule
@@ -59,6 +60,7 @@ __all__ = [
     "Sliced",
     "Sphere",
     "Status",
+    "Test",
     "Transformed",
     "compare",
     "fit",

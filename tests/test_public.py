@@ -40,7 +40,7 @@ def interface():
             yield name + signature(public)
             continue
         # Results are returned, not made, so their constructors are not part of the interface.
-        is_result = issubclass(public, tuple) or name.endswith("Result")
+        is_result = issubclass(public, tuple) or name.endswith(("Result", ".Test"))
         yield name + ("" if is_result else signature(public.__init__))
         fields = getattr(public, "__dataclass_fields__", ())
         inherited = dir(next(b for b in (tuple, Exception, object) if issubclass(public, b)))

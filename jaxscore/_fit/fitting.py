@@ -46,7 +46,7 @@ def fit(
     validation: object = None,
     penalty: Penalty | None = None,
     frozen: PyTree = None,
-    covariance: bool | Literal["auto"] = "auto",
+    covariance: bool | Literal["auto", "jackknife"] = "auto",
     clusters: ArrayLike | None = None,
     lags: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -72,7 +72,8 @@ def fit(
         penalty: a function of the parameters, added to the mean score.
         frozen: a prefix of `params` with True, or a boolean mask, for what is to stay as given.
         covariance: whether to compute standard errors. "auto" does for an unpenalised
-            full-batch fit of up to 500 parameters that ends at a minimum.
+            full-batch fit of up to 500 parameters that ends at a minimum. "jackknife" is like True,
+            with errors from leaving out each row or cluster, which suit small samples.
         clusters: a label for each row. Standard errors then allow any dependence within a label.
         lags: for a series, how many neighbours of a row they allow it to depend on.
         checkpoint: a file in which to save progress. If it exists, the fit resumes from it.
@@ -99,7 +100,7 @@ def fit(
         given, key = to_host(((data, covariates, weights, clusters), key))
         params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), parameters_for(checkpoint, params, frozen)
-        _check_covariance_setting(covariance, parameters)
+        _check_covariance_setting(covariance, parameters, lags)
         validation = to_host(validation)
         if devices.spans_processes:
             original = data, covariates, weights, clusters
@@ -148,10 +149,17 @@ def _check_solver_settings(
     return trains
 
 
-def _check_covariance_setting(covariance: object, parameters: Parameters) -> None:
-    if not isinstance(covariance, bool) and covariance != "auto":
-        raise ValueError(f'`covariance` must be True, False or "auto", got {covariance!r}.')
-    if covariance is True and parameters.size > _MOST_PARAMETERS_FOR_COVARIANCE:
+def _check_covariance_setting(covariance: object, parameters: Parameters, lags: int) -> None:
+    if not isinstance(covariance, bool) and covariance not in ("auto", "jackknife"):
+        raise ValueError(
+            f'`covariance` must be True, False or "auto", or else "jackknife", got {covariance!r}.'
+        )
+    if covariance == "jackknife" and lags:
+        raise ValueError(
+            "The jackknife leaves out independent rows or clusters, so it takes no `lags`. Pass "
+            "long stretches of the series as `clusters`, or leave `covariance` out."
+        )
+    if covariance in (True, "jackknife") and parameters.size > _MOST_PARAMETERS_FOR_COVARIANCE:
         raise ValueError(
             f"The covariance of {parameters.size:,} parameters takes "
             f"{8 * parameters.size**2 / 1e9:,.1f} GB, and several times that to compute. Pass "

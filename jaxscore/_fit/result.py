@@ -13,7 +13,9 @@ import scipy.special
 from jaxtyping import Array, Float, PyTree
 from numpy.typing import ArrayLike
 
+from .._checking import check_call
 from .._inference.sandwich import Sandwich
+from .._inference.wald import Test, wald_test
 from .._parameters import Parameters
 from .._solvers.curvature import FEW_PARAMETERS
 from .._solvers.outcome import Status
@@ -22,6 +24,7 @@ from .._tracing.precision import full_precision
 from .._tracing.x64 import in_best_precision
 from .._types import Vector
 from . import archive
+from .tables import aligned, as_html
 
 # The fields that a file's header holds as they are, under these names without the underscore.
 _FACTS = ("mean_score", "converged", "num_steps", "_num_rows", "_account", "_why_no_covariance")
@@ -47,7 +50,8 @@ class FitResult:
             They are 0 for frozen entries and NaN for those that the data do not determine.
         estimate: the free parameters as a float64 vector, in `ravel_pytree` order.
         covariance: K⁻¹JK⁻¹/n for `estimate`, or None. K is the mean Hessian of the rows' scores
-            and J the covariance of their gradients.
+            and J the covariance of their gradients. With `covariance="jackknife"` it is Σ δᵢδᵢᵀ,
+            where δᵢ is the Newton step from θ̂ once row or cluster i is left out.
         mean_score: the mean score of the training rows at θ̂, without any penalty.
         criterion: `mean_score` + tr(K⁻¹J)/n, an estimate of the score on new data, or None.
         converged: False if the fit failed. Training that uses up its steps has not failed.
@@ -76,6 +80,57 @@ class FitResult:
     _why_no_covariance: str
     _sandwich: Sandwich | None
 
+    @property
+    def names(self) -> list[str]:
+        """The name of each entry of `estimate`, as `summary` prints it.
+
+        >>> normal = lambda p, x: -jnp.sum((x - p["mean"]) ** 2) / 2
+        >>> fit(Hyvarinen(), normal, {"mean": np.zeros(2)}, [[1.0, 2.0], [3.0, 0.0]]).names
+        ['mean[0]', 'mean[1]']
+        """
+        return self._parameters.names(range(len(self.estimate)))
+
+    def table(self, level: float = 0.95) -> dict[str, list[str] | Vector]:
+        """Columns for a pandas or Polars `DataFrame`, with a row for each entry of `estimate`.
+
+        They are `parameter`, `estimate`, `stderr`, `z` = estimate/stderr, `pvalue` = 2Φ(−|z|),
+        and the ends `lower` and `upper` of the confidence interval.
+
+        >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [-1.0, 1.0, 1.0, 3.0])
+        >>> print("z = {z[0]:.3f}, p = {pvalue[0]:.3f}".format(**result.table()))
+        z = 1.414, p = 0.157
+        """
+        lower, upper = self._interval(_read_level(level))
+        errors = standard_errors(self._required_sandwich().covariance)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            z = self.estimate / errors
+        return {
+            "parameter": self.names,
+            "estimate": self.estimate.copy(),
+            "stderr": errors,
+            "z": z,
+            "pvalue": 2 * scipy.special.ndtr(-np.abs(z)),
+            "lower": lower,
+            "upper": upper,
+        }
+
+    def test(self, fn: Callable[[PyTree], PyTree]) -> Test:
+        """Wald's test of `fn(params) = 0`: W = rᵀ(R Cov Rᵀ)⁺r is χ² if that holds.
+
+        `fn` returns an array or a tree of them, with the value r and the Jacobian R at θ̂. The
+        degrees of freedom are the rank of R, so a restriction that others imply adds nothing.
+
+        >>> normal = lambda mean, x: -jnp.sum((x - mean) ** 2) / 2
+        >>> result = fit(Hyvarinen(), normal, np.zeros(2), [[1, 0], [3, 0], [1, 2], [3, 2]])
+        >>> result.test(lambda mean: mean - 1)
+        Test(statistic=4, df=2, pvalue=0.135)
+        """
+        found = self._required_sandwich()
+        gradients, values = map(jax.tree.leaves, self._linearised(fn))
+        flat = np.concatenate([np.zeros(0), *map(np.ravel, values)])
+        jacobian = np.concatenate([np.zeros(0), *map(np.ravel, gradients)])
+        return wald_test(flat, jacobian.reshape(len(flat), len(self.estimate)), found)
+
     def confidence_interval(self, level: float = 0.95) -> Bounds:
         """The pair `(lower, upper)` of trees like `params`: θ̂ ∓ Φ⁻¹((1 + level)/2) stderr.
 
@@ -83,9 +138,7 @@ class FitResult:
         >>> print("{:.3f} to {:.3f}".format(*result.confidence_interval(0.9)))
         1.837 to 4.163
         """
-        if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
-            raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, got {level!r}.")
-        return Bounds(*map(self._parameters.like_input, self._interval(float(level))))
+        return Bounds(*map(self._parameters.like_input, self._interval(_read_level(level))))
 
     def _interval(self, level: float) -> tuple[Vector, Vector]:
         errors = standard_errors(self._required_sandwich().covariance)
@@ -102,10 +155,24 @@ class FitResult:
         >>> print("{:.1f} ± {:.3f}".format(*result.derived(lambda mean: mean**2)))
         9.0 ± 4.243
         """
-        found, parameters = self._required_sandwich(), self._parameters
+        found = self._required_sandwich()
+        gradients, values = self._linearised(fn)
+
+        def stderr(gradient: np.ndarray) -> np.ndarray:
+            variances = found.variances(gradient.reshape(-1, len(self.estimate)))
+            return np.sqrt(variances).reshape(gradient.shape[:-1])[()]
+
+        return Derived(jax.tree.map(lambda a: a[()], values), jax.tree.map(stderr, gradients))
+
+    def _linearised(self, fn: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
+        """The gradients of `fn(params)` in `estimate`, and its values."""
+        check_call(fn, "fn", "params")
+        parameters = self._parameters
 
         def twice(vector: Array) -> PyTree:
             value = fn(parameters.combine(parameters.unravel(vector)))
+            if not jax.tree.leaves(value):
+                raise TypeError(f"`fn` must return an array or a tree of them, got {value!r}.")
             return (jax.tree.map(lambda a: jnp.asarray(a) * jnp.ones((), vector.dtype), value),) * 2
 
         def differentiate(_: type) -> PyTree:
@@ -117,13 +184,7 @@ class FitResult:
                     both = both(at)  # Python control flow on the parameters needs their values.
                 return jax.tree.map(lambda array: np.asarray(array, float), both)
 
-        gradients, values = in_best_precision(differentiate)
-
-        def stderr(gradient: np.ndarray) -> np.ndarray:
-            variances = found.variances(gradient.reshape(-1, len(self.estimate)))
-            return np.sqrt(variances).reshape(gradient.shape[:-1])[()]
-
-        return Derived(jax.tree.map(lambda a: a[()], values), jax.tree.map(stderr, gradients))
+        return in_best_precision(differentiate)
 
     def _required_sandwich(self) -> Sandwich:
         if self._sandwich is None:
@@ -148,6 +209,7 @@ class FitResult:
         header |= {"status": self.status.value}
         if (found := self._sandwich) is not None:
             header["sandwich"] = {"optimism": found.optimism, "num_loose": found.loose.shape[1]}
+            header["sandwich"]["is_jackknife"] = found.is_jackknife
             arrays |= {"covariance": found.generalised, "loose": found.loose}
         archive.write(path, "result", header, arrays)
 
@@ -178,7 +240,10 @@ class FitResult:
         header, arrays = archive.read(path, "result", expect)
         saved = archive.unpack(header["params"], arrays, like, "params")
         found = header["sandwich"] and Sandwich(
-            arrays["covariance"], header["sandwich"]["optimism"], arrays["loose"]
+            arrays["covariance"],
+            header["sandwich"]["optimism"],
+            arrays["loose"],
+            header["sandwich"].get("is_jackknife", False),
         )
         parameters = Parameters(saved, frees_state=True).with_frozen(arrays["frozen"])
         facts = {name: header[name.lstrip("_")] for name in _FACTS}
@@ -186,8 +251,8 @@ class FitResult:
         result = assemble(parameters, arrays["estimate"], found, arrays["history"], **facts)
         return dataclasses.replace(result, params=jax.tree.map(_on_device_if_exact, saved))
 
-    def summary(self) -> str:
-        """A table of each parameter's estimate, standard error and 95% interval θ̂ ± 1.96 se.
+    def summary(self, level: float = 0.95) -> str:
+        """A table of each parameter's estimate, standard error and confidence interval.
 
         A model with over 500 parameters and no standard errors gets one line for each array.
 
@@ -199,6 +264,13 @@ class FitResult:
         parameter  estimate  std. error  lower 95%  upper 95%
         mean              2    0.707107   0.614096     3.3859
         """
+        lines = [*self._heading(), "", *aligned(self._rows(_read_level(level)))]
+        return "\n\n".join(["\n".join(lines), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        return as_html(self._heading(), self._rows(0.95, with_tests=True), self._notes())
+
+    def _heading(self) -> list[str]:
         counts = (
             (self._num_rows, "row"),
             (len(self.estimate), "parameter"),
@@ -207,25 +279,32 @@ class FitResult:
         sizes = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for count, noun in counts)
         status = self._account if self.converged else f"NOT CONVERGED, because {self._account}"
         criterion = "" if self.criterion is None else f", criterion {self.criterion:.6g}"
-        lines = [f"{sizes}: {status}.", f"Mean score {self.mean_score:.6g}{criterion}.", ""]
-        brief = self.covariance is None and len(self.estimate) > FEW_PARAMETERS
-        lines += _aligned(self._array_rows() if brief else self._entry_rows())
-        if self.covariance is None:
-            lines += ["", f"No standard errors: {self._why_no_covariance}."]
-        elif np.isnan(self.covariance).any():
-            lines += ["", "The data do not determine the parameters whose standard error is nan."]
-        if left := self._parameters.passed_through():
-            lines += ["", f"Not estimated, because they are not real floats: {', '.join(left)}."]
-        return "\n".join(lines)
+        return [f"{sizes}: {status}.", f"Mean score {self.mean_score:.6g}{criterion}."]
 
-    def _entry_rows(self) -> list[list[str]]:
-        columns = {"estimate": self.estimate}
+    def _notes(self) -> list[str]:
+        notes = []
+        if self.covariance is None:
+            notes.append(f"No standard errors: {self._why_no_covariance}.")
+        elif np.isnan(self.covariance).any():
+            notes.append("The data do not determine the parameters whose standard error is nan.")
+        if self._sandwich and self._sandwich.is_jackknife:
+            notes.append("The standard errors are the jackknife's.")
+        if left := self._parameters.passed_through():
+            notes.append(f"Not estimated, because they are not real floats: {', '.join(left)}.")
+        return notes
+
+    def _rows(self, level: float, with_tests: bool = False) -> list[list[str]]:
+        if self.covariance is None and len(self.estimate) > FEW_PARAMETERS:
+            return self._array_rows()
+        columns: dict[str, Vector | list[str]] = {"estimate": self.estimate}
         if self.covariance is not None:
-            columns["std. error"] = standard_errors(self.covariance)
-            columns["lower 95%"], columns["upper 95%"] = self._interval(0.95)
-        names = self._parameters.names(range(len(self.estimate)))
-        table = zip(names, *columns.values(), strict=True)
-        return [["parameter", *columns], *([n, *(f"{v:.6g}" for v in row)] for n, *row in table)]
+            table = self.table(level)
+            columns["std. error"] = table["stderr"]
+            if with_tests:
+                columns |= {"z": table["z"], "p-value": table["pvalue"]}
+            columns |= {f"{end} {100 * level:g}%": table[end] for end in ("lower", "upper")}
+        cells = zip(self.names, *columns.values(), strict=True)
+        return [["parameter", *columns], *([n, *(f"{v:.6g}" for v in row)] for n, *row in cells)]
 
     def _array_rows(self) -> list[list[str]]:
         rows = [["parameter", "shape", "least", "median", "greatest"]]
@@ -302,6 +381,7 @@ def standard_errors(covariance: Float[np.ndarray, "free free"]) -> Float[np.ndar
     return np.sqrt(np.maximum(np.diagonal(covariance), 0))
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+def _read_level(level: float) -> float:
+    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+        raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, got {level!r}.")
+    return float(level)

@@ -14,6 +14,7 @@ from .._checks.spikes import has_collapsed
 from .._checks.start import constant_columns, far_start
 from .._data.rows import Rows
 from .._inference.effective import thinly_supported
+from .._inference.jackknife import jackknife
 from .._inference.sandwich import Dependence, Sandwich, sandwich
 from .._rules.base import declared
 from .._scoring.objective import Objective, Problem, precise_objective
@@ -43,7 +44,7 @@ class Session:
     data: object
     dependence: Dependence
     monitor: Monitor
-    covariance: bool | Literal["auto"]
+    covariance: bool | Literal["auto", "jackknife"]
     check: bool
     outcome: Outcome = dataclasses.field(init=False)
     mean_score: float = dataclasses.field(init=False)
@@ -233,6 +234,8 @@ class Session:
             found = sandwich(objective, at, curvature, self.dependence)
             distance = np.abs(curvature.inverse() @ objective.evaluate(at).grad)
             if is_minimum or not np.any(distance > standard_errors(found.covariance) / 2):
+                if self.covariance == "jackknife":
+                    found = jackknife(objective, at, curvature, self.dependence)
                 self.sandwich = found
                 self._warn_if_few_terms(objective, curvature)
                 return curvature
@@ -240,7 +243,7 @@ class Session:
             "the parameters are not at a minimum of the score. Train for longer, or pass them "
             "to `fit` again with no `optimizer`, `batch_size` or `validation`"
         )
-        if self.covariance is True:
+        if self.covariance in (True, "jackknife"):
             warn(f"There are no standard errors, because {self.why_no_covariance}.")
         return None
 

@@ -76,6 +76,13 @@ def _warn_if_few_terms(sizes: Float[np.ndarray, " rows"], lags: int) -> None:
 
 
 def _read(scores: ArrayLike, name: str) -> np.ndarray:
+    if hasattr(scores, "mean_score"):
+        raise TypeError(
+            f"{name} is a {type(scores).__name__}, but `compare` wants one score for each row. "
+            "Pass `score(rule, logdensity, result.params, held_out)` for each model. Without "
+            "held-out rows, compare each fit's `criterion`, or if one model is a special case of "
+            "the other, use the larger fit's `test`."
+        )
     if not is_concrete(scores):
         raise TypeError("`compare` cannot run under `jit`, `vmap` or `grad`. Call it outside.")
     with jax.enable_x64(True):

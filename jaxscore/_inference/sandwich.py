@@ -29,6 +29,7 @@ class Sandwich(NamedTuple):
     generalised: Matrix
     optimism: float
     loose: Float[np.ndarray, "free loose"]
+    is_jackknife: bool = False
 
     @property
     def covariance(self) -> Matrix:

@@ -198,6 +198,16 @@ class Objective:
         for index, grads in self._row_gradients(order):
             yield index, self._pieces.shares(index)[:, None] * (grads(at) - mean)
 
+    def row_expansions(
+        self, at: Vector, order: Int[np.ndarray, " rows"] | None
+    ) -> Iterator[tuple[Int[np.ndarray, " block"], Float[np.ndarray, "block 1+free free"]]]:
+        """Like `row_terms`, with the row's share of the Hessian below each, penalty included."""
+        mean = self.evaluate(at).grad
+        for index, derivatives in self._row_gradients(order, with_hessians=True):
+            terms = derivatives(at)
+            terms = np.concatenate([terms[:, :1] - mean, terms[:, 1:]], 1)
+            yield index, self._pieces.shares(index)[:, None, None] * terms
+
     def row_changes(
         self,
         at: Vector,
@@ -215,16 +225,27 @@ class Objective:
             yield index, shares, shares[:, None] * np.concatenate(changes, 1)
 
     def _row_gradients(
-        self, order: Int[np.ndarray, " rows"] | None
+        self, order: Int[np.ndarray, " rows"] | None, with_hessians: bool = False
     ) -> Iterator[tuple[Int[np.ndarray, " block"], Callable[[Vector], np.ndarray]]]:
         problem, devices, length = self.problem, self.problem.devices, self.problem.rows.size
-        most = min(working_size() / 4 / len(self.start), piece_bytes() / problem.rows.bytes_each)
+        entries = len(self.start) * (1 + with_hessians * len(self.start))
+        most = min(working_size() / 4 / entries, piece_bytes() / problem.rows.bytes_each)
         size = devices.rounded_up(even_split(length, most)[1])
 
         def of_block(vector: Array, block: PyTree) -> Array:
             def of_row(row: PyTree, _: Array) -> Array:
                 score, key = problem.scorer.of_row, row_key(problem.key, row[2])
-                return jax.grad(lambda v: score(self.params(v), row[0], row[1], key))(vector)
+
+                def value(vector: Array) -> Scalar:
+                    params = self.params(vector)
+                    own = score(params, row[0], row[1], key)
+                    return own + problem.penalty_of(params) if with_hessians else own
+
+                if not with_hessians:
+                    return jax.grad(value)(vector)
+                grad, product = jax.linearize(jax.grad(value), vector)
+                units = jnp.eye(len(vector), dtype=vector.dtype)
+                return jnp.vstack([grad, jax.vmap(product)(units)])
 
             with full_precision():
                 return map_rows(of_row, block)
@@ -235,7 +256,8 @@ class Objective:
         def on_host(fn: Callable[..., Array], block: PyTree, count: int, at: Vector) -> np.ndarray:
             return np.asarray(fn(at.astype(self.dtype), block), float)[:count]
 
-        compiled, identity = None, self._identity and (self._identity, of_block.__code__)
+        compiled = None
+        identity = self._identity and (self._identity, of_block.__code__, with_hessians)
         for first in range(0, length, size):
             index = np.minimum(np.arange(first, first + size), length - 1)
             index = index if order is None else order[index]

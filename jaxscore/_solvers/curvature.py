@@ -84,6 +84,11 @@ class DenseCurvature:
     def loose_part(self, move: Vector) -> Vector:
         return self.loose_directions() @ (self._vectors[:, self._flat].T @ (move / self._scale))
 
+    def whitening(self) -> Float[np.ndarray, "free firm"]:
+        """Columns W with WᵀKW = I, which span all that is determined. K must be convex."""
+        firm = ~self._flat
+        return self._scale[:, None] * self._vectors[:, firm] / np.sqrt(self._values[firm])
+
     def inverse(self) -> Matrix:
         """A generalised inverse, which is right for the parameters that are determined."""
         vectors = self._scale[:, None] * self._vectors[:, ~self._flat]
