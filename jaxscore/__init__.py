@@ -14,6 +14,7 @@ from ._fit.result import FitError, FitResult
 from ._inference.comparison import Comparison, compare
 from ._inference.wald import Test
 from ._laplacian.derivatives import laplacian
+from ._matrices import symmetric
 from ._quadrature.nodes import Quadrature
 from ._rules.base import Rule
 from ._rules.discrete.cliques import Clique
@@ -72,5 +73,6 @@ __all__ = [
     "plot",
     "score",
     "sequential",
+    "symmetric",
     "theory",
 ]
