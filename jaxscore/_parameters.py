@@ -57,17 +57,23 @@ class Parameters:
     def for_each_entry(self, prefix: PyTree, name: str, kind: type) -> list[np.ndarray]:
         """A setting given as a prefix of `params`, as an array shaped like each estimated leaf.
 
-        `kind` is `bool` or `float`. None stands for False, or 0. State gets True, or 0: it is
-        frozen, and is not penalised.
+        `kind` is `bool`, `float`, or `int` for labels, whose axes of length 1 are repeated. None
+        stands for False, 0 or −1. State gets True, or 0: it is frozen, and is not penalised.
         """
-        wanted = "a bool or a boolean array" if kind is bool else "a number, a bool or an array"
+        wanted, kinds = {
+            bool: ("a bool or a boolean array", "b"),
+            float: ("a number, a bool or an array", "biuf"),
+            int: ("an integer or an integer array", "iu"),
+        }[kind]
 
         def spread(path: KeyPath, leaf: np.ndarray | None, setting: PyTree) -> np.ndarray | None:
             if leaf is None:
                 return None
-            array = np.asarray(setting)
-            is_valid = array.dtype.kind in ("b" if kind is bool else "biuf")
-            if not is_valid or array.shape not in ((), leaf.shape):
+            array = np.asarray(-1 if kind is int and setting is False else setting)
+            fits = array.shape in ((), leaf.shape)
+            if kind is int and array.ndim == leaf.ndim:
+                fits = all(a in (1, b) for a, b in zip(array.shape, leaf.shape, strict=True))
+            if not (fits and array.dtype.kind in kinds):
                 raise ValueError(
                     f"`{name}` at `{leaf_name(path)}` must be {wanted} of shape {leaf.shape}, got "
                     f"{array.dtype} of shape {array.shape}."

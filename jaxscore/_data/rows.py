@@ -188,6 +188,29 @@ def as_labels(clusters: PyTree) -> np.ndarray:
     return np.asarray(clusters)
 
 
+def read_labels(given: PyTree, rows: Rows, name: str) -> Int[np.ndarray, " rows"]:
+    """A number for each row, equal where the labels are."""
+    labels = as_labels(given)
+    if labels.shape != (rows.size,):
+        raise ValueError(
+            f"{name} must hold one label for each of the {rows.size} rows, "
+            f"got shape {labels.shape}."
+        )
+    used = rows.used()
+    if labels.dtype == object:
+        missing = np.array([is_missing(label) for label in labels[used]])
+        seen: dict[object, int] = {}
+        labels = np.array([-1 if is_missing(x) else seen.setdefault(x, len(seen)) for x in labels])
+    else:
+        missing = labels[used] != labels[used]
+    if missing.any():
+        raise ValueError(
+            f"Row {used[np.argmax(missing)]} of {name} is missing. Label it, or weight it 0. "
+            "A masked label counts as missing."
+        )
+    return np.unique(labels, return_inverse=True)[1]
+
+
 def is_list_of_numbers(value: object) -> bool:
     # Any other list is a pytree of covariates.
     while isinstance(value, list) and value:

@@ -1,17 +1,20 @@
-"""`fit_path`: ℓ1-penalised fits over a range of strengths, each started from the one before."""
+"""`fit_path`: sparse fits over a range of strengths, each started from the one before."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, PyTree
+from jaxtyping import Bool, Float, Int, PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike
 
-from .._checking import MissingKey, is_concrete, optional_count
+from .._checking import MissingKey, check_choice, check_key, is_concrete, optional_count
 from .._checks.review import Checks
+from .._data.folds import only, read_folds
+from .._data.labels import warn_if_indexes_disagree
 from .._data.rounding import warn_if_already_rounded
 from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, on_device_of, to_host
@@ -19,16 +22,22 @@ from .._parameters import Parameters
 from .._scoring.objective import Objective, Problem, precise_objective
 from .._scoring.scoring import Scorer
 from .._solvers.l1.continuation import Continuation, PerStrength
+from .._solvers.l1.groups import Groups
+from .._solvers.l1.proximal import Solution
 from .._solvers.monitor import Monitor
 from .._solvers.products import Mask
 from .._types import AnyRule, Iterate, Model, Vector
+from .penalties import read_penalty
 from .result import FitError
+from .selection import Refitter, Selection, cross_validate
 from .session import refuse_start
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PathResult:
-    """The minimisers θ̂(λ) of mean score + λ Σ penalizedᵢ |θᵢ|. It holds no data.
+    """The minimisers θ̂(λ) of mean score + λ Σ penalizedᵢ |θᵢ|, or of a penalty on groups.
+
+    It refers to the data until `select("bic")` has refitted them. A pickle of it holds none.
 
     Attributes:
         strengths: each λ, in the order given, or decreasing if `fit_path` chose them.
@@ -37,6 +46,11 @@ class PathResult:
         objective: the mean score plus the penalty at each strength.
         converged: whether each fit meets the conditions for a minimum. Where it is False,
             `params` and `objective` describe the last good point, which is not a solution.
+        mean_score: the mean score of all the rows at each strength, without the penalty.
+        num_nonzero: how many free, penalised entries are not 0 at each strength.
+        held_out: with `folds`, the mean score of each row under the fit that left its fold out.
+            It is NaN where such a fit failed. Without `folds` it is None.
+        held_out_stderr: its standard error, from the scatter of the folds' means, or None.
 
     >>> normal = lambda mean, x: -((x - mean) ** 2) / 2
     >>> path = fit_path(Hyvarinen(), normal, 0.0, [1.0, 3.0], penalized=1, strengths=[3, 0.5])
@@ -48,9 +62,66 @@ class PathResult:
     params: PyTree
     objective: PerStrength
     converged: Bool[np.ndarray, " strengths"]
+    mean_score: PerStrength
+    num_nonzero: Int[np.ndarray, " strengths"]
+    held_out: PerStrength | None
+    held_out_stderr: PerStrength | None
     _estimates: Float[np.ndarray, "strengths free"]
     _multipliers: Vector
+    _groups: Groups
     _parameters: Parameters
+    _refitter: Refitter
+
+    def select(self, by: Literal["best", "one_stderr", "bic"]) -> Selection:
+        """Choose among the fits that converged. The result has `index`, `strength` and `params`.
+
+        `params` are the path's own, so the penalty has shrunk them.
+
+        Args:
+            by: "best" takes the least `held_out`, and "one_stderr" the largest strength within a
+                standard error of that. They need `folds`, and aim at prediction. "bic" aims at
+                the true zeros: it refits each set of non-zero entries without the penalty, and
+                takes the least n × mean score + ½ log n × tr(K⁻¹J), at its weakest strength.
+
+        >>> normal = lambda mean, x: -jnp.sum((x - mean) ** 2) / 2
+        >>> data = np.random.default_rng(0).normal([2, 0, 0], size=(200, 3))
+        >>> path = fit_path(Hyvarinen(), normal, jnp.zeros(3), data, penalized=1)
+        >>> (path.select("bic").params != 0).tolist()
+        [True, False, False]
+        """
+        check_choice(by, "by", ("best", "one_stderr", "bic"))
+        order = np.argsort(-self.strengths, kind="stable")
+        if not len(order := order[self.converged[order]]):
+            raise ValueError("No fit on this path converged, so there is none to choose.")
+        index = self._by_bic(order) if by == "bic" else self._by_folds(order, by)
+        params = self._parameters.like_input(self._estimates[index])
+        return Selection(int(index), float(self.strengths[index]), params)
+
+    def _by_bic(self, order: Int[np.ndarray, " fits"]) -> int:
+        estimates = self._estimates[order]
+        supports = np.array([self._groups.any(at != 0) for at in estimates])
+        supports |= self._multipliers == 0
+        criteria = self._refitter.bic(estimates, supports, self.mean_score[order[-1]])
+        if not np.isfinite(criteria).any():
+            raise ValueError(
+                "Without the penalty, none of the path's models has a minimum, so there is no "
+                "BIC. Add larger strengths, or choose by `folds`."
+            )
+        return order[np.flatnonzero(criteria == criteria.min())[-1]]
+
+    def _by_folds(self, order: Int[np.ndarray, " fits"], by: str) -> int:
+        if self.held_out is None or self.held_out_stderr is None:
+            raise ValueError(
+                f'"{by}" chooses by the held-out score. Pass `folds=5` to `fit_path`, or use "bic".'
+            )
+        if not len(order := order[np.isfinite(self.held_out[order])]):
+            raise ValueError(
+                "No strength has a finite held-out score. Use larger strengths or more folds, and "
+                "look for a row that is impossible under a fit to the others."
+            )
+        best = order[np.argmin(self.held_out[order])]
+        margin = self.held_out_stderr[best] if by == "one_stderr" else 0
+        return order[np.argmax(self.held_out[order] <= self.held_out[best] + margin)]
 
     def __repr__(self) -> str:
         counts = np.count_nonzero(self._estimates[:, self._multipliers > 0], axis=1)
@@ -75,6 +146,10 @@ def fit_path(
     max_steps: int | None = None,
     progress: bool | None = None,
     throw: bool = True,
+    groups: PyTree = None,
+    folds: int | ArrayLike | None = None,
+    key: PRNGKeyArray | None = None,
+    check: bool = True,
 ) -> PathResult:
     """Find θ̂(λ) = argmin Σ wᵢ S(dataᵢ, θ) / Σ wᵢ + λ Σ penalizedⱼ |θⱼ| for each strength λ.
 
@@ -82,7 +157,7 @@ def fit_path(
 
     Args:
         rule: any deterministic rule.
-        logdensity, params, data, covariates, weights, frozen, progress: as for `fit`.
+        logdensity, params, data, covariates, weights, frozen, progress, check: as for `fit`.
         penalized: a prefix of `params` with a non-negative multiplier, a bool or an array of
             them at each leaf. Entries with 0, False or None are not penalised.
         strengths: non-negative numbers in any order. The default is 50, evenly spaced in their
@@ -91,6 +166,12 @@ def fit_path(
             below one of these, the path ends there with a warning.
         max_steps: the most Newton steps at each strength.
         throw: if False, a path with failed fits is returned instead of raising `FitError`.
+        groups: a prefix of `params` with integer labels. The entries of a leaf that share a label
+            are removed together: their penalty is the Euclidean norm of penalizedⱼ θⱼ. An entry
+            with −1 or None is alone. An axis of length 1 is repeated.
+        folds: a number of folds for cross-validation, or a label for each row. The path is fitted
+            again without each fold, which gives the result its `held_out`.
+        key: seeds the split into a number of folds. Without it the seed is fixed.
 
     >>> normal = lambda mean, x: -jnp.sum((x - mean) ** 2) / 2
     >>> data = [[3.0, 0.0], [3.0, 2.0]]  # each mean moves λ towards 0, and stops there
@@ -98,9 +179,10 @@ def fit_path(
     >>> path.params.tolist()
     [[1.0, 0.0], [2.5, 0.5]]
     """
-    if not is_concrete(params, data, covariates, weights, penalized, strengths):
+    if not is_concrete(params, data, covariates, weights, penalized, strengths, groups, folds, key):
         raise TypeError("`fit_path` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
     optional_count(max_steps, "max_steps")
+    check_key(key)
     given = None if strengths is None else _read_strengths(strengths)
     data = with_names(rule, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
@@ -108,31 +190,57 @@ def fit_path(
         inputs = to_host((data, covariates, weights))
         params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
-        multipliers, frozen_penalty = _read_multipliers(penalized, parameters)
+        penalty = read_penalty(penalized, groups, parameters)
+        multipliers = penalty.multipliers
         with jax.enable_x64(True):
-            problem = Problem(scorer, parameters, read_rows(rule, *inputs), None, None, None)
-            warn_if_already_rounded(*inputs[:2])
+            rows = read_rows(rule, *inputs)
+            if check:
+                warn_if_already_rounded(*inputs[:2])
+        labels = None if folds is None else read_folds(to_host(folds), rows, to_host(key))
+        if labels is not None:
+            warn_if_indexes_disagree(data=data, folds=folds)
+            rows = only(rows, labels >= 0)
+        problem = Problem(scorer, parameters, rows, None, None, None)
         with _without_a_key(), precise_objective(problem, many_calls=True) as objective:
             start = _first_iterate(objective, multipliers > 0, must_be_sparse=given is None)
-            checks, path = Checks(problem, data), Continuation(objective, multipliers, max_steps)
+            checks = Checks(problem, data) if check else None
+            path = Continuation(objective, multipliers, penalty.groups, max_steps)
             # With few rows, weak penalties overfit or leave no minimum.
             weakest = 1e-3 if problem.rows.num_used() > parameters.size else 1e-2
             strengths = np.geomspace(1, weakest, 50) if given is None else given
-            with Monitor(progress, len(strengths)) as monitor:
+
+            def follow_fold(fold: Objective) -> list[Solution]:
+                first = _first_iterate(fold, multipliers > 0, must_be_sparse=given is None)
+                own = Continuation(fold, multipliers, penalty.groups, max_steps)
+                return own.follow(first, strengths, False, monitor)[1]
+
+            num_paths, held_out = 1 if labels is None else labels.max() + 2, (None, None)
+            with Monitor(progress, num_paths * len(strengths)) as monitor:
                 strengths, solutions = path.follow(start, strengths, given is None, monitor)
-            if not (least := solutions[np.argmin(strengths)]).cause:
-                checks.review_path(least.iterate.at)
+                # A path that is about to raise needs no folds.
+                if labels is not None and not (throw and any(each.cause for each in solutions)):
+                    held_out = cross_validate(objective, labels, strengths, follow_fold)
+            if checks:
+                path.warn_if_undetermined()
+                if not (least := solutions[np.argmin(strengths)]).cause:
+                    checks.review_path(least.iterate.at)
 
     estimates = np.stack([solution.iterate.at for solution in solutions])
     scores = np.array([solution.iterate.value for solution in solutions])
     result = PathResult(
         strengths=strengths,
         params=_stacked(parameters, estimates),
-        objective=scores + strengths * (np.abs(estimates) @ multipliers + frozen_penalty),
+        objective=scores + strengths * np.array([penalty(at) for at in estimates]),
         converged=np.array([not solution.cause for solution in solutions]),
+        mean_score=scores,
+        num_nonzero=np.count_nonzero(estimates[:, multipliers > 0], axis=1),
+        held_out=held_out[0],
+        held_out_stderr=held_out[1],
         _estimates=estimates,
         _multipliers=multipliers,
+        _groups=penalty.groups,
         _parameters=parameters,
+        _refitter=Refitter(objective, max_steps),
     )
     if throw and len(failed := np.flatnonzero(~result.converged)):
         first = failed[np.argmax(strengths[failed])]
@@ -164,7 +272,7 @@ def _first_iterate(objective: Objective, penalized: Mask, must_be_sparse: bool) 
 
 @contextlib.contextmanager
 def _without_a_key() -> Iterator[None]:
-    """A stochastic rule asks for `key=`, which `fit_path` does not take."""
+    """A stochastic rule asks for `key=`, but that of `fit_path` only splits the rows."""
     try:
         yield
     except MissingKey as error:
@@ -185,25 +293,6 @@ def _read_strengths(strengths: ArrayLike) -> PerStrength:
             "Leave it out to have them chosen."
         )
     return values
-
-
-def _read_multipliers(penalized: PyTree, parameters: Parameters) -> tuple[Vector, float]:
-    """The multipliers of the free entries, and Σ multiplier × |value| over the frozen ones."""
-    leaves = parameters.for_each_entry(penalized, "penalized", float)
-    each = np.concatenate([leaf.ravel() for leaf in leaves])
-    if not np.all(np.isfinite(each) & (each >= 0)):
-        raise ValueError(
-            "`penalized` must be finite and non-negative. To hold an entry at 0, start it there "
-            "and use `frozen`."
-        )
-    multipliers, held = each[~parameters.is_frozen], each[parameters.is_frozen]
-    if not multipliers.any():
-        raise ValueError(
-            "`penalized` is 0 for every free parameter. Give some a positive multiplier, or use "
-            "`fit`."
-        )
-    # A frozen value that is not penalised may be infinite.
-    return multipliers, float(held[held > 0] @ np.abs(parameters.frozen_values[held > 0]))
 
 
 def _stacked(parameters: Parameters, estimates: Float[np.ndarray, "strengths free"]) -> PyTree:

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from .._checking import checked_count
-from .._data.rows import Rows, as_labels, is_missing
+from .._data.rows import Rows, read_labels
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
 from .._solvers.products import Matrix
@@ -72,26 +72,8 @@ def read_dependence(
         return Dependence(None, int(lags), kept)
     if lags:
         raise ValueError("Pass `clusters` or `lags`, not both. A cluster allows any dependence.")
-    labels = as_labels(clusters)
-    if labels.shape != (rows.size,):
-        raise ValueError(
-            f"`clusters` must hold one label for each of the {rows.size} rows, "
-            f"got shape {labels.shape}."
-        )
-    used = rows.used()
-    if labels.dtype == object:
-        missing = np.array([is_missing(label) for label in labels[used]])
-        seen: dict[object, int] = {}
-        labels = np.array([-1 if is_missing(x) else seen.setdefault(x, len(seen)) for x in labels])
-    else:
-        missing = labels[used] != labels[used]
-    if missing.any():
-        raise ValueError(
-            f"Row {used[np.argmax(missing)]} of `clusters` is missing. Label it, or weight it 0. "
-            "A masked label counts as missing."
-        )
-    codes = np.unique(labels, return_inverse=True)[1]
-    if np.ptp(codes[used]) == 0:
+    codes = read_labels(clusters, rows, "`clusters`")
+    if np.ptp(codes[rows.used()]) == 0:
         raise ValueError(
             "`clusters` puts all the rows in one cluster, which says nothing of their variance. "
             "Use finer clusters, or `lags` for a single series."

@@ -1,6 +1,7 @@
 """What is to be minimised, and its derivatives at the best precision that it allows."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -126,6 +127,13 @@ class Objective:
         self.eps = coarsest_resolution(program, estimated)
         self.model_draws_in_64_bits = draws_in_64_bits(program, keys)
         self._by_differences = self.is_quadratic and self.eps == np.finfo(float).eps
+
+    def on(self, rows: Rows) -> "Objective":
+        """The same model on other rows of the same shapes, without tracing it again."""
+        other = copy.copy(self)
+        other.problem, other._compiled = dataclasses.replace(self.problem, rows=rows), {}
+        other._pieces = Pieces(rows, self.problem.devices, self.dtype)
+        return other
 
     def describe(self, positions: np.ndarray) -> str:
         return self.problem.parameters.describe(positions)

@@ -1,4 +1,4 @@
-"""Follow an ℓ1-penalised minimum from one strength to the next."""
+"""Follow a penalised minimum from one strength to the next."""
 
 import numpy as np
 from jaxtyping import Float
@@ -8,6 +8,7 @@ from ..._warnings import warn
 from ..function import SmoothFunction
 from ..monitor import Monitor
 from ..outcome import Cause
+from .groups import Groups
 from .proximal import PROHIBITIVE, ProximalNewton, Solution, penalized_value
 
 # A failure may be one strength's bad luck. After this many, the rest would only waste time.
@@ -21,9 +22,14 @@ PerStrength = Float[np.ndarray, " strengths"]
 class Continuation:
     """One path. It remembers the strengths that converged, to start the next from them."""
 
-    def __init__(self, objective: SmoothFunction, multipliers: Vector, max_steps: int | None):
-        self._objective, self._multipliers = objective, multipliers
-        self._penalized, self._solver = multipliers > 0, ProximalNewton(objective, max_steps)
+    def __init__(
+        self, objective: SmoothFunction, multipliers: Vector, groups: Groups, max_steps: int | None
+    ):
+        self._objective, self._multipliers, self._groups = objective, multipliers, groups
+        self._penalized, self._solver = (
+            multipliers > 0,
+            ProximalNewton(objective, groups, max_steps),
+        )
         self._reached: list[tuple[float, Iterate]] = []
 
     def follow(
@@ -51,16 +57,21 @@ class Continuation:
                 latest = self._solve(strength, first.iterate)
                 failures = failures + 1 if latest.cause else 0
             found[strength] = latest
-            monitor.record([penalized_value(latest.iterate, strength * self._multipliers)])
+            monitor.record([self._value(latest.iterate, strength)])
         if are_relative and latest.cause is Cause.UNBOUNDED and self._reached:
             strengths = strengths[strengths >= self._reached[-1][0]]
             warn(f"The path ends at strength {strengths[-1]:.6g}. Below it {latest.account}.")
-        if self._reached:
-            self._solver.warn_if_undetermined(self._reached[-1][1], ~self._penalized)
         return strengths, [found[strength] for strength in strengths]
 
+    def warn_if_undetermined(self) -> None:
+        if self._reached:
+            self._solver.warn_if_undetermined(self._reached[-1][1], ~self._penalized)
+
+    def _value(self, iterate: Iterate, strength: float) -> float:
+        return penalized_value(iterate, strength * self._multipliers, self._groups)
+
     def _largest_strength(self, sparse: Iterate) -> float:
-        largest = np.max(np.abs(sparse.grad[self._penalized]) / self._multipliers[self._penalized])
+        largest = self._groups.pull(sparse.grad, self._multipliers).max()
         if largest == 0:
             raise ValueError(
                 "With every penalised parameter 0 the score has no slope in any of them, so no "
@@ -75,7 +86,7 @@ class Continuation:
         found = self._solver.solve(start, thresholds)
         if (revived := self._revive(found.iterate)) is not None:
             other = self._solver.solve(revived, thresholds)
-            values = (penalized_value(each.iterate, thresholds) for each in (other, found))
+            values = (self._value(each.iterate, strength) for each in (other, found))
             if not other.cause and (found.cause or next(values) < next(values)):
                 found = other
         if found.cause is Cause.UNBOUNDED:
@@ -96,10 +107,9 @@ class Continuation:
             grad = last.grad + reach * (last.grad - before.grad)
             guess = Iterate(last.at + step, last.value + float((last.grad + grad) @ step) / 2, grad)
         else:
-            crossed = self._penalized & (last.at * (last.at + step) <= 0)
+            crossed = self._penalized & (self._groups.totals(last.at * (last.at + step)) <= 0)
             guess = self._objective.evaluate(np.where(crossed, 0, last.at + step))
-        thresholds = strength * self._multipliers
-        lower = penalized_value(guess, thresholds) < penalized_value(last, thresholds)
+        lower = self._value(guess, strength) < self._value(last, strength)
         return guess if guess.is_finite() and lower else last
 
     def _revive(self, iterate: Iterate) -> Iterate | None:

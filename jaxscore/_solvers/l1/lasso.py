@@ -20,7 +20,7 @@ from .preconditioners import Preconditioner
 # Choosing a face takes no product. Still it may cycle, and the next round corrects a poor one.
 _MOST_PIVOTS = 30
 # Looking for a ray of descent takes this many products, so it waits until the point has grown so.
-_RAY_PRODUCTS, _SUSPECT_GROWTH = 300, 3
+_RAY_PRODUCTS, SUSPECT_GROWTH = 300, 3
 
 
 def subgradient(at: Vector, grad: Vector, thresholds: Vector) -> Vector:
@@ -77,7 +77,7 @@ class Lasso:
                 point, known = point.moved(move), move if stayed else None
             point = self._descend(point, known, rounds // 2, most_products)
             rounds, length = rounds + 1, np.linalg.norm(point.at)
-            if rounds >= 4 and not self.damping and length > _SUSPECT_GROWTH * reach:
+            if rounds >= 4 and not self.damping and length > SUSPECT_GROWTH * reach:
                 point, reach = self._follow_flat_part(point), length
         return point
 

@@ -3,8 +3,11 @@
 Both describe the Hessian in the variables `scale * θ`, where its diagonal is near 1.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 from jaxtyping import Float
 
 from ..._types import Vector
@@ -14,6 +17,16 @@ from ..products import Mask, Operator, dense_matrix, equilibrate, fill_gaps, res
 _MOST_RANK, _MOST_ENTRIES = 400, 2**25
 # Lanczos's method has reached the bulk once this many steps in a row look alike.
 _LANCZOS_BATCH = 8
+
+
+class Bend(NamedTuple):
+    """The Hessian diag(`diagonal`) − VVᵀ of a group penalty. No two `columns` of V overlap."""
+
+    diagonal: Vector
+    columns: scipy.sparse.csr_array
+
+    def times(self, vector: Vector) -> Vector:
+        return self.diagonal * vector - self.columns @ (vector @ self.columns)
 
 
 class DensePreconditioner:
@@ -48,6 +61,20 @@ class DensePreconditioner:
         solution = np.zeros_like(target)
         solution[face] = _solve_factored(self._factor, target[face])
         return solution
+
+    def inverse_with(self, bend: Bend, face: Mask, damping: float) -> Operator:
+        """Like `solve`, with `bend` added."""
+        columns = bend.columns[face]
+        block = self._matrix[np.ix_(face, face)] - (columns @ columns.T).toarray()
+        block.flat[:: len(block) + 1] += self._ridge + damping + bend.diagonal[face]
+        factor = np.linalg.cholesky(block)
+
+        def solve(target: Vector) -> Vector:
+            solution = np.zeros_like(target)
+            solution[face] = _solve_factored(factor, target[face])
+            return solution
+
+        return solve
 
 
 class LowRankPreconditioner:
@@ -84,6 +111,24 @@ class LowRankPreconditioner:
         target = np.where(face, target, 0)
         along = _solve_factored(self._factor, np.einsum("i,ij", target, self._columns))
         return np.where(face, target - np.einsum("ij,j", self._columns, along), 0) / (1 + damping)
+
+    def inverse_with(self, bend: Bend, face: Mask, damping: float) -> Operator:
+        """Like `solve`, with `bend` added. Sherman and Morrison's rule inverts each group."""
+        inverse = face / (1 + damping + bend.diagonal)
+        scaled = scipy.sparse.diags_array(inverse) @ bend.columns
+        rest = 1 - (scaled * bend.columns).sum(0)
+
+        def by_groups(targets: Float[np.ndarray, "free count"]) -> Float[np.ndarray, "free count"]:
+            return inverse[:, None] * targets + scaled @ (scaled.T @ targets / rest[:, None])
+
+        images = by_groups(self._columns)
+        factor = np.linalg.cholesky(np.eye(images.shape[1]) + self._columns[face].T @ images[face])
+
+        def solve(target: Vector) -> Vector:
+            along = _solve_factored(factor, np.einsum("i,ij", target, images))
+            return by_groups(target[:, None])[:, 0] - np.einsum("ij,j", images, along)
+
+        return solve
 
 
 Preconditioner = DensePreconditioner | LowRankPreconditioner

@@ -1,4 +1,4 @@
-"""Minimise the objective plus Σ thresholdᵢ |θᵢ| by damped proximal Newton steps."""
+"""Minimise the objective plus Σ over groups of ‖thresholds × θ‖ by damped proximal Newton steps."""
 
 from typing import ClassVar, NamedTuple
 
@@ -11,6 +11,8 @@ from ..function import SmoothFunction
 from ..newton import STALLS, Assessment, Newton, NoConvergence
 from ..outcome import Cause
 from ..products import Mask, Move, dense_matrix, rescaled, restricted
+from .group_lasso import GroupLasso
+from .groups import Groups
 from .lasso import Lasso, NoMinimum, Position, subgradient
 from .preconditioners import DensePreconditioner, LowRankPreconditioner, Preconditioner
 
@@ -32,8 +34,8 @@ class Solution(NamedTuple):
     account: str = ""
 
 
-def penalized_value(iterate: Iterate, thresholds: Vector) -> float:
-    return float(iterate.value + thresholds @ np.abs(iterate.at))
+def penalized_value(iterate: Iterate, thresholds: Vector, groups: Groups) -> float:
+    return iterate.value + groups.penalty(iterate.at, thresholds)
 
 
 class ProximalNewton(Newton):
@@ -62,8 +64,9 @@ class ProximalNewton(Newton):
     _MOST_STALLS: ClassVar = 2 * STALLS
     _preconditioner: Preconditioner
 
-    def __init__(self, objective: SmoothFunction, max_steps: int | None):
+    def __init__(self, objective: SmoothFunction, groups: Groups, max_steps: int | None):
         super().__init__(objective)
+        self._groups = groups
         self._max_steps = max_steps or (20 if self._quadratic else 200)
         self._is_dense, self._known_at = self._size <= FEW_PARAMETERS, None
         # Products in all, those spent on the preconditioner, and since for want of a better one.
@@ -139,9 +142,10 @@ class ProximalNewton(Newton):
             move = Move(end.at - start.at, end.grad - start.grad)
             self._note_effort(lasso.products, move)
             # At the very strength where an entry leaves 0, rounding would decide if it had.
-            at = np.where((thresholds > 0) & (np.abs(end.at) < goal / 100), 0, end.at / scale)
+            is_kept = (thresholds == 0) | self._groups.any(~(np.abs(end.at) < goal / 100))
+            at = np.where(is_kept, end.at / scale, 0)
             promised, trial = -lasso.rise(start, move), self._objective.evaluate(at)
-            gain = penalized_value(current, thresholds) - penalized_value(trial, thresholds)
+            gain = self._value(current) - self._value(trial)
             gain += self._rounding()
             if trial.is_finite() and (self._quadratic or gain > 1e-3 * promised):
                 if gain > promised / 2:
@@ -157,16 +161,16 @@ class ProximalNewton(Newton):
             self._check_digits()
             if not self._is_dense:
                 return False  # Products are dear, and the steps have met no downward curve.
-        face = (thresholds == 0) | (current.at != 0)
+        face = (thresholds == 0) | self._groups.any(current.at != 0)
         if (down := self._lasso(np.zeros(self._size), 0.0).downward_direction(face, 50)) is None:
             return False
         if self._quadratic:
             raise NoMinimum(down)
         step = down / self._scale * np.sqrt(self._value_scale() or 1) / np.linalg.norm(down)
-        ceiling = penalized_value(current, thresholds) - self._rounding()
+        ceiling = self._value(current) - self._rounding()
         for shrinkage in range(12):
             trial = self._objective.evaluate(current.at + step / (-3) ** shrinkage)
-            if trial.is_finite() and penalized_value(trial, thresholds) < ceiling:
+            if trial.is_finite() and self._value(trial) < ceiling:
                 self._restart(trial)
                 return True
         return False
@@ -183,7 +187,13 @@ class ProximalNewton(Newton):
 
     def _lasso(self, goal: Vector, damping: float) -> Lasso:
         product, thresholds = rescaled(self._product, self._scale), self._thresholds / self._scale
-        return Lasso(product, self._preconditioner, thresholds, goal, damping, self._eps)
+        problem = product, self._preconditioner, thresholds, goal, damping, self._eps
+        if self._groups.are_single:
+            return Lasso(*problem)
+        return GroupLasso(*problem, groups=self._groups)
+
+    def _value(self, iterate: Iterate) -> float:
+        return penalized_value(iterate, self._thresholds, self._groups)
 
     def _product(self, direction: Vector) -> Vector:
         at, _, grad = self._current
@@ -215,7 +225,8 @@ class ProximalNewton(Newton):
 
     def _residual(self) -> Vector:
         at, _, grad = self._current
-        return np.abs(subgradient(at, grad, self._thresholds)) / self._scale
+        least = subgradient if self._groups.are_single else self._groups.subgradient
+        return np.abs(least(at, grad, self._thresholds)) / self._scale
 
     def _value_scale(self) -> float:
         return max(abs(self._current.value), abs(self._first_value))

@@ -1,0 +1,98 @@
+"""What a strength is chosen by: the scores of held-out folds, or refits on the path's supports."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int, PyTree
+
+from .._data.folds import only
+from .._inference.information import bic_of_supports
+from .._scoring.objective import Objective, Problem
+from .._solvers.l1.continuation import PerStrength
+from .._solvers.l1.proximal import Solution
+from .._tracing.x64 import using_x64
+from .._warnings import warn
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Selection:
+    """One fit of a path: its place in `strengths`, that strength, and the parameters there."""
+
+    index: int
+    strength: float
+    params: PyTree
+
+
+def cross_validate(
+    objective: Objective,
+    folds: Int[np.ndarray, " rows"],
+    strengths: PerStrength,
+    follow: Callable[[Objective], list[Solution]],
+) -> tuple[PerStrength, PerStrength]:
+    """The mean score of rows under paths that left their fold out, and its standard error."""
+    rows, count = objective.problem.rows, folds.max() + 1
+    scores, failures = np.full((count, len(strengths)), np.nan), {}
+    for fold in range(count):
+        solutions = follow(objective.on(only(rows, folds != fold)))
+        held_out = objective.on(only(rows, folds == fold))
+        for place, solution in enumerate(solutions):
+            if solution.cause:
+                failures[strengths[place]] = solution.account
+            else:
+                value = held_out.evaluate(solution.iterate.at).value
+                scores[fold, place] = np.inf if np.isnan(value) else value
+    if failures:
+        warn(
+            f"`held_out` is NaN at {len(failures)} of {len(strengths)} strengths, where the fit "
+            f"without some fold did not converge. At the largest of them, {max(failures):.6g}, "
+            f"{failures[max(failures)]}."
+        )
+    shares = np.bincount(folds + 1, rows.weights)[1:]
+    with np.errstate(invalid="ignore"):
+        mean = np.average(scores, 0, shares)
+        return mean, np.sqrt(np.average((scores - mean) ** 2, 0, shares) / (count - 1))
+
+
+class Refitter:
+    """Finds the BIC when it is first asked for, since that may cost more than the path did.
+
+    Until then it holds the model and the rows. A pickle holds neither.
+    """
+
+    def __init__(self, objective: Objective, max_steps: int | None):
+        self._problem: Problem | None = objective.problem
+        self._dtype, self._max_steps = objective.dtype, max_steps
+        self._criteria: Float[np.ndarray, " fits"] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_problem": None}
+
+    def __deepcopy__(self, _: object) -> "Refitter":
+        return self
+
+    def bic(
+        self,
+        estimates: Float[np.ndarray, "fits free"],
+        supports: Bool[np.ndarray, "fits free"],
+        last_score: float,
+    ) -> Float[np.ndarray, " fits"]:
+        if self._criteria is not None:
+            return self._criteria
+        if self._problem is None:
+            raise ValueError(
+                '"bic" refits the model, but a pickled path holds no data. Call `select("bic")` '
+                "once before pickling."
+            )
+        with jax.set_mesh(None), using_x64(self._dtype == np.float64):
+            objective = Objective(self._problem, self._dtype, many_calls=True)
+            first, last = (objective.evaluate(at).value for at in estimates[[0, -1]])
+            if not abs(last - last_score) <= np.sqrt(objective.eps) * (abs(first) + abs(last)):
+                raise ValueError(
+                    '"bic" refits the model, but the data or the model have been changed in '
+                    "place since `fit_path` ran. Run it again."
+                )
+            self._criteria = bic_of_supports(objective, estimates, supports, self._max_steps)
+        self._problem = None
+        return self._criteria
