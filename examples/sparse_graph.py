@@ -33,24 +33,16 @@ path = js.fit_path(rule, ising, start, train, penalized=penalized, strengths=str
 # Take the sparsest graph that gains, on held-out rows, four fifths of what the best one does.
 scores = np.asarray(jax.vmap(lambda params: js.loss(rule, ising, params, test))(path.params))
 gains = scores[0] - scores  # The first graph is empty.
-chosen = np.argmax(gains >= 0.8 * gains.max())
-edges = np.asarray(path.params["edges"])[chosen]
+index = np.argmax(gains >= 0.8 * gains.max())
+chosen, edges = path.strengths[index], np.asarray(path.params["edges"])[index]
 kept, same_trait = edges != 0, first // 5 == second // 5
-print(f"At strength {path.strengths[chosen]:.3f} the graph joins")
+print(f"At strength {chosen:.3f} the graph joins")
 print(f"  {kept[same_trait].sum()} of {same_trait.sum()} pairs of questions on one trait")
 print(f"  {kept[~same_trait].sum()} of {(~same_trait).sum()} pairs on different traits")
 
 figure = Figure(figsize=(11, 5), layout="constrained")
 left, right = figure.subplots(1, 2)
-js.plot.path(path, ax=left).axvline(path.strengths[chosen], color="black", linestyle=":")
-pentagon = np.exp(2j * np.pi * np.arange(5) / 5)
-nodes = np.ravel(pentagon[:, None] * (1 - 0.38 * pentagon))
-for i, j, edge in zip(first[kept], second[kept], edges[kept], strict=True):
-    colour = "tab:blue" if edge > 0 else "tab:red"
-    right.plot(nodes[[i, j]].real, nodes[[i, j]].imag, color=colour, linewidth=10 * abs(edge))
-right.scatter(nodes.real, nodes.imag, 330, np.arange(25) // 5, cmap="Pastel2", zorder=3)
-for node, question in zip(nodes, questions, strict=True):
-    right.text(node.real, node.imag, question, ha="center", va="center", fontsize=8)
-right.set(aspect="equal", title="The chosen graph: blue edges are positive")
-right.set_axis_off()
+js.plot.path(path, names=questions, chosen=chosen, ax=left)
+js.plot.graph(js.symmetric(edges, diagonal=0), names=questions, ax=right)
+right.set_title("The chosen graph: blue edges are positive")
 figure.savefig("sparse_graph.png", dpi=120)

@@ -3,17 +3,21 @@
 matplotlib is optional, and is imported only when a new figure is needed.
 """
 
+import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jaxtyping import Float, PyTree
+from numpy.typing import ArrayLike
 
+from ._checking import plain_number
 from ._data.rows import read_rows
 from ._fit.path import PathResult
 from ._fit.result import FitResult
+from ._fit.selection import Selection
 from ._rules.logarithmic import log_score
 from ._scoring.scoring import score
 from ._types import Model
@@ -22,14 +26,16 @@ from .sequential._prequential import one_step_intervals
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
-__all__ = ["density", "forecast", "history", "path", "regret"]
+__all__ = ["density", "forecast", "graph", "history", "path", "regret"]
 
 # Finer than a screen shows, and still one quick call of the model.
 _CELLS_PER_AXIS = {1: 1000, 2: 200}
 # Beyond these, bars, a legend or a noisy line can no longer be read.
 _MOST_BINS = 100
 _MOST_LABELS = 10
+_MOST_LEVEL_NAMES = 16
 _MOST_STEPS_UNSMOOTHED = 200
 
 
@@ -201,11 +207,24 @@ def history(result: FitResult, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def path(result: PathResult, *, ax: "Axes | None" = None) -> "Axes":
+def path(
+    result: PathResult,
+    *,
+    ax: "Axes | None" = None,
+    labels: Iterable[object] | None = None,
+    names: Iterable[object] | None = None,
+    chosen: Selection | float | None = None,
+) -> "Axes":
     """Draw each penalised parameter against the strength, which weakens from left to right.
 
     Up to ten are named in a legend. Among more, those that are 0 throughout are left out. So are
     the strengths at which the fit did not converge.
+
+    Args:
+        labels: one for each free, penalised entry. The legend then has the first ten to leave 0.
+        names: instead, the variables' names, such as a frame's columns, if those entries (or their
+            groups) are the pairs of variables in the order of `symmetric`.
+        chosen: a strength to mark, or what `result.select` returned.
 
     >>> normal = lambda mean, x: -jnp.sum((x - mean) ** 2) / 2
     >>> data = [[3.0, 0.0], [3.0, 2.0]]
@@ -214,6 +233,9 @@ def path(result: PathResult, *, ax: "Axes | None" = None) -> "Axes":
     [[1.0, 2.5], [0.0, 0.5]]
     """
     _require(result, PathResult, "`path` draws the result of `fit_path`")
+    texts = _path_labels(result, labels, names)
+    if chosen is not None:
+        chosen = plain_number(getattr(chosen, "strength", chosen), "chosen", "non-negative")
     ax, order = _axes(ax), np.argsort(-result.strengths)
     strengths = result.strengths[order]
     values = np.where(result.converged[:, None], result._estimates, np.nan)[order]
@@ -222,9 +244,14 @@ def path(result: PathResult, *, ax: "Axes | None" = None) -> "Axes":
         shown = shown[np.any(np.abs(values[:, shown]) > 0, 0)]
     few, marker = len(shown) <= _MOST_LABELS, "." if len(strengths) < 10 else ""
     lines = ax.plot(strengths, values[:, shown], marker=marker, linewidth=1.5 if few else 0.7)
-    if few and lines:
+    if texts:
+        _label_earliest(lines, [texts[place] for place in shown], values[:, shown])
+    elif few:
         for line, name in zip(lines, result._parameters.names(shown), strict=True):
             line.set_label(name)
+    if chosen is not None:
+        ax.axvline(chosen, color="black", linestyle=":", label="chosen")
+    if ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small")
     if strengths.all():
         ax.set_xscale("log")
@@ -233,6 +260,132 @@ def path(result: PathResult, *, ax: "Axes | None" = None) -> "Axes":
     ax.xaxis.set_inverted(True)
     ax.set(xlabel="strength of the penalty", ylabel="estimate")
     return ax
+
+
+def _path_labels(
+    result: PathResult, labels: Iterable[object] | None, names: Iterable[object] | None
+) -> dict[int, str]:
+    """The user's label for each penalised entry, by its place among the free ones."""
+    places = np.flatnonzero(result._multipliers).tolist()
+    if names is None:
+        if labels is None:
+            return {}
+        texts = _read_names(labels, len(places), "`labels`", "penalised entries")
+        return dict(zip(places, texts, strict=True))
+    if labels is not None:
+        raise ValueError("Pass `labels` for the entries or `names` for the variables, not both.")
+    names, codes = [*map(str, names)], result._groups.codes[places].tolist()
+    pairs = [f"{a} – {b}" for a, b in itertools.combinations(names, 2)]
+    if len(groups := dict.fromkeys(codes)) != len(pairs):
+        raise ValueError(
+            f"{len(names)} `names` make {len(pairs)} pairs, but the path has {len(groups)} "
+            "penalised entries or groups. Pass `labels`, with one for each penalised entry."
+        )
+    pair_of = dict(zip(groups, pairs, strict=True))
+    return {place: pair_of[code] for place, code in zip(places, codes, strict=True)}
+
+
+def _label_earliest(
+    lines: "list[Line2D]", texts: list[str], values: Float[np.ndarray, "strengths lines"]
+) -> None:
+    """Lines with one label share a colour. Those that leave 0 too late for the legend are grey."""
+    sizes, colours = np.nan_to_num(np.abs(values)), {}
+    for place in np.lexsort((-sizes.max(0), np.sum(sizes.cumsum(0) == 0, 0))):
+        line, text = lines[place], texts[place]
+        if text not in colours and len(colours) < _MOST_LABELS:
+            colours[text] = f"C{len(colours)}"
+            line.set_label(text)
+        if text in colours:
+            line.set(color=colours[text], linewidth=1.5)
+        else:
+            line.set(color="0.75", zorder=1)
+
+
+def _read_names(names: Iterable[object], count: int, argument: str, things: str) -> list[str]:
+    if len(texts := [*map(str, names)]) != count:
+        raise ValueError(f"{argument} has {len(texts)} items, but there are {count} {things}.")
+    return texts
+
+
+def graph(
+    matrix: ArrayLike, *, names: Iterable[object] | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw variables round a circle, and join i to j wherever `matrix[i, j]` is not 0.
+
+    An edge is solid blue if positive and dashed red if negative. Its width is
+    0.5 + 4.5 |entry| / the largest, in points. The diagonal is ignored.
+
+    Args:
+        matrix: a symmetric matrix, or one triangle of it with zeros in the other. Negate a
+            precision matrix to have the signs of the partial correlations.
+        names: one for each variable. The default is a frame's columns, or else 0, 1, ….
+        ax: matplotlib axes to draw on.
+
+    >>> ax = graph(symmetric([2.0, 0.0, -1.0], diagonal=0), names=["rain", "mud", "dust"])
+    >>> [(line.get_label(), line.get_linewidth()) for line in ax.lines]
+    [('rain – mud', 5.0), ('mud – dust', 2.75)]
+    """
+    edges = _read_edges(matrix)
+    count = len(edges)
+    names = getattr(matrix, "columns", range(count)) if names is None else names
+    texts = _read_names(names, count, "`names`", "rows in `matrix`")
+    ax, nodes = _axes(ax), 1j * np.exp(-2j * np.pi * np.arange(count) / count)
+    largest = np.abs(edges).max()
+    for i, j in np.argwhere(edges):
+        colour, style = ("tab:blue", "-") if edges[i, j] > 0 else ("tab:red", (0, (3, 1)))
+        width, arc = 0.5 + 4.5 * abs(edges[i, j]) / largest, _arc(nodes[i], nodes[j])
+        label = f"{texts[i]} – {texts[j]}"
+        ax.plot(arc.real, arc.imag, color=colour, linestyle=style, linewidth=width, label=label)
+    size = min(120, 3000 / count)
+    ax.scatter(nodes.real, nodes.imag, size, color="white", edgecolors="0.2", zorder=3)
+    for node, text in zip(nodes, texts, strict=True):
+        _name_node(ax, node, text, count)
+    ax.set(aspect="equal", xlim=(-1.4, 1.4), ylim=(-1.3, 1.3))
+    ax.set_axis_off()
+    return ax
+
+
+def _arc(start: complex, end: complex) -> np.ndarray:
+    """A curve that bends inwards. A straight line would graze the nodes between its ends."""
+    middle, t = (start + end) / 2 * (1 - 0.4 * abs(end - start)), np.linspace(0, 1, 25)
+    return (1 - t) ** 2 * start + 2 * t * (1 - t) * middle + t**2 * end
+
+
+def _name_node(ax: "Axes", node: complex, text: str, count: int) -> None:
+    """Outside the circle. Many names are turned along the radius, or they would overlap."""
+    x, y = 1.08 * node.real, 1.08 * node.imag
+    side = "left" if x > -1e-9 else "right"
+    if count > _MOST_LEVEL_NAMES:
+        angle, size = np.angle(node if side == "left" else -node, deg=True), min(9, 600 / count)
+        ax.text(x, y, text, ha=side, va="center", rotation=angle, rotation_mode="anchor", size=size)
+    elif abs(x) < 1e-9:
+        ax.text(x, y, text, ha="center", va="bottom" if y > 0 else "top")
+    else:
+        ax.text(x, y, text, ha=side, va="center")
+
+
+def _read_edges(matrix: ArrayLike) -> Float[np.ndarray, "size size"]:
+    """The entries above the diagonal, with 0 elsewhere."""
+    try:
+        array = np.asarray(matrix, float)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"`matrix` must be one square array of numbers, got a {type(matrix).__name__}."
+        ) from None
+    if array.ndim != 2 or not 0 < len(array) == array.shape[1]:
+        raise ValueError(
+            f"`matrix` must be square, got shape {array.shape}. Choose one strength of a path with "
+            "`select`, and make a matrix of a triangle with `symmetric`."
+        )
+    upper, lower = np.triu(array, 1), np.triu(array.T, 1)
+    if not np.isfinite([upper, lower]).all():
+        raise ValueError("`matrix` is not finite. Put 0 where there is no edge.")
+    if not (upper.any() and lower.any()):
+        return upper + lower
+    # The triangles of a fitted full matrix agree only to the solver's tolerance.
+    if np.abs(upper - lower).max() > 1e-4 * np.abs(upper).max():
+        raise ValueError("`matrix` is not symmetric. Pass `(matrix + matrix.T) / 2`.")
+    return (upper + lower) / 2
 
 
 def forecast(
