@@ -153,7 +153,7 @@ class _Loop:
         return jnp.sum(jnp.where(shares != 0, results, 0) * shares.astype(results.dtype))
 
     def total(self, shared: list[Array], weighted: PyTree) -> Scalar:
-        def of_piece(piece: Array) -> Scalar:
+        def of_piece(piece: Array | int) -> Scalar:
             return self.sum_piece(shared, self.slice(weighted, piece), piece)
 
         return of_piece(0) if self.count == 1 else jnp.sum(jax.lax.map(of_piece, self.pieces()))
@@ -165,7 +165,7 @@ class _Loop:
         def moving(tree: PyTree) -> PyTree:
             return _map_with_gaps(lambda t, a: None if t is None else a, tangents, tree)
 
-        def add_piece(grads: PyTree, piece: Array) -> tuple[PyTree, Scalar]:
+        def add_piece(grads: PyTree, piece: Array | int) -> tuple[PyTree, Scalar]:
             at = primals[0], self.slice(primals[1], piece)
 
             def of_moving(given: PyTree) -> Scalar:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
-from jax.tree_util import PyTreeDef
 from jaxtyping import Array, DTypeLike, PyTree
 
 from .primitives import CALLS, CHECKPOINTS, CUSTOM_JVP, CUSTOM_VJP, STANDARD
@@ -222,7 +221,7 @@ def trace(fn: Callable[..., PyTree], *args: PyTree, inline: frozenset[str] = CAL
     return program.replace(constants={**program.constants, **copies})
 
 
-def trace_with_structure(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, PyTreeDef]:
+def trace_with_structure(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, Any]:
     """Also the tree that the program's results are the leaves of."""
     structures = []
 

@@ -128,7 +128,7 @@ def total(arrays: Iterable[Array | float]) -> Array:
     return functools.reduce(operator.add, arrays)  # pyright: ignore
 
 
-def product(*factors: Array | int | None) -> Any:
+def product(*factors: Array | complex | None) -> Any:
     """The product of the factors that are not None, or None if there are none."""
     present: list = [factor for factor in factors if factor is not None]
     return functools.reduce(operator.mul, present) if present else None

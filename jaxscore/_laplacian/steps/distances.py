@@ -17,10 +17,11 @@ class Distance(Linear):
 
     def shares(self, request: Request) -> list[Array]:
         ((inner, outer),), axes = request.sides, self.node.step.params["axes"]
-        norms = jnp.broadcast_to(request.directions.inner(inner, outer), self.primals[0].shape)
+        shape = self.primals[0].shape
         if request.directions.are_coordinates:
-            width = math.prod(norms.shape[axis] for axis in axes)
+            width = math.prod(shape[axis] for axis in axes)
             return [2 * width * self._norm(inner, request.directions) * self.adjoints[0]]
+        norms = jnp.broadcast_to(request.directions.inner(inner, outer), shape)
         return [2 * jnp.sum(norms, axes) * self.adjoints[0]]
 
     def push(self, jacobians: Sequence[Jacobian], request: Request) -> list[Jacobian]:
