@@ -230,6 +230,14 @@ def as_users_run(name, entry):
     return np.asarray(found), np.asarray(grad)
 
 
+def scores_as_users_run(name):
+    """With no gradient, XLA fuses other steps."""
+    case = CASES[name]
+    (params, rows), rule = case.inputs(), RULES[case.rule][0]()
+    scores = jax.jit(lambda params, data: js.score(rule, case.model, params, data))
+    return np.asarray(scores(params, np.concatenate([rows] * COPIES)))
+
+
 def definition_as_users_run():
     """Points, and each one's Hessian trace under the user's own `jit` and `vmap`."""
     points = np.random.default_rng(0).normal(size=(16, 32, 3)).astype(np.float32)

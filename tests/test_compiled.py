@@ -10,13 +10,22 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import numpy as np
 import pytest
-from fast_paths import CASES, COPIES, RULES, as_users_run, definition_as_users_run
+from definition import hessian_score
+from fast_paths import (
+    CASES,
+    COPIES,
+    PATHS,
+    RULES,
+    as_users_run,
+    definition_as_users_run,
+    scores_as_users_run,
+)
 from interpreter import interpret
 
 # Relative to the largest entry. Rounding stays well below it, and a wrong term well above.
 TOLERANCE = 1e-4
 # Each case takes seconds to compile, so the others wait for --slow.
-QUICK = {"tables", "a product with ones", "couplings", "random 0"}
+QUICK = {"tables", "couplings", "random 0"}
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +57,25 @@ def test_value_and_gradient(name, users_process):
         assert got.dtype == np.float32
         assert np.all(np.isfinite(wanted))
         np.testing.assert_allclose(got, wanted, 0, TOLERANCE * max(np.abs(scale).max(), 0.1))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "a product with ones" else pytest.mark.slow)
+        for name, case in PATHS.items()
+        if case.rule == "plain"
+    ],
+)
+def test_scores_alone(name, users_process):
+    running, case = users_process.submit(scores_as_users_run, name), CASES[name]
+
+    def scores(params, rows):
+        return jax.vmap(lambda x: hessian_score(lambda y: case.model(params, y), x))(rows)
+
+    (wanted,) = interpret(scores, *map(np.float64, case.inputs()))
+    scale = max(np.abs(wanted).max(), 0.1)
+    np.testing.assert_allclose(running.result(), np.tile(wanted, COPIES), 0, TOLERANCE * scale)
 
 
 def test_the_hessian_method_escapes_a_miscompiled_sum(users_process):
