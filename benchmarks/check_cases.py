@@ -105,6 +105,11 @@ def constant_column(rng):
     return fit(model, np.c_[rng.normal(size=99), np.ones(99)], start=np.zeros((2, 2)))
 
 
+def far_student(rng):
+    options = {"optimizer": optax.adam(0.03), "max_steps": 1000}
+    return fit(student, rng.standard_t(3, 500) + 100, start=(0.0, 0.0), **options)
+
+
 def descend(rng, optimizer, **options):
     return fit(normal, rng.normal(size=200), optimizer=optimizer, max_steps=90, **options)
 
@@ -204,7 +209,7 @@ CHECKS = {
     ),
     "flatness": (
         "flat density|far from the data",
-        {"Student, start 100 away": lambda r: fit(student, r.standard_t(3, 500) + 100)},
+        {"Student by Adam, start 100 away": far_student},
     ),
     "collapse": (
         "collapsed to a spike",
