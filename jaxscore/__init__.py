@@ -15,15 +15,17 @@ from ._inference.comparison import Comparison, compare
 from ._laplacian.derivatives import laplacian
 from ._quadrature.nodes import Quadrature
 from ._rules.base import Rule
+from ._rules.contrastive import Contrastive
 from ._rules.discrete.cliques import Clique
 from ._rules.discrete.counts import Counts
 from ._rules.discrete.sitewise import PseudoLikelihood, RatioMatching, Sitewise
 from ._rules.generated import Generated, SecondOrder
+from ._rules.gradient_models import from_gradient
 from ._rules.hyvarinen import Hyvarinen, hyvarinen_score
 from ._rules.logarithmic import log_score
 from ._rules.product import Product
 from ._rules.riemannian import Riemannian
-from ._rules.stochastic import Denoising, Sliced
+from ._rules.stochastic import Denoising, NoiseConditional, Sliced
 from ._rules.transformed import Transformed
 from ._scoring.scoring import loss, score
 from ._solvers.outcome import Status
@@ -33,6 +35,7 @@ __all__ = [
     "Circle",
     "Clique",
     "Comparison",
+    "Contrastive",
     "Counts",
     "Denoising",
     "Domain",
@@ -44,6 +47,7 @@ __all__ = [
     "Hyvarinen",
     "Interval",
     "Naturals",
+    "NoiseConditional",
     "PathResult",
     "Positive",
     "Product",
@@ -63,6 +67,7 @@ __all__ = [
     "compare",
     "fit",
     "fit_path",
+    "from_gradient",
     "hyvarinen_score",
     "laplacian",
     "log_score",

@@ -1,5 +1,6 @@
 """The one way to validate a setting, or a function that a user passes in."""
 
+import abc
 import inspect
 import numbers
 import sys
@@ -76,6 +77,11 @@ def check_choice(value: object, name: str, choices: Collection[str]) -> None:
         raise ValueError(f"`{name}` must be {listed}, got {value!r}.")
 
 
+def check_flag(value: object, name: str) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False, got {value!r}.")
+
+
 def check_key(key: object) -> None:
     if key is not None and not eqx.is_array(key):
         raise TypeError(f"`key` must be a JAX key such as `jax.random.key(0)`, got {key!r}.")
@@ -99,6 +105,15 @@ def check_call(
         pass  # Some built-in callables do not say what they take.
     except TypeError as error:
         raise TypeError(f"`{name}` must accept the call `{expected}`: {error}.{hint}") from None
+
+
+def requires_keyword(function: Callable[..., PyTree], name: str) -> bool:
+    """Whether it has a keyword-only argument of this name, with no default."""
+    try:
+        found = inspect.signature(function, follow_wrapped=False).parameters.get(name)
+    except (TypeError, ValueError):
+        return False
+    return found is not None and found.kind is found.KEYWORD_ONLY and found.default is found.empty
 
 
 class HeldFunction(eqx.Module):
@@ -165,22 +180,29 @@ def check_unnamed(x: object) -> None:
         )
 
 
-def scalar_valued(
-    f: Callable[[PyTree], PyTree], name: str = "The log-density"
-) -> Callable[[PyTree], Scalar]:
+class Withheld(eqx.Module):
+    """A model's result that is no array, so that nothing but a rule can compute with it."""
+
+    @abc.abstractmethod
+    def release(self) -> Scalar: ...
+
+
+def scalar_valued(f: Callable[..., PyTree], name: str = "The log-density") -> Callable[..., Scalar]:
     """`f`, refusing any result but one real number."""
     if not callable(f):
         raise TypeError(f"{name} must be a function, got {type(f).__name__}.")
 
-    def checked(x: PyTree) -> Scalar:
+    def checked(x: PyTree, **keywords: PyTree) -> Scalar:
         try:
-            result = f(x)
+            result = f(x, **keywords)
         except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as error:
             raise ValueError(
                 f"{name} changes the state of an nnx module, as `BatchNorm` and `Dropout` do in "
                 "training mode, but it must be a fixed function of one point. Call `.eval()` on "
                 "the module first, or use layers without state, such as `LayerNorm`."
             ) from error
+        if isinstance(result, Withheld):
+            result = result.release()
         if not eqx.is_array_like(result):
             raise TypeError(
                 f"{name} must return a scalar, but returned {type(result).__name__}. "

@@ -31,6 +31,7 @@ def plain(logdensity, x, *, key=None):
         (js.log_score, (0, False, False)),
         (js.Sliced(), (2, True, True)),
         (js.Denoising(1.0), (1, True, True)),
+        (js.Contrastive(1.0), (0, True, True)),
         (js.Riemannian(jnp.exp), (2, False, True)),
         (js.Generated(lambda x, *q: q[2] ** 2 / q[0], order=4), (4, False, True)),
         (js.Generated(lambda x, q0: q0, order=0, log_score_weight=1), (0, False, False)),

@@ -49,6 +49,7 @@ CASES = {
     "simplex": (js.Hyvarinen(js.Simplex()), network, UNIT / 1.4),
     "sliced": (js.Sliced(), network, UNIT),
     "denoising": (js.Denoising(0.1), network, UNIT),
+    "contrastive": (js.Contrastive(0.1), network, UNIT),
     "log": (js.log_score, network, UNIT),
     "riemannian": (js.Riemannian(lambda x: jnp.eye(2) + jnp.outer(x, x)), network, UNIT),
     "generator": (js.SecondOrder(lambda x, u: jnp.sqrt(1 + u @ u)), network, UNIT),

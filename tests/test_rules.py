@@ -20,6 +20,7 @@ RULES = {
     "weight": js.Hyvarinen(weight=lambda x: 1 + x @ x),
     "sliced": js.Sliced(num_slices=2),
     "denoising": js.Denoising(0.1),
+    "contrastive": js.Contrastive([0.1, 0.2], num_draws=2),
     "riemannian": js.Riemannian(lambda x: 1 + x**2),
     "second-order": js.SecondOrder(lambda x, u: jnp.sum(jnp.cosh(u))),
     "transformed": js.Transformed(js.Hyvarinen(), jnp.log, jnp.exp),

@@ -14,6 +14,8 @@ from spaces import SIMPLEX, SPHERE
 
 import jaxscore as js
 from jaxscore import Quadrature, theory
+from jaxscore._rules.contrastive import _score_of_guesses
+from jaxscore._rules.guards import Guard
 
 KEY = jax.random.key(0)
 THETA = np.array([0.3, -0.2])
@@ -89,6 +91,18 @@ def own_rule(logdensity, x, *, key=None):
     return 2 * jax.grad(slope)(x) + slope(x) ** 2
 
 
+class Exchanged(js.Contrastive):
+    """Its mean over one set of offsets, each in turn the datum's. That is proper, and exact."""
+
+    def _without_noise(self):
+        def rule(logdensity, x, *, key=None):
+            offsets = self._line_up(None, 0 * x, KEY)
+            turns = jnp.stack([jnp.roll(offsets, k, 0) for k in range(len(offsets))])
+            return _score_of_guesses(logdensity, x + turns - turns[:, :1], Guard(x))
+
+        return rule
+
+
 LINE, PLANE = Quadrature.interval(-5, 5, 120), Quadrature.interval([-4, -4], [4, 4], 70)
 HALF_LINE, UNIT = Quadrature.interval(0, 40, 300), Quadrature.interval(0, 1, 200)
 SPINS = Quadrature.finite([[a, b] for a in (-1, 1) for b in (-1, 1)])
@@ -118,6 +132,7 @@ CASES = {
         Quadrature.interval(-10, 10, 120),
         best_forecast=lambda theta: theta + np.array([0, NOISE**2]),
     ),
+    "contrastive": Case(Exchanged([0.2, 0.3], num_draws=3), quartic, LINE),
     "riemannian": Case(js.Riemannian(lambda x: 2 + jnp.sin(x * x[::-1] / 4 + x)), plane, PLANE),
     "second-order": Case(js.SecondOrder(lambda x, u: (2 + jnp.sin(x)) * u**4), quartic, LINE),
     "order-2-and-log": Case(

@@ -15,7 +15,7 @@ _LOPSIDED = 0.8
 def has_slid_flat(probe: Probe, at: Vector) -> bool:
     # A density between two bounds may well be flat.
     is_open = np.isinf(probe.lower) | np.isinf(probe.upper)
-    columns = np.flatnonzero((probe.orders > 0) & probe.knows_domain & is_open)
+    columns = np.flatnonzero(probe.is_continuous & probe.knows_domain & is_open)
     variances = (probe.table.var(0) + probe.noise_scales**2)[columns]
     if not len(columns) or not variances.all() or probe.degree_in(probe.estimated) <= 1:
         return False

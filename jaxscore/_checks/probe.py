@@ -51,7 +51,7 @@ class Probe(Sample):
         self._types, self._tree = jax.tree.flatten(jax.eval_shape(coded, start, x, covariates))
         self._starts = np.cumsum([0, *(leaf.size for leaf in self._types)])[:-1]
         floats = [jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in self._types]
-        self.is_float = np.repeat(floats, [leaf.size for leaf in self._types]) | (self.orders > 0)
+        self.is_float = np.repeat(floats, [leaf.size for leaf in self._types]) | self.is_continuous
 
     def point(self, vector: Float[Array, " columns"]) -> PyTree:
         """A row of the table as the model takes it."""
@@ -107,15 +107,19 @@ class Probe(Sample):
     def degree_in(self, slots: Sequence[Slot]) -> float:
         return polynomial_degree(self.program, [slot in slots for slot in self.program.inputs])[0]
 
+    @property
+    def _moving(self) -> ColumnFlags:
+        return self.is_continuous | ~self.is_continuous.any()
+
     @functools.cached_property
     def degree(self) -> float:
         """In the continuous entries of x, or in all of them if there are none."""
-        return self.degree_in(self.slots(self.orders >= min(self.orders.max(), 1)))
+        return self.degree_in(self.slots(self._moving))
 
     @functools.cached_property
     def is_flexible(self) -> bool:
         """Whether the model can put a spike on a single point, as a network can."""
-        moving = self.orders >= min(self.orders.max(), 1)
+        moving = self._moving
         size, width, x = self.problem.parameters.size, moving.sum(), self.slots(moving)
         units = curved_units(self.program, x, self.estimated)
         # One unit for each coordinate is a product of marginals, or of independent components.

@@ -48,7 +48,7 @@ class Checks:
         try:
             probe.program  # noqa: B018
         except (TypeError, IndexError):
-            if probe.orders.any():
+            if probe.is_continuous.any():
                 raise
             self._can_trace = False  # A user's own rule gives the model its points in another type.
             return
@@ -59,7 +59,7 @@ class Checks:
             ]
             check_indices(probe)
             check_unestimated_leaves(probe)
-            if probe.orders.any():
+            if probe.is_continuous.any():
                 check_periodicity(probe)
                 if fault := self._roughness(problem.parameters.nudged()):
                     raise ValueError(f"{fault[0].upper()}{fault[1:]}.")

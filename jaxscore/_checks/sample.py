@@ -51,7 +51,8 @@ class Sample:
         self.lower, self.upper = np.hstack(bounds)
         self.orders = self._by_column("order")
         self.knows_domain, self.is_discrete = map(self._by_column, ("knows_domain", "is_discrete"))
-        self.noise_scales = self._by_column("noise_scale")
+        self.noise_scales, self.reaches = map(self._by_column, ("noise_scale", "reach"))
+        self.is_continuous = self._by_column("is_continuous")
 
     def _by_column(self, declaration: str) -> np.ndarray:
         return np.hstack([np.full(len(c), getattr(rule, declaration)) for rule, c in self.parts])

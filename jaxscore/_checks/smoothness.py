@@ -62,7 +62,7 @@ class Smoothness:
                         f"the log-density is not smooth enough for this rule: {what} jumps in x, "
                         "at a kink that automatic derivatives miss. Look for "
                         f"{'; or '.join(self._suspects)}. Use a smooth activation (SiLU, softplus, "
-                        "tanh, GELU), or the rule `Denoising`"
+                        "tanh, GELU), or the rule `Denoising` or `Contrastive`"
                     )
         return None
 

@@ -20,7 +20,7 @@ _MOST_SUSPECTS = 500
 def columns_on_lines(probe: Probe) -> tuple[ColumnFlags, ColumnFlags]:
     """The continuous columns whose domain is the whole line, and those on a half-line."""
     is_free = np.hstack([np.full(len(c), rule.domain is None) for rule, c in probe.parts])
-    known = (probe.orders > 0) & probe.knows_domain
+    known = probe.is_continuous & probe.knows_domain
     return known & is_free, known & (np.isfinite(probe.lower) != np.isfinite(probe.upper))
 
 
@@ -47,7 +47,7 @@ def far_start(probe: Probe) -> str | None:
         standard = (points - points.mean(0)) / np.where(spreads > 0, spreads, 1)
         there = np.where(on_line, standard, points)
         is_far = np.isfinite(probe.evaluate(probe.problem.parameters.start, there, rows)[0]).all()
-    is_judged = on_line | ((probe.orders > 0) & (has_lower | has_upper))
+    is_judged = on_line | (probe.is_continuous & (has_lower | has_upper))
     if not len(columns := np.flatnonzero(is_far & is_judged & (spreads > 0))):
         return None
 

@@ -19,7 +19,7 @@ _RISE, _EXCESS = 1, 10
 def check_tails(probe: Probe, at: Vector) -> None:
     table = probe.table
     # A model that indexes with its counts has no tail to look along.
-    moves = probe.knows_domain & probe.is_float & ((probe.orders > 0) | probe.is_discrete)
+    moves = probe.knows_domain & probe.is_float & (probe.is_continuous | probe.is_discrete)
     below, above = moves & np.isinf(probe.lower), moves & np.isinf(probe.upper)
     if not (moves := below | above).any():
         return

@@ -13,15 +13,16 @@ _LEAST_UNEVENNESS, _OVER_CONTROL = 60, 8
 
 
 def check_ties(probe: Probe) -> None:
-    if not ((curved := probe.orders >= 2).any() and probe.is_flexible):
+    # Of the continuous rules, only those of order 1 smooth the law before they fit it.
+    if not ((exact := probe.is_continuous & (probe.orders != 1)).any() and probe.is_flexible):
         return
-    if len(columns := np.flatnonzero(curved & is_tied(probe.table))):
+    if len(columns := np.flatnonzero(exact & is_tied(probe.table))):
         warn(
             f"There are many ties in {probe.describe(columns)}, as from rounding or exact zeros. "
             "A flexible model puts a spike on each tied value, and held-out data do not reveal it. "
             "Add Gaussian noise, or use `Denoising` or a discrete rule."
         )
-    elif len(columns := np.flatnonzero(curved & has_steps(probe.table))):
+    elif len(columns := np.flatnonzero((probe.orders >= 2) & has_steps(probe.table))):
         warn(
             f"The density of {probe.describe(columns)} has steps one unit apart, as when ties "
             "are broken by uniform noise. A flexible model chases the steps. Add Gaussian noise "

@@ -87,6 +87,10 @@ class Domain(eqx.Module):
         """A point on a chord of the domain, brought back into it where that is known how."""
         return x
 
+    def _for_moves(self, value: Scalar, x: Point) -> Scalar:
+        """The log-density `value` at x, relative to the measure that makes `perturb` symmetric."""
+        return value
+
     def _alias(self, x: Array, turns: Float[Array, " entries"]) -> Array:
         """The same point, written with its angles moved by whole `turns`."""
         return x

@@ -49,6 +49,10 @@ class Simplex(Surface):
         noise = jnp.asarray(scale, x.dtype) * jax.random.normal(key, x.shape, x.dtype)
         return jax.nn.softmax(jnp.log(jnp.maximum(x, 0)) + noise, axis=None)
 
+    def _for_moves(self, value: Scalar, x: Point) -> Scalar:
+        # A part of 0 stays 0 in every move, so any finite number will do for its logarithm.
+        return value + jnp.sum(jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny))).astype(value.dtype)
+
     def _holds(self, vectors: Numbers, tolerance: float) -> Flags:
         return (abs(vectors.sum(-1) - 1) <= tolerance) & (vectors.min(-1) >= -tolerance)
 

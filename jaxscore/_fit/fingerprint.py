@@ -72,7 +72,7 @@ class Fingerprint:
         return {part: np.asarray(values, float).tolist() for part, values in found.items()}
 
 
-def _fixed_density(_: None, x: PyTree, *covariates: PyTree) -> Scalar:
+def _fixed_density(_: None, x: PyTree, *covariates: PyTree, **keywords: PyTree) -> Scalar:
     """It couples the coordinates and has no symmetry, so that different rules score it apart."""
     flat = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(x)])
     return -jnp.log1p(jnp.sum((flat - jnp.sin(1.0 + jnp.arange(flat.size))) ** 2))

@@ -108,7 +108,7 @@ def fit(
             whole = read_rows(rule, *given)
             split = split_rows(rule, whole, validation, key)
             if check:
-                warn_if_narrowing_loses(*given[:2], floats_only=not declared(rule).order)
+                warn_if_narrowing_loses(*given[:2], floats_only=not declared(rule).is_continuous)
                 warn_if_already_rounded(*given[:2])
         dependence = read_dependence(given[3], lags, whole, split.kept)
         problem = Problem(scorer, parameters, split.training, split.held_out, key, penalty, devices)

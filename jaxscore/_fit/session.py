@@ -79,7 +79,7 @@ class Session:
                 solver.warn_if_rounded()
                 return curvature
         probe = checks.probe if checks else probe_of(self.problem, self.data)
-        may_retry = probe.orders.any() and not solver.was_cut_short
+        may_retry = probe.is_continuous.any() and not solver.was_cut_short
         to_beat = np.inf if self.outcome.failure else objective.evaluate(outcome.at).value
         if may_retry and (second := self._solve_again(objective, probe, max_steps, to_beat)):
             self._review_solved(objective, checks)
@@ -107,7 +107,7 @@ class Session:
             if not objective.penalty(objective.start).is_finite():
                 raise
             probe = probe_of(self.problem, self.data)
-            if not (probe.orders.any() and (far := far_start(probe))):
+            if not (probe.is_continuous.any() and (far := far_start(probe))):
                 raise
             if not (curvature := self._solve_again(objective, probe, max_steps)):
                 raise ValueError(f"{str(refusal).rstrip()} It may be because {far}.") from None

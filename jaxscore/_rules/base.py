@@ -22,7 +22,9 @@ class Declared(NamedTuple):
     """A rule's declarations, with None for what it does not say.
 
     A `domain` of None is the whole space if `knows_domain`. `noise_scale` is that of any normal
-    noise by which the rule smooths the law. `parts` describes each name of a point that has them.
+    noise by which the rule smooths the law. `finest_scale` is the least scale that it passes to
+    the model, if it passes any. `reach` is the scale of its largest random moves, which is infinite
+    if not known. `parts` describes each name of a point that has them.
     """
 
     domain: Domains = None
@@ -32,7 +34,20 @@ class Declared(NamedTuple):
     is_stochastic: bool | None = None
     is_homogeneous: bool | None = None
     noise_scale: ArrayLike = 0
+    finest_scale: "ArrayLike | None" = None
+    reach: float = 0
     parts: "dict[str, Declared] | None" = None
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether the rule moves the point through the real numbers."""
+        return bool(self.order or self.reach) and not self.is_discrete
+
+    @property
+    def needs_only_derivatives(self) -> bool:
+        if self.parts:
+            return all(part.needs_only_derivatives for part in self.parts.values())
+        return bool(self.order and self.is_homogeneous)
 
     @property
     def has_discrete_part(self) -> bool:

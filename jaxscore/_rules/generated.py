@@ -14,6 +14,7 @@ from .._tracing.precision import full_precision
 from .._tracing.restating.singular_points import mended
 from .._types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule
+from .gradient_models import derivatives_only
 from .guards import Guard
 from .jets import Jet, alternating_sum, density_ratios, jet_of
 
@@ -47,6 +48,7 @@ class SecondOrder(GuardedRule):
     def __init__(self, generator: Callable[[Array, Array], ArrayLike]):
         self.generator = held(generator, "generator", "x", "u")
 
+    @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
             x, logdensity = as_point(x), mended(scalar_valued(logdensity))
@@ -124,7 +126,7 @@ class Generated(GuardedRule):
             # They are 0-homogeneous, so the ratios can stand in for the derivatives.
             return jax.grad(self._phi, 1)(x, density_ratios(jet))
 
-        with full_precision():
+        with full_precision(), derivatives_only(bool(self.order and self.is_homogeneous)):
             guard, at = Guard(x), x.reshape(())
             guard.require(self._phi_is_homogeneous(at), f"is one where {_NOT_HOMOGENEOUS}")
             jet = jet_of(lambda t: logdensity(t.reshape(x.shape)), at, self.order)

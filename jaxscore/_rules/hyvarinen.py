@@ -17,6 +17,7 @@ from .._tracing.precision import full_precision
 from .._tracing.restating.singular_points import mended
 from .._types import Key, LogDensity, Method, Point, Scalar
 from .base import GuardedRule
+from .gradient_models import derivatives_only
 from .guards import Guard
 
 
@@ -69,6 +70,7 @@ class Hyvarinen(GuardedRule):
         self.domain, self.method = domain, method
         self.weight = None if weight is None else held(weight, "weight", "x")
 
+    @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         if isinstance(x, dict):
             vector, unravel = ravel_point(x)

@@ -45,6 +45,11 @@ class Product(Wrapper):
         if not rules:
             raise ValueError("`rules` is empty. Give a rule for each name in a point.")
         self.rules = {name: held_rule(rules[name], f"rules[{name!r}]") for name in sorted(rules)}
+        if any(declared(rule).finest_scale is not None for rule in self.rules.values()):
+            raise TypeError(
+                "`NoiseConditional` cannot be a part of a `Product`, whose other parts have no "
+                "`noise_scale` to give the model. It takes a dict of continuous parts by itself."
+            )
 
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         check_names(self.rules, x)
@@ -82,6 +87,7 @@ class Product(Wrapper):
             order=None if None in orders else max(order or 0 for order in orders),
             is_stochastic=joint("is_stochastic", decisive=True),
             is_homogeneous=joint("is_homogeneous", decisive=False),
+            reach=max(part.reach for part in parts.values()),
             parts=parts,
         )
 
@@ -119,7 +125,8 @@ def _codings(part: Declared, given: np.dtype) -> tuple[DTypeLike, DTypeLike, DTy
     """The types to try for a leaf: floats, the nearest to how it is stored, and integers."""
     is_float, integer = jnp.issubdtype(given, jnp.floating), jnp.result_type(int)
     # A rule that declares nothing is given its integers as they are.
-    number = given if is_float or not (part.order or part.is_discrete) else jnp.result_type(float)
+    is_numeric = part.is_continuous or part.is_discrete
+    number = given if is_float or not is_numeric else jnp.result_type(float)
     if not part.is_discrete:
         return number, number, number
     domain = part.domain if isinstance(part.domain, Domain) else None

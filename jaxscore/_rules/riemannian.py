@@ -15,6 +15,7 @@ from .._tracing.precision import full_precision
 from .._tracing.restating.singular_points import mended
 from .._types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule
+from .gradient_models import derivatives_only
 from .guards import Guard
 
 # As a share of the diagonal: above the rounding of a metric built in float32, and below any slip.
@@ -56,6 +57,7 @@ class Riemannian(GuardedRule):
         check_choice(reference, "reference", ("lebesgue", "volume"))
         self.metric, self.reference = held(metric, "metric", "x"), reference
 
+    @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
             x, logdensity = as_point(x), mended(scalar_valued(logdensity))

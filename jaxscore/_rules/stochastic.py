@@ -1,7 +1,7 @@
 """Rules that replace the Laplacian by a random estimate."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
@@ -11,15 +11,26 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._checking import as_point, check_number, checked_count, required_key, scalar_valued
+from .._checking import (
+    as_point,
+    check_call,
+    check_flag,
+    check_number,
+    checked_count,
+    is_concrete,
+    required_key,
+    scalar_valued,
+)
 from .._domains.named import ravel_point
 from .._tracing.precision import full_precision
 from .._tracing.program import varying_like
 from .._tracing.restating.singular_points import mended
 from .._types import Key, LogDensity, Point, Scalar
 from .base import Declared, GuardedRule
+from .gradient_models import derivatives_only
 from .guards import Guard
 from .hyvarinen import Hyvarinen
+from .noise import Scales, largest, pick_scale, read_scales, require_visible_noise
 
 # Nodes along each axis, by dimension: their product is the cost of one score.
 _HERMITE_NODES = {1: 32, 2: 12, 3: 6}
@@ -41,6 +52,7 @@ class Sliced(GuardedRule):
     def __check_init__(self) -> None:
         checked_count(self.num_slices, "num_slices")
 
+    @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         key = required_key(key, "`Sliced` draws random directions")
         logdensity, x = _on_one_array(logdensity, x)
@@ -61,52 +73,96 @@ class Denoising(GuardedRule):
 
     S = ε·(g₊ − g₋)/(2σ) + (|g₊|² + |g₋|²)/4, where g± = ∇ℓ(x ± σε), ε is standard normal and σ is
     `noise_scale`. It takes first derivatives only, so it suits ReLU networks and rounded data.
-    Pairing ε with −ε keeps its variance bounded as σ → 0.
+    Pairing ε with −ε keeps its variance bounded as σ → 0. With `paired=False`,
+    S = ε·g₊/σ + ½ |g₊|², which has the same mean at half the cost, and a variance like 1/σ².
 
     >>> float(Denoising(0.1)(lambda x: 2 * x, 1.0, key=jax.random.key(0)))  # g± = 2
     2.0
     """
 
     noise_scale: ArrayLike
+    paired: bool = eqx.field(static=True)
     order, is_stochastic = 1, True
 
-    def __init__(self, noise_scale: ArrayLike):
-        self.noise_scale = noise_scale
+    def __init__(self, noise_scale: ArrayLike, *, paired: bool = True):
+        check_flag(paired, "paired")
+        self.noise_scale, self.paired = noise_scale, bool(paired)
 
     def __check_init__(self) -> None:
         remedy = "Standardise columns that need different scales."
         check_number(self.noise_scale, "noise_scale", "positive", remedy)
 
+    @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         key = required_key(key, "`Denoising` draws random noise")
         logdensity, x = _on_one_array(logdensity, x, noisy=True)
         return self._given_noise(logdensity, x, jr.normal(key, x.shape, x.dtype))
 
     def _declared(self) -> Declared:
-        return super()._declared()._replace(noise_scale=self.noise_scale)
+        scale = self.noise_scale
+        return super()._declared()._replace(noise_scale=scale, reach=largest(scale))
 
     def _without_noise(self) -> "_MeanDenoising":
-        return _MeanDenoising(self)
+        return _MeanDenoising(Denoising(self.noise_scale))
 
     def _given_noise(self, logdensity: Callable[[Array], Scalar], x: Point, noise: Point) -> Scalar:
         guard = Guard(x)
         scale = jnp.asarray(self.noise_scale, x.dtype)
-        guard.require(
-            scale > jnp.finfo(x.dtype).eps * jnp.abs(x),
-            f"is so large that {x.dtype} rounds its noise away. Centre the data, raise "
-            "`noise_scale`, or use float64.",
-        )
+        require_visible_noise(guard, scale, x)
         with full_precision():
-            guard.require_density(logdensity(x))
-            pair = jnp.stack([x + scale * noise, x - scale * noise])
-            values, (plus, minus) = jax.vmap(jax.value_and_grad(logdensity))(pair)
+            if self.paired:
+                guard.require_density(logdensity(x))
+                pair = jnp.stack([x + scale * noise, x - scale * noise])
+                values, (plus, minus) = jax.vmap(jax.value_and_grad(logdensity))(pair)
+                curvature = jnp.sum(noise * (plus - minus)) / (2 * scale)
+                score = curvature + jnp.sum(plus**2 + minus**2) / 4
+            else:
+                # This form is for speed, so it spends no pass on the density at x itself.
+                values, plus = jax.value_and_grad(logdensity)(x + scale * noise)
+                score = jnp.sum(plus * (noise / scale + plus / 2))
         guard.require(
             jnp.isfinite(values),
             "has a log-density that is not finite once noise is added. `Denoising` needs a "
             "density on the whole space: transform the data, or use `Hyvarinen` with a domain.",
         )
-        curvature = jnp.sum(noise * (plus - minus)) / (2 * scale)
-        return guard.finish(curvature + jnp.sum(plus**2 + minus**2) / 4)
+        return guard.finish(score)
+
+
+class NoiseConditional(GuardedRule):
+    """Denoising at several scales, for a model that is told the scale.
+
+    S = σ² × `Denoising(σ)` of x ↦ `logdensity(x, noise_scale=σ)`, for σ picked from `noise_scales`
+    with equal chance. The model is `logdensity(params, x, *, noise_scale)`, with any covariates
+    before the star. At each σ it learns the law smoothed by N(0, σ²I).
+
+    >>> logdensity = lambda x, *, noise_scale: 2 * x / noise_scale  # σg = 2 at every scale
+    >>> float(NoiseConditional([0.5, 4.0])(logdensity, 1.0, key=jax.random.key(0)))
+    2.0
+    """
+
+    noise_scales: Scales
+    paired: bool = eqx.field(static=True)
+    order, is_stochastic = 1, True
+
+    def __init__(self, noise_scales: ArrayLike | Sequence[float], *, paired: bool = True):
+        check_flag(paired, "paired")
+        self.noise_scales, self.paired = read_scales(noise_scales, "noise_scales"), bool(paired)
+
+    def __call__(
+        self, logdensity: Callable[..., ArrayLike], x: PyTree, *, key: Key = None
+    ) -> Scalar:
+        key = required_key(key, "`NoiseConditional` draws random noise")
+        check_call(logdensity, "logdensity", "x", noise_scale=None)
+        dtype = (ravel_point(x)[0] if isinstance(x, dict) else as_point(x)).dtype
+        scale, key = pick_scale(self.noise_scales, key, dtype)
+        at_scale = functools.partial(logdensity, noise_scale=scale)
+        return scale**2 * Denoising(scale, paired=self.paired)(at_scale, x, key=key)
+
+    def _declared(self) -> Declared:
+        scales = self.noise_scales
+        least = float(np.min(scales)) if is_concrete(scales) else jnp.min(jnp.asarray(scales))
+        found = super()._declared()
+        return found._replace(noise_scale=least, finest_scale=least, reach=largest(scales))
 
 
 class _MeanDenoising(GuardedRule):

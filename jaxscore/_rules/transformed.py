@@ -1,5 +1,6 @@
 """Any rule, applied after a change of variable."""
 
+import math
 from collections.abc import Callable
 
 import equinox as eqx
@@ -54,8 +55,8 @@ class Transformed(Wrapper):
         inner, logdensity = declared(self.rule), scalar_valued(logdensity)
         x = map_named(jnp.asarray if inner.has_discrete_part else as_point, x)
 
-        def carried(y: PyTree) -> Scalar:
-            value = logdensity(self._inverse(y))
+        def carried(y: PyTree, **keywords: PyTree) -> Scalar:
+            value = logdensity(self._inverse(y), **keywords)
             return value if inner.is_discrete else value + self._log_stretch(y).astype(value.dtype)
 
         with full_precision():
@@ -80,7 +81,8 @@ class Transformed(Wrapper):
         def carried(inner: Declared, domain: Domains) -> Declared:
             # The noise is added to y, and a part's own domain describes y too.
             parts = inner.parts and {k: carried(part, None) for k, part in inner.parts.items()}
-            return inner._replace(domain=domain, noise_scale=0, parts=parts)
+            reach = math.inf if inner.reach else 0
+            return inner._replace(domain=domain, noise_scale=0, reach=reach, parts=parts)
 
         inner = declared(self.rule)
         return carried(inner, Preimage(inner.domain, self.forward, self.inverse))

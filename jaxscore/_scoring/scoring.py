@@ -10,19 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._checking import check_call, check_key, is_concrete, optional_count, scalar_valued
+from .._checking import (
+    check_call,
+    check_key,
+    is_concrete,
+    optional_count,
+    required_key,
+    requires_keyword,
+    scalar_valued,
+)
 from .._data.pieces import Piece, Pieces
 from .._data.rounding import warn_if_narrowing_loses
 from .._data.rows import Rows, is_points, read_rows, row_error, with_names
 from .._data.sharding import is_spread, to_host, with_automatic_axes
 from .._parameters import with_jax_arrays
-from .._rules.base import held_rule
+from .._rules.base import declared, held_rule
+from .._rules.gradient_models import derivatives_only
 from .._rules.guards import BadPoint, guarded
 from .._rules.integers import without_wrapping
 from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._types import AnyRule, Key, Model, Scalar
 from .chunks import RowFunction, average_rows, map_rows
+
+# Folded into a row's key to give the model's. No rule splits that key into so many.
+_FOR_THE_MODEL = 2**31 - 1
 
 
 def score(
@@ -40,6 +52,7 @@ def score(
     Args:
         rule: a scoring rule such as `Hyvarinen()`, or any `rule(logdensity, x, *, key=None)`.
         logdensity: `logdensity(params, x)`, or `logdensity(params, x, covariates)`, for one point.
+            One with a required keyword-only `key`, as for dropout, gets a key for each row.
         params: any pytree, an Equinox or Flax module included.
         data: points stacked along axis 0: an array, a list, or a pandas or polars object.
             A dict of those gives points that are dicts, as does a frame under a `Product`.
@@ -95,17 +108,35 @@ class Scorer:
         held_rule(self.rule)
         optional_count(self.chunk_size, "chunk_size")
 
-    def model(self, params: PyTree, x: PyTree, covariates: PyTree) -> Scalar:
-        def given(extra: PyTree) -> Scalar:
-            return scalar_valued(lambda x: self.logdensity(params, x, *extra))(x)
+    def model(self, params: PyTree, x: PyTree, covariates: PyTree, **keywords: PyTree) -> Scalar:
+        """A check gives no `keywords`, and sees the model at its finest scale and one fixed key."""
+        rule = declared(self.rule)
+        if rule.finest_scale is not None and "noise_scale" not in keywords:
+            keywords["noise_scale"] = jnp.asarray(rule.finest_scale)
+        if "key" not in keywords and requires_keyword(self.logdensity, "key"):
+            keywords["key"] = jax.random.key(0)
 
-        return without_wrapping(given, () if covariates is None else (covariates,))
+        def given(extra: PyTree) -> Scalar:
+            return scalar_valued(lambda x: self.logdensity(params, x, *extra, **keywords))(x)
+
+        with derivatives_only(rule.needs_only_derivatives):
+            return without_wrapping(given, () if covariates is None else (covariates,))
 
     def of_row(self, params: PyTree, x: PyTree, covariates: PyTree, key: Key) -> Scalar:
         arguments = ("params", "x", "covariates")[: 2 + (covariates is not None)]
-        hint = " A model takes a third argument exactly when `covariates` are given."
-        check_call(self.logdensity, "logdensity", *arguments, hint=hint)
-        result = guarded(self.rule, lambda x: self.model(params, x, covariates), x, key)
+        hint, own = " A model takes a third argument exactly when `covariates` are given.", {}
+        if requires_keyword(self.logdensity, "key"):
+            row = required_key(key, "The model has the argument `key`")
+            own["key"] = jax.random.fold_in(row, _FOR_THE_MODEL)
+        told = {} if declared(self.rule).finest_scale is None else {"noise_scale": None}
+        if told or requires_keyword(self.logdensity, "noise_scale"):
+            hint += " It takes `noise_scale` exactly when the rule is `NoiseConditional`."
+        check_call(self.logdensity, "logdensity", *arguments, hint=hint, **own, **told)
+
+        def logdensity(x: PyTree, **keywords: PyTree) -> Scalar:
+            return self.model(params, x, covariates, **own, **keywords)
+
+        result = guarded(self.rule, logdensity, x, key)
         for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(covariates)):
             result *= jnp.where(jnp.all(jnp.isfinite(leaf)), 1, jnp.nan).astype(result.dtype)
         return result

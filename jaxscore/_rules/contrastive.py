@@ -1,0 +1,181 @@
+"""A rule that compares the density at a point with that at random points around it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from .._checking import (
+    as_one_array,
+    as_point,
+    checked_count,
+    is_concrete,
+    required_key,
+    scalar_valued,
+)
+from .._domains.base import Domain
+from .._domains.named import map_named, ravel_point
+from .._domains.preimage import Preimage
+from .._tracing.precision import full_precision
+from .._tracing.program import trace
+from .._tracing.restating.singular_points import mended
+from .._tracing.staging import stage
+from .._types import Key, LogDensity, Point, Scalar
+from .base import Declared, GuardedRule
+from .guards import Guard
+from .integers import without_wrapping
+from .noise import Scales, largest, pick_scale, read_scales, require_visible_noise
+from .product import as_model_takes
+
+
+class Contrastive(GuardedRule):
+    """The log score of guessing which of several nearby points is the datum.
+
+    S = log[(1 + Σⱼ exp(ℓ(yⱼ) − ℓ(x)))/(M + 1)], where z is a random move from x, and y₁ … y_M are
+    random moves from z. It is proper at every scale, so it fits the law itself and not a smoothed
+    one. It takes no derivatives in x, so the density may have kinks. It sees the weights of two
+    modes if x has few entries and a scale σ is about half their distance. As σ → 0, its mean is
+    σ²M/(M + 1) times the Hyvärinen score.
+
+    Args:
+        noise_scale: σ, or a list from which each repeat picks one. On `Finite` and `Naturals` it
+            is below 1, and is the chance that a site changes.
+        num_draws: M. Each repeat evaluates the model at M + 1 points.
+        num_repeats: how many such scores are averaged. Raise it when there are few rows.
+        domain: where x lives. Its `perturb` makes the moves, so the model is never evaluated
+            outside it. By default they add normal noise.
+
+    >>> rule, key = Contrastive([0.5, 5.0]), jax.random.key(0)
+    >>> float(rule(lambda x: 7.0, 1.0, key=key))  # A flat density scores 0.
+    0.0
+    >>> spike = lambda x: jnp.where(x == 1, 0, -jnp.inf)
+    >>> round(float(rule(spike, 1.0, key=key)), 3)  # A sure guess scores −log 17.
+    -2.833
+    """
+
+    noise_scale: Scales
+    num_draws: int = eqx.field(static=True)
+    num_repeats: int = eqx.field(static=True)
+    domain: Domain | None
+    order, is_stochastic = 0, True
+
+    def __init__(
+        self,
+        noise_scale: ArrayLike | Sequence[float],
+        *,
+        num_draws: int = 16,
+        num_repeats: int = 1,
+        domain: Domain | None = None,
+    ):
+        if isinstance(domain, dict):
+            raise TypeError("`domain` is a dict. Give each name its own rule, in a `Product`.")
+        if isinstance(domain, Preimage):
+            raise TypeError(
+                "`domain` is that of a `Transformed` rule, whose moves are not symmetric in x. "
+                "Write `Transformed(Contrastive(...), forward, inverse)`."
+            )
+        self.noise_scale, self.domain = read_scales(noise_scale, "noise_scale"), domain
+        self.num_draws = checked_count(num_draws, "num_draws")
+        self.num_repeats = checked_count(num_repeats, "num_repeats")
+        if self._is_discrete and is_concrete(noise_scale) and largest(self.noise_scale) >= 1:
+            raise ValueError(
+                f"On `{type(domain).__name__}`, `noise_scale` is the chance that a site changes, "
+                f"so it must be below 1, got {noise_scale!r}. Try about 1 over the number of sites."
+            )
+
+    def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
+        key = required_key(key, "`Contrastive` draws random points")
+        given, logdensity = map_named(as_one_array, x), scalar_valued(logdensity)
+        if isinstance(given, dict):
+            x, unravel = ravel_point(given)
+            domain = self.domain and self.domain._for_vector(unravel)
+        else:
+            x, unravel, domain = as_point(given), lambda x: x, self.domain
+        guard = Guard(x)
+        guard.require_inside(domain, x)
+        if self._is_discrete:
+            logdensity = _on_own_types(self._declared(), logdensity, given)
+        else:
+            require_visible_noise(guard, jnp.min(jnp.asarray(self.noise_scale, x.dtype)), x)
+
+        def height(y: Point) -> Scalar:
+            value = logdensity(unravel(y))
+            return value if domain is None else domain._for_moves(value, y)
+
+        draw, repeats = functools.partial(self._line_up, domain, x), self.num_repeats
+        line_ups = draw(key)[None] if repeats == 1 else jax.vmap(draw)(jr.split(key, repeats))
+        return guard.finish(_score_of_guesses(mended(height, in_x=False), line_ups, guard))
+
+    @property
+    def _is_discrete(self) -> bool:
+        return isinstance(self.domain, Domain) and self.domain._is_discrete
+
+    def _declared(self) -> Declared:
+        return super()._declared()._replace(reach=largest(self.noise_scale))
+
+    def _line_up(
+        self, domain: Domain | None, x: Point, key: PRNGKeyArray
+    ) -> Float[Array, "members ..."]:
+        """x, and then the draws."""
+        (scale, key), count = pick_scale(self.noise_scale, key, x.dtype), self.num_draws + 1
+        if domain is None:
+            noise = jr.normal(key, (count, *x.shape), x.dtype)
+            # A concatenation would be fused with the noise, and XLA would not vectorise either.
+            moves = (np.arange(count) > 0).reshape(-1, *[1] * x.ndim).astype(x.dtype)
+            return x[None] + scale * moves * (noise[:1] + noise)
+        keys = jr.split(key, count)
+        centre = domain.perturb(keys[0], x, scale)
+        draws = jax.vmap(lambda key: domain.perturb(key, centre, scale))(keys[1:])
+        return jnp.concatenate([x[None], draws.astype(x.dtype)])
+
+
+def _score_of_guesses(
+    height: Callable[[Point], Scalar], line_ups: Float[Array, "repeats members ..."], guard: Guard
+) -> Scalar:
+    """The mean over line-ups, in each of which the first member is the datum."""
+    # One batch of points lets the model's products be as large as they can.
+    with full_precision():
+        values = _heights(height, jax.lax.collapse(line_ups, 0, 2)).reshape(line_ups.shape[:2])
+    guard.require_density(values[0, 0])
+    guard.require(
+        values < jnp.inf,
+        "has a log-density that is NaN or +inf once noise is added. Give `Contrastive` the "
+        "model's support as `domain`, or return `-jnp.inf` outside it.",
+    )
+    gains, count = values - values[:, :1], values.shape[1]
+    # With the largest term taken out nothing overflows, and a flat density scores exactly 0.
+    top = jax.lax.stop_gradient(jnp.max(gains, 1))
+    total = jnp.sum(jnp.exp(gains - top[:, None]), 1)
+    return jnp.mean(top + jnp.log1p((total - count) / count))
+
+
+def _heights(height: Callable[[Point], Scalar], points: Array) -> Float[Array, " points"]:
+    """ℓ at each point. One outside the model's support must not spoil the derivatives."""
+    # Staged as the rows of a batch are, its products need no transposes. That halves the time.
+    staged = stage(lambda row: height(row[0]), [points[0]])
+    of_points = functools.partial(staged.for_chunks([points]), staged.shared)
+    if not _may_vanish(height, points[0]):
+        return of_points([points])
+    is_outside = jax.lax.stop_gradient(of_points([points])) == -math.inf
+    column = is_outside.reshape(-1, *[1] * (points.ndim - 1))
+    return jnp.where(is_outside, -math.inf, of_points([jnp.where(column, points[:1], points)]))
+
+
+def _may_vanish(height: Callable[[Point], Scalar], x: Point) -> bool:
+    """Whether the model has a branch of −inf. Only then is a second pass worth its cost."""
+    program = trace(height, x)
+    branches = (slot for s in program.steps if s.name == "select_n" for slot in s.inputs[1:])
+    return any(np.isneginf(program.uniform_value(slot) or 0) for slot in branches)
+
+
+def _on_own_types(rule: Declared, logdensity: LogDensity, x: PyTree) -> Callable[[PyTree], Scalar]:
+    """The model on points in floats, which it gets as integers or booleans if it needs those."""
+    like = as_model_takes(rule, logdensity, x)
+    scalar = scalar_valued(logdensity)
+    return lambda y: without_wrapping(scalar, jax.tree.map(lambda a, b: a.astype(b.dtype), y, like))
