@@ -22,7 +22,7 @@ class FitWarning(UserWarning):
 
 def warn(message: str) -> None:
     # Python shows a warning once for each place, so naming ours would silence later fits.
-    own = (__name__.partition(".")[0], contextlib.__name__)
+    own = (__name__.partition(".")[0], contextlib.__name__, "numpy")  # Both lend us decorators.
     packages = (
         frame.f_globals.get("__name__", "").partition(".")[0]
         for frame, _ in traceback.walk_stack(inspect.currentframe())

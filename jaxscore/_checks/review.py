@@ -1,12 +1,13 @@
 """What `check=True` looks for: an error where a fit would be meaningless, a warning if doubtful."""
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
 from .._data.rows import Rows
 from .._scoring.objective import Problem
-from .._solvers.outcome import Outcome
+from .._solvers.outcome import Cause, Outcome
 from .._types import Vector
 from .._warnings import warn
 from .boundaries.edges import Edge, find_edges, report_edges
@@ -14,6 +15,7 @@ from .boundaries.support import check_support, ends_near, fades_out
 from .boundaries.surfaces import check_surfaces
 from .flatness import has_slid_flat
 from .indices import check_indices, check_unestimated_leaves, check_width
+from .modes.blindness import unseen_weights
 from .periodicity import check_periodicity
 from .probe import Probe
 from .smoothness import Smoothness, check_single_points
@@ -29,6 +31,14 @@ _COLLAPSED = (
     "the density collapsed to a spike on a few rows, where the score falls without limit. Start "
     "from the data's own location and scale, or bound the scale from below"
 )
+# How a default solver ends when a weight leaves its range, or runs off to 0 or 1.
+_OF_A_LOOSE_WEIGHT = {
+    Cause.NO_DESCENT,
+    Cause.NO_ESTIMATE,
+    Cause.LEVEL,
+    Cause.STALLED,
+    Cause.UNBOUNDED,
+}
 
 
 def probe_of(problem: Problem, data: object) -> Probe:
@@ -42,7 +52,7 @@ class Checks:
 
     def __init__(self, problem: Problem, data: object):
         self._probe = probe = probe_of(problem, data)
-        self.is_parametric, self._can_trace = True, True
+        self.is_parametric, self._can_trace, self.is_blind = True, True, False
         # Edges that the fitted model may yet explain, or None once the support has had a warning.
         self._edges: list[Edge] | None = []
         try:
@@ -94,6 +104,7 @@ class Checks:
                 fault = _FLAT
         if fault:
             return outcome.failed_check(fault)
+        outcome = self._check_modes(outcome)
         check_single_points(probe, at)
         if not outcome.stopped_early:
             check_overfitting(probe, mean_score, rescore)
@@ -111,6 +122,17 @@ class Checks:
         if has_slid_flat(self._probe, at):
             warn(f"Even at the least strength, the model does not describe the data: {_FLAT}.")
         check_tails(self._probe, at)
+
+    def _check_modes(self, outcome: Outcome) -> Outcome:
+        """A weight that is left to chance may wander off, and then it is why the fit failed."""
+        tried = [outcome.at, self._probe.problem.parameters.start][: 1 + outcome.failure]
+        if not (account := unseen_weights(self._probe, tried)):
+            return outcome
+        self.is_blind = True
+        if outcome.failure and outcome.cause in _OF_A_LOOSE_WEIGHT:
+            return dataclasses.replace(outcome, account=account, cause=Cause.BLIND)
+        warn(f"{account[0].upper()}{account[1:]}.")
+        return outcome
 
     def _check_edges(self) -> None:
         probe, start = self._probe, self._probe.problem.parameters.nudged()

@@ -49,6 +49,8 @@ class Session:
     mean_score: float = dataclasses.field(init=False)
     sandwich: Sandwich | None = None
     why_no_covariance: str = ""
+    # Once the weights of modes are known to be unseen, no symptom of that needs a warning too.
+    is_blind: bool = False
 
     def solve(self, max_steps: int | None) -> None:
         with precise_objective(self.problem) as objective:
@@ -87,7 +89,7 @@ class Session:
         solver.warn_if_rounded()
         if is_doubtful:
             self._review_solved(objective, checks)
-        if may_retry and self.outcome.failure:
+        if may_retry and self.outcome.failure and self.outcome.cause is not Cause.BLIND:
             self._explain(objective, probe)
         return curvature
 
@@ -208,6 +210,7 @@ class Session:
             )
         else:
             self.outcome = checks.review(self.outcome, self.mean_score, rescore, settled)
+            self.is_blind = checks.is_blind
 
     def _wants_covariance(self, full_batch: bool) -> bool:
         automatic = self.covariance == "auto"
@@ -246,7 +249,9 @@ class Session:
 
     def _warn_if_few_terms(self, objective: Objective, curvature: DenseCurvature) -> None:
         at, dependence = self.outcome.at, self.dependence
-        if not (self.check and (few := thinly_supported(objective, at, curvature, dependence))):
+        if self.is_blind or not (
+            self.check and (few := thinly_supported(objective, at, curvature, dependence))
+        ):
             return
         if dependence.clusters is not None:
             terms, remedy = "clusters", "Use finer clusters if they are independent"
@@ -263,6 +268,8 @@ class Session:
         )
 
     def _warn_if_undetermined(self, curvature: Curvature | None) -> None:
+        if self.is_blind:
+            return
         if self.check and curvature and len(loose := np.flatnonzero(curvature.undetermined())):
             warn(
                 f"The data do not determine {self.problem.parameters.describe(loose)}: other "

@@ -12,7 +12,8 @@ class Status(enum.Enum):
     Attributes:
         CONVERGED: a default solver reached a minimum.
         MAX_STEPS: training used up its steps, with or without validation.
-        STOPPED: validation ended the run early, or preferred an earlier step of a default solver.
+        STOPPED: validation, a callback or the end of the data ended the run early, or validation
+            preferred an earlier step of a default solver.
         FAILED: `converged` is False. That includes a default solver that ran out of steps.
 
     >>> arguments = Hyvarinen(), lambda mean, x: -((x - mean) ** 2) / 2, 0.0, [1.0, 3.0]
@@ -37,6 +38,7 @@ class Cause(enum.Enum):
     NO_DESCENT = enum.auto()
     STALLED = enum.auto()
     OUT_OF_STEPS = enum.auto()
+    BLIND = enum.auto()  # The rule cannot see the weights of the model's modes.
     CHECK = enum.auto()  # The solver was content, but the density is not fit for use.
 
 
@@ -44,7 +46,8 @@ class Cause(enum.Enum):
 class Outcome:
     """Where a run ended, and why. `account` is for people: code reads `status` and `cause`.
 
-    `stopped_early` says that the held-out score chose `at`, even if the run went on to its end.
+    `stopped_early` says that the held-out score chose `at`, even if the run went on to its end, or
+    that a default solver was stopped there.
     """
 
     at: Vector

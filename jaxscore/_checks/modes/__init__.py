@@ -1,0 +1,1 @@
+"""Modes whose weights the rule cannot see."""
