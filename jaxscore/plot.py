@@ -177,6 +177,8 @@ def _draw_histogram(ax: "Axes", column: np.ndarray, edges: np.ndarray, discrete:
 def history(result: FitResult, *, ax: "Axes | None" = None) -> "Axes":
     """Draw `result.history`, the objective at each step. A long run also gets a running mean.
 
+    With `validation`, it also draws the held-out score and marks the best step.
+
     >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0])
     >>> history(result).lines[0].get_ydata().tolist()
     [-0.5]
@@ -191,6 +193,14 @@ def history(result: FitResult, *, ax: "Axes | None" = None) -> "Axes":
         width = len(values) // 50
         means = np.lib.stride_tricks.sliding_window_view(values, width).mean(1)
         ax.plot(steps[: len(means)] + (width - 1) / 2, means, color=line.get_color())
+    if len(result.validation_history):
+        ax.lines[-1].set_label("training")
+        checks, scores = result.validation_history.T
+        (line,) = ax.plot(checks, scores, label="held-out")
+        if result.best_step is not None:
+            best = checks == result.best_step
+            ax.plot(checks[best], scores[best], "o", color=line.get_color(), label="best step")
+        ax.legend(fontsize="small")
     # A bad start would otherwise flatten everything after it.
     if len(values) and np.abs(values).max() > 100 * (typical := np.median(np.abs(values))) > 0:
         ax.set_yscale("symlog", linthresh=typical)

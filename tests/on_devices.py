@@ -91,6 +91,8 @@ def rules_and_loops_inside_shard_map():
     cases = [
         (RULE, recurrence, DATA),
         (js.Sliced(), location, DATA),
+        (js.Contrastive([0.5, 1.0]), recurrence, DATA),
+        (js.Denoising(0.5, paired=False), js.from_gradient(lambda p, x: p - x), DATA),
         (js.SecondOrder(lambda x, u: u @ u / 2), location, DATA),
         (RULE, started_from_the_point, DATA),
         (js.PseudoLikelihood((0, 1)), lambda p, x: jax.nn.softplus(p * x.sum()), 1.0 * (DATA > 0)),
@@ -103,9 +105,13 @@ def rules_and_loops_inside_shard_map():
         def local(p, data, loss=loss):
             return jax.lax.pmean(loss(p, data), ("a", "b"))
 
+        def by_quarters(p, data, loss=loss):  # Each device numbers its rows' keys from 0.
+            return jax.vmap(loss, (None, 0))(p, data.reshape(4, 15, -1)).mean()
+
         specs = {"in_specs": (jax.P(), jax.P(("a", "b"))), "out_specs": jax.P()}
         split = jax.shard_map(local, mesh=mesh_of(AxisType.Auto), **specs)
-        found, whole = (jax.jit(jax.value_and_grad(f))(0.3, data[:60]) for f in (split, loss))
+        alone = by_quarters if rule.is_stochastic else loss
+        found, whole = (jax.jit(jax.value_and_grad(f))(0.3, data[:60]) for f in (split, alone))
         np.testing.assert_allclose(found, whole)
 
 
@@ -161,6 +167,22 @@ def fits_equal_those_on_one_device(folder):
             js.fit(RULE, location, start + jax.process_index(), DATA, mesh=mesh)
 
 
+def a_loader_feeds_the_mesh(folder):
+    """Each process gives its own rows of each batch, and only one of them asks to stop."""
+    batches = np.split(DATA, [10, 20, 30, 37])[:4]
+    own = [np.array_split(b, jax.process_count())[jax.process_index()] for b in batches]
+    mean, path = np.zeros(2), []
+    for batch in batches * 2:
+        path.append(mean := (mean + batch.mean(0)) / 2)
+    options = {"optimizer": optax.sgd(0.5), "average": 0.5, "max_steps": 8, "check": False}
+    options |= {"mesh": mesh_of(AxisType.Explicit), "checkpoint": folder / "stream"}
+    stop = lambda now: now.step == 4 and jax.process_index() == 0  # noqa: E731
+    assert js.fit(RULE, location, np.zeros(2), iter(own), callback=stop, **options).num_steps == 4
+    with pytest.warns(js.FitWarning, match="skip 4 batches"):
+        result = js.fit(RULE, location, np.zeros(2), iter(own), **options)
+    np.testing.assert_allclose(result.estimate, np.average(path, 0, 2.0 ** np.arange(8)))
+
+
 def a_product_spans_the_mesh():
     def model(p, x):
         return location(p[0], x["value"]) + p[1] * x["label"]
@@ -199,5 +221,6 @@ if __name__ == "__main__":
         a_closure_made_under_an_explicit_mesh()
         a_fit_stays_on_the_device_of_its_data()
     fits_equal_those_on_one_device(Path(folder))
+    a_loader_feeds_the_mesh(Path(folder))
     a_product_spans_the_mesh()
     print("all equal")

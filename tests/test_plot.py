@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.special
 import scipy.stats
@@ -91,6 +92,15 @@ def test_history_and_path_draw_their_results(ax):
         js.plot.history(path, ax=ax)
     with pytest.raises(TypeError, match="result of `fit_path`"):
         js.plot.path(fitted, ax=ax)
+
+
+def test_history_draws_the_held_out_curve_and_its_best_step(ax):
+    # The mean goes 0, 2, 3, 3.5, and the held-out row scores (mean − 3)²/2 − 1.
+    options = {"optimizer": optax.sgd(0.5), "max_steps": 3, "validation": [[3.0]], "check": False}
+    fitted = js.fit(js.Hyvarinen(), normal, np.zeros(1), [[4.0]], **options)
+    _, held_out, best = js.plot.history(fitted, ax=ax).lines
+    np.testing.assert_allclose(held_out.get_data(), [[0, 1, 2, 3], [3.5, -0.5, -1, -0.875]])
+    np.testing.assert_allclose(best.get_data(), [[2], [-1]])
 
 
 def test_regret_is_counted_from_the_latest_start(ax):

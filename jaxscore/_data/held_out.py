@@ -29,15 +29,22 @@ def named_validation(rule: AnyRule, validation: PyTree, data: PyTree, covariates
     is_wrapper = isinstance(validation, Mapping) and (
         "data" in validation or not isinstance(data, dict)
     )
-    given = dict(validation) if is_wrapper else {"data": validation}
+    return named_rows(rule, validation, is_wrapper, data, covariates, "validation")
+
+
+def named_rows(
+    rule: AnyRule, rows: PyTree, is_wrapper: bool, data: PyTree, covariates: PyTree, role: str
+) -> dict[str, PyTree]:
+    """More rows, as such a dict, with their columns in the order of `data` and `covariates`."""
+    given = dict(rows) if is_wrapper else {"data": rows}
     if "data" not in given or not set(given) <= {"data", "covariates", "weights"}:
         raise ValueError(
-            "A `validation` dict has the key 'data', and may have 'covariates' and 'weights', "
+            f"A `{role}` dict has the key 'data', and may have 'covariates' and 'weights', "
             f"but this one has {list(given)}."
         )
-    given["data"] = with_names(rule, given["data"], "`validation data`")
+    given["data"] = with_names(rule, given["data"], f"`{role} data`")
     training = {"data": data, "covariates": covariates}
-    return {name: with_columns_of(training.get(name), given[name], name) for name in given}
+    return {name: with_columns_of(training.get(name), given[name], name, role) for name in given}
 
 
 def split_rows(rule: AnyRule, rows: Rows, validation: PyTree, key: PRNGKeyArray | None) -> Split:

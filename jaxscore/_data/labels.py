@@ -58,7 +58,7 @@ def warn_if_columns(value: PyTree, shape: tuple[int, ...], name: str) -> None:
         )
 
 
-def with_columns_of(training: PyTree, held_out: PyTree, argument: str) -> PyTree:
+def with_columns_of(training: PyTree, held_out: PyTree, argument: str, role: str) -> PyTree:
     """`held_out`, with the columns of each frame in the order of its twin in `training`."""
     leaves = jax.tree.leaves_with_path(training, is_leaf=_is_rows(argument))
     twins = {path: list(leaf.columns) for path, leaf in leaves if hasattr(leaf, "columns")}
@@ -70,7 +70,7 @@ def with_columns_of(training: PyTree, held_out: PyTree, argument: str) -> PyTree
         if all(found.count(column) == wanted.count(column) == 1 for column in wanted):
             return frame[wanted]
         message = (
-            f"`validation {argument}{jax.tree_util.keystr(path)}` has the columns {found}, but "
+            f"`{role} {argument}{jax.tree_util.keystr(path)}` has the columns {found}, but "
             f"those for training are {wanted}. Give them the same names, or pass `.to_numpy()` "
             "to match them by position."
         )

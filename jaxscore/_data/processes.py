@@ -55,6 +55,10 @@ def agree(tree: PyTree) -> bool:
     return bool((digests == digests[0]).all())
 
 
+def in_any_process(flag: bool) -> bool:
+    return bool(_from_all(np.array([flag], np.uint8)).any())
+
+
 def shared_inputs(
     original: PyTree, given: PyTree, validation: PyTree, *same: PyTree
 ) -> tuple[PyTree, PyTree]:

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from .._data.processes import agree, digest
 from .._parameters import Parameters, has_state
 from .._scoring.objective import Problem
-from .._solvers.monitor import Identity, Monitor, Snapshot
+from .._solvers.monitor import Identity, Monitor, Snapshot, Stopping
 from .._types import Vector
 from .._warnings import warn
 from . import archive
@@ -41,13 +41,18 @@ class Checkpoint(Monitor):
     """A monitor that saves. Leaving its `with` block does so too, even on Ctrl-C or an error."""
 
     def __init__(
-        self, path: archive.FilePath, problem: Problem, progress: bool | None, total: int | None
+        self,
+        path: archive.FilePath,
+        problem: Problem,
+        progress: bool | None,
+        total: int | None,
+        stopping: Stopping,
     ):
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"`checkpoint` must be the path of a file, got {path!r}.")
         if os.path.isdir(path):
             raise ValueError(f"`checkpoint` is the folder {path}. Give the path of a file in it.")
-        super().__init__(progress, total)
+        super().__init__(progress, total, stopping)
         self._path, self._problem, self._due = path, problem, 0.0
         self._writes = not problem.devices.spans_processes or jax.process_index() == 0
         self._unsaved: tuple[Snapshot, archive.Header, Vector | None] | None = None
@@ -101,6 +106,7 @@ class Checkpoint(Monitor):
         self._check_identity(header, parameters.ravel(state.pop("start")), self._place(state))
         for name in _SAVED:
             setattr(self, name, header["monitor"][name])
+        self.held_out_history = list(map(tuple, header["monitor"].get("held_out_history", ())))
         self.best = state.pop("best", None)
         self.record(arrays["history"].tolist())
         self._steps_found = self.steps
@@ -142,6 +148,7 @@ class Checkpoint(Monitor):
         if self.steps <= self._steps_found:
             return  # There is nothing new, so a finished checkpoint needs no right to write.
         record = {name: getattr(self, name) for name in ("steps", *_SAVED)}
+        record["num_checks"] = len(self.held_out_history)
         self._unsaved = snapshot, record, self.best
         if time.monotonic() >= self._due:
             self._save()
@@ -156,6 +163,7 @@ class Checkpoint(Monitor):
         for group, tree in trees.items():
             entries[group], packed = archive.pack(tree, group)
             arrays |= packed
+        monitor = monitor | {"held_out_history": self.held_out_history[: monitor["num_checks"]]}
         header = self._identity | {"trees": entries, "notes": notes, "monitor": monitor}
         header["parts"] = self._fingerprint.of(self._place(state))
         try:

@@ -1,7 +1,10 @@
 """`fit`: check the request, choose a solver, and assemble the result."""
 
 import contextlib
+import dataclasses
+import numbers
 import os
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -9,19 +12,21 @@ import optax
 from jaxtyping import PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike
 
-from .._checking import check_key, is_concrete, optional_count
+from .._checking import check_key, is_concrete, optional_count, plain_number
 from .._data.held_out import named_validation, split_rows
 from .._data.processes import choose_devices, shared_inputs
 from .._data.rounding import warn_if_already_rounded, warn_if_narrowing_loses
 from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, on_device_of, to_host
+from .._data.streams import Stream, is_stream
 from .._inference.sandwich import read_dependence
 from .._parameters import Parameters
 from .._rules.base import declared
 from .._scoring.objective import Penalty, Problem
 from .._scoring.scoring import Scorer
-from .._solvers.monitor import Monitor
+from .._solvers.monitor import Monitor, Stopping
 from .._types import AnyRule, Model
+from .callback import Progress, for_monitor
 from .checkpoint import Checkpoint, parameters_for
 from .result import FitError, FitResult
 from .session import Session
@@ -54,6 +59,9 @@ def fit(
     progress: bool | None = None,
     check: bool = True,
     throw: bool = True,
+    callback: Callable[[Progress], object] | None = None,
+    average: float | None = None,
+    patience: int | None = 10,
 ) -> FitResult:
     """Find θ̂ = argmin Σ wᵢ S(dataᵢ, θ) / Σ wᵢ + penalty(θ), starting from `params`.
 
@@ -62,7 +70,8 @@ def fit(
     for `max_steps` in the parameters' dtype, drawing fresh noise at each step.
 
     Args:
-        rule, logdensity, data, covariates, weights: as for `loss`.
+        rule, logdensity, data, covariates, weights: as for `loss`. `data` may also be an iterator
+            or a loader of batches, each of them rows or a dict like `validation`'s. That trains.
         params: float arrays are estimated, and so are Python numbers outside Equinox modules.
             A network's state is not: of an nnx module, only each `nnx.Param` is.
         key: for a stochastic rule. It also seeds the batches and the validation split.
@@ -81,21 +90,38 @@ def fit(
         check: whether to look for what makes a fit wrong in silence, such as kinks, edges in
             the data, ties, overfitting, growing tails and undetermined parameters.
         throw: if False, a failed fit returns its last result instead of raising `FitError`.
+        callback: called at least every 1% of `max_steps` with an object that has `step`, `params`,
+            `score` and `validation_score`. A true return stops the fit, which has not failed.
+        average: a decay d, such as 0.99. Validation scores, and the result holds, the moving
+            average Σₛ dᵗ⁻ˢ θₛ / Σₛ dᵗ⁻ˢ of the parameters after each step s of training.
+        patience: how many checks without a new best held-out score stop the fit, once it is also
+            a quarter longer than its best step. None never stops it early.
 
     >>> normal = lambda p, x: -p["precision"] * (x - p["mean"]) ** 2 / 2
     >>> result = fit(Hyvarinen(), normal, {"mean": 0, "precision": 1}, [1.0, 2.0, 3.0, 6.0])
     >>> result.estimate.round(4).tolist()  # the sample mean, and 1/variance
     [3.0, 0.2857]
     """
-    if not is_concrete(params, data, covariates, weights, key):
+    streams = is_stream(data, may_be_rows=batch_size is not None or max_steps is None)
+    if not is_concrete(params, None if streams else data, covariates, weights, key):
         raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
-    trains = _check_solver_settings(optimizer, batch_size, max_steps)
+    trains = _check_solver_settings(optimizer, batch_size, max_steps, streams)
+    average, patience = _read_average(average, trains), optional_count(patience, "patience")
     check_key(key)
+    stream = None
+    if streams:
+        unused = {"covariates": covariates, "weights": weights, "batch_size": batch_size}
+        infers = covariance is True or bool(lags) or clusters is not None
+        _check_stream_settings(unused, validation, infers)
+        assert max_steps is not None
+        with jax.set_mesh(None):
+            stream = Stream(rule, data, choose_devices(mesh, None), max_steps)
+        data, covariates = stream.first_batch
     data = with_names(rule, data)
     validation = named_validation(rule, validation, data, covariates)
-    devices = choose_devices(mesh, data)
+    devices = stream.devices if stream else choose_devices(mesh, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
-    with jax.set_mesh(None), on_device_of(data):
+    with jax.set_mesh(None), on_device_of(None if stream else data):
         given, key = to_host(((data, covariates, weights, clusters), key))
         params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), parameters_for(checkpoint, params, frozen)
@@ -105,7 +131,7 @@ def fit(
             original = data, covariates, weights, clusters
             given, validation = shared_inputs(original, given, validation, parameters.start, key)
         with contextlib.nullcontext() if trains else jax.enable_x64(True):
-            whole = read_rows(rule, *given)
+            whole = stream.first_rows if stream else read_rows(rule, *given)
             split = split_rows(rule, whole, validation, key)
             if check:
                 warn_if_narrowing_loses(*given[:2], floats_only=not declared(rule).is_continuous)
@@ -114,13 +140,18 @@ def fit(
         problem = Problem(scorer, parameters, split.training, split.held_out, key, penalty, devices)
         problem = problem.placed()
 
-        bar = progress, max_steps if trains else None
-        monitor = Monitor(*bar) if checkpoint is None else Checkpoint(checkpoint, problem, *bar)
+        stopping = Stopping(patience, for_monitor(callback, problem))
+        watch, known = (progress, max_steps if trains else None, stopping), problem
+        if stream:
+            stream.devices = problem.devices
+            known = dataclasses.replace(problem, rows=stream.stand_in())
+        monitor = Monitor(*watch) if checkpoint is None else Checkpoint(checkpoint, known, *watch)
         session = Session(problem, whole, data, dependence, monitor, covariance, check)
         with monitor:
             if trains:
                 assert max_steps is not None
-                session.train(Trainer(problem, monitor, optimizer, batch_size, max_steps))
+                settings = optimizer, batch_size, max_steps, average, stream
+                session.train(Trainer(problem, monitor, *settings))
             else:
                 session.solve(max_steps)
         result = session.result()
@@ -130,7 +161,7 @@ def fit(
 
 
 def _check_solver_settings(
-    optimizer: object, batch_size: int | None, max_steps: int | None
+    optimizer: object, batch_size: int | None, max_steps: int | None, streams: bool
 ) -> bool:
     """Whether the request is to train with an optimiser."""
     optional_count(batch_size, "batch_size")
@@ -140,12 +171,48 @@ def _check_solver_settings(
             "`optimizer` must be an optax transformation, such as `optax.adam(1e-3)`, "
             f"got {optimizer!r}."
         )
-    trains = optimizer is not None or batch_size is not None
+    if streams and max_steps is None:
+        raise ValueError(
+            "`data` is an iterator or a loader, so it is read as batches: pass `max_steps` to say "
+            "how long to train. If it gives single rows, pass `list(data)`."
+        )
+    trains = optimizer is not None or batch_size is not None or streams
     if trains and max_steps is None:
         raise ValueError(
             "With `optimizer` or `batch_size`, say how long to train: pass `max_steps`."
         )
     return trains
+
+
+def _read_average(average: object, trains: bool) -> float | None:
+    if average is None:
+        return None
+    if not (decay := plain_number(average, "average", "non-negative")) < 1:
+        raise ValueError(f"`average` is a decay below 1, such as 0.99, got {average!r}.")
+    if not trains:
+        raise ValueError(
+            "`average` smooths the steps of training, and the default solvers take none that need "
+            "it. Leave it out, or pass `optimizer` or `batch_size`."
+        )
+    return decay
+
+
+def _check_stream_settings(unused: dict[str, object], validation: object, infers: bool) -> None:
+    if names := [name for name, value in unused.items() if value is not None]:
+        raise ValueError(
+            f"`data` gives its own batches, so leave `{names[0]}` out. A batch may be a dict of "
+            "`data`, `covariates` and `weights`."
+        )
+    if isinstance(validation, numbers.Real):
+        raise ValueError(
+            "No fraction can be held out of an iterator or a loader, which may give a row again. "
+            "Pass other rows as `validation`."
+        )
+    if infers:
+        raise ValueError(
+            "Standard errors need all the rows, so `covariance=True`, `clusters` and `lags` do not "
+            "go with an iterator or a loader. Pass an array, which may be memory-mapped."
+        )
 
 
 def _check_covariance_setting(covariance: object, parameters: Parameters) -> None:

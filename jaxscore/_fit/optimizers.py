@@ -134,6 +134,13 @@ def evaluation_point(state: PyTree, floats: PyTree) -> PyTree:
     return floats
 
 
+def idle_steps(state: PyTree) -> int:
+    """For how many steps the optimiser has only gathered gradients, and made no update."""
+    counts = [part.mini_step for part in _parts(state, optax.MultiStepsState)]
+    counts += [part.count for part in _parts(state, optax.ApplyEvery)]
+    return int(min(map(jnp.asarray, counts), default=0))
+
+
 def with_settings_of(fresh: PyTree, saved: PyTree) -> PyTree:
     """`saved`, but for the settings that optax keeps in a state, which are this call's."""
 

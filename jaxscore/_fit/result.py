@@ -54,6 +54,8 @@ class FitResult:
         status: how the fit ended, as a `Status`.
         num_steps: the number of steps taken.
         history: the objective at each step.
+        validation_history: a row of step and held-out score for each check that `validation` made.
+        best_step: the step whose parameters `validation` chose, or None.
 
     >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
     >>> print(f"{result.params:.3f} ± {result.stderr:.3f}")
@@ -70,6 +72,8 @@ class FitResult:
     status: Status
     num_steps: int
     history: Float[np.ndarray, " steps"]
+    validation_history: Float[np.ndarray, "checks 2"]
+    best_step: int | None
     _parameters: Parameters
     _num_rows: int
     _account: str
@@ -145,7 +149,8 @@ class FitResult:
         arrays |= {"frozen": self._parameters.is_frozen}
         header: archive.Header = {name.lstrip("_"): getattr(self, name) for name in _FACTS}
         header |= {"params": entries, "num_free": len(self.estimate), "sandwich": None}
-        header |= {"status": self.status.value}
+        header |= {"status": self.status.value, "best_step": self.best_step}
+        header |= {"validation_history": self.validation_history.tolist()}
         if (found := self._sandwich) is not None:
             header["sandwich"] = {"optimism": found.optimism, "num_loose": found.loose.shape[1]}
             arrays |= {"covariance": found.generalised, "loose": found.loose}
@@ -183,6 +188,8 @@ class FitResult:
         parameters = Parameters(saved, frees_state=True).with_frozen(arrays["frozen"])
         facts = {name: header[name.lstrip("_")] for name in _FACTS}
         facts["status"] = Status(header["status"]) if "status" in header else _old_status(header)
+        facts |= {"best_step": header.get("best_step")}
+        facts |= {"validation_history": header.get("validation_history", [])}
         result = assemble(parameters, arrays["estimate"], found, arrays["history"], **facts)
         return dataclasses.replace(result, params=jax.tree.map(_on_device_if_exact, saved))
 
@@ -242,9 +249,14 @@ class FitResult:
 
 
 def assemble(
-    parameters: Parameters, at: Vector, found: Sandwich | None, history: ArrayLike, **facts: Any
+    parameters: Parameters,
+    at: Vector,
+    found: Sandwich | None,
+    history: ArrayLike,
+    validation_history: ArrayLike,
+    **facts: Any,
 ) -> FitResult:
-    """A result, given its `status` and `_FACTS`."""
+    """A result, given its `status`, `best_step` and `_FACTS`."""
     errors = found and parameters.like_input(standard_errors(found.covariance), 0)
     return FitResult(
         params=parameters.like_input(at),
@@ -253,6 +265,7 @@ def assemble(
         covariance=found and found.covariance,
         criterion=found and facts["mean_score"] + found.optimism,
         history=np.array(history, float),
+        validation_history=np.array(validation_history, float).reshape(-1, 2),
         _parameters=parameters,
         _sandwich=found,
         **facts,

@@ -72,6 +72,9 @@ class Session:
         solver = SmoothSolver(objective, max_steps, self.monitor)
         outcome, curvature = solver.run(start, objective.held_out_score)
         self._accept(outcome, objective)
+        if self.monitor.was_interrupted and outcome.stopped_early:
+            self._review_solved(objective, checks, settled=False)
+            return None
         # Warnings must wait while a second try may yet replace the result.
         is_doubtful = outcome.failure or solver.may_have_run_off
         is_doubtful = is_doubtful or (checks is not None and checks.is_flat(outcome.at))
@@ -150,12 +153,14 @@ class Session:
     def _accept(self, outcome: Outcome, objective: Objective) -> None:
         self.outcome, self.mean_score = outcome, _mean_score(objective, outcome.at)
 
-    def _review_solved(self, objective: Objective, checks: Checks | None) -> None:
+    def _review_solved(
+        self, objective: Objective, checks: Checks | None, settled: bool = True
+    ) -> None:
         at, scorer, key = self.outcome.at, self.problem.scorer, self.problem.key
         self._review(
             checks,
             lambda rows: float(scorer.over_pieces(objective.params(at), rows, key, each=False)),
-            settled=True,
+            settled,
         )
 
     def train(self, trainer: Trainer) -> None:
@@ -170,12 +175,13 @@ class Session:
             warn(doubt)
         settled = self.monitor.steps >= _STEPS_TO_SETTLE and not self.outcome.failure
         self._review(checks, lambda rows: trainer.mean_score(at, rows), settled)
-        wants_covariance = self._wants_covariance(trainer.is_full_batch)
+        wants_covariance = self._wants_covariance(trainer.is_full_batch, trainer.has_all_rows)
         # Steps alone cannot tell a redundant or infinite estimate from a slow one.
         looks_closer = (
             settled
             and checks is not None
             and checks.is_parametric
+            and trainer.has_all_rows
             and not (self.problem.penalty or self.outcome.failure)
             and len(at) <= _FEW_TO_LOOK_CLOSER
             and len(at) * self.problem.rows.size <= max(trainer.rows_seen, _CHEAP_ROWS)
@@ -203,7 +209,11 @@ class Session:
     ) -> None:
         if checks is None:
             return
-        if self.outcome.stopped_early and self.monitor.best_step == 0:
+        if (
+            self.outcome.stopped_early
+            and self.monitor.best_step == 0
+            and self.monitor.best is not None
+        ):
             warn(
                 "No step improved the held-out score, so the result is the starting parameters. "
                 "Unless they were already good, lower the learning rate or use a simpler model."
@@ -212,11 +222,12 @@ class Session:
             self.outcome = checks.review(self.outcome, self.mean_score, rescore, settled)
             self.is_blind = checks.is_blind
 
-    def _wants_covariance(self, full_batch: bool) -> bool:
+    def _wants_covariance(self, full_batch: bool, has_all_rows: bool = True) -> bool:
         automatic = self.covariance == "auto"
         obstacles = {
             "the fit failed": self.outcome.failure,
             "`covariance` is False": self.covariance is False,
+            "they need all the rows at once, and not a stream of batches": not has_all_rows,
             f"`covariance=True` is needed for over {FEW_PARAMETERS} parameters": automatic
             and self.problem.parameters.size > FEW_PARAMETERS,
             "`covariance=True` is needed with a penalty, minibatches or early stopping": automatic
@@ -284,6 +295,8 @@ class Session:
             self.outcome.at,
             self.sandwich,
             self.monitor.history,
+            self.monitor.held_out_history,
+            best_step=self.monitor.best_step if self.outcome.at is self.monitor.best else None,
             mean_score=self.mean_score,
             converged=not self.outcome.failure,
             status=self.outcome.status,

@@ -1,6 +1,7 @@
 """Training with an optax optimiser, in the parameters' own dtype, many steps to a compiled call."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,12 +15,14 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from .._data.batches import Batches
 from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
+from .._data.streams import Stream
 from .._scoring.objective import Problem
-from .._solvers.monitor import Identity, Monitor
+from .._solvers.monitor import Identity, Monitor, Snapshot
 from .._solvers.outcome import Cause, Outcome, Status
 from .._tracing.compile_cache import compile_for
 from .._types import Scalar, Vector
-from .optimizers import Optimizer, default_optimizer, evaluation_point, with_settings_of
+from .._warnings import warn
+from .optimizers import Optimizer, default_optimizer, evaluation_point, idle_steps, with_settings_of
 
 # Short calls keep the progress bar and Ctrl-C responsive. They change no result.
 _SECONDS_PER_CALL = 0.25
@@ -28,6 +31,9 @@ _SECONDS_PER_CALL = 0.25
 _HARMLESS_RISE, _NOISE_DRAWS = 1e-3, 16
 # An optimiser that takes 0 for the least loss comes this near to it, or passes it.
 _NEAR_ZERO = 1e-3
+# A callback is called this many times in a run. A check passes over the held-out rows, so a short
+# run makes no more of those either, but a long one has no more than so many steps between two.
+_PAUSES, _MOST_STEPS_BETWEEN_CHECKS = 100, 50
 
 
 class _State(NamedTuple):
@@ -36,6 +42,7 @@ class _State(NamedTuple):
     optimizer: optax.OptState
     step: Int[Array, ""]
     is_finite: Bool[Array, ""]
+    average: PyTree
 
 
 # The function of a state, its step and a count that takes up to that many steps.
@@ -43,7 +50,7 @@ _Advance = Callable[[_State, int, int], tuple[_State, Float[Array, " steps"]]]
 
 
 class Trainer:
-    """One run of `max_steps` steps."""
+    """One run of `max_steps` steps. With a `stream`, the problem has only its first rows."""
 
     def __init__(
         self,
@@ -52,7 +59,10 @@ class Trainer:
         optimizer: optax.GradientTransformation | None,
         batch_size: int | None,
         max_steps: int,
+        average: float | None = None,
+        stream: Stream | None = None,
     ):
+        self._decay, self._stream, self.has_all_rows = average, stream, stream is None
         self._problem, self._monitor, self._max_steps = problem, monitor, max_steps
         self._optimizer = Optimizer(
             default_optimizer(max_steps) if optimizer is None else optimizer
@@ -60,12 +70,16 @@ class Trainer:
         self._start = problem.devices.copied(jax.tree.map(jnp.asarray, problem.parameters.floats))
         self._pieces = Pieces(problem.rows, problem.devices)
         self._batches = Batches(
-            problem.rows, problem.key, problem.devices, self._pieces, batch_size
+            problem.rows,
+            problem.key,
+            problem.devices,
+            self._pieces,
+            stream.width if stream else batch_size,
         )
         self._mean, self._held_out_mean = self._compile_mean(self._pieces), None
         if problem.held_out is not None:
             self._held_out_mean = self._compile_mean(Pieces(problem.held_out, problem.devices))
-        self.is_full_batch = self._batches.size is None
+        self.is_full_batch = self._batches.size is None and stream is None
         self.rows_seen = max_steps * (self._batches.size or problem.rows.size)
 
     def starts_finite(self) -> bool:
@@ -113,18 +127,23 @@ class Trainer:
 
     def _noise(self) -> float:
         """The spread of the objective at the start, over some steps' batches and noise."""
-        fresh, advance = self._begin()
+        fresh = self._begin()
+        advance = self._compile_advance(fresh)
         states = (fresh._replace(step=fresh.step + step) for step in range(_NOISE_DRAWS))
         values = [np.asarray(advance(state, step, 1)[1])[0] for step, state in enumerate(states)]
         return float(np.std(np.array(values, float)))
 
-    def _begin(self) -> tuple[_State, _Advance]:
+    def _begin(self) -> _State:
         start, devices = self._start, self._problem.devices
         optimizer_state = compile_for(self._optimizer.init, start)(start)
-        state = devices.copied(_State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True)))
-        return state, self._compile_advance(state)
+        # Half precision would lose the small changes of an average.
+        average = None if self._decay is None else jax.tree.map(_in_full_precision, start)
+        state = _State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True), average)
+        return devices.copied(state)
 
     def _estimate(self, state: _State) -> PyTree:
+        if state.average is not None:
+            return optax.tree.cast_like(state.average, state.floats)
         point = evaluation_point(state.optimizer, state.floats)
         return point if point is state.floats else self._problem.parameters.refreeze(point)
 
@@ -142,59 +161,104 @@ class Trainer:
         )
 
     def run(self) -> Outcome:
-        monitor, most, ravel = self._monitor, self._max_steps, self._problem.parameters.ravel
-        held_out, devices = self._held_out_mean, self._problem.devices
-        # A check passes over the held-out rows, so a short run makes a hundred at most.
-        between_checks = int(np.clip(most // 100, 1, 50)) if held_out else most
-        state, advance = self._begin()
-        self._estimate(state)  # An optimiser that has none is refused now, and not at the end.
-
-        def validate() -> bool:
-            if held_out is None:
-                return False
-            point = self._estimate(state)
-            return monitor.should_stop(float(held_out(point)), functools.partial(ravel, point))
-
+        monitor, most, devices = self._monitor, self._max_steps, self._problem.devices
+        between = max(most // _PAUSES, 1) if monitor.stopping.callback else most
+        if self._held_out_mean:
+            between = int(np.clip(most // _PAUSES, 1, _MOST_STEPS_BETWEEN_CHECKS))
+        state = self._begin()
+        advance = self._feeding(self._stream) if self._stream else self._compile_advance(state)
+        # An optimiser that has no estimate is refused now, and not at the end.
+        evaluation_point(state.optimizer, state.floats)
         if saved := monitor.resume(_saved_parts(state), lambda: self._identity(state, advance)):
-            if monitor.steps > most:
-                raise ValueError(
-                    f"The checkpoint is already at step {monitor.steps}, past `max_steps`. Raise "
-                    "`max_steps`, or delete the file to start afresh."
-                )
-            parts = saved[0] | {
-                "optimizer": with_settings_of(state.optimizer, saved[0]["optimizer"])
-            }
-            state = devices.copied(state._replace(**parts, step=np.int32(monitor.steps)))
-        stopped = saved[1]["stopped"] if saved else validate()
+            state = self._resumed(state, saved)
+        # A run that ran out of patience goes on if it is given more.
+        stopped = (
+            saved[1]["stopped"] and monitor.is_out_of_patience if saved else self._check(state)
+        )
 
-        count = 1
+        count, stream = 1, self._stream
         while state.is_finite:
-            monitor.offer((_saved_parts(state), {"stopped": stopped}))
-            if stopped or monitor.steps == most:
+            notes = {"stopped": stopped} | ({"weight": stream.usual_weight} if stream else {})
+            monitor.offer((_saved_parts(state), notes))
+            if stopped or monitor.was_interrupted or monitor.steps == most:
                 break
-            # No call runs past a check.
-            check = min(most, (monitor.steps // between_checks + 1) * between_checks)
-            taken, began = min(count, check - monitor.steps), time.perf_counter()
+            # No call runs past a pause.
+            pause = min(most, (monitor.steps // between + 1) * between)
+            taken, began = min(count, pause - monitor.steps), time.perf_counter()
+            if stream and not (taken := stream.fetch(taken)):
+                if monitor.held_out_history and monitor.held_out_history[-1][0] < monitor.steps:
+                    self._check(state)
+                break
             state, values = advance(state, monitor.steps, taken)
             monitor.record(np.asarray(values)[: int(state.step) - monitor.steps].tolist())
             count = taken / (time.perf_counter() - began) * _SECONDS_PER_CALL
             # Processes must make the same calls, so their clocks cannot decide.
             count = int(np.clip(25 if devices.spans_processes else count, 1, self._batches.most))
-            stopped = bool(state.is_finite) and monitor.steps == check and validate()
+            if state.is_finite and monitor.steps == pause:
+                stopped = self._check(state)
+                monitor.call_back(functools.partial(self._vector, state))
         return self._outcome(state)
+
+    def _vector(self, state: _State) -> Vector:
+        return self._problem.parameters.ravel(self._estimate(state))
+
+    def _check(self, state: _State) -> bool:
+        """Score any held-out rows. True if it is time to stop."""
+        if self._held_out_mean is None:
+            return False
+        score, idle = float(self._held_out_mean(self._estimate(state))), idle_steps(state.optimizer)
+        return self._monitor.should_stop(score, functools.partial(self._vector, state), idle)
+
+    def _resumed(self, fresh: _State, saved: Snapshot) -> _State:
+        (parts, notes), step = saved, self._monitor.steps
+        if step > self._max_steps:
+            raise ValueError(
+                f"The checkpoint is already at step {step}, past `max_steps`. Raise "
+                "`max_steps`, or delete the file to start afresh."
+            )
+        if self._stream:
+            self._stream.usual_weight = notes["weight"]
+        if self._stream and 0 < step < self._max_steps:
+            warn(
+                f"The fit resumes at step {step}, but a checkpoint does not hold the position of "
+                "the data, which is the caller's to restore. It goes on with the first batch that "
+                f"`data` gives: to repeat an unbroken run, skip {step} batches."
+            )
+        parts = parts | {"optimizer": with_settings_of(fresh.optimizer, parts["optimizer"])}
+        return self._problem.devices.copied(fresh._replace(**parts, step=np.int32(step)))
 
     def _identity(self, fresh: _State, advance: _Advance) -> Identity:
         parameters, moved = self._problem.parameters, fresh
+        dtypes = sorted({leaf.dtype.name for leaf in jax.tree.leaves(self._start)})
+        settings = {"solver": "optimizer", "batch_size": self._batches.size, "dtypes": dtypes}
+        settings |= {} if self._decay is None else {"average": self._decay}
+        if self._stream:  # Its first rows are others each time, so nothing may depend on them.
+            settings["batch_size"], advance = "the loader's", self._compile_on_bowl(fresh)
         for step in range(3):
             moved, _ = advance(moved, step, 1)
         moves = np.linalg.norm(parameters.ravel(moved.floats) - parameters.ravel(fresh.floats))
-        dtypes = sorted({leaf.dtype.name for leaf in jax.tree.leaves(self._start)})
-        settings = {"solver": "optimizer", "batch_size": self._batches.size, "dtypes": dtypes}
+        if self._stream:
+            return settings, self._penalty, float(moves), None
         return settings, lambda at: self.mean_score(at) + self._penalty(at), float(moves), None
+
+    def _compile_on_bowl(self, state: _State) -> _Advance:
+        """Steps on an objective without rows, which show how far the optimiser moves."""
+
+        def bowl(floats: PyTree) -> Scalar:
+            return jnp.asarray(sum(jnp.sum((a - 1) ** 2) for a in jax.tree.leaves(floats)))
+
+        def update(state: _State) -> tuple[_State, Array]:
+            value, grad = jax.value_and_grad(bowl)(state.floats)
+            return self._update(state, value, grad, bowl), value[None]
+
+        compiled = self._problem.devices.compile(update, state)
+        return lambda state, *_: compiled(state)
 
     def _outcome(self, state: _State) -> Outcome:
         monitor, ravel = self._monitor, self._problem.parameters.ravel
         name = "trained by the optimiser"
+        if self._stream:
+            name += " on a stream of batches, of which these rows are the first"
         status = Status.STOPPED if monitor.steps < self._max_steps else Status.MAX_STEPS
         if state.is_finite and self._held_out_mean:
             return monitor.best_outcome(name, status)
@@ -210,11 +274,23 @@ class Trainer:
         )
 
     def _compile_advance(self, state: _State) -> _Advance:
-        if self.is_full_batch and self._pieces.count > 1:
+        if self._batches.size is None and self._pieces.count > 1:
             return self._compile_streamed_step(state)
-        supply, devices = self._batches.supply, self._problem.devices
-        compiled = devices.compile(self._advance, state, supply(0, 1), np.int32(0))
+        supply, steps = self._batches.supply, functools.partial(self._advance, self._batches.pick)
+        compiled = self._problem.devices.compile(steps, state, supply(0, 1), np.int32(0))
         return lambda state, step, count: compiled(state, supply(step, count), np.int32(count))
+
+    def _feeding(self, stream: Stream) -> _Advance:
+        """Steps on the batches that the stream has fetched. Wider ones are compiled for anew."""
+        compiled, steps = {}, functools.partial(self._advance, stream.pick)
+
+        def advance(state: _State, _: int, count: int) -> tuple[_State, Array]:
+            given = state, stream.supply(), np.int32(count)
+            if (kind := tuple(map(jax.typeof, jax.tree.leaves(given[1])))) not in compiled:
+                compiled[kind] = self._problem.devices.compile(steps, *given)
+            return compiled[kind](*given)
+
+        return advance
 
     def _compile_streamed_step(self, state: _State) -> _Advance:
         def derivatives(piece: Piece, floats: PyTree, step: Array) -> PyTree:
@@ -235,7 +311,11 @@ class Trainer:
         return lambda state, *_: compiled(state, *total(state.floats, state.step))
 
     def _advance(
-        self, state: _State, supply: PyTree, count: Int[Array, ""]
+        self,
+        pick: Callable[[PyTree, Array], Piece],
+        state: _State,
+        supply: PyTree,
+        count: Int[Array, ""],
     ) -> tuple[_State, Float[Array, " steps"]]:
         first = state.step
 
@@ -244,7 +324,7 @@ class Trainer:
 
         def take_step(carry: tuple[_State, Array]) -> tuple[_State, Array]:
             (state, values), position = carry, carry[0].step - first
-            batch = self._batches.pick(supply, position)
+            batch = pick(supply, position)
 
             def objective(floats: PyTree) -> Scalar:
                 return self._objective(floats, batch, state.step)
@@ -272,11 +352,27 @@ class Trainer:
         last_good = optax.tree.where(jnp.isfinite(value), state.floats, state.last_good)
         moved = (jnp.all(~jnp.isnan(leaf)) for leaf in jax.tree.leaves(floats))
         is_finite = jnp.all(jnp.stack([jnp.isfinite(value), *moved]))
-        return _State(floats, last_good, optimizer_state, state.step + 1, is_finite)
+        step, average = state.step + 1, state.average
+        if self._decay is not None:
+            point = self._problem.parameters.refreeze(evaluation_point(optimizer_state, floats))
+            average = jax.tree.map(functools.partial(_averaged, self._decay, step), average, point)
+        return _State(floats, last_good, optimizer_state, step, is_finite, average)
+
+
+def _averaged(decay: float, step: Array, average: Array, new: Array) -> Array:
+    """Σₛ dᵗ⁻ˢ θₛ / Σₛ dᵗ⁻ˢ over the steps s = 1 … t, from the same for t − 1."""
+    log_decay = math.log(decay) if decay else -math.inf
+    share = (1 - decay) / -jnp.expm1(step.astype(average.dtype) * log_decay)
+    return average + share * (new.astype(average.dtype) - average)
+
+
+def _in_full_precision(array: Array) -> Array:
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
 
 
 def _saved_parts(state: _State) -> dict[str, PyTree]:
-    return {"floats": state.floats, "last_good": state.last_good, "optimizer": state.optimizer}
+    parts = {"floats": state.floats, "last_good": state.last_good, "optimizer": state.optimizer}
+    return parts if state.average is None else parts | {"average": state.average}
 
 
 def _in_dtype_of(new: Array, old: Array) -> Array:

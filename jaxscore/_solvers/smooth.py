@@ -35,7 +35,7 @@ _VANISHED = 1e-8
 
 
 class _StopEarly(Exception):
-    """The held-out score has stopped improving."""
+    """The held-out score has stopped improving, or a callback has had enough."""
 
 
 class SmoothSolver(Newton):
@@ -96,6 +96,9 @@ class SmoothSolver(Newton):
         except NoConvergence as failure:
             outcome = self._failed(failure)
         except _StopEarly:
+            if monitor.best is None:
+                account = f"{self._name}, stopped by the callback"
+                return Outcome(self._current.at, account, Status.STOPPED, stopped_early=True), None
             return monitor.best_outcome(self._name, Status.STOPPED), None
         # A failure stands if the held-out score was running away too.
         if not self._held_out_score or (outcome.failure and not monitor.has_passed_best):
@@ -128,13 +131,16 @@ class SmoothSolver(Newton):
         self._current = iterate
         if self._quadratic and self._monitor.steps:
             self._monitor.history[-1] = iterate.value  # Refining a linear solve is not a step.
-        else:
-            self._monitor.record([iterate.value])
-        self._validate(iterate.at)
-
-    def _validate(self, at: Vector) -> None:
-        if self._held_out_score and self._monitor.should_stop(self._held_out_score(at), lambda: at):
+            return
+        self._monitor.record([iterate.value])
+        has_passed_best = self._validate(iterate.at)
+        # A linear solve has nothing left to stop.
+        if (self._monitor.call_back(lambda: iterate.at) and not self._quadratic) or has_passed_best:
             raise _StopEarly
+
+    def _validate(self, at: Vector) -> bool:
+        held_out = self._held_out_score
+        return held_out is not None and self._monitor.should_stop(held_out(at), lambda: at)
 
     def _offer(self, **place: float) -> None:
         self._monitor.offer(({"at": self._current.at}, {"solver": self._name, **place}))
