@@ -1,9 +1,10 @@
 """Time the training steps of torchebm and ebmkit on one network, for `speed.py --torch`.
 
-    python benchmarks/torch_peers.py MODEL.npz ROUNDS
+    python benchmarks/torch_peers.py MODEL.npz ROUNDS [CLOCK]
 
 The file holds the data, each layer's weight and bias, and the last weights. Prints JSON, which
-is empty if neither library is installed. It imports neither JAX nor jaxscore.
+is empty if neither library is installed. CLOCK is a function of `time`, by default `perf_counter`.
+It imports neither JAX nor jaxscore.
 """
 
 import importlib.util
@@ -37,7 +38,7 @@ def steps_of(library: str, energy, device):
     ]
 
 
-def measure(libraries: list[str], path: str, rounds: int) -> dict:
+def measure(libraries: list[str], path: str, rounds: int, clock) -> dict:
     import numpy as np
     import torch
 
@@ -52,12 +53,12 @@ def measure(libraries: list[str], path: str, rounds: int) -> dict:
         return (x * x).sum(-1) / 2 - h @ params[-1]
 
     def timed(loss_of) -> tuple[float, float]:
-        began = time.perf_counter()
+        began = clock()
         loss = loss_of(data)
         torch.autograd.grad(loss, params)
         if device.type == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter() - began, loss.item()
+        return clock() - began, loss.item()
 
     def fastest(loss_of) -> dict:
         runs, deadline = [timed(loss_of), timed(loss_of)], time.perf_counter() + 0.1 * rounds
@@ -75,4 +76,5 @@ def measure(libraries: list[str], path: str, rounds: int) -> dict:
 if __name__ == "__main__":
     modules = {"torchebm": "torchebm", "ebmkit": "ebm"}
     found = [library for library, module in modules.items() if importlib.util.find_spec(module)]
-    print(json.dumps(measure(found, sys.argv[1], int(sys.argv[2])) if found else {}))
+    clock = getattr(time, sys.argv[3]) if len(sys.argv) > 3 else time.perf_counter
+    print(json.dumps(measure(found, sys.argv[1], int(sys.argv[2]), clock) if found else {}))
