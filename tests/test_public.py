@@ -98,6 +98,9 @@ def test_the_quick_start_beats_the_gaussian_and_finds_both_modes(float32, tmp_pa
     assert gains.mean() > 2 * gains.std() / len(gains) ** 0.5
     peaks = (density == scipy.ndimage.maximum_filter(density, 40)) & (density > density.max() / 5)
     np.testing.assert_allclose(np.sort(grid[peaks, 0]), [2.0, 4.4], atol=0.3)
+    # 97 of the 272 eruptions are short.
+    assert jax.nn.sigmoid(found["weighed"].params["log_odds"]) == pytest.approx(97 / 272, abs=0.03)
+    assert any("fall into groups" in str(warning.message) for warning in found["caught"])
     assert (tmp_path / "faithful.png").stat().st_size > 10_000
 
 
