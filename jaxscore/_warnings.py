@@ -22,7 +22,8 @@ class FitWarning(UserWarning):
 
 def warn(message: str) -> None:
     # Python shows a warning once for each place, so naming ours would silence later fits.
-    own = (__name__.partition(".")[0], contextlib.__name__, "equinox")
+    # The others lend us decorators.
+    own = (__name__.partition(".")[0], contextlib.__name__, "equinox", "numpy")
     packages = (
         frame.f_globals.get("__name__", "").partition(".")[0]
         for frame, _ in traceback.walk_stack(inspect.currentframe())
