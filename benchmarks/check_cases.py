@@ -247,6 +247,14 @@ CHECKS = {
         "long arrays",
         {"two columns": lambda r: fit(normal, tuple(r.normal(size=(2, 99))))},
     ),
+    "groups": (
+        "fall into groups",
+        {
+            "a network on two modes": lambda r: train(
+                r, r.normal(size=(500, 1)) + r.choice([-5, 5], (500, 1)), steps=100
+            )
+        },
+    ),
     "single points": (
         "derivatives are wrong at",
         {"sin(x)/x at 0": lambda r: fit(sinc, np.append(r.normal(size=99), 0.0))},
