@@ -17,15 +17,17 @@ from ._laplacian.derivatives import laplacian
 from ._matrices import symmetric
 from ._quadrature.nodes import Quadrature
 from ._rules.base import Rule
+from ._rules.contrastive import Contrastive
 from ._rules.discrete.cliques import Clique
 from ._rules.discrete.counts import Counts
 from ._rules.discrete.sitewise import PseudoLikelihood, RatioMatching, Sitewise
 from ._rules.generated import Generated, SecondOrder
+from ._rules.gradient_models import from_gradient
 from ._rules.hyvarinen import Hyvarinen, hyvarinen_score
 from ._rules.logarithmic import log_score
 from ._rules.product import Product
 from ._rules.riemannian import Riemannian
-from ._rules.stochastic import Denoising, Sliced
+from ._rules.stochastic import Denoising, NoiseConditional, Sliced
 from ._rules.transformed import Transformed
 from ._scoring.scoring import loss, score
 from ._solvers.outcome import Status
@@ -35,6 +37,7 @@ __all__ = [
     "Circle",
     "Clique",
     "Comparison",
+    "Contrastive",
     "Counts",
     "Denoising",
     "Domain",
@@ -46,6 +49,7 @@ __all__ = [
     "Hyvarinen",
     "Interval",
     "Naturals",
+    "NoiseConditional",
     "PathResult",
     "Positive",
     "Product",
@@ -66,6 +70,7 @@ __all__ = [
     "compare",
     "fit",
     "fit_path",
+    "from_gradient",
     "hyvarinen_score",
     "laplacian",
     "log_score",

@@ -50,6 +50,8 @@ class Session:
     mean_score: float = dataclasses.field(init=False)
     sandwich: Sandwich | None = None
     why_no_covariance: str = ""
+    # Once the weights of modes are known to be unseen, no symptom of that needs a warning too.
+    is_blind: bool = False
 
     def solve(self, max_steps: int | None) -> None:
         with precise_objective(self.problem) as objective:
@@ -71,6 +73,9 @@ class Session:
         solver = SmoothSolver(objective, max_steps, self.monitor)
         outcome, curvature = solver.run(start, objective.held_out_score)
         self._accept(outcome, objective)
+        if self.monitor.was_interrupted and outcome.stopped_early:
+            self._review_solved(objective, checks, settled=False)
+            return None
         # Warnings must wait while a second try may yet replace the result.
         is_doubtful = outcome.failure or solver.may_have_run_off
         is_doubtful = is_doubtful or (checks is not None and checks.is_flat(outcome.at))
@@ -80,7 +85,7 @@ class Session:
                 solver.warn_if_rounded()
                 return curvature
         probe = checks.probe if checks else probe_of(self.problem, self.data)
-        may_retry = probe.orders.any() and not solver.was_cut_short
+        may_retry = probe.is_continuous.any() and not solver.was_cut_short
         to_beat = np.inf if self.outcome.failure else objective.evaluate(outcome.at).value
         if may_retry and (second := self._solve_again(objective, probe, max_steps, to_beat)):
             self._review_solved(objective, checks)
@@ -88,7 +93,7 @@ class Session:
         solver.warn_if_rounded()
         if is_doubtful:
             self._review_solved(objective, checks)
-        if may_retry and self.outcome.failure:
+        if may_retry and self.outcome.failure and self.outcome.cause is not Cause.BLIND:
             self._explain(objective, probe)
         return curvature
 
@@ -108,7 +113,7 @@ class Session:
             if not objective.penalty(objective.start).is_finite():
                 raise
             probe = probe_of(self.problem, self.data)
-            if not (probe.orders.any() and (far := far_start(probe))):
+            if not (probe.is_continuous.any() and (far := far_start(probe))):
                 raise
             if not (curvature := self._solve_again(objective, probe, max_steps)):
                 raise ValueError(f"{str(refusal).rstrip()} It may be because {far}.") from None
@@ -149,12 +154,14 @@ class Session:
     def _accept(self, outcome: Outcome, objective: Objective) -> None:
         self.outcome, self.mean_score = outcome, _mean_score(objective, outcome.at)
 
-    def _review_solved(self, objective: Objective, checks: Checks | None) -> None:
+    def _review_solved(
+        self, objective: Objective, checks: Checks | None, settled: bool = True
+    ) -> None:
         at, scorer, key = self.outcome.at, self.problem.scorer, self.problem.key
         self._review(
             checks,
             lambda rows: float(scorer.over_pieces(objective.params(at), rows, key, each=False)),
-            settled=True,
+            settled,
         )
 
     def train(self, trainer: Trainer) -> None:
@@ -169,12 +176,13 @@ class Session:
             warn(doubt)
         settled = self.monitor.steps >= _STEPS_TO_SETTLE and not self.outcome.failure
         self._review(checks, lambda rows: trainer.mean_score(at, rows), settled)
-        wants_covariance = self._wants_covariance(trainer.is_full_batch)
+        wants_covariance = self._wants_covariance(trainer.is_full_batch, trainer.has_all_rows)
         # Steps alone cannot tell a redundant or infinite estimate from a slow one.
         looks_closer = (
             settled
             and checks is not None
             and checks.is_parametric
+            and trainer.has_all_rows
             and not (self.problem.penalty or self.outcome.failure)
             and len(at) <= _FEW_TO_LOOK_CLOSER
             and len(at) * self.problem.rows.size <= max(trainer.rows_seen, _CHEAP_ROWS)
@@ -202,19 +210,25 @@ class Session:
     ) -> None:
         if checks is None:
             return
-        if self.outcome.stopped_early and self.monitor.best_step == 0:
+        if (
+            self.outcome.stopped_early
+            and self.monitor.best_step == 0
+            and self.monitor.best is not None
+        ):
             warn(
                 "No step improved the held-out score, so the result is the starting parameters. "
                 "Unless they were already good, lower the learning rate or use a simpler model."
             )
         else:
             self.outcome = checks.review(self.outcome, self.mean_score, rescore, settled)
+            self.is_blind = checks.is_blind
 
-    def _wants_covariance(self, full_batch: bool) -> bool:
+    def _wants_covariance(self, full_batch: bool, has_all_rows: bool = True) -> bool:
         automatic = self.covariance == "auto"
         obstacles = {
             "the fit failed": self.outcome.failure,
             "`covariance` is False": self.covariance is False,
+            "they need all the rows at once, and not a stream of batches": not has_all_rows,
             f"`covariance=True` is needed for over {FEW_PARAMETERS} parameters": automatic
             and self.problem.parameters.size > FEW_PARAMETERS,
             "`covariance=True` is needed with a penalty, minibatches or early stopping": automatic
@@ -249,7 +263,9 @@ class Session:
 
     def _warn_if_few_terms(self, objective: Objective, curvature: DenseCurvature) -> None:
         at, dependence = self.outcome.at, self.dependence
-        if not (self.check and (few := thinly_supported(objective, at, curvature, dependence))):
+        if self.is_blind or not (
+            self.check and (few := thinly_supported(objective, at, curvature, dependence))
+        ):
             return
         if dependence.clusters is not None:
             terms, remedy = "clusters", "Use finer clusters if they are independent"
@@ -266,6 +282,8 @@ class Session:
         )
 
     def _warn_if_undetermined(self, curvature: Curvature | None) -> None:
+        if self.is_blind:
+            return
         if self.check and curvature and len(loose := np.flatnonzero(curvature.undetermined())):
             warn(
                 f"The data do not determine {self.problem.parameters.describe(loose)}: other "
@@ -280,6 +298,8 @@ class Session:
             self.outcome.at,
             self.sandwich,
             self.monitor.history,
+            self.monitor.held_out_history,
+            best_step=self.monitor.best_step if self.outcome.at is self.monitor.best else None,
             mean_score=self.mean_score,
             converged=not self.outcome.failure,
             status=self.outcome.status,
