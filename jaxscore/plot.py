@@ -17,7 +17,7 @@ from ._checking import plain_number
 from ._data.rows import read_rows
 from ._fit.path import PathResult
 from ._fit.result import FitResult
-from ._fit.selection import Selection
+from ._fit.selection import ChosenFit
 from ._rules.logarithmic import log_score
 from ._scoring.scoring import score
 from ._types import Model
@@ -223,7 +223,7 @@ def path(
     ax: "Axes | None" = None,
     labels: Iterable[object] | None = None,
     names: Iterable[object] | None = None,
-    chosen: Selection | float | None = None,
+    chosen: ChosenFit | float | None = None,
 ) -> "Axes":
     """Draw each penalised parameter against the strength, which weakens from left to right.
 
@@ -255,7 +255,7 @@ def path(
     few, marker = len(shown) <= _MOST_LABELS, "." if len(strengths) < 10 else ""
     lines = ax.plot(strengths, values[:, shown], marker=marker, linewidth=1.5 if few else 0.7)
     if texts:
-        _label_earliest(lines, [texts[place] for place in shown], values[:, shown])
+        _label_earliest(lines, [texts[place] for place in shown.tolist()], values[:, shown])
     elif few:
         for line, name in zip(lines, result._parameters.names(shown), strict=True):
             line.set_label(name)
@@ -337,15 +337,17 @@ def graph(
     """
     edges = _read_edges(matrix)
     count = len(edges)
-    names = getattr(matrix, "columns", range(count)) if names is None else names
-    texts = _read_names(names, count, "`names`", "rows in `matrix`")
+    columns = list(getattr(matrix, "columns", range(count)))
+    texts = _read_names(columns if names is None else names, count, "`names`", "rows in `matrix`")
     ax, nodes = _axes(ax), 1j * np.exp(-2j * np.pi * np.arange(count) / count)
     largest = np.abs(edges).max()
     for i, j in np.argwhere(edges):
         colour, style = ("tab:blue", "-") if edges[i, j] > 0 else ("tab:red", (0, (3, 1)))
-        width, arc = 0.5 + 4.5 * abs(edges[i, j]) / largest, _arc(nodes[i], nodes[j])
+        width, arc = 0.5 + 4.5 * abs(edges[i, j]) / largest, _arc(*nodes[[i, j]])
         label = f"{texts[i]} – {texts[j]}"
-        ax.plot(arc.real, arc.imag, color=colour, linestyle=style, linewidth=width, label=label)
+        ax.plot(
+            np.real(arc), np.imag(arc), color=colour, linestyle=style, linewidth=width, label=label
+        )
     size = min(120, 3000 / count)
     ax.scatter(nodes.real, nodes.imag, size, color="white", edgecolors="0.2", zorder=3)
     for node, text in zip(nodes, texts, strict=True):

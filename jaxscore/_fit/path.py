@@ -29,7 +29,7 @@ from .._solvers.products import Mask
 from .._types import AnyRule, Iterate, Model, Vector
 from .penalties import read_penalty
 from .result import FitError
-from .selection import Refitter, Selection, cross_validate
+from .selection import ChosenFit, Refitter, cross_validate
 from .session import refuse_start
 
 
@@ -72,7 +72,7 @@ class PathResult:
     _parameters: Parameters
     _refitter: Refitter
 
-    def select(self, by: Literal["best", "one_stderr", "bic"]) -> Selection:
+    def select(self, by: Literal["best", "one_stderr", "bic"]) -> ChosenFit:
         """Choose among the fits that converged. The result has `index`, `strength` and `params`.
 
         `params` are the path's own, so the penalty has shrunk them.
@@ -95,19 +95,19 @@ class PathResult:
             raise ValueError("No fit on this path converged, so there is none to choose.")
         index = self._by_bic(order) if by == "bic" else self._by_folds(order, by)
         params = self._parameters.like_input(self._estimates[index])
-        return Selection(int(index), float(self.strengths[index]), params)
+        return ChosenFit(index, float(self.strengths[index]), params)
 
     def _by_bic(self, order: Int[np.ndarray, " fits"]) -> int:
         estimates = self._estimates[order]
         supports = np.array([self._groups.any(at != 0) for at in estimates])
         supports |= self._multipliers == 0
-        criteria = self._refitter.bic(estimates, supports, self.mean_score[order[-1]])
+        criteria = self._refitter.bic(estimates, supports, float(self.mean_score[order[-1]]))
         if not np.isfinite(criteria).any():
             raise ValueError(
                 "Without the penalty, none of the path's models has a minimum, so there is no "
                 "BIC. Add larger strengths, or choose by `folds`."
             )
-        return order[np.flatnonzero(criteria == criteria.min())[-1]]
+        return int(order[np.flatnonzero(criteria == criteria.min())[-1]])
 
     def _by_folds(self, order: Int[np.ndarray, " fits"], by: str) -> int:
         if self.held_out is None or self.held_out_stderr is None:
@@ -121,7 +121,7 @@ class PathResult:
             )
         best = order[np.argmin(self.held_out[order])]
         margin = self.held_out_stderr[best] if by == "one_stderr" else 0
-        return order[np.argmax(self.held_out[order] <= self.held_out[best] + margin)]
+        return int(order[np.argmax(self.held_out[order] <= self.held_out[best] + margin)])
 
     def __repr__(self) -> str:
         counts = np.count_nonzero(self._estimates[:, self._multipliers > 0], axis=1)
@@ -207,30 +207,30 @@ def fit_path(
             path = Continuation(objective, multipliers, penalty.groups, max_steps)
             # With few rows, weak penalties overfit or leave no minimum.
             weakest = 1e-3 if problem.rows.num_used() > parameters.size else 1e-2
-            strengths = np.geomspace(1, weakest, 50) if given is None else given
+            wanted = np.geomspace(1, weakest, 50) if given is None else given
 
             def follow_fold(fold: Objective) -> list[Solution]:
                 first = _first_iterate(fold, multipliers > 0, must_be_sparse=given is None)
                 own = Continuation(fold, multipliers, penalty.groups, max_steps)
-                return own.follow(first, strengths, False, monitor)[1]
+                return own.follow(first, solved, False, monitor)[1]
 
             num_paths, held_out = 1 if labels is None else labels.max() + 2, (None, None)
-            with Monitor(progress, num_paths * len(strengths)) as monitor:
-                strengths, solutions = path.follow(start, strengths, given is None, monitor)
+            with Monitor(progress, num_paths * len(wanted)) as monitor:
+                solved, solutions = path.follow(start, wanted, given is None, monitor)
                 # A path that is about to raise needs no folds.
                 if labels is not None and not (throw and any(each.cause for each in solutions)):
-                    held_out = cross_validate(objective, labels, strengths, follow_fold)
+                    held_out = cross_validate(objective, labels, solved, follow_fold)
             if checks:
                 path.warn_if_undetermined()
-                if not (least := solutions[np.argmin(strengths)]).cause:
+                if not (least := solutions[np.argmin(solved)]).cause:
                     checks.review_path(least.iterate.at)
 
     estimates = np.stack([solution.iterate.at for solution in solutions])
     scores = np.array([solution.iterate.value for solution in solutions])
     result = PathResult(
-        strengths=strengths,
+        strengths=solved,
         params=_stacked(parameters, estimates),
-        objective=scores + strengths * np.array([penalty(at) for at in estimates]),
+        objective=scores + solved * np.array([penalty(at) for at in estimates]),
         converged=np.array([not solution.cause for solution in solutions]),
         mean_score=scores,
         num_nonzero=np.count_nonzero(estimates[:, multipliers > 0], axis=1),
@@ -243,10 +243,10 @@ def fit_path(
         _refitter=Refitter(objective, max_steps),
     )
     if throw and len(failed := np.flatnonzero(~result.converged)):
-        first = failed[np.argmax(strengths[failed])]
+        first = failed[np.argmax(solved[failed])]
         raise FitError(
-            f"The path did not converge at {len(failed)} of {len(strengths)} strengths. At the "
-            f"largest of them, {strengths[first]:.6g}, {solutions[first].account}.",
+            f"The path did not converge at {len(failed)} of {len(solved)} strengths. At the "
+            f"largest of them, {solved[first]:.6g}, {solutions[first].account}.",
             result,
         )
     return result

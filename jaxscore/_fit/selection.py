@@ -17,7 +17,7 @@ from .._warnings import warn
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Selection:
+class ChosenFit:
     """One fit of a path: its place in `strengths`, that strength, and the parameters there."""
 
     index: int
@@ -67,7 +67,7 @@ class Refitter:
         self._criteria: Float[np.ndarray, " fits"] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_problem": None}
+        return {**vars(self), "_problem": None}
 
     def __deepcopy__(self, _: object) -> "Refitter":
         return self

@@ -43,7 +43,7 @@ def bic_of_supports(
         if not support.any():
             return num_rows * value
         each = fixed_column if objective.is_quadratic else functools.partial(column, at)
-        hessian = np.stack([each(place)[support] for place in np.flatnonzero(support)])
+        hessian = np.stack([each(place)[support] for place in np.flatnonzero(support).tolist()])
         inverse = DenseCurvature(hessian, objective.eps, not objective.is_quadratic).inverse()
         blocks = (terms[:, support] for _, terms in objective.row_terms(at, None))
         optimism = sum(np.sum(terms @ inverse * terms) for terms in blocks)

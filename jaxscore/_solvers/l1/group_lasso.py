@@ -131,7 +131,8 @@ class GroupLasso(Lasso):
         def slope(length: float) -> float:
             along = speeds * (length - nearest)
             norms = np.hypot(along, gaps)
-            return first + curvature * length + speeds @ np.where(norms, quotient(along, norms), 1)
+            rising = speeds @ np.where(norms, quotient(along, norms), 1)
+            return float(first + curvature * length + rising)
 
         if not slope(0) < 0:
             return point
@@ -140,7 +141,7 @@ class GroupLasso(Lasso):
         far = 1.0
         while slope(far) < 0:
             far *= 4
-        length = scipy.optimize.brentq(slope, 0, far, xtol=1e-300, rtol=1e-14, disp=False)
+        length = scipy.optimize.brentq(slope, 0, far, xtol=1e-300, disp=False)
         point = point.moved(move.times(length))  # pyright: ignore[reportArgumentType]
         point.at[groups.norms(self.thresholds * point.at) < 1e-11 * groups.norms(start)] = 0
         return point
