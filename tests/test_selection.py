@@ -155,9 +155,9 @@ def test_check_false_silences_the_checks():
     assert js.fit_path(RULE, padded, np.zeros(6), POINTS, check=False, **options).converged.all()
 
 
-def is_chain(rule, model, data):
+def is_chain(rule, model, data, **options):
     start, penalized = (np.zeros(45), np.ones(10)), (True, False)
-    path = js.fit_path(rule, model, start, data, penalized=penalized, check=False)
+    path = js.fit_path(rule, model, start, data, penalized=penalized, check=False, **options)
     return np.array_equal(path.select("bic").params[0] != 0, IS_EDGE)
 
 
@@ -180,4 +180,6 @@ def test_bic_finds_an_ising_chain():
 
     chances = np.r_[0.5, np.full(9, (1 + np.tanh(0.4)) / 2)]
     samples = np.where(np.random.default_rng(0).random((20, 1000, 10)) < chances, 1, -1).cumprod(2)
-    assert np.mean([is_chain(js.PseudoLikelihood((-1, 1)), ising, x) for x in samples]) >= 0.75
+    # The default spacing, without the weak strengths, whose dense refits take most of the time.
+    rule, strengths = js.PseudoLikelihood((-1, 1)), np.geomspace(0.8, 0.08, 17)
+    assert np.mean([is_chain(rule, ising, x, strengths=strengths) for x in samples]) >= 0.75
