@@ -31,7 +31,10 @@ def check_periodicity(probe: Probe) -> None:
     others = turned(probe, points, rng.integers(-1, 2, points.shape))
     if others is points:
         return
-    (values, grads), moved = probe.evaluate(at, points, rows), probe.evaluate(at, others, rows)[0]
+    values, grads = probe.evaluate(at, points, rows)
+    moved, slopes = probe.evaluate(at, others, rows)
+    if not (values.any() or moved.any()):  # A `from_gradient` model has only its slopes to compare.
+        values, moved = grads.sum(1), slopes.sum(1)
     sizes = np.abs(values) + np.abs(grads * others).sum(1)
     differs = ~(np.abs(moved - values) <= _MISMATCH + 100 * np.finfo(probe.dtype).eps * sizes)
     if differs.any():
@@ -45,7 +48,7 @@ def check_periodicity(probe: Probe) -> None:
         )
     directions = rng.normal(size=points.shape) * (others != points)
     here, there = (probe.weights(each, directions) for each in (points, others))
-    if not np.allclose(here, there, 1e-2, 1e-4, equal_nan=True):
+    if not np.allclose(here, there, 1e-2, 1e-4, True):
         raise ValueError(
             "The rule's `weight` is not periodic, so it leaves a boundary term on the `Circle`. "
             "Write it in sines and cosines of the angle, or leave it out."
