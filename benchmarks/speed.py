@@ -27,7 +27,10 @@ import jaxscore as js
 
 HERE = Path(__file__).resolve().parent
 WORKLOADS = COMPARED | EVERYDAY | LARGE | VARIANTS
+BY_HAND = ("student", "process", "kernel", "spectral", "chain", "determinant")
 NETWORKS = ("mlp-2", "mlp-64", "mlp-784", "experts")
+# The trace's batched LAPACK calls can deadlock on the first, and it is miscompiled on the second.
+NO_HESSIAN = ("determinant", "molecule")
 Results = dict[str, dict[str, Measurement]]
 
 
@@ -57,7 +60,8 @@ def ratio(found: dict[str, Measurement], peer: str) -> str:
 
 
 def peers_to_skip(name: str, skip: list[str]) -> set[str]:
-    return {"hessian", "folx", *skip} if name in LARGE else set(skip)
+    unfit = {"hessian", "folx"} if name in LARGE else {"hessian"} if name in NO_HESSIAN else set()
+    return unfit.union(skip)
 
 
 def print_omitted(omitted: dict[str, list[str]]) -> None:
@@ -192,7 +196,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     names, skip, rounds = options.workloads, options.skip, options.rounds
-    logging.disable(logging.WARNING)  # folx reports each time that it goes dense.
+    logging.disable(logging.ERROR)  # folx reports each time that it goes dense, or cannot trace.
     # jaxscore's products are at full precision on every device, so its peers' must be too.
     jax.config.update("jax_default_matmul_precision", "highest")
     print(f"JAX {jax.__version__} on {device()}")
@@ -206,7 +210,9 @@ def main() -> None:
         print("matplotlib is not installed, so the chart is skipped.")
     elif options.chart:
         draw_chart(results, options.chart)
-    if "evaluation" not in skip and (compared := [name for name in names if name not in LARGE]):
+    if "evaluation" not in skip and (
+        compared := [n for n in names if n in COMPARED or n in BY_HAND]
+    ):
         evaluation_table(compared, skip, rounds)
     if options.torch:
         torch_table([name for name in names if name in NETWORKS], options.torch, rounds)

@@ -303,7 +303,8 @@ LOOPS = {
     ),
 }
 
-DENSITIES |= {
+# Their steps hold programs or matrices, so their second derivatives take long to compile.
+COMPOUND = {
     "cond with two results": lambda p, x: bend(
         jnp.dot(*lax.cond(x[1] > 0, lambda a: (a, p[0]), lambda a: (x**2, jnp.sin(a)), p @ x))
     ),
@@ -387,3 +388,4 @@ DENSITIES |= {
         lambda at: bend(p[:3, :3] * jnp.sum((at[:, None] - at[:, ::-1]) ** 2, -1))
     )(x.reshape(3, 2)),
 }
+DENSITIES |= COMPOUND

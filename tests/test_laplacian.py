@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from definition import assert_matches_definition, hessian_score, uneven_weight
-from densities import DENSITIES, LOOPS, bend, self_calling_reverse, true_rule
+from densities import COMPOUND, DENSITIES, LOOPS, bend, self_calling_reverse, true_rule
 from jax import nn
 from optional import given, settings, st
 
@@ -20,12 +20,19 @@ PARAMS = RNG.normal(size=(6, 6)) * 0.4
 X = np.array([0.4, -0.7, 0.9, 0.25, -0.35, 0.6])
 
 
-@pytest.mark.parametrize("name", DENSITIES)
+def slow_after(count, names):
+    return [
+        pytest.param(name, marks=pytest.mark.slow if i >= count else ())
+        for i, name in enumerate(names)
+    ]
+
+
+@pytest.mark.parametrize("name", slow_after(len(DENSITIES) - len(COMPOUND), DENSITIES))
 def test_score_and_two_parameter_derivatives(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X))
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("name", slow_after(2, LOOPS))
 def test_loops_that_carry_their_jacobians(name, monkeypatch):
     monkeypatch.setattr(loops, "_MOST_UNROLLED_STEPS", 0)
     assert_matches_definition(LOOPS[name], jnp.array(PARAMS), jnp.array(X), uneven_weight)
@@ -37,9 +44,7 @@ def test_loops_that_are_unrolled(name, monkeypatch):
     assert_matches_definition(LOOPS[name], jnp.array(PARAMS), jnp.array(X), order=0)
 
 
-@pytest.mark.parametrize(
-    "name", [*list(DENSITIES)[:48], *list(DENSITIES)[-41:], "scan", "custom_vjp", "fft"]
-)
+@pytest.mark.parametrize("name", [*list(DENSITIES)[:48], *COMPOUND, "scan", "custom_vjp", "fft"])
 def test_weighted_score(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), uneven_weight, 0)
 

@@ -129,6 +129,7 @@ def test_every_rule_on_four_devices(tmp_path):
     assert "all equal" in run_together([ROOT / "tests/on_devices.py", tmp_path], EVERY_RULE="1")[0]
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path, address):
     commands = ([ROOT / "tests/on_devices.py", tmp_path, address, number] for number in "01")
     assert all("all equal" in output for output in run_together(*commands))
