@@ -388,4 +388,37 @@ COMPOUND = {
         lambda at: bend(p[:3, :3] * jnp.sum((at[:, None] - at[:, ::-1]) ** 2, -1))
     )(x.reshape(3, 2)),
 }
-DENSITIES |= COMPOUND
+
+
+def whitened(p, x):
+    return jax.scipy.linalg.solve_triangular(p + 2 * jnp.eye(6), x - p[0], lower=True)
+
+
+def heavy_tail(z):
+    return -3 * jnp.log1p(z @ z)
+
+
+# The gradient of each is read off the Jacobians of quadratic forms.
+NARROW = {
+    "two quadratic forms and a skew": lambda p, x: (
+        heavy_tail(whitened(p, x)) * heavy_tail(p[:4] @ jnp.flip(x)) + bend(x)
+    ),
+    "a quadratic form for each component": lambda p, x: jax.nn.logsumexp(
+        -jnp.sum((jnp.stack([p, p.T, p**2]) @ x - p[:3]) ** 2, 1)
+    ),
+    "a quadratic form times x": lambda p, x: bend(
+        x * jnp.sum(jnp.linalg.solve(p @ p.T + jnp.eye(6), x) ** 2)
+    ),
+}
+# These look alike, and it cannot be.
+NOT_NARROW = {
+    "a whitened value with another use": lambda p, x: (lambda z: heavy_tail(z) + z[0] * z[3])(
+        whitened(p, x)
+    ),
+    "two forms of one product": lambda p, x: (lambda a, b: heavy_tail(a) * heavy_tail(b))(
+        *jnp.split(p @ x, 2)
+    ),
+    "a quadratic form after a reverse rule": lambda p, x: heavy_tail(clipped_reverse(p @ x)),
+    "a quadratic form after a rule": lambda p, x: heavy_tail(half_honoured_rule(p @ x)),
+}
+DENSITIES |= COMPOUND | NARROW | NOT_NARROW

@@ -160,6 +160,7 @@ PATHS = {
     "a product with ones": Case(repelling, (16, 3), STEPS + "matrices._trace_by_slabs"),
     "distances": small("distances to centres", STEPS + "distances.push_sum"),
     "a solve": small("normal with a moving covariance", STEPS + "matrices.equation_of"),
+    "a narrow": small("two quadratic forms and a skew", "_laplacian.strategy.total"),
     "a transform": small("filter bank", FORMS + "complex_values._circulant"),
     "a loop": Case(LOOPS["recurrence, every state"], (6,), STEPS + "nested.carried_inputs"),
     "a branch": small("cond with two results", STEPS + "nested._as_sides"),

@@ -1,11 +1,22 @@
 """The fast Laplacian equals the trace of `jax.hessian`, to second order in the parameters."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from definition import assert_matches_definition, hessian_score, uneven_weight
-from densities import COMPOUND, DENSITIES, LOOPS, bend, self_calling_reverse, true_rule
+from densities import (
+    COMPOUND,
+    DENSITIES,
+    LOOPS,
+    NARROW,
+    NOT_NARROW,
+    bend,
+    self_calling_reverse,
+    true_rule,
+)
 from jax import nn
 from optional import given, settings, st
 
@@ -27,7 +38,7 @@ def slow_after(count, names):
     ]
 
 
-@pytest.mark.parametrize("name", slow_after(len(DENSITIES) - len(COMPOUND), DENSITIES))
+@pytest.mark.parametrize("name", slow_after(list(DENSITIES).index(next(iter(COMPOUND))), DENSITIES))
 def test_score_and_two_parameter_derivatives(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X))
 
@@ -47,6 +58,13 @@ def test_loops_that_are_unrolled(name, monkeypatch):
 @pytest.mark.parametrize("name", [*list(DENSITIES)[:48], *COMPOUND, "scan", "custom_vjp", "fft"])
 def test_weighted_score(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), uneven_weight, 0)
+
+
+@pytest.mark.parametrize("name", NARROW | NOT_NARROW)
+def test_gradients_read_off_narrow_values(name):
+    with mock.patch.object(strategy, "total", wraps=strategy.total) as spy:
+        assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), order=0)
+    assert spy.called == (name in NARROW)
 
 
 @pytest.mark.parametrize("name", list(DENSITIES)[2::9])

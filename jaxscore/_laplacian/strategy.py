@@ -22,7 +22,17 @@ from .._tracing.blocks import for_each_block, map_in_blocks
 from .._tracing.footprint import footprint, working_size
 from .._tracing.program import Program, Slot, varying_like
 from .._types import Point, Scalar
-from .jacobians.factored import Dense, Directions, Jacobian, Selection, Term, TooLarge, product
+from .jacobians.factored import (
+    Dense,
+    Directions,
+    Jacobian,
+    Selection,
+    Term,
+    TooLarge,
+    product,
+    total,
+)
+from .narrows import find_narrows
 from .nodes import Node, Plan
 from .sparsity.colouring import Colouring, find_colouring
 from .steps.base import Sides, same
@@ -49,7 +59,31 @@ class _AtPoint(Sweep):
         super().__init__(plan, [x])
         self.x, (self.point,) = x, plan.sources
         adjoints = self.settle([jnp.ones_like(self.results[0])])
-        self.grad = adjoints.get(self.point, jnp.zeros_like(x))
+        self.grad, self._adjoints = adjoints.get(self.point, jnp.zeros_like(x)), adjoints
+
+    def take_gradient_from(self, jacobians: dict[Slot, Sides]) -> None:
+        """Read ∇f off the Jacobians of narrow values, where the Laplacian has written those out.
+
+        The reverse pass through the products and solves before them is then never run.
+        """
+        x, parts, spared = self.x, [], set()
+        for slot, before in find_narrows(self.plan):
+            inner, outer = jacobians.get(slot, ((), ()))
+            if inner and inner is outer and all(map(_is_written_out, inner)):
+                table = Directions(x.size, None).table(inner, self.values[slot])
+                part = jnp.sum(table * self._adjoints[slot], range(1, table.ndim))
+                parts.append(part.reshape(x.shape).astype(x.dtype))
+                spared |= before
+        if not parts:
+            return
+        for node, cotangents in self.settled.items():
+            if self.point in node.inputs and node not in spared:
+                parts.append(cotangents[node.inputs.index(self.point)])
+        self.grad = total(parts)
+
+
+def _is_written_out(term: Term) -> bool:
+    return isinstance(term.basis, Dense) and term.basis.span is None
 
 
 def _allowance() -> int:
@@ -77,6 +111,7 @@ def _by_coordinates(
     try:
         for node, share in sweep.shares(counted, seeds, directions):
             done[node] = share
+        sweep.take_gradient_from(seeds)
         return add_up(done.items())
     except TooLarge:
         found = colouring()

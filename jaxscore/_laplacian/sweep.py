@@ -47,6 +47,8 @@ class Sweep:
         self.plan = plan
         self.values = values = plan.program.initial_values(*operands)
         self._rules: dict[Node, Linear] = {}
+        # What each step gives its inputs in the reverse pass for the function's own gradient.
+        self.settled: dict[Node, Sequence[Array]] = {}
         nodes = {node.step: node for node in plan.nodes}
         for step in plan.program.steps:
             node = nodes.get(step)
@@ -82,7 +84,10 @@ class Sweep:
                 adjoints[s] if s in adjoints else jnp.zeros_like(self.values[s])
                 for s in node.outputs
             ]
-            pulled = rule.settle(given) if settle else rule.pull_back(given)
+            if settle:
+                pulled = self.settled[node] = rule.settle(given)
+            else:
+                pulled = rule.pull_back(given)
             for slot, cotangent in zip(node.inputs, pulled, strict=True):
                 _accumulate(adjoints, slot, cotangent)
         return adjoints
