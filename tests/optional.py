@@ -1,4 +1,4 @@
-"""Packages that some tests use. Where one is not installed, only those tests are skipped."""
+"""Packages that some tests use. Where one cannot be had, only those tests are skipped."""
 
 import importlib
 import os
@@ -20,8 +20,8 @@ PACKAGES = {
 class Missing:
     """Stands for a package, and for anything made from it, until a running test touches it."""
 
-    def __init__(self, package):
-        self.package = package
+    def __init__(self, reason):
+        self.reason = reason
 
     def __getattr__(self, name):
         if name.startswith("_"):
@@ -30,7 +30,7 @@ class Missing:
 
     def __call__(self, *_, **__):
         if "PYTEST_CURRENT_TEST" in os.environ:
-            pytest.skip(f"{self.package} is not installed")
+            pytest.skip(self.reason)
         return self
 
     def __mro_entries__(self, _):
@@ -43,7 +43,12 @@ def load(name):
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
-        return Missing(name.partition(".")[0])
+        return Missing(f"{name.partition('.')[0]} is not installed")
+    except ImportError as error:
+        # A package that reaches into JAX's private modules can lag behind a new release of JAX.
+        if not (error.name or "").startswith("jax._src."):
+            raise
+        return Missing(f"{name} does not import on this JAX: {error}")
 
 
 def holds_missing(value):
