@@ -11,6 +11,7 @@ from ._domains.sphere import Sphere
 from ._fit.fitting import fit
 from ._fit.path import PathResult, fit_path
 from ._fit.result import FitError, FitResult
+from ._goodness.interface import goodness_of_fit
 from ._inference.comparison import Comparison, compare
 from ._inference.wald import Test
 from ._laplacian.derivatives import laplacian
@@ -29,6 +30,7 @@ from ._rules.product import Product
 from ._rules.riemannian import Riemannian
 from ._rules.stochastic import Denoising, NoiseConditional, Sliced
 from ._rules.transformed import Transformed
+from ._sampling.interface import log_normalizer, sample
 from ._scoring.scoring import loss, score
 from ._solvers.outcome import Status
 from ._warnings import FitWarning
@@ -71,11 +73,14 @@ __all__ = [
     "fit",
     "fit_path",
     "from_gradient",
+    "goodness_of_fit",
     "hyvarinen_score",
     "laplacian",
+    "log_normalizer",
     "log_score",
     "loss",
     "plot",
+    "sample",
     "score",
     "sequential",
     "symmetric",

@@ -93,6 +93,15 @@ def required_key(key: PRNGKeyArray | None, reason: str) -> PRNGKeyArray:
     return key
 
 
+def host_generator(key: PRNGKeyArray) -> np.random.Generator:
+    """NumPy's random numbers for a key, for work that is done on the host."""
+    check_key(key)
+    key = required_key(key, "This function draws random numbers")
+    if not is_concrete(bits := jax.random.bits(key, (4,), jnp.uint32)):
+        raise TypeError("This function cannot be traced. Call it outside `jit` and `vmap`.")
+    return np.random.default_rng(np.asarray(bits))
+
+
 def check_call(
     function: object, name: str, *arguments: str, hint: str = "", **keywords: object
 ) -> None:

@@ -280,6 +280,16 @@ def with_jax_arrays(params: PyTree) -> PyTree:
     return jax.tree.map(convert_outer, params, is_leaf=_is_module)
 
 
+def with_floats_in(dtype: DTypeLike, tree: PyTree) -> PyTree:
+    """Its arrays of floats in that type, on the host."""
+
+    def convert(leaf: PyTree) -> PyTree:
+        is_float = eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return np.asarray(leaf).astype(dtype, copy=False) if is_float else leaf
+
+    return jax.tree.map(convert, tree)
+
+
 def _is_module(node: PyTree) -> bool:
     return isinstance(node, eqx.Module)
 

@@ -6,7 +6,6 @@ import os
 import pytest
 
 PACKAGES = {
-    "blackjax",
     "flax",
     "hypothesis",
     "matplotlib",

@@ -9,7 +9,8 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "jaxscore"
 LAYERS = """
     _types _checking _warnings _parameters _matrices _tracing _laplacian _domains _rules _quadrature
-    _data _scoring _solvers _checks _inference _fit theory sequential plot __init__
+    _data _scoring _solvers _checks _inference _fit _sampling _goodness
+    theory sequential plot __init__
 """.split()  # noqa: SIM905
 TREES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text("utf-8"))

@@ -20,7 +20,8 @@ class Test:
 
     Attributes:
         statistic: how far the data are from the hypothesis.
-        pvalue: the chance of a statistic at least so large if it holds: P(χ²(df) ≥ statistic).
+        pvalue: the chance of a statistic at least so large if it holds. Where there is a `df`, it
+            is P(χ²(df) ≥ statistic).
         df: the degrees of freedom, or None for a statistic that has none.
 
     >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])

@@ -1,0 +1,1 @@
+"""Draws from a model, and its normalising constant."""

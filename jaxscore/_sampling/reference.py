@@ -1,0 +1,195 @@
+"""The law that annealing starts from: a mixture with a known normaliser, fitted to some rows.
+
+In each component the continuous columns are normal and the sites independent. The last component
+is wide, and has Student's tails on 2 degrees of freedom.
+"""
+
+import math
+import types
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jaxtyping import Array, Float
+
+from .._types import Numbers
+from .charts import Table
+from .groups import Factor, Index, covariance_factor, find_groups, mirrors_of, spreads
+from .target import PointPart, Target
+
+# The standard deviations of the wide component over those of the rows.
+_WIDE = 3.0
+# A component is a little wider than its rows, so that their tails get no large weights.
+_MARGIN = 0.3
+# Each component costs a product with a matrix in every gradient.
+_MOST_ENTRIES, _FEWEST_ALLOWED, _MOST_ALLOWED = 2**12, 4, 32
+# The share of a site's law that is spread over all its states.
+_SMOOTHING = 0.04
+_FEW_STATES = 8
+
+
+class Reference(NamedTuple):
+    """`sites` has an array for each discrete part: the log-probabilities of its states or, for
+    counts, the location and scale of a logistic law of log(x + fraction)."""
+
+    log_weights: Float[np.ndarray, " components"]
+    means: Float[np.ndarray, "components smooth"]
+    factors: Factor
+    inverses: Factor
+    log_volumes: Float[np.ndarray, " components"]
+    sites: tuple[Float[np.ndarray, "components sites values"], ...]
+
+    def components(self, target: Target, particle: Numbers, xp: types.ModuleType = jnp) -> Array:
+        """Each one's weighted log-density, along a new last axis."""
+        size, total = target.smooth, xp.asarray(self.log_weights)
+        if size:
+            u, count = particle[..., :size], len(self.means)
+            if self.inverses.ndim == 2:
+                z = (u[..., None, :] - self.means) * self.inverses
+            else:
+                # One product serves all the components. The shift keeps its digits.
+                shifts = xp.einsum("kij,kj->ki", self.inverses, self.means - self.means[-1])
+                z = (u - self.means[-1]) @ self.inverses.reshape(-1, size).T
+                z = z.reshape(*u.shape[:-1], count, size) - shifts
+            squares = xp.sum(z**2, -1)
+            wide = math.lgamma(1 + size / 2) - (1 + size / 2) * xp.log1p(squares[..., -1:] / 2)
+            logs = xp.where(np.arange(count) == count - 1, wide, -squares / 2)
+            total = total + logs - self.log_volumes
+        for part, table in zip(target.sites, self.sites, strict=True):
+            x = particle[..., part.columns]
+            if part.states is not None and len(part.states) <= _FEW_STATES:
+                for place, state in enumerate(part.states.astype(x.dtype)):
+                    total = total + (x == state).astype(x.dtype) @ table[..., place].T
+            else:
+                total = total + site_logs(part, table, x[..., None, :], xp).sum(-1)
+        return total
+
+    def log_density(self, target: Target, particle: Array) -> Array:
+        return jax.nn.logsumexp(self.components(target, particle))
+
+    def draw(self, target: Target, uniforms: Table) -> Table:
+        """One particle from each row of 2 + `target.size` uniform numbers."""
+        uniforms, size = np.clip(uniforms, 1e-16, 1 - 1e-16), target.smooth
+        ends = np.cumsum(np.exp(self.log_weights))
+        labels = np.searchsorted(ends[:-1], uniforms[:, 0] * ends[-1])
+        table = np.empty((len(uniforms), target.size))
+        for label in np.unique(labels):
+            rows = np.flatnonzero(labels == label)
+            own, factor = uniforms[rows, 1:], self.factors[label]
+            z = scipy.special.ndtri(own[:, :size])
+            if label == len(ends) - 1:
+                z /= np.sqrt(-np.log(own[:, -1:]))
+            table[rows, :size] = self.means[label] + (
+                z @ factor.T if factor.ndim > 1 else z * factor
+            )
+            for part, laws in zip(target.sites, self.sites, strict=True):
+                table[rows, part.columns] = _draw_sites(part, laws[label], own[:, part.columns])
+        return table
+
+
+def site_logs(part: PointPart, table: Numbers, x: Numbers, xp: types.ModuleType = jnp) -> Numbers:
+    """Each component's log-probability of each site's value."""
+    if (states := part.states) is None:
+        location, scale = table[..., 0], table[..., 1]
+        # The chance that a logistic variable falls between log x and log(x + 1).
+        some = xp.maximum(x, 1)
+        upper, step = (xp.log1p(x) - location) / scale, xp.log1p(1 / some) / scale
+        between = xp.log(-xp.expm1(-step)) - xp.logaddexp(0, upper - step)
+        return xp.where(x > 0, between, 0) - xp.logaddexp(0, -upper)
+    if len(states) <= _FEW_STATES:
+        found = table[..., 0]
+        for place, state in enumerate(states.astype(x.dtype)[1:], 1):
+            found = xp.where(x == state, table[..., place], found)
+        return found
+    places = xp.searchsorted((states[1:] + states[:-1]) / 2, x)
+    return table[np.arange(len(table))[:, None], np.arange(table.shape[1]), places]
+
+
+def _draw_sites(part: PointPart, laws: np.ndarray, uniforms: Table) -> Table:
+    if part.states is None:
+        logs = laws[:, 0] + laws[:, 1] * scipy.special.logit(uniforms)
+        return np.floor(np.exp(np.minimum(logs, 35)))
+    ends = np.cumsum(np.exp(laws), 1)[:, :-1]
+    if len(part.states) <= _FEW_STATES:
+        return part.states[sum(uniforms > end for end in ends.T)]
+    return part.states[np.array([*map(np.searchsorted, ends, uniforms.T)]).T]
+
+
+def groups_of(target: Target, table: Table) -> list[Index]:
+    cost = target.smooth**2 + 32 * (target.size - target.smooth)
+    most = int(np.clip(_MOST_ENTRIES // cost, _FEWEST_ALLOWED, _MOST_ALLOWED))
+    groups = find_groups(table, most)
+    # Where columns have modes of their own, a few groups would cost much and explain little.
+    if len(groups) == most and len(
+        mirrors_of(table[max(groups, key=len), : target.smooth])[0]
+    ) >= max(_FEWEST_ALLOWED, 0.7 * len(mirrors_of(table[:, : target.smooth])[0])):
+        return [np.arange(len(table))]
+    return groups
+
+
+def wide_reference(target: Target, table: Table, num_groups: int) -> Reference:
+    """Three times as wide as the rows, with no correlations, and with all states alike.
+
+    It has the shapes of a reference with that many groups, so that one program may serve both.
+    """
+    count = _padded(num_groups)
+    shares = np.append(np.full(count, 0.5 / count), 0.5)
+    return _mixture([_component(target, table, is_wide=True)] * (count + 1), shares)
+
+
+def _padded(num_groups: int) -> int:
+    return 2 ** math.ceil(math.log2(num_groups))
+
+
+def fitted_reference(target: Target, table: Table, wide_share: float) -> Reference:
+    """A component for each group of rows. Small groups weigh more than their share of the rows."""
+    groups = groups_of(target, table)
+    # Repeating some, up to a power of 2, lets other requests use the same compiled program.
+    picks = np.arange(_padded(len(groups))) % len(groups)
+    floor = 1e-4 * spreads(table)[: target.smooth] * (len(groups) > 1)
+    fitted = [_component(target, table[rows], floor=floor) for rows in groups]
+    shares = np.sqrt([len(rows) for rows in groups])[picks] / np.bincount(picks)[picks]
+    components = [*(fitted[pick] for pick in picks), _component(target, table, is_wide=True)]
+    return _mixture(components, np.append((1 - wide_share) * shares / shares.sum(), wide_share))
+
+
+_Component = tuple[np.ndarray, Factor, list[np.ndarray]]
+
+
+def _component(
+    target: Target, table: Table, *, is_wide: bool = False, floor: np.ndarray | float = 0
+) -> _Component:
+    smooth = table[:, : target.smooth]
+    mean = smooth.mean(0)
+    if is_wide:
+        factor = covariance_factor(_WIDE * spreads(smooth)[None])
+    else:
+        factor = covariance_factor(smooth - mean, np.maximum(floor, 1e-9 * spreads(smooth)))
+        factor = factor * (1 + _MARGIN / math.sqrt(target.smooth or 1))
+    return mean, factor, [_site_laws(p, table[:, p.columns], is_wide) for p in target.sites]
+
+
+def _site_laws(part: PointPart, x: Table, is_wide: bool) -> np.ndarray:
+    if (states := part.states) is None:
+        logs = np.log(x + 0.5)
+        spread = np.hypot(logs.std(0), 0.5 / (1 + x.mean(0)))
+        # A logistic law's standard deviation is 1.8 times its scale.
+        return np.stack([logs.mean(0), np.minimum(spread * (1.5 if is_wide else 0.6), 1.5)], 1)
+    places = np.searchsorted((states[1:] + states[:-1]) / 2, x)
+    counts = np.array([np.bincount(column, minlength=len(states)) for column in places.T])
+    even = 1 if is_wide else _SMOOTHING + (1 - _SMOOTHING) / (1 + len(x) / len(states))
+    return np.log((1 - even) * counts / len(x) + even / len(states))
+
+
+def _mixture(components: list[_Component], shares: np.ndarray) -> Reference:
+    means, factors, sites = zip(*components, strict=True)
+    factors = np.array(factors)
+    if factors.ndim == 3:
+        inverses, volumes = np.linalg.inv(factors), np.linalg.slogdet(factors)[1]
+    else:
+        inverses, volumes = 1 / factors, np.log(factors).sum(1)
+    volumes = volumes + factors.shape[1] / 2 * math.log(2 * math.pi)
+    tables = tuple(map(np.array, zip(*sites, strict=True)))
+    return Reference(np.log(shares), np.array(means), factors, inverses, volumes, tables)

@@ -1,0 +1,183 @@
+"""Moves of discrete sites that keep the law r^(1 − β) p^β, for the reference r and the model p."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from .._rules.discrete.ratios.density import discrete_density
+from .._tracing.footprint import footprint
+from .._tracing.program import trace
+from .._types import Numbers, Scalar
+from .reference import Reference, site_logs
+from .target import Particle, PointPart, Target
+
+Blocks = Bool[np.ndarray, "blocks sites"]
+# A site that always changed would only swing to and fro under a flat law.
+KEENNESS = 0.9
+_MOST_TRIES_AT_A_SITE = 3
+# Finding the blocks takes memory for every pair of sites.
+_SITES_IN_BLOCKS = range(16, 4097)
+# The sum of squared interactions in a block at which about half of its moves are still accepted.
+_TOLERANCE = 3.0
+
+
+def tempered(beta: Scalar, model: Array, reference: Numbers) -> Array:
+    return jnp.where(beta > 0, beta * model, 0) + (1 - beta) * reference
+
+
+def sweep_sites(
+    target: Target,
+    reference: Reference,
+    beta: Scalar,
+    strides: Particle,
+    key: PRNGKeyArray,
+    x: Particle,
+) -> Particle:
+    """A Metropolis step at each site in turn. A count moves by about its column's `strides`."""
+
+    def visit(
+        part: PointPart, table: Numbers, state: tuple[Array, ...], turn: tuple[Array, ...]
+    ) -> tuple:
+        (x, value, components), (site, choice, chance) = state, turn
+        column, own = part.columns.start + site, jax.lax.dynamic_slice_in_dim(table, site, 1, 1)
+        old = x[column]
+        new = _other_value(part, old, choice, strides[column])
+        x = x.at[column].set(new)
+        changed = (
+            components + (site_logs(part, own, new[None]) - site_logs(part, own, old[None]))[:, 0]
+        )
+        found = target.log_density(x)
+        gain = tempered(
+            beta, found - value, jax.nn.logsumexp(changed) - jax.nn.logsumexp(components)
+        )
+        # A particle of zero density wanders until it finds the support.
+        accepts = (jnp.log(chance / KEENNESS) < jnp.minimum(gain, 0)) | (
+            (value == -jnp.inf) & (beta > 0)
+        )
+        x = x.at[column].set(jnp.where(accepts, new, old))
+        return (x, jnp.where(accepts, found, value), jnp.where(accepts, changed, components)), None
+
+    state = x, target.log_density(x), reference.components(target, x)
+    for number, (part, table) in enumerate(zip(target.sites, reference.sites, strict=True)):
+        others = _MOST_TRIES_AT_A_SITE if part.states is None else len(part.states) - 1
+        sites = jnp.tile(jnp.arange(table.shape[1]), min(others, _MOST_TRIES_AT_A_SITE))
+        choices, chances = jr.uniform(jr.fold_in(key, number), (2, len(sites)), jnp.float32)
+        state, _ = jax.lax.scan(
+            functools.partial(visit, part, table), state, (sites, choices, chances)
+        )
+    return state[0]
+
+
+def _other_value(part: PointPart, x: Array, uniform: Array, stride: Array | float = 1) -> Array:
+    """A symmetric proposal, from one uniform number."""
+    if (states := part.states) is None:
+        side = 2 * uniform.astype(x.dtype) - 1 + 2.0**-23
+        moved = x + jnp.sign(side) * jnp.floor(1 - stride * jnp.log(jnp.abs(side)))
+        return jnp.where(moved < 0, x, moved)
+    states = states.astype(x.dtype)
+    if len(states) == 2:
+        return jnp.where(x == states[0], states[1], states[0])
+    places = jnp.searchsorted((states[1:] + states[:-1]) / 2, x, method="scan_unrolled")
+    steps = 1 + jnp.minimum((uniform * (len(states) - 1)).astype(int), len(states) - 2)
+    return jnp.asarray(states)[(places + steps) % len(states)]
+
+
+def _ratios_of(target: Target) -> Callable[[Array, Array], tuple[Scalar, Array]]:
+    """ℓ, and its change as each site alone takes its entry of `others`."""
+    (part,), given = target.parts, target.request.guide.dtype
+    assert part.domain is not None
+    whole, boolean = part.domain._is_whole, part.domain._takes_booleans(given)
+    example = np.zeros(part.shape, target.dtype)
+    density = discrete_density(target.model, example, whole=whole, boolean=boolean)
+
+    def ratios(x: Array, others: Array) -> tuple[Scalar, Array]:
+        found = density.changes(x.reshape(part.shape), others[None])
+        return found.value.astype(x.dtype), found.log_ratios[0]
+
+    return ratios
+
+
+def find_blocks(target: Target) -> Blocks | None:
+    """Sets of sites that hardly interact, if moving each set at once is the quicker sweep."""
+    part, size = target.parts[0], target.size
+    if (
+        isinstance(target.request.guide, dict)
+        or part.states is None
+        or size not in _SITES_IN_BLOCKS
+    ):
+        return None
+    ratios, x = _ratios_of(target), jnp.zeros(size, target.dtype)
+    programs = trace(ratios, x, x), trace(target.log_density, x)
+    of_all, of_one = (size + footprint(p, p.descendants(p.inputs)) for p in programs)
+    if (most := size * of_one / of_all / 2) < 4:
+        return None
+    states, rng = part.states, np.random.default_rng(0)
+    probes = [np.zeros(size, int), rng.integers(len(states), size=size)]
+    following = lambda x: _other_value(part, x, jnp.zeros(()))  # noqa: E731
+    run, squares = target.batched(lambda x: ratios(x, following(x))[1]), np.zeros((size, size))
+    for places in probes:
+        rows = states[(places + np.eye(size + 1, size, dtype=int)) % len(states)]
+        with np.errstate(invalid="ignore"):
+            found = run(rows)
+            changes = np.nan_to_num(found[:-1] - found[-1], nan=9, posinf=9, neginf=9)
+        squares = np.maximum(squares, np.maximum(changes**2, changes.T**2))
+    exact, loose = _colouring(squares, 1e-6), _colouring(squares, _TOLERANCE)
+    blocks = exact if len(exact) <= 3 * len(loose) else loose
+    return blocks if len(blocks) <= most else None
+
+
+def _colouring(squares: Float[np.ndarray, "sites sites"], tolerance: float) -> Blocks:
+    size = len(squares)
+    colours, loads = np.zeros(size, int), np.zeros(size)
+    for site in range(1, size):
+        totals = loads + np.bincount(colours[:site], squares[site, :site], size)
+        colours[site] = np.argmax(totals <= tolerance)
+        loads[colours[site]] = totals[colours[site]]
+    return colours == np.arange(colours.max() + 1)[:, None]
+
+
+def sweep_blocks(
+    target: Target,
+    blocks: Blocks,
+    reference: Reference,
+    beta: Scalar,
+    key: PRNGKeyArray,
+    x: Particle,
+) -> Particle:
+    """Propose to change each site of a block by its own ratio, and then accept or refuse them all.
+
+    So the blocks need not be right for the move to be exact. If they are, nothing is refused.
+    """
+    (part,), (table,), ratios = target.parts, reference.sites, _ratios_of(target)
+    assert part.states is not None
+
+    def state_at(x: Array, others: Array) -> tuple[Array, ...]:
+        value, changes = ratios(x, others)
+        components = reference.components(target, x)
+        # This is the reference's ratio to first order, which is enough for a proposal.
+        shares = jax.nn.softmax(components)
+        mean = jnp.stack([shares @ table[..., s] for s in range(table.shape[-1])], -1)[None]
+        slopes = (site_logs(part, mean, others) - site_logs(part, mean, x))[0]
+        gains = jnp.nan_to_num(tempered(beta, changes, slopes).astype(jnp.float32))
+        chances = KEENNESS * jnp.exp(jnp.clip(gains, -60, 0))
+        return x, others, tempered(beta, value, jax.nn.logsumexp(components)), chances
+
+    def visit(state: tuple[Array, ...], turn: tuple[Array, Array]) -> tuple:
+        (x, others, value, chances), (block, uniform) = state, turn
+        flips = block & (uniforms < chances)
+        moved = state_at(jnp.where(flips, others, x), jnp.where(flips, x, others))
+        odds = jnp.where(flips, moved[3], 1 - moved[3]) / jnp.where(flips, chances, 1 - chances)
+        gain = moved[2] - value + jnp.sum(jnp.log(jnp.where(block, odds, 1)))
+        accepts = ((jnp.log(uniform) < gain) & (moved[2] < jnp.inf)) | ~(value > -jnp.inf)
+        return jax.tree.map(functools.partial(jnp.where, accepts), moved, state), None
+
+    keys = jr.split(key, 3)
+    # Each site is in one block, so its number is used once.
+    uniforms, choices = (jr.uniform(key, x.shape, jnp.float32) for key in keys[:2])
+    turns = jnp.asarray(blocks), jr.uniform(keys[2], (len(blocks),), jnp.float32)
+    return jax.lax.scan(visit, state_at(x, _other_value(part, x, choices)), turns)[0][0]
