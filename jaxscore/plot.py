@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from ._checking import plain_number
 from ._data.arrays import as_array
 from ._data.rows import is_list_of_numbers, read_rows, with_names
+from ._data.sharding import to_host
 from ._fit.path import PathResult
 from ._fit.result import FitResult
 from ._fit.selection import ChosenFit
@@ -71,7 +72,7 @@ def density(
     >>> print(f"{ax.lines[0].get_ydata().max():.3f}")  # 1/√(2π)
     0.399
     """
-    rows = read_rows(log_score, data).loaded().data
+    rows = read_rows(log_score, to_host(data)).loaded().data
     parts = {name: rows[name] for name in data} if isinstance(rows, dict) else {None: rows}
     columns = [c for part in parts.values() for c in np.reshape(part, (len(part), -1)).T]
     count = len(columns)

@@ -16,7 +16,7 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._data import arrays, pieces
+from jaxscore._data import arrays, batches, pieces
 
 ROOT, RULE = Path(__file__).parent.parent, js.Hyvarinen()
 RNG = np.random.default_rng(0)
@@ -72,6 +72,18 @@ def test_training_on_a_mapped_array_equals_training_in_memory(mapped, options):
     stored, whole = (js.fit(RULE, location, 0.0, data, **options) for data in (mapped(DATA), DATA))
     np.testing.assert_allclose(stored.history, whole.history)
     np.testing.assert_allclose(stored.estimate, whole.estimate)
+
+
+def test_each_batch_of_a_mapped_array_is_read_once(mapped, monkeypatch):
+    reads, real = [], pieces.Pieces.read
+    monkeypatch.setattr(batches, "piece_bytes", lambda: 16 * 4 * 5)
+    monkeypatch.setattr(
+        pieces.Pieces, "read", lambda self, i: reads.append(np.shape(i)) or real(self, i)
+    )
+    options = {"optimizer": optax.adam(0.1), "max_steps": 23, "batch_size": 4, "check": False}
+    stored = js.fit(RULE, location, 0.0, mapped(DATA), **options)
+    assert [shape[0] for shape in reads if len(shape) == 2] == [5, 5, 5, 5, 3]
+    np.testing.assert_allclose(stored.history, js.fit(RULE, location, 0.0, DATA, **options).history)
 
 
 def test_a_line_search_on_a_mapped_array_is_refused(mapped):

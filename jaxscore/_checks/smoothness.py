@@ -148,7 +148,7 @@ class Smoothness:
             eps = coarsest_resolution(program, program.inputs[:1])
             return compile_for(jet, np.zeros(GRID, dtype), *arguments), dtype, eps
 
-        return in_best_precision(compile_in)
+        return in_best_precision(compile_in, probe.problem.dtype)
 
 
 def check_single_points(probe: Probe, at: Vector) -> None:

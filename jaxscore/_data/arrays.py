@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, DTypeLike, Int, PyTree
 
 from .._checking import is_concrete, overflows, unmasked
+from .._tracing.footprint import accelerator_memory
 
 Index = int | slice | Int[np.ndarray, "..."]
 
@@ -51,10 +52,9 @@ def piece_bytes() -> int:
 def _stays_on_host(array: np.ndarray, is_mapped: bool) -> bool:
     if array.nbytes <= piece_bytes():
         return False
-    if jax.default_backend() == "cpu":
+    if (memory := accelerator_memory()) is None:
         return is_mapped or array.nbytes > _MOST_BYTES_ON_CPU
-    memory = jax.local_devices()[0].memory_stats() or {}
-    return array.nbytes > memory.get("bytes_limit", 2**33) * _SHARE_OF_MEMORY
+    return array.nbytes > memory * _SHARE_OF_MEMORY
 
 
 def as_array(value: PyTree, name: str) -> AnyArray:

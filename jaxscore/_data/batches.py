@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
@@ -21,9 +22,10 @@ def shuffler(key: PRNGKeyArray | None, *purpose: int) -> np.random.Generator:
 
 
 class Batches:
-    """`supply` runs on the host, for up to `most` steps. `pick` takes one step's rows from it.
+    """`supply` sends a block of `most` steps from the host. `pick` takes one step's rows from it.
 
-    Batches of one size are cut from a run of shuffled epochs, so every row counts equally.
+    Batches of one size are cut from a run of shuffled epochs, so every row counts equally. No
+    rows are read for steps from `end` on.
     """
 
     def __init__(
@@ -33,29 +35,38 @@ class Batches:
         devices: Devices,
         pieces: Pieces,
         batch_size: int | None,
+        end: int,
     ):
-        self._key, self._devices, self._pieces = key, devices, pieces
+        self._key, self._devices, self._pieces, self._end = key, devices, pieces, end
         self.size = batch_size if batch_size and batch_size < rows.num_used() else None
-        # Indexing is cheapest where one device holds all the rows.
-        self._is_indexed = pieces.count == 1 and devices.mesh is None
+        # Where the devices hold all the rows, they need only be sent the rows' numbers.
+        self._is_indexed = pieces.count == 1
         each = (self.size or 0) * (4 if self._is_indexed else rows.bytes_each)
         self.most = int(np.clip(piece_bytes() // max(each, 1), 1, _MOST_STEPS_PER_CALL))
         self._used = rows.used() if self.size else np.zeros(0, int)
         self._shuffled = functools.lru_cache(1)(self._shuffle)
+        self._block = functools.lru_cache(1)(self._send)
 
-    def supply(self, first_step: int, steps: int) -> PyTree:
-        if self.size is None:
-            return self._pieces.first
-        devices, size = self._devices, self.size
-        index = self._numbers(first_step * size, (first_step + steps) * size).reshape(steps, size)
+    def supply(self, step: int) -> PyTree:
+        """The block that holds this step. It is kept, so each batch is sent once."""
+        return self._pieces.first if self.size is None else self._block(step // self.most)
+
+    def _send(self, block: int) -> PyTree:
+        assert self.size is not None
+        devices, size, first = self._devices, self.size, block * self.most
+        stop = min(first + self.most, self._end)
+        index = self._numbers(first * size, stop * size).reshape(-1, size)
         width = devices.rounded_up(size)
-        if self._is_indexed:
-            return self._pieces.first, np.resize(index, (self.most, size)).astype(np.int32)
         index = np.pad(index, ((0, 0), (0, width - size)), "edge")
+        if self._is_indexed:
+            index = np.resize(index, (self.most, width)).astype(np.int32)
+            return self._pieces.first, jax.device_put(index) if devices.mesh is None else index
 
         def read(part: slice) -> PyTree:
-            shares = self._pieces.shares(index[:, part]) * (np.arange(width)[part] < size)
-            rows = self._pieces.read(index[:, part])._replace(weights=shares)
+            rows = self._pieces.read(index[:, part])
+            rows = rows._replace(weights=self._pieces.shares(index[:, part]))
+            if len(index) == self.most:
+                return rows
             return jax.tree.map(lambda a: np.resize(a, (self.most, *a.shape[1:])), rows)
 
         return devices.split(read, width, axis=1)
@@ -63,13 +74,19 @@ class Batches:
     def pick(self, supply: PyTree, position: Int[Array, ""]) -> Piece:
         if self.size is None:
             return supply
-        rows = (
-            supply[0].rows.take(supply[1][position]) if self._is_indexed else supply.take(position)
-        )
-        if rows.weights is None:
+        if self._is_indexed:
+            rows = self._devices.kept_split(supply[0].rows.take(supply[1][position]))
+        else:
+            rows = supply.take(position)
+        if rows.weights is None and rows.size == self.size:
             return Piece(rows)
         # Dividing by the batch's own total weight would bias the gradient.
-        return Piece(rows._replace(weights=rows.weights * (len(self._used) / self.size)))
+        shares = (
+            1 / self.size if rows.weights is None else rows.weights * (len(self._used) / self.size)
+        )
+        if rows.size > self.size:
+            shares = jnp.where(jnp.arange(rows.size) < self.size, shares, 0)
+        return Piece(rows._replace(weights=shares))
 
     def _numbers(self, start: int, stop: int) -> Int[np.ndarray, " rows"]:
         length = len(self._used)

@@ -1,5 +1,6 @@
 """Move rows to the devices: once if they fit, and otherwise a piece at a time for each pass."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
@@ -53,6 +54,13 @@ class Devices:
 
         return jax.tree.map(assemble, *parts)
 
+    def kept_split(self, rows: PyTree) -> PyTree:
+        """Traced rows, of which each device is to work on its share."""
+        if self.mesh is None:
+            return rows
+        sharding = NamedSharding(self.mesh, jax.P(*self.mesh.axis_names))
+        return jax.lax.with_sharding_constraint(rows, sharding)
+
     def copied(self, tree: PyTree) -> PyTree:
         """`tree` whole on every device."""
         if self.mesh is None:
@@ -86,9 +94,9 @@ class Pieces:
     """Equal pieces that cover `rows`, the last filled up with a real row of share 0."""
 
     def __init__(self, rows: Rows, devices: Devices | None = None, dtype: DTypeLike | None = None):
-        self._rows, self._devices, self._dtype = rows, devices or Devices(), dtype
-        most = piece_bytes() * self._devices.count / rows.bytes_each if rows.is_stored else math.inf
-        self.size = self._devices.rounded_up(even_split(rows.size, min(most, rows.size))[1])
+        self._rows, self.devices, self._dtype = rows, devices or Devices(), dtype
+        most = piece_bytes() * self.devices.count / rows.bytes_each if rows.is_stored else math.inf
+        self.size = self.devices.rounded_up(even_split(rows.size, min(most, rows.size))[1])
         self.count = math.ceil(rows.size / self.size)
         self._total = rows.size if rows.weights is None else np.sum(rows.weights, dtype=float)
         self.first = self._load(0)
@@ -106,6 +114,33 @@ class Pieces:
         weights = np.ones(index.shape) if given is None else np.asarray(given[index], float)
         return (weights / self._total).astype(self._dtype or jax.dtypes.canonicalize_dtype(float))
 
+    def sample(self, most: int) -> PyTree:
+        """Up to `most` rows of positive weight, evenly spread, as `blocks` gives them."""
+        used = self._rows.used()
+        index = used[:: len(used) // most + 1]
+        return *self.read(index)[:2], index.astype(np.int32)
+
+    def blocks(
+        self, order: Int[np.ndarray, " rows"] | None, most: float
+    ) -> Iterator[tuple[Int[np.ndarray, " block"], PyTree]]:
+        """Row numbers in `order`, and on the devices those rows' data, covariates and numbers.
+
+        Blocks have one size, of about `most` rows or fewer. The last repeats its last row.
+        """
+        length, most = self._rows.size, min(most, piece_bytes() / self._rows.bytes_each)
+        size = self.devices.rounded_up(even_split(length, most)[1])
+
+        def read(index: np.ndarray, part: slice) -> PyTree:
+            index = index[part]
+            is_run = order is None and index[-1] - index[0] == len(index) - 1
+            rows = self.read(slice(index[0], index[-1] + 1) if is_run else index)
+            return *rows[:2], index.astype(np.int32)
+
+        for first in range(0, length, size):
+            index = np.minimum(np.arange(first, first + size), length - 1)
+            index = index if order is None else order[index]
+            yield index[: length - first], self.devices.split(functools.partial(read, index), size)
+
     def _load(self, first: int) -> Piece:
         length = self._rows.size
 
@@ -122,14 +157,14 @@ class Pieces:
             return rows._replace(weights=shares)
 
         return Piece(
-            self._devices.split(read, self.size), np.int32(first) if self.count > 1 else None
+            self.devices.split(read, self.size), np.int32(first) if self.count > 1 else None
         )
 
     def compile_each(
         self, fn: Callable[..., PyTree], *examples: PyTree, identity: Hashable | None = None
     ) -> Callable[..., Iterator[PyTree]]:
         """Compile `fn(piece, *arguments)`. The result yields its value for each piece."""
-        compiled = self._devices.compile(fn, self.first, *examples, identity=identity)
+        compiled = self.devices.compile(fn, self.first, *examples, identity=identity)
 
         def each(*arguments: PyTree) -> Iterator[PyTree]:
             running = None

@@ -20,7 +20,7 @@ from .._rules.base import Declared, declared
 from .._types import AnyRule, Flags, Numbers
 from .arrays import AnyArray, Index, Stored, as_array, is_on_host
 from .labels import warn_if_columns, warn_if_indexes_disagree
-from .sharding import is_spread
+from .sharding import is_remote, is_spread
 
 # Enough to hide Python's cost for each block, and little memory beside a mapped file.
 _ENTRIES_CHECKED_AT_ONCE = 2**20
@@ -148,7 +148,8 @@ def read_rows(
             for path, leaf in jax.tree.leaves_with_path(arrays):
                 _check_finite(leaf, weights, label(argument, path))
         for path, part, points in declared(rule).parts_of(data):
-            if isinstance(part.domain, Domain) and _is_at_hand(points, part.domain):
+            is_whole = is_concrete(part.domain) and not is_spread(part.domain)
+            if isinstance(part.domain, Domain) and _is_at_hand(points) and is_whole:
                 name = label("data", tuple(map(DictKey, path)))
                 _check_domain(part.domain, points, weights, name)
     if weights is not None:
@@ -221,8 +222,8 @@ def is_list_of_numbers(value: object) -> bool:
 
 
 def _is_at_hand(*trees: PyTree) -> bool:
-    """Whether the values can be read without gathering them from several devices."""
-    return is_concrete(trees) and not is_spread(trees)
+    """Whether the values can be read where they are."""
+    return is_concrete(trees) and not is_remote(trees)
 
 
 def _checked_weights(weights: PyTree, name: str) -> Numbers:

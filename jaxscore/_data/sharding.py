@@ -23,6 +23,16 @@ def _is_spread(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and is_concrete(leaf) and len(leaf.sharding.device_set) > 1
 
 
+def is_remote(tree: PyTree) -> bool:
+    """Whether the host could read some array only by gathering it, or copying it from a card."""
+    arrays = (a for a in jax.tree.leaves(tree) if isinstance(a, jax.Array) and is_concrete(a))
+    return any(_is_spread(array) or _is_on_accelerator(array) for array in arrays)
+
+
+def _is_on_accelerator(array: Array) -> bool:
+    return any(device.platform != "cpu" for device in array.devices())
+
+
 def on_device_of(data: PyTree) -> contextlib.AbstractContextManager[object]:
     """Work on the device that the data were put on, if there is just one."""
     arrays = (leaf for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array))

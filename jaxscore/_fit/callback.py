@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 from jaxtyping import PyTree
 
 from .._checking import check_call
@@ -26,12 +25,11 @@ class Progress(NamedTuple):
 
 
 def for_monitor(
-    callback: Callable[[Progress], object] | None, problem: Problem
+    callback: Callable[[Progress], object] | None, problem: Problem, has_x64: bool
 ) -> Callable[[int, Vector, float, float | None], bool] | None:
     if callback is None:
         return None
     check_call(callback, "callback", "progress")
-    has_x64 = jax.enable_x64.value
 
     def call(step: int, at: Vector, score: float, validation_score: float | None) -> bool:
         # A default solver works in float64, and the user's code must not find itself there.

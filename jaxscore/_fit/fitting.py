@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Literal
 
 import jax
+import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._checking import check_key, is_concrete, optional_count, plain_number
 from .._data.held_out import named_validation, split_rows
@@ -25,6 +26,7 @@ from .._rules.base import declared
 from .._scoring.objective import Penalty, Problem
 from .._scoring.scoring import Scorer
 from .._solvers.monitor import Monitor, Stopping
+from .._tracing.x64 import using_x64
 from .._types import AnyRule, Model
 from .callback import Progress, for_monitor
 from .checkpoint import Checkpoint, parameters_for
@@ -62,6 +64,7 @@ def fit(
     callback: Callable[[Progress], object] | None = None,
     average: float | None = None,
     patience: int | None = 10,
+    dtype: DTypeLike | None = None,
 ) -> FitResult:
     """Find θ̂ = argmin Σ wᵢ S(dataᵢ, θ) / Σ wᵢ + penalty(θ), starting from `params`.
 
@@ -97,6 +100,8 @@ def fit(
             average Σₛ dᵗ⁻ˢ θₛ / Σₛ dᵗ⁻ˢ of the parameters after each step s of training.
         patience: how many checks without a new best held-out score stop the fit, once it is also
             a quarter longer than its best step. None never stops it early.
+        dtype: "float32" or "float64", for the default solvers, the checks and the covariance.
+            With "float32" nothing is compiled in float64, which suits most GPUs.
 
     >>> normal = lambda p, x: -p["precision"] * (x - p["mean"]) ** 2 / 2
     >>> result = fit(Hyvarinen(), normal, {"mean": 0, "precision": 1}, [1.0, 2.0, 3.0, 6.0])
@@ -109,20 +114,25 @@ def fit(
     trains = _check_solver_settings(optimizer, batch_size, max_steps, streams)
     average, patience = _read_average(average, trains), optional_count(patience, "patience")
     check_key(key)
-    stream = None
+    precision, has_x64, stream = _read_dtype(dtype), jax.enable_x64.value, None
+    is_single = precision is np.float32
     if streams:
         unused = {"covariates": covariates, "weights": weights, "batch_size": batch_size}
         infers = covariance in (True, "jackknife") or bool(lags) or clusters is not None
         _check_stream_settings(unused, validation, infers)
         assert max_steps is not None
-        with jax.set_mesh(None):
+        with jax.set_mesh(None), using_x64(has_x64 and not is_single):
             stream = Stream(rule, data, choose_devices(mesh, None), max_steps)
         data, covariates = stream.first_batch
     data = with_names(rule, data)
     validation = named_validation(rule, validation, data, covariates)
     devices = stream.devices if stream else choose_devices(mesh, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
-    with jax.set_mesh(None), on_device_of(None if stream else data):
+    with (
+        jax.set_mesh(None),
+        on_device_of(None if stream else data),
+        using_x64(has_x64 and not is_single),
+    ):
         given, key = to_host(((data, covariates, weights, clusters), key))
         params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), parameters_for(checkpoint, params, frozen)
@@ -131,7 +141,7 @@ def fit(
         if devices.spans_processes:
             original = data, covariates, weights, clusters
             given, validation = shared_inputs(original, given, validation, parameters.start, key)
-        with contextlib.nullcontext() if trains else jax.enable_x64(True):
+        with contextlib.nullcontext() if trains or is_single else jax.enable_x64(True):
             whole = stream.first_rows if stream else read_rows(rule, *given)
             split = split_rows(rule, whole, validation, key)
             if check:
@@ -139,9 +149,9 @@ def fit(
                 warn_if_already_rounded(*given[:2])
         dependence = read_dependence(given[3], lags, whole, split.kept)
         problem = Problem(scorer, parameters, split.training, split.held_out, key, penalty, devices)
-        problem = problem.placed()
+        problem = dataclasses.replace(problem, dtype=precision).placed()
 
-        stopping = Stopping(patience, for_monitor(callback, problem))
+        stopping = Stopping(patience, for_monitor(callback, problem, has_x64))
         watch, known = (progress, max_steps if trains else None, stopping), problem
         if stream:
             stream.devices = problem.devices
@@ -155,7 +165,8 @@ def fit(
                 session.train(Trainer(problem, monitor, *settings))
             else:
                 session.solve(max_steps)
-        result = session.result()
+        with using_x64(has_x64):
+            result = session.result()
     if throw and not result.converged:
         raise FitError(f"The fit did not converge: {session.outcome.account}.", result)
     return result
@@ -183,6 +194,15 @@ def _check_solver_settings(
             "With `optimizer` or `batch_size`, say how long to train: pass `max_steps`."
         )
     return trains
+
+
+def _read_dtype(dtype: DTypeLike | None) -> type | None:
+    if dtype is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        if (kind := np.dtype(dtype).type) in (np.float32, np.float64):
+            return kind
+    raise ValueError(f'`dtype` must be "float32", "float64" or None, got {dtype!r}.')
 
 
 def _read_average(average: object, trains: bool) -> float | None:

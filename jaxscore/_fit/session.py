@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Literal, NoReturn
 
+import jax
 import numpy as np
 from jaxtyping import PyTree
 
@@ -22,6 +23,7 @@ from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dens
 from .._solvers.monitor import Monitor
 from .._solvers.outcome import Cause, Outcome
 from .._solvers.smooth import SmoothSolver
+from .._tracing.x64 import using_x64
 from .._types import Iterate, Vector
 from .._warnings import warn
 from .restart import start_near_data
@@ -168,14 +170,19 @@ class Session:
         parameters = self.problem.parameters
         if not trainer.starts_finite():
             refuse_start(self.problem, self.whole, parameters.like_input(parameters.start))
-        checks = Checks(self.problem, self.data) if self.check else None
+        has_x64 = jax.enable_x64.value
+        checks_have_x64 = has_x64 or self.problem.dtype is np.float64
+        with using_x64(checks_have_x64):
+            checks = Checks(self.problem, self.data) if self.check else None
         self.outcome = trainer.run()
         at = self.outcome.at
         self.mean_score = trainer.mean_score(at)
         if self.check and (doubt := trainer.doubt(self.outcome, self.mean_score)):
             warn(doubt)
         settled = self.monitor.steps >= _STEPS_TO_SETTLE and not self.outcome.failure
-        self._review(checks, lambda rows: trainer.mean_score(at, rows), settled)
+        rescore = using_x64(has_x64)(lambda rows: trainer.mean_score(at, rows))
+        with using_x64(checks_have_x64):
+            self._review(checks, rescore, settled)
         wants_covariance = self._wants_covariance(trainer.is_full_batch, trainer.has_all_rows)
         # Steps alone cannot tell a redundant or infinite estimate from a slow one.
         looks_closer = (

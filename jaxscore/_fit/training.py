@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
@@ -19,8 +19,12 @@ from .._data.streams import Stream
 from .._scoring.objective import Problem
 from .._solvers.monitor import Identity, Monitor, Snapshot
 from .._solvers.outcome import Cause, Outcome, Status
-from .._tracing.compile_cache import compile_for
-from .._types import Scalar, Vector
+from .._tracing.blocks import even_split
+from .._tracing.compile_cache import compile_for, with_literals_as_constants
+from .._tracing.footprint import accelerator_memory
+from .._tracing.program import trace
+from .._tracing.restating.kernels import run_restated
+from .._types import Key, Scalar, Vector
 from .._warnings import warn
 from .optimizers import Optimizer, default_optimizer, evaluation_point, idle_steps, with_settings_of
 
@@ -34,6 +38,8 @@ _NEAR_ZERO = 1e-3
 # A callback is called this many times in a run. A check passes over the held-out rows, so a short
 # run makes no more of those either, but a long one has no more than so many steps between two.
 _PAUSES, _MOST_STEPS_BETWEEN_CHECKS = 100, 50
+# A loop of fixed length throws away the turns that are not wanted, so it is short.
+_MOST_TURNS = 16
 
 
 class _State(NamedTuple):
@@ -46,7 +52,7 @@ class _State(NamedTuple):
 
 
 # The function of a state, its step and a count that takes up to that many steps.
-_Advance = Callable[[_State, int, int], tuple[_State, Float[Array, " steps"]]]
+_Advance = Callable[[_State, int, int], tuple[_State, Float[np.ndarray, " steps"]]]
 
 
 class Trainer:
@@ -75,12 +81,33 @@ class Trainer:
             problem.devices,
             self._pieces,
             stream.width if stream else batch_size,
+            max(max_steps, _NOISE_DRAWS),
         )
+        self._between = max(max_steps // _PAUSES, 1) if monitor.stopping.callback else max_steps
+        if problem.held_out is not None:
+            self._between = int(np.clip(max_steps // _PAUSES, 1, _MOST_STEPS_BETWEEN_CHECKS))
+        # An accelerator waits for the host at each turn of a loop whose length is not fixed.
+        self._turns = None
+        if accelerator_memory() is not None:
+            self._turns = even_split(self._between, min(_MOST_TURNS, self._batches.most))[1]
+        self._known_as = self._trace_identity()
         self._mean, self._held_out_mean = self._compile_mean(self._pieces), None
         if problem.held_out is not None:
             self._held_out_mean = self._compile_mean(Pieces(problem.held_out, problem.devices))
         self.is_full_batch = self._batches.size is None and stream is None
         self.rows_seen = max_steps * (self._batches.size or problem.rows.size)
+
+    def _trace_identity(self) -> Hashable | None:
+        problem, parameters = self._problem, self._problem.parameters
+
+        def of_row(floats: PyTree, row: PyTree, key: Key) -> PyTree:
+            params = parameters.combine(floats)
+            return problem.scorer.of_row(params, *row, key=key), jnp.asarray(
+                problem.penalty_of(params)
+            )
+
+        program = trace(of_row, self._start, self._pieces.read(0)[:2], problem.key)
+        return problem.identity(program, program.inputs[: len(jax.tree.leaves(self._start))])
 
     def starts_finite(self) -> bool:
         held_out = self._held_out_mean(self._start) if self._held_out_mean else 0
@@ -130,7 +157,7 @@ class Trainer:
         fresh = self._begin()
         advance = self._compile_advance(fresh)
         states = (fresh._replace(step=fresh.step + step) for step in range(_NOISE_DRAWS))
-        values = [np.asarray(advance(state, step, 1)[1])[0] for step, state in enumerate(states)]
+        values = [advance(state, step, 1)[1][0] for step, state in enumerate(states)]
         return float(np.std(np.array(values, float)))
 
     def _begin(self) -> _State:
@@ -158,14 +185,12 @@ class Trainer:
         return pieces.compile_sum(
             lambda piece, floats: scorer.share_of(parameters.combine(floats), piece, key),
             self._start,
+            identity=self._known_as and (self._known_as, "mean"),
         )
 
     def run(self) -> Outcome:
         monitor, most, devices = self._monitor, self._max_steps, self._problem.devices
-        between = max(most // _PAUSES, 1) if monitor.stopping.callback else most
-        if self._held_out_mean:
-            between = int(np.clip(most // _PAUSES, 1, _MOST_STEPS_BETWEEN_CHECKS))
-        state = self._begin()
+        state, between, block = self._begin(), self._between, self._batches.most
         advance = self._feeding(self._stream) if self._stream else self._compile_advance(state)
         # An optimiser that has no estimate is refused now, and not at the end.
         evaluation_point(state.optimizer, state.floats)
@@ -185,15 +210,17 @@ class Trainer:
             # No call runs past a pause.
             pause = min(most, (monitor.steps // between + 1) * between)
             taken, began = min(count, pause - monitor.steps), time.perf_counter()
+            taken = taken if stream else min(taken, block - monitor.steps % block)
             if stream and not (taken := stream.fetch(taken)):
                 if monitor.held_out_history and monitor.held_out_history[-1][0] < monitor.steps:
                     self._check(state)
                 break
             state, values = advance(state, monitor.steps, taken)
-            monitor.record(np.asarray(values)[: int(state.step) - monitor.steps].tolist())
+            monitor.record(values[: int(state.step) - monitor.steps].tolist())
             count = taken / (time.perf_counter() - began) * _SECONDS_PER_CALL
             # Processes must make the same calls, so their clocks cannot decide.
-            count = int(np.clip(25 if devices.spans_processes else count, 1, self._batches.most))
+            count = int(np.clip(25 if devices.spans_processes else count, 1, block))
+            count += -count % (self._turns or 1)
             if state.is_finite and monitor.steps == pause:
                 stopped = self._check(state)
                 monitor.call_back(functools.partial(self._vector, state))
@@ -252,7 +279,7 @@ class Trainer:
             return self._update(state, value, grad, bowl), value[None]
 
         compiled = self._problem.devices.compile(update, state)
-        return lambda state, *_: compiled(state)
+        return lambda state, *_: _on_host(*compiled(state))
 
     def _outcome(self, state: _State) -> Outcome:
         monitor, ravel = self._monitor, self._problem.parameters.ravel
@@ -276,21 +303,42 @@ class Trainer:
     def _compile_advance(self, state: _State) -> _Advance:
         if self._batches.size is None and self._pieces.count > 1:
             return self._compile_streamed_step(state)
-        supply, steps = self._batches.supply, functools.partial(self._advance, self._batches.pick)
-        compiled = self._problem.devices.compile(steps, state, supply(0, 1), np.int32(0))
-        return lambda state, step, count: compiled(state, supply(step, count), np.int32(count))
+        batches, steps = self._batches, functools.partial(self._advance, self._batches.pick)
+        span = np.zeros(2, np.int32)
+        compiled = self._problem.devices.compile(steps, state, batches.supply(0), span)
+
+        def advance(state: _State, step: int, count: int) -> tuple[_State, np.ndarray]:
+            running = self._start_calls(
+                compiled, state, batches.supply(step), step % batches.most, count
+            )
+            if step + count < self._max_steps:
+                batches.supply(step + count)  # Any new block is read while the devices work.
+            return _on_host(*running)
+
+        return advance
 
     def _feeding(self, stream: Stream) -> _Advance:
         """Steps on the batches that the stream has fetched. Wider ones are compiled for anew."""
         compiled, steps = {}, functools.partial(self._advance, stream.pick)
 
-        def advance(state: _State, _: int, count: int) -> tuple[_State, Array]:
-            given = state, stream.supply(), np.int32(count)
-            if (kind := tuple(map(jax.typeof, jax.tree.leaves(given[1])))) not in compiled:
-                compiled[kind] = self._problem.devices.compile(steps, *given)
-            return compiled[kind](*given)
+        def advance(state: _State, _: int, count: int) -> tuple[_State, np.ndarray]:
+            supply, span = stream.supply(), np.zeros(2, np.int32)
+            if (kind := tuple(map(jax.typeof, jax.tree.leaves(supply)))) not in compiled:
+                compiled[kind] = self._problem.devices.compile(steps, state, supply, span)
+            return _on_host(*self._start_calls(compiled[kind], state, supply, 0, count))
 
         return advance
+
+    def _start_calls(
+        self, compiled: Callable[..., PyTree], state: _State, supply: PyTree, first: int, count: int
+    ) -> tuple[_State, *tuple[Array, ...]]:
+        """Queue `count` steps from place `first` in `supply`, without waiting for any of them."""
+        values, each = [], self._turns or count
+        for start in range(first, first + count, each):
+            span = np.array([start, min(each, first + count - start)], np.int32)
+            state, found = compiled(state, supply, span)
+            values.append(found)
+        return state, *values
 
     def _compile_streamed_step(self, state: _State) -> _Advance:
         def derivatives(piece: Piece, floats: PyTree, step: Array) -> PyTree:
@@ -308,32 +356,46 @@ class Trainer:
 
         total = self._pieces.compile_sum(derivatives, state.floats, state.step)
         compiled = self._problem.devices.compile(update, state, *total(state.floats, state.step))
-        return lambda state, *_: compiled(state, *total(state.floats, state.step))
+        return lambda state, *_: _on_host(*compiled(state, *total(state.floats, state.step)))
 
     def _advance(
         self,
         pick: Callable[[PyTree, Array], Piece],
         state: _State,
         supply: PyTree,
-        count: Int[Array, ""],
+        span: Int[Array, "2"],
     ) -> tuple[_State, Float[Array, " steps"]]:
+        """`span` is the place in `supply` of the first step, and the number of steps."""
         first = state.step
 
         def proceed(carry: tuple[_State, Array]) -> Array:
-            return carry[0].is_finite & (carry[0].step < first + count)
+            return carry[0].is_finite & (carry[0].step < first + span[1])
 
         def take_step(carry: tuple[_State, Array]) -> tuple[_State, Array]:
             (state, values), position = carry, carry[0].step - first
-            batch = pick(supply, position)
+            batch = pick(supply, span[0] + position)
 
             def objective(floats: PyTree) -> Scalar:
                 return self._objective(floats, batch, state.step)
 
-            value, grad = jax.value_and_grad(objective)(state.floats)
+            # A fit with another optimiser need not differentiate the same objective again.
+            given, known = (state.floats, batch, state.step), self._known_as
+            derivatives = jax.value_and_grad(self._objective)
+            if known:
+                derivatives = self._problem.devices.compile(
+                    derivatives, *given, identity=(known, "step")
+                )
+            value, grad = derivatives(*given)
             values = values.at[position].set(value.astype(values.dtype))
             return self._update(state, value, grad, objective), values
 
-        return jax.lax.while_loop(proceed, take_step, (state, jnp.zeros(self._batches.most)))
+        def turn(_: Array, carry: tuple[_State, Array]) -> tuple[_State, Array]:
+            return optax.tree.where(proceed(carry), take_step(carry), carry)
+
+        start = state, jnp.zeros(self._turns or self._batches.most)
+        if self._turns is None:
+            return jax.lax.while_loop(proceed, take_step, start)
+        return jax.lax.fori_loop(0, self._turns, turn, start)
 
     def _objective(self, floats: PyTree, piece: Piece, step: Array, pieces: int = 1) -> Scalar:
         problem, parameters = self._problem, self._problem.parameters
@@ -344,8 +406,10 @@ class Trainer:
     def _update(
         self, state: _State, value: Scalar, grad: PyTree, objective: Callable[[PyTree], Scalar]
     ) -> _State:
-        updates, optimizer_state = self._optimizer.update(
-            grad, state.optimizer, state.floats, value, objective
+        # Its rates and schedules become arguments, so that new ones compile nothing.
+        update = functools.partial(self._optimizer.update, objective=objective)
+        updates, optimizer_state = run_restated(
+            with_literals_as_constants, update, grad, state.optimizer, state.floats, value
         )
         floats = self._problem.parameters.refreeze(optax.apply_updates(state.floats, updates))
         optimizer_state = jax.tree.map(_in_dtype_of, optimizer_state, state.optimizer)
@@ -357,6 +421,10 @@ class Trainer:
             point = self._problem.parameters.refreeze(evaluation_point(optimizer_state, floats))
             average = jax.tree.map(functools.partial(_averaged, self._decay, step), average, point)
         return _State(floats, last_good, optimizer_state, step, is_finite, average)
+
+
+def _on_host(state: _State, *values: Array) -> tuple[_State, Float[np.ndarray, " steps"]]:
+    return state, np.concatenate(jax.device_get(values))
 
 
 def _averaged(decay: float, step: Array, average: Array, new: Array) -> Array:

@@ -40,7 +40,8 @@ def effective_number(blocks: Iterable[Terms]) -> Float[np.ndarray, " columns"]:
     with np.errstate(all="ignore"):
         for sizes in blocks:
             total = total + np.einsum("ij->j", sizes)
-            entropy = entropy - np.einsum("ij,ij->j", sizes, np.log(sizes + np.finfo(float).tiny))
+            logs = sizes + np.finfo(float).tiny
+            entropy = entropy - np.einsum("ij,ij->j", sizes, np.log(logs, out=logs))
         return total * np.exp(entropy / total)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import scipy.signal
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
@@ -112,14 +111,14 @@ def window_sums(blocks: Iterable[Terms], lags: int) -> Iterator[Terms]:
 
     Two terms share lags + 1 − |i − j| windows of lags + 1, which is Bartlett's weight.
     """
-    window, recent = np.full((lags + 1, 1), (lags + 1) ** -0.5), None
+    weight, recent = (lags + 1) ** -0.5, None
     for terms in blocks:
         recent = np.zeros((lags, terms.shape[1])) if recent is None else recent
         joined = np.concatenate([recent, terms])
-        yield scipy.signal.convolve(joined, window, "valid", "direct")
+        yield np.lib.stride_tricks.sliding_window_view(joined, lags + 1, 0).sum(2) * weight
         recent = joined[len(joined) - lags :]
     if recent is not None and lags:
-        yield np.cumsum(recent[::-1], 0) * window[0]
+        yield np.cumsum(recent[::-1], 0) * weight
 
 
 def _with_gaps(blocks: Iterable[tuple[Index, Terms]], positions: Index | None) -> Iterator[Terms]:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +12,33 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PRNGKeyArray, PyTree
 
 from .._checking import scalar_valued
-from .._data.arrays import piece_bytes
 from .._data.pieces import Devices, Piece, Pieces
 from .._data.rows import Rows
 from .._parameters import Parameters
 from .._tracing.blocks import even_split
 from .._tracing.compile_cache import compile_for, identify
 from .._tracing.degree import polynomial_degree
-from .._tracing.footprint import working_size
+from .._tracing.footprint import work, working_size
 from .._tracing.precision import coarsest_resolution, draws_in_64_bits, full_precision
-from .._tracing.program import trace
+from .._tracing.program import Program, Slot, trace
 from .._tracing.x64 import in_best_precision, using_x64
 from .._types import Iterate, Scalar, Vector
 from .._warnings import warn
 from .chunks import map_rows
+from .gram import Gram, SquaredTerms, form_gram, squared_terms
 from .scoring import Scorer, row_key
 
 # Up to this many parameters, programs of their own for gradients and for products would not
 # repay their compilation.
 _FEW_FOR_ONE_PROGRAM = 100
+# From this much `work`, a few tenths of a second, a further program repays its compilation.
+_WORTH_COMPILING = 5 * 10**7
+# The passes that a solve of few parameters takes, and the products that a path does, at the least.
+_USUAL_PASSES, _PATH_PRODUCTS = 8, 1000
+# Products with this many directions at once make matrix products of a model's vector ones.
+_DIRECTIONS_AT_ONCE = 32
+# Sufficient statistics stand for the rows unless their terms are this many times the result.
+_MOST_CANCELLED = 1e4
 # A step so long that the difference of two gradients cancels no digits.
 _FAR = 2.0**100
 
@@ -40,7 +48,10 @@ Penalty = Callable[[PyTree], ArrayLike]
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The mean score of `rows`, plus a penalty, as a function of the free parameters."""
+    """The mean score of `rows`, plus a penalty, as a function of the free parameters.
+
+    `dtype` is the precision that the user has asked for, if any.
+    """
 
     scorer: Scorer
     parameters: Parameters
@@ -49,10 +60,20 @@ class Problem:
     key: PRNGKeyArray | None
     penalty: Penalty | None
     devices: Devices = dataclasses.field(default_factory=Devices)
+    dtype: type | None = None
 
     def penalty_of(self, params: PyTree) -> Scalar | int:
         with full_precision():
             return 0 if self.penalty is None else scalar_valued(self.penalty, "`penalty`")(params)
+
+    def identity(self, program: Program, estimated: Sequence[Slot]) -> Hashable | None:
+        """With the frozen values and the key, one row's trace determines all that is compiled."""
+        return (found := identify(program, estimated)) and (
+            found,
+            self.parameters.is_frozen.tobytes(),
+            self.parameters.frozen_values.tobytes(),
+            None if self.key is None else np.asarray(jax.random.key_data(self.key)).tobytes(),
+        )
 
     def placed(self) -> "Problem":
         """Without its mesh, if the model closes over arrays that are tied to explicit axes.
@@ -86,11 +107,15 @@ def _both(value: _OfVector, at: Array, direction: Array) -> PyTree:
     return jax.jvp(jax.value_and_grad(value), (at,), (direction,))
 
 
+def _products(value: _OfVector, at: Array, directions: Array) -> PyTree:
+    return jax.vmap(functools.partial(_product, value, at))(directions)
+
+
 class Objective:
     """Derivatives for the solvers, NumPy in and out. `eps` is the precision of their arithmetic.
 
-    One program serves values, gradients and Hessians, unless there will be so `many_calls` that
-    running outweighs compiling.
+    One program serves values, gradients and Hessians, unless there will be so `many_calls`, or
+    each is so long, that running outweighs compiling. A quadratic's Hessian is then formed once.
     """
 
     def __init__(self, problem: Problem, dtype: DTypeLike, many_calls: bool = False):
@@ -98,8 +123,8 @@ class Objective:
         self.start = parameters.start.astype(dtype)
         self.blocks = [place for _, _, place in parameters.free_arrays()]
         self._pieces = Pieces(problem.rows, problem.devices, dtype)
-        self._is_lean = many_calls and parameters.size > _FEW_FOR_ONE_PROGRAM
-        self._compiled: dict[Callable[..., PyTree], Callable[..., PyTree]] = {}
+        self._many_calls = many_calls
+        self._forget()
 
         def of_row(arrays: list[Array], row: PyTree, key: PRNGKeyArray | None) -> PyTree:
             params = parameters.combine(parameters.from_arrays(arrays, dtype))
@@ -114,24 +139,34 @@ class Objective:
         program = trace(of_row, arrays, self._pieces.read(0)[:2], problem.key)
         estimated = program.inputs[: len(arrays)]
         keys = () if problem.key is None else program.inputs[-1:]
-        # With the frozen values and the key, this one trace determines all that is compiled.
-        self._identity = (found := identify(program, estimated)) and (
+        self._identity = (found := problem.identity(program, estimated)) and (
             found,
-            parameters.is_frozen.tobytes(),
-            parameters.frozen_values.tobytes(),
-            None if problem.key is None else np.asarray(jax.random.key_data(problem.key)).tobytes(),
             self._pieces.count,
         )
         self.is_quadratic = quadratic_in([1] * len(arrays))
         self.is_quadratic_in_each_block = all(map(quadratic_in, np.eye(len(arrays))))
         self.eps = coarsest_resolution(program, estimated)
         self.model_draws_in_64_bits = draws_in_64_bits(program, keys)
+        row = program.inputs[len(arrays) :]
+        self._work = problem.rows.size * work(program, program.descendants(row))
+        self._is_lean = _USUAL_PASSES * self._work >= _WORTH_COMPILING or (
+            many_calls and parameters.size > _FEW_FOR_ONE_PROGRAM
+        )
         self._by_differences = self.is_quadratic and self.eps == np.finfo(float).eps
+
+    def _forget(self) -> None:
+        """Drop all that depends on the rows."""
+        self._compiled: dict[Callable[..., PyTree], Callable[..., PyTree]] = {}
+        self._latest: Iterate | None = None
+        self._origin: Iterate | None = None
+        self._gram: Gram | None = None
+        self._num_products, self._has_tried_gram = 0, False
 
     def on(self, rows: Rows) -> "Objective":
         """The same model on other rows of the same shapes, without tracing it again."""
         other = copy.copy(self)
-        other.problem, other._compiled = dataclasses.replace(self.problem, rows=rows), {}
+        other.problem = dataclasses.replace(self.problem, rows=rows)
+        other._forget()
         other._pieces = Pieces(rows, self.problem.devices, self.dtype)
         return other
 
@@ -152,40 +187,118 @@ class Objective:
             share = problem.scorer.share_of(params, piece, problem.key)
             return (share + penalty).astype(self.dtype)
 
+        given = [vector.astype(self.dtype, copy=False) for vector in vectors]
         if fn not in self._compiled:
             self._compiled[fn] = self._pieces.compile_sum(
                 lambda piece, *arguments: fn(functools.partial(value, piece), *arguments),
-                *[self.start] * len(vectors),
+                *given,
                 identity=self._identity and (self._identity, fn),
             )
-        return self._compiled[fn](*(vector.astype(self.dtype) for vector in vectors))
+        return self._compiled[fn](*given)
+
+    def _penalty_of(self, vector: Array) -> Scalar:
+        return jnp.asarray(self.problem.penalty_of(self.params(vector)))
+
+    @functools.cached_property
+    def _penalty_slope(self) -> Callable[..., PyTree]:
+        return compile_for(functools.partial(_value_and_grad, self._penalty_of), self.start)
+
+    @functools.cached_property
+    def _penalty_product(self) -> Callable[..., PyTree]:
+        return compile_for(functools.partial(_product, self._penalty_of), self.start, self.start)
 
     def penalty(self, at: Vector) -> Iterate:
         if self.problem.penalty is None:
             return Iterate(at, 0.0, np.zeros_like(at))
-        of_vector = jax.value_and_grad(lambda v: self.problem.penalty_of(self.params(v)))
-        value, grad = compile_for(of_vector, self.start)(at.astype(self.dtype))
+        value, grad = self._penalty_slope(at.astype(self.dtype))
         return Iterate(at, float(value), np.asarray(grad, float))
 
     def evaluate(self, at: Vector) -> Iterate:
-        at = at.astype(self.dtype).astype(float)
+        at = at.astype(self.dtype).astype(float, copy=False)
+        if self._latest is None or not np.array_equal(at, self._latest.at):
+            self._latest = self._from_statistics(at) or self._from_rows(at)
+        return self._latest
+
+    def _from_rows(self, at: Vector) -> Iterate:
         if self._is_lean:
             value, grad = self._derivatives(_value_and_grad, at)
         else:
             (value, grad), _ = self._derivatives(_both, at, np.zeros_like(at))
         return Iterate(at, float(value), np.asarray(grad, float))
 
+    def _from_statistics(self, at: Vector) -> Iterate | None:
+        if self._gram is None or self._origin is None:
+            return None
+        (_, level, slope), change = self._origin, self._gram.times(at)
+        value = level + float(at @ (slope + change / 2))
+        is_accurate = abs(level) + self._gram.diagonal @ at**2 <= _MOST_CANCELLED * abs(value)
+        return Iterate(at, value, slope + change) if is_accurate else None
+
+    def hessian(self, at: Vector, block: slice) -> Float[np.ndarray, "block block"]:
+        """The columns for the entries `block`, in those rows."""
+        places = np.arange(len(at))[block]
+        self._expect_products(at, len(places))
+        together = self._gram is None and len(places) * self._work >= 4 * _WORTH_COMPILING
+        width, columns = even_split(len(at), _DIRECTIONS_AT_ONCE)[1] if together else 1, []
+        for first in range(0, len(places), width):
+            units = 1.0 * (np.resize(places[first:], width)[:, None] == np.arange(len(at)))
+            if together:
+                columns.append(np.asarray(self._derivatives(_products, at, units), float)[:, block])
+            else:
+                columns.append(self.hessian_product(at, units[0])[block])
+        return np.vstack(columns)[: len(places)]
+
     def hessian_product(self, at: Vector, direction: Vector, grad: Vector | None = None) -> Vector:
+        self._num_products += 1
+        self._expect_products(at, max(self._num_products, _PATH_PRODUCTS * self._many_calls))
+        if self._gram is None:
+            return self._product_from_rows(at, direction, grad)
+        return self._gram.times(direction) + self._product_of_penalty(at, direction)
+
+    def _product_of_penalty(self, at: Vector, direction: Vector) -> Vector | float:
+        if self.problem.penalty is None:
+            return 0.0
+        given = at.astype(self.dtype), direction.astype(self.dtype)
+        return np.asarray(self._penalty_product(*given), float)
+
+    def _product_from_rows(self, at: Vector, direction: Vector, grad: Vector | None) -> Vector:
         # A float32 model has little range to spare.
         unit = direction / (length := np.abs(direction).max() or 1)
         if not self._is_lean:
             return length * np.asarray(self._derivatives(_both, at, unit)[1][1], float)
         if self._by_differences and grad is not None:
             # A quadratic's gradient changes by exactly the product, so one program does for both.
-            if (far := self.evaluate(at + _FAR * unit)).is_finite():
+            if (far := self._from_rows(at + _FAR * unit)).is_finite():
                 return length / _FAR * (far.grad - grad)
             self._by_differences = False  # The log-density is not finite so far away.
         return length * np.asarray(self._derivatives(_product, at, unit), float)
+
+    def _expect_products(self, at: Vector, count: int) -> None:
+        """Form the Hessian of a quadratic, if that is cheaper than `count` passes over the rows."""
+        if self._has_tried_gram or not self.is_quadratic or count * self._work < _WORTH_COMPILING:
+            return
+        # It takes at least as many directions as a term has parameters.
+        if (terms := self._terms) is None or count < min(len(at), 4 * len(at) / terms.count):
+            return
+        self._has_tried_gram = True
+        if (gram := form_gram(terms, at.astype(self.dtype), self._pieces, self._identity)) is None:
+            return
+        # A few rows have shown which parameters each term involves, and others may differ.
+        probe = gram.probe()
+        product = self._product_from_rows(at, probe, self.evaluate(at).grad)
+        if gram.agrees(probe, product - self._product_of_penalty(at, probe), self.eps):
+            self._gram = gram
+            if self._many_calls and terms.is_everywhere and self.problem.penalty is None:
+                self._origin = self._from_rows(np.zeros_like(at))
+
+    @functools.cached_property
+    def _terms(self) -> SquaredTerms | None:
+        def of_row(vector: Array, row: PyTree) -> Scalar:
+            key = row_key(self.problem.key, row[2])
+            with full_precision():
+                return self.problem.scorer.of_row(self.params(vector), row[0], row[1], key)
+
+        return squared_terms(trace(of_row, self.start, (*self._pieces.read(0)[:2], np.int32(0))))
 
     @functools.cached_property
     def held_out_score(self) -> Callable[[Vector], float] | None:
@@ -204,7 +317,9 @@ class Objective:
         """Blocks of row numbers, in `order`, and each row's share times its centred gradient."""
         mean = self.evaluate(at).grad - self.penalty(at).grad
         for index, grads in self._row_gradients(order):
-            yield index, self._pieces.shares(index)[:, None] * (grads(at) - mean)
+            terms = grads(at) - mean
+            terms *= self._pieces.shares(index)[:, None]
+            yield index, terms
 
     def row_expansions(
         self, at: Vector, order: Int[np.ndarray, " rows"] | None
@@ -230,15 +345,15 @@ class Objective:
         for index, grads in self._row_gradients(order):
             here, shares = grads(at), self._pieces.shares(index).astype(float)
             changes = [(grads(at + s) - here) @ view for s, view in zip(steps, views, strict=True)]
-            yield index, shares, shares[:, None] * np.concatenate(changes, 1)
+            changes = changes[0] if len(changes) == 1 else np.concatenate(changes, 1)
+            changes *= shares[:, None]
+            yield index, shares, changes
 
     def _row_gradients(
         self, order: Int[np.ndarray, " rows"] | None, with_hessians: bool = False
     ) -> Iterator[tuple[Int[np.ndarray, " block"], Callable[[Vector], np.ndarray]]]:
-        problem, devices, length = self.problem, self.problem.devices, self.problem.rows.size
+        problem, devices = self.problem, self.problem.devices
         entries = len(self.start) * (1 + with_hessians * len(self.start))
-        most = min(working_size() / 4 / entries, piece_bytes() / problem.rows.bytes_each)
-        size = devices.rounded_up(even_split(length, most)[1])
 
         def of_block(vector: Array, block: PyTree) -> Array:
             def of_row(row: PyTree, _: Array) -> Array:
@@ -258,26 +373,23 @@ class Objective:
             with full_precision():
                 return map_rows(of_row, block)
 
-        def read(index: np.ndarray, part: slice) -> PyTree:
-            return *self._pieces.read(index[part])[:2], index[part].astype(np.int32)
-
         def on_host(fn: Callable[..., Array], block: PyTree, count: int, at: Vector) -> np.ndarray:
             return np.asarray(fn(at.astype(self.dtype), block), float)[:count]
 
         compiled = None
         identity = self._identity and (self._identity, of_block.__code__, with_hessians)
-        for first in range(0, length, size):
-            index = np.minimum(np.arange(first, first + size), length - 1)
-            index = index if order is None else order[index]
-            block = devices.split(functools.partial(read, index), size)
+        for index, block in self._pieces.blocks(order, working_size() / 4 / entries):
             compiled = compiled or devices.compile(of_block, self.start, block, identity=identity)
-            index = index[: length - first]
             yield index, functools.partial(on_host, compiled, block, len(index))
 
 
 @contextlib.contextmanager
 def precise_objective(problem: Problem, many_calls: bool = False) -> Iterator[Objective]:
-    """The objective in float64, whatever JAX's flag says, or in float32 if the model insists."""
+    """The objective in float64, whatever JAX's flag says, unless the user or the model objects."""
+    if problem.dtype is np.float32:
+        with using_x64(False):
+            yield Objective(problem, np.float32, many_calls)
+        return
     user_has_x64, refusals = jax.enable_x64.value, []
 
     def attempt(dtype: type) -> Objective:

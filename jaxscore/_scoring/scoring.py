@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Hashable
 
 import equinox as eqx
 import jax
@@ -19,19 +19,19 @@ from .._checking import (
     requires_keyword,
     scalar_valued,
 )
-from .._data.pieces import Piece, Pieces
+from .._data.pieces import Devices, Piece, Pieces
 from .._data.rounding import warn_if_narrowing_loses
 from .._data.rows import Rows, is_points, read_rows, row_error, with_names
-from .._data.sharding import is_spread, to_host, with_automatic_axes
+from .._data.sharding import is_remote, is_spread, to_host, with_automatic_axes
 from .._parameters import with_jax_arrays
 from .._rules.base import declared, held_rule
 from .._rules.gradient_models import derivatives_only
 from .._rules.guards import BadPoint, guarded
 from .._rules.integers import without_wrapping
-from .._tracing.compile_cache import compile_for
 from .._tracing.precision import full_precision
 from .._types import AnyRule, Key, Model, Scalar
 from .chunks import RowFunction, average_rows, map_rows
+from .identity import score_identity
 
 # Folded into a row's key to give the model's. No rule splits that key into so many.
 _FOR_THE_MODEL = 2**31 - 1
@@ -121,6 +121,21 @@ class Scorer:
 
         with derivatives_only(rule.needs_only_derivatives):
             return without_wrapping(given, () if covariates is None else (covariates,))
+
+    def identity(self, arrays: PyTree, settings: PyTree, rows: Rows) -> Hashable | None:
+        """It is equal only for the same function of `arrays`, the rows and a key."""
+        x, covariates = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows[:2])
+        keywords = {}
+        if requires_keyword(self.logdensity, "key"):
+            return None  # The kind of key that it is given may matter.
+        if declared(self.rule).finest_scale is not None:
+            keywords["noise_scale"] = jax.ShapeDtypeStruct((), jax.tree.leaves(x)[0].dtype)
+
+        def model(x: PyTree, arrays: PyTree, covariates: PyTree, keywords: PyTree) -> Scalar:
+            return self.model(eqx.combine(arrays, settings), x, covariates, **keywords)
+
+        found = score_identity(self.rule, model, x, arrays, covariates, keywords)
+        return found and (found, self.chunk_size)
 
     def of_row(self, params: PyTree, x: PyTree, covariates: PyTree, key: Key) -> Scalar:
         arguments = ("params", "x", "covariates")[: 2 + (covariates is not None)]
@@ -215,8 +230,8 @@ def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Key, *, each: 
         if rows.is_stored:
             result = jnp.asarray(scorer.over_pieces(params, rows, key, each=each))
         else:
-            result = run_compiled(method, params, rows, key)
-        if is_concrete(result) and (jnp if is_spread(result) else np).isnan(result).any():
+            result = _run_compiled(scorer, params, rows, key, each=each)
+        if is_concrete(result) and (jnp if is_remote(result) else np).isnan(result).any():
             with jax.set_mesh(None) if is_spread(result) else contextlib.nullcontext():
                 params, given = to_host((params, given))
                 scorer.explain(params, read_rows(scorer.rule, *given), key)
@@ -225,11 +240,12 @@ def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Key, *, each: 
     return with_automatic_axes(evaluate, (params, given, key), like)
 
 
-def run_compiled(method: Callable[..., Array], params: PyTree, rows: Rows, key: Key) -> Array:
-    """Call `method` outside `jit` without compiling again for new values or new closures."""
+def _run_compiled(scorer: Scorer, params: PyTree, rows: Rows, key: Key, *, each: bool) -> Array:
+    """Score outside `jit` without compiling again for new values or new closures."""
     arrays, settings = eqx.partition(with_jax_arrays(params), eqx.is_array)
 
     def call(arrays: PyTree, rows: Rows, key: Key) -> Array:
-        return method(eqx.combine(arrays, settings), rows, key)
+        return (scorer.each if each else scorer.mean)(eqx.combine(arrays, settings), rows, key)
 
-    return compile_for(call, arrays, rows, key)(arrays, rows, key)
+    identity = (found := scorer.identity(arrays, settings, rows)) and (found, each)
+    return Devices().compile(call, arrays, rows, key, identity=identity)(arrays, rows, key)

@@ -167,10 +167,12 @@ def dense_curvature(
     objective: SmoothFunction, at: Vector, block: slice = slice(None)
 ) -> DenseCurvature | None:
     """The Hessian in the entries `block`, the others held still, or None if it is not finite."""
-    hessian = products.dense_matrix(_hessian(objective, at, block), len(at[block]))
+    hessian = objective.hessian(at, block)
     if not np.isfinite(hessian).all():
         return None
-    return DenseCurvature(hessian, objective.eps, varies=not objective.is_quadratic)
+    return DenseCurvature(
+        (hessian + hessian.T) / 2, objective.eps, varies=not objective.is_quadratic
+    )
 
 
 def curvature_at(

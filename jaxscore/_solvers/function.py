@@ -29,6 +29,10 @@ class SmoothFunction(Protocol):
         """`grad`, the gradient at `at`, may make it cheaper."""
         ...
 
+    def hessian(self, at: Vector, block: slice) -> np.ndarray:
+        """The part of it for the entries `block`."""
+        ...
+
     def describe(self, positions: np.ndarray) -> str:
         """The names of some entries, for a message."""
         ...

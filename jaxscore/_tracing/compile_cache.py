@@ -22,19 +22,47 @@ from .program import Program, Slot, Step, Values, flatten, is_jaxpr, trace, trac
 _Result = TypeVar("_Result")
 # More entries spare recompiling, but each holds an executable and its memory maps.
 _CAPACITY = 96
+# An array of up to this many entries is quickly copied or hashed.
+SMALL_CONSTANT = 2**16
 
 
 def compile_for(fn: Callable[..., _Result], *examples: PyTree) -> Callable[..., _Result]:
     """`fn`, compiled for arguments with the types of `examples`."""
     program, structure = trace_with_structure(fn, *examples)
-    constants, closed = list(program.constants.values()), program.with_constants_as_inputs()
+    constants = list(map(_own_copy, program.constants.values()))
+    closed = program.with_constants_as_inputs()
     if any(isinstance(value, Tracer) for value in (*constants, *jax.tree.leaves(examples))):
         # An outer transformation will need the custom derivatives, which the key leaves out.
         run = closed
     else:
         run = remembered(describe_program(closed), lambda: jax.jit(closed))
-        constants = jax.device_put(constants)
+        with jax.ensure_compile_time_eval():  # The result may outlive an outer trace.
+            constants = jax.device_put(constants)
     return lambda *args: jax.tree.unflatten(structure, run(*constants, *jax.tree.leaves(args)))
+
+
+def _own_copy(value: Array) -> Array:
+    """A remembered program must not depend on a small array that its owner may donate."""
+    if isinstance(value, Tracer) or not isinstance(value, jax.Array) or value.size > SMALL_CONSTANT:
+        return value
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(value, may_alias=False)
+
+
+def with_literals_as_constants(program: Program) -> Program:
+    """The same function, which `compile_for` need not compile again when a number in it changes."""
+    used = (slot for slot in program.used() if slot in program.literals)
+    places: dict[Any, dict[bytes, list[Slot]]] = {}
+    for slot in (slot for slot in used if program.has_kind(slot, jnp.number)):
+        value = np.asarray(program.literals[slot]).astype(program.types[slot].dtype)
+        places.setdefault(value.dtype, {}).setdefault(value.tobytes(), []).append(slot)
+    literals = dict(program.literals)
+    for dtype, by_value in places.items():
+        # JAX writes a scalar into the program, and a vector it does not.
+        vector = jnp.asarray(np.frombuffer(b"".join(by_value), dtype).copy())
+        for entry, slots in zip(jnp.unstack(vector), by_value.values(), strict=True):
+            literals |= dict.fromkeys(slots, entry)
+    return program.replace(literals=literals)
 
 
 def remembered(key: Hashable, make: Callable[[], _Result]) -> _Result:
@@ -95,7 +123,7 @@ def describe_program(program: Program) -> Hashable:
 
     steps = tuple((step.name, step.inputs, step.outputs, settings(step)) for step in program.steps)
     embedded = {**program.literals, **program.constants}
-    values = tuple((slot, _describe_array(value)) for slot, value in embedded.items())
+    values = tuple((slot, describe_array(value)) for slot, value in embedded.items())
     return steps, values, program.inputs, program.outputs, tuple(program.types)
 
 
@@ -105,7 +133,7 @@ def _describe(value: object) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_describe, value))
     if isinstance(value, float | np.ndarray | jax.Array):
-        return _describe_array(value)
+        return describe_array(value)
     try:
         hash(value)
     except TypeError:
@@ -113,7 +141,7 @@ def _describe(value: object) -> Hashable:
     return value
 
 
-def _describe_array(value: ArrayLike) -> Hashable:
+def describe_array(value: ArrayLike) -> Hashable:
     if isinstance(value, Tracer):
         return id(value)  # Such descriptions are only compared, while both programs are alive.
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):

@@ -1,5 +1,6 @@
 """Estimates of working memory, and how much of it each kind of device should use at a time."""
 
+import math
 from collections.abc import Collection
 
 import jax
@@ -11,12 +12,27 @@ from .program import Program, Slot, Step
 _FUSED = ELEMENTWISE | {"broadcast_in_dim", "iota", "reshape", "squeeze"}
 _STORED_SHARE = 1 / 16
 # Larger chunks mean fewer turns of a loop, until they spill out of a cache or fill the memory.
-_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**22, 2**27
+_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**22, 2**28
+# An entry may take 8 bytes, a tangent doubles that, and a chunk may be twice its usual size. This
+# leaves three quarters of a card to the data, the parameters and the error of the estimate.
+_BYTES_FOR_EACH_ENTRY = 128
+# What a small card has, for one that does not say.
+_USUAL_MEMORY = 2**33
+
+
+def accelerator_memory() -> int | None:
+    """The bytes that JAX may use on its default device, or None if that is a CPU."""
+    if jax.default_backend() == "cpu":
+        return None
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _USUAL_MEMORY)
 
 
 def working_size() -> int:
     """Array entries to work on at once: a CPU's cache, or a slice of an accelerator's memory."""
-    return _CPU_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_ENTRIES
+    if (memory := accelerator_memory()) is None:
+        return _CPU_ENTRIES
+    # A power of 2, so that hosts whose cards differ a little still compile one program.
+    return min(2 ** round(math.log2(memory / _BYTES_FOR_EACH_ENTRY)), _ACCELERATOR_ENTRIES)
 
 
 def footprint(program: Program, slots: Collection[Slot] | None = None) -> float:
@@ -53,4 +69,15 @@ def interior(program: Program, step: Step, slots: Collection[Slot] | None = None
         once = footprint(body, reached)
         recomputed = sum(interior(body, s, reached) for s in body.steps if s.name in CHECKPOINTS)
         total += recomputed + (once - recomputed) * step.params.get("length", 1)
+    return total
+
+
+def work(program: Program, slots: Collection[Slot]) -> float:
+    """Roughly the time that computing `slots` takes, in entries written to memory."""
+    total = footprint(program, slots)
+    for step in program.steps:
+        if step.name == "dot_general" and step.outputs[0] in slots:
+            shape, summed = program.shape(step.inputs[0]), step.params["dimension_numbers"][0][0]
+            terms = program.size(step.outputs[0]) * math.prod(shape[axis] for axis in summed)
+            total += terms * _STORED_SHARE
     return total

@@ -27,13 +27,15 @@ def using_x64(enabled: bool) -> Iterator[None]:
         yield
 
 
-def in_best_precision(attempt: Callable[[type], _Result]) -> _Result:
+def in_best_precision(attempt: Callable[[type], _Result], most: type | None = None) -> _Result:
     """`attempt(np.float64)` in 64 bits, or `attempt(np.float32)` in 32 if the model refuses that.
 
     A model may close over a float32 kernel. If the fault is another, the second attempt raises it.
+    If the `most` that is wanted is float32, there is no first attempt.
     """
-    with contextlib.suppress(TypeError), using_x64(True):
-        return attempt(np.float64)
+    if most is not np.float32:
+        with contextlib.suppress(TypeError), using_x64(True):
+            return attempt(np.float64)
     with using_x64(False):
         return attempt(np.float32)
 
