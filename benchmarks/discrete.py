@@ -86,6 +86,24 @@ def potts(rng, sites=50, levels=5, rows=1000):
     return Workload(logdensity, by_hand, normal(rng, size, size), data, range(levels))
 
 
+def potts_by_index(rng, sites=50, levels=5, rows=1000):
+    first, second = np.triu_indices(sites, 1)
+
+    def logdensity(couplings, x):
+        return couplings[first, second, x[first], x[second]].sum()
+
+    def by_hand(couplings, data):
+        upper = (couplings * np.tri(sites, k=-1).T[..., None, None]).swapaxes(1, 2)
+        upper = upper.reshape(sites * levels, -1)
+        features = jax.nn.one_hot(data, levels)
+        logits = (features.reshape(len(data), -1) @ (upper + upper.T)).reshape(features.shape)
+        return -jnp.sum(features * jax.nn.log_softmax(logits)) / len(data)
+
+    data = jnp.asarray(rng.integers(levels, size=(rows, sites)), jnp.int32)
+    params = normal(rng, sites, sites, levels, levels)
+    return Workload(logdensity, by_hand, params, data, range(levels))
+
+
 def boltzmann(rng, sites=100, hidden=50, rows=1000):
     def logdensity(params, x):
         return params["bias"] @ x + jax.nn.softplus(x @ params["weights"]).sum()
@@ -105,6 +123,7 @@ WORKLOADS = {
     "ising-100": ising,
     "lattice-4096": lattice,
     "potts-50": potts,
+    "potts-50-indexed": potts_by_index,
     "rbm-100": boltzmann,
     "rbm-2000": partial(boltzmann, sites=2000, hidden=32, rows=16),
 }

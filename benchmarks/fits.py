@@ -73,6 +73,43 @@ def mapped(rng) -> Lines:
         yield "Gaussian, 10 million mapped rows", *fit_gaussian(np.load(path, mmap_mode="r"))
 
 
+def family(rng, sites, states, rows):
+    """Sequences from a tree of mutations, with conserved sites and some pairs that covary."""
+    profiles = rng.dirichlet(np.full(states, 0.2), sites).cumsum(1)
+    fresh = (rng.uniform(size=(rows, sites, 1)) > profiles[:, :-1]).sum(2)
+    for row in range(1, rows):
+        fresh[row] = np.where(rng.uniform(size=sites) < 0.2, fresh[row], fresh[rng.integers(row)])
+    first, second = rng.permutation(sites)[: sites // 4 * 2].reshape(2, -1)
+    follows = rng.uniform(size=(rows, len(first))) < 0.5
+    fresh[:, second] = np.where(follows, (fresh[:, first] + second) % states, fresh[:, second])
+    return fresh.astype(np.int8), {*map(frozenset, zip(first, second, strict=True))}
+
+
+def protein(rng, dtype, sites=159, states=21, rows=3616, steps=20) -> Lines:
+    def potts(params, x):
+        letters = jax.nn.one_hot(x, states)
+        couplings = jnp.zeros((sites, sites, states, states)).at[pairs].set(params["pairs"])
+        coupled = jnp.einsum("ia,ijab,jb->", letters, couplings, letters)
+        return jnp.sum(params["fields"] * letters) + coupled
+
+    def penalty(params):
+        return (0.01 * jnp.sum(params["fields"] ** 2) + 16 * jnp.sum(params["pairs"] ** 2)) / rows
+
+    (data, planted), pairs = family(rng, sites, states, rows), np.triu_indices(sites, 1)
+    start = {
+        "fields": jnp.zeros((sites, states)),
+        "pairs": jnp.zeros((len(pairs[0]), states, states)),
+    }
+    options = {"penalty": penalty, "max_steps": steps, "throw": False, "dtype": dtype}
+    result, seconds = timed(
+        js.fit, js.PseudoLikelihood(range(states)), potts, start, data, **options
+    )
+    top = np.argsort(-np.linalg.norm(result.params["pairs"], axis=(1, 2)))[: len(planted)]
+    found = len(planted & {*map(frozenset, np.transpose(pairs)[top])})
+    name = f"Potts model, 5.5 million parameters, {steps} steps in {dtype}"
+    yield name, seconds, f"{found} of the {len(planted)} planted pairs rank first"
+
+
 def eager(rng) -> Lines:
     logdensity, params, data = mlp(rng, dim=2, widths=[64] * 2, rows=256)[:3]
     loss = partial(js.loss, RULE, logdensity)
@@ -99,6 +136,8 @@ JOBS = {
     "mapped": mapped,
     "eager": eager,
     "again": again,
+    "protein": partial(protein, dtype="float64"),
+    "protein-float32": partial(protein, dtype="float32"),
 }
 
 

@@ -70,6 +70,12 @@ def float32():
 
 
 @pytest.fixture
+def cpu_chunks(monkeypatch):
+    """For a bound on memory, which an accelerator's larger chunks would pass."""
+    monkeypatch.setattr("jaxscore._tracing.footprint.accelerator_memory", lambda: None)
+
+
+@pytest.fixture
 def compilations():
     """A list that grows by one for each program that XLA compiles."""
     events = []

@@ -229,7 +229,7 @@ def test_a_feature_may_be_infinite_at_a_neighbour():
 
 
 @pytest.mark.parametrize("link", [jax.nn.softplus, jnp.floor], ids=["update", "plain"])
-def test_blocks_change_nothing_and_bound_the_memory(link, monkeypatch, float32):
+def test_blocks_change_nothing_and_bound_the_memory(link, monkeypatch, float32, cpu_chunks):
     def step(*arguments):
         def loss(weights, data):
             return js.loss(SPINS, lambda w, x: link(x @ w).sum() + jnp.sin(x @ w)[0], weights, data)

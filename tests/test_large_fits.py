@@ -12,6 +12,7 @@ from jaxscore._parameters import Parameters
 from jaxscore._scoring import objective as module
 from jaxscore._scoring import scoring
 from jaxscore._scoring.objective import Objective, Problem
+from jaxscore._solvers import smooth
 
 RULE, RNG = js.Hyvarinen(), np.random.default_rng(0)
 DATA, WEIGHTS = RNG.gamma(3, size=(41, 6)), RNG.uniform(size=41) * (np.arange(41) % 5 > 0)
@@ -146,3 +147,17 @@ def test_a_new_rate_or_length_compiles_nothing_and_is_obeyed(compilations):
     train(0.2, 7)
     assert not compilations
     train(0.2, 7, scale=2.0)
+
+
+def test_very_many_parameters_give_all_their_steps_to_lbfgs(monkeypatch, tmp_path):
+    def fit(steps, **options):
+        model = lambda p, x: -(x - jnp.sinh(p)) @ (x - jnp.sinh(p)) / 2  # noqa: E731
+        return js.fit(RULE, model, np.zeros(6), DATA, max_steps=steps, check=False, **options)
+
+    monkeypatch.setattr(smooth, "_VERY_MANY", 5)
+    with monkeypatch.context() as patch, pytest.raises(js.FitError, match="moving after 3 steps"):
+        patch.delattr(Objective, "hessian")
+        fit(3, checkpoint=tmp_path / "fit")
+    resumed, whole = fit(50, checkpoint=tmp_path / "fit"), fit(50)
+    np.testing.assert_array_equal(resumed.history, whole.history)
+    np.testing.assert_allclose(whole.estimate, np.arcsinh(DATA.mean(0)), rtol=1e-10)

@@ -308,7 +308,7 @@ def working_bytes(model, params, rows, *shape):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-def test_working_memory_does_not_grow_with_the_rows(float32):
+def test_working_memory_does_not_grow_with_the_rows(float32, cpu_chunks):
     model = lambda weight, x: jnp.sum(jnp.tanh(weight @ jnp.tanh(weight @ x)))  # noqa: E731
     few, many = (working_bytes(model, jnp.eye(64), rows, 64) for rows in (2000, 200_000))
     assert many < 1.2 * few
@@ -321,6 +321,6 @@ def branch(a):
 @pytest.mark.parametrize(
     "middle", [jnp.cumsum, branch, true_reverse], ids=["linear", "opaque", "fallback"]
 )
-def test_no_path_forms_the_square_of_a_large_point(middle, float32):
+def test_no_path_forms_the_square_of_a_large_point(middle, float32, cpu_chunks):
     model = lambda scale, x: jnp.sum(jnp.tanh(middle(scale * x)))  # noqa: E731
     assert working_bytes(model, 1.0, 4, 30_000) < 4 * 30_000**2 / 10

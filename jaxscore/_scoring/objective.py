@@ -157,6 +157,7 @@ class Objective:
     def _forget(self) -> None:
         """Drop all that depends on the rows."""
         self._compiled: dict[Callable[..., PyTree], Callable[..., PyTree]] = {}
+        vars(self).pop("rough", None)
         self._latest: Iterate | None = None
         self._origin: Iterate | None = None
         self._gram: Gram | None = None
@@ -169,6 +170,18 @@ class Objective:
         other._forget()
         other._pieces = Pieces(rows, self.problem.devices, self.dtype)
         return other
+
+    @functools.cached_property
+    def rough(self) -> "Objective":
+        if (
+            self.eps > np.finfo(float).eps
+            or self.model_draws_in_64_bits
+            or self.problem.key is not None
+        ):
+            return self  # Random numbers differ between the precisions.
+        with contextlib.suppress(TypeError), using_x64(False):
+            return Objective(self.problem, np.float32, self._many_calls)
+        return self
 
     def describe(self, positions: np.ndarray) -> str:
         return self.problem.parameters.describe(positions)
@@ -188,13 +201,14 @@ class Objective:
             return (share + penalty).astype(self.dtype)
 
         given = [vector.astype(self.dtype, copy=False) for vector in vectors]
-        if fn not in self._compiled:
-            self._compiled[fn] = self._pieces.compile_sum(
-                lambda piece, *arguments: fn(functools.partial(value, piece), *arguments),
-                *given,
-                identity=self._identity and (self._identity, fn),
-            )
-        return self._compiled[fn](*given)
+        with using_x64(self.dtype == np.float64):
+            if fn not in self._compiled:
+                self._compiled[fn] = self._pieces.compile_sum(
+                    lambda piece, *arguments: fn(functools.partial(value, piece), *arguments),
+                    *given,
+                    identity=self._identity and (self._identity, fn),
+                )
+            return self._compiled[fn](*given)
 
     def _penalty_of(self, vector: Array) -> Scalar:
         return jnp.asarray(self.problem.penalty_of(self.params(vector)))

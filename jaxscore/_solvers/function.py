@@ -1,5 +1,6 @@
 """The function that a solver minimises, and searches that back off where it is not finite."""
 
+import functools
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +23,11 @@ class SmoothFunction(Protocol):
     blocks: list[slice]
     is_quadratic: bool
     is_quadratic_in_each_block: bool
+
+    @functools.cached_property
+    def rough(self) -> "SmoothFunction":
+        """The same function in float32, which is quicker, or itself if there is no other."""
+        ...
 
     def evaluate(self, at: Vector) -> Iterate: ...
 

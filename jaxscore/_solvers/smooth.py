@@ -26,6 +26,9 @@ from .outcome import Cause, Outcome, Status
 # many, each takes hundreds of products, so they only finish its work.
 _LBFGS_STEPS_IF_FEW = 100
 _NEWTON_STEPS_IF_MANY = 30
+# With more parameters than this, a few such steps would outlast all of L-BFGS's, so none are kept
+# in reserve. Its memory of 20 vectors is then in float32, as are its passes while that suffices.
+_VERY_MANY = 2**20
 # A sweep costs as much as a Newton step, and helps only those that crawl.
 _STEPS_PER_SWEEP = 4
 # A merely redundant parameter has no reason to grow to this many times its start.
@@ -74,6 +77,8 @@ class SmoothSolver(Newton):
         # A step this small, relative to the parameters, ends the search. The loose bound applies
         # when rounding keeps the steps from shrinking further.
         self._tight, self._loose = self._eps ** (2 / 3), max(1e-3, self._eps ** (1 / 3))
+        self._is_vast = self._size > _VERY_MANY
+        self._like = objective.start.astype(np.float32) if self._is_vast else objective.start
         self._direction = Direction(np.zeros(self._size))
         self._curvature: Curvature | None = None
         self._last: Assessment | None = None
@@ -156,13 +161,14 @@ class SmoothSolver(Newton):
 
     def _approach(self) -> dict[str, int]:
         """Get near the optimum, or to where a saved run was among its Newton steps."""
-        types = jax.eval_shape(optax.scale_by_lbfgs().init, self._objective.start)
+        types = jax.eval_shape(optax.scale_by_lbfgs().init, self._like)
         memory = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types)
         if saved := self._monitor.resume({"at": self._start.at, "memory": memory}, self._identity):
             state, place = saved
             self._current, self._name = self._objective.evaluate(state["at"]), place.pop("solver")
             if "memory" in state:
-                self._lbfgs(state["memory"])
+                kept = jax.tree.map(lambda a, b: a.astype(b.dtype), state["memory"], memory)
+                self._descend(memory, kept, place.pop("is_rough", False))
             return place
         self._validate(self._start.at)
         if self._quadratic:
@@ -172,7 +178,7 @@ class SmoothSolver(Newton):
             for _ in range(min(3, self._max_steps // 2)):
                 if self._settles_at(self._sweep_blocks(self._current)):
                     return {}
-        self._lbfgs(memory)
+        self._descend(memory, None, self._is_vast)
         return {}
 
     def _settles_at(self, iterate: Iterate) -> bool:
@@ -180,19 +186,32 @@ class SmoothSolver(Newton):
         self._advance(iterate)
         return gain <= self._tight * abs(iterate.value)
 
-    def _lbfgs(self, memory: optax.OptState) -> None:
+    def _lbfgs(self, memory: optax.OptState, is_rough: bool = False) -> None:
         """optax gives the directions. The search runs here, since the data may come in pieces."""
-        self._name, like = "L-BFGS and Newton's method", self._objective.start
+        self._name, like = "L-BFGS and Newton's method", self._like
+        objective = self._objective.rough if is_rough else self._objective
         update = compile_for(optax.scale_by_lbfgs().update, like, memory, like)
-        reserved = min(_NEWTON_STEPS_IF_MANY, self._max_steps // 2)
+        reserved = 0 if self._is_vast else min(_NEWTON_STEPS_IF_MANY, self._max_steps // 2)
         limit = min(self._max_steps - reserved, _LBFGS_STEPS_IF_FEW if self._few else np.inf)
+        notes = {"solver": self._name} | ({"is_rough": True} if is_rough else {})
+        self._current = objective.evaluate(self._current.at) if is_rough else self._current
         while self._monitor.steps < limit:
             at, _, grad = self._current
-            self._monitor.offer(({"at": at, "memory": memory}, {"solver": self._name}))
+            self._monitor.offer(({"at": at, "memory": memory}, notes))
             ascent, memory = update(grad.astype(like.dtype), memory, at.astype(like.dtype))
-            found = wolfe_search(self._objective, self._current, -np.asarray(ascent, float))
+            found = wolfe_search(objective, self._current, -np.asarray(ascent, float))
             if found is None or self._settles_at(found):
                 return
+        if self._is_vast:
+            self._monitor.offer(({"at": self._current.at, "memory": memory}, notes))
+            raise NoConvergence(Cause.OUT_OF_STEPS, self._current.grad)
+
+    def _descend(self, empty: optax.OptState, saved: optax.OptState | None, is_rough: bool) -> None:
+        """L-BFGS, first in float32 if it `is_rough`, for as long as that makes progress."""
+        if is_rough and self._objective.rough is not self._objective:
+            self._lbfgs(saved or empty, is_rough=True)
+            self._current, saved = self._objective.evaluate(self._current.at), None
+        self._lbfgs(saved or empty)
 
     def _sweep_blocks(self, current: Iterate) -> Iterate:
         """A Newton step in each parameter array in turn, the others held still.

@@ -57,9 +57,10 @@ def log_ratios(
     x: Point,
     alternatives: Float[Array, "alternatives sites"],
     guard: Guard,
+    states: np.ndarray | None = None,
 ) -> tuple[Scalar, Float[Array, "alternatives sites"]]:
     """ℓ(x), and its change when each of `alternatives` is put at its site."""
-    changes = density.changes(x, alternatives)
+    changes = density.changes(x, alternatives, states)
     guard.require_density(changes.value)
     guard.require(
         jnp.asarray(changes.defined),

@@ -33,7 +33,7 @@ class _SiteRule(DiscreteRule):
         # Row k holds each site's k-th smallest other state. This needs no gather.
         above = x.ravel() > (states[:-1] + states[1:]) / 2
         alternatives = jnp.where(above, states[:-1], states[1:])
-        _, ratios = log_ratios(density, x, alternatives, guard)
+        _, ratios = log_ratios(density, x, alternatives, guard, states[:, 0])
         return jnp.sum(self._of_sites(ratios, above))
 
     @abc.abstractmethod

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from ...._tracing.primitives import SUMS
@@ -15,6 +16,8 @@ from ...._tracing.program import Program, Slot, Step, execute, trace
 from ...._types import Point, Scalar
 
 _SCALINGS = SUMS | {"mul", "div", "dot_general"}
+# These keep every entry, as long as they keep the size.
+_RENUMBERINGS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
 
 
 def coupling_matrix(f: Callable[[Point], Scalar], x: Point) -> Float[Array, "sites sites"] | None:
@@ -22,30 +25,51 @@ def coupling_matrix(f: Callable[[Point], Scalar], x: Point) -> Float[Array, "sit
     if x.ndim != 1:
         return None
     program = trace(jax.grad(f), x)
-    varying = program.descendants(program.inputs)
-    steps = [step for step in program.steps if not varying.isdisjoint(step.outputs)]
-    if not _has_single_products(program, steps, varying):
-        return None
+    has_product = any(map(_is_product, _moving_steps(program)))
+    found = read_jacobians(program, x) if has_product else None
+    return found and found[0]  # pyright: ignore[reportReturnType]
 
-    values = program.initial_values(x)
-    # A Jacobian is a vector while it is diagonal. After a product, row i is the slope along xᵢ.
+
+def read_jacobians(
+    program: Program, x: Array
+) -> list[Float[Array, "inputs outputs"] | None] | None:
+    """For each result of an affine `program`, its slopes along each entry of x, or None for 0.
+
+    There is no list unless its steps only scale and add, with one matrix on any path from x.
+    """
+    if (orders := _orders(program)) is None:
+        return None
+    values, moving_steps = program.initial_values(x), set(_moving_steps(program))
+    # A Jacobian has its value's shape while it is diagonal. After a product it has one more axis.
     jacobians = {program.inputs[0]: jnp.ones_like(x)}
+
+    def dense(slot: Slot) -> Array:
+        if slot not in orders:
+            return jacobians[slot]
+        numbers = jnp.arange(x.size).reshape(-1, *[1] * orders[slot].ndim)
+        return jnp.where(numbers == orders[slot], jacobians[slot], 0)
+
     for step in program.steps:
         execute(step, values)
-        if varying.isdisjoint(step.outputs):
+        if step not in moving_steps:
             continue
-        moving = [slot for slot in dict.fromkeys(step.inputs) if slot in varying]
-        given = [jacobians[slot] for slot in moving]
+        (output,), moving = step.outputs, [s for s in dict.fromkeys(step.inputs) if s in jacobians]
         slope = step.linearised(moving, step.outputs, values)
         if _is_product(step):
-            found = given[0][:, None] * matrix_by_site(step, moving[0], values)
-        elif all(jacobian.ndim == 1 for jacobian in given):
-            (found,) = slope(*given)
+            side, summed = step.inputs.index(moving[0]), step.params["dimension_numbers"][0]
+            rows = jnp.moveaxis(
+                values[step.inputs[1 - side]], summed[1 - side], range(len(summed[0]))
+            )
+            order = orders[moving[0]].transpose(summed[side]).ravel()
+            scales = jacobians[moving[0]].transpose(summed[side]).reshape(-1, 1)
+            found = (scales * rows.reshape(x.size, -1)).reshape(-1, *program.shape(output))
+            found = found if np.all(np.diff(order) > 0) else found[np.argsort(order)]
+        elif output in orders:
+            (found,) = slope(*(jacobians[slot] for slot in moving))
         else:
-            dense = (jnp.diag(jacobian) if jacobian.ndim == 1 else jacobian for jacobian in given)
-            (found,) = jax.vmap(slope)(*dense)
-        jacobians[step.outputs[0]] = found.astype(program.types[step.outputs[0]].dtype)
-    return jacobians[program.outputs[0]]
+            (found,) = jax.vmap(slope)(*map(dense, moving))
+        jacobians[output] = found.astype(program.types[output].dtype)
+    return [dense(s).reshape(x.size, -1) if s in jacobians else None for s in program.outputs]
 
 
 def matrix_by_site(step: Step, vector: Slot, values: Mapping[Slot, Array]) -> Array:
@@ -55,25 +79,34 @@ def matrix_by_site(step: Step, vector: Slot, values: Mapping[Slot, Array]) -> Ar
     return jnp.moveaxis(values[step.inputs[side]], axis, 0)
 
 
-def _has_single_products(program: Program, steps: list[Step], varying: set[Slot]) -> bool:
-    """Whether the steps only scale and add vectors, with one matrix on any path from x."""
-    shape, dense = program.shape(program.inputs[0]), set()
-    for step in steps:
-        if len(step.outputs) != 1 or program.shape(step.outputs[0]) != shape:
-            return False
-        if not program.has_kind(step.outputs[0], jnp.floating):
-            return False
-        after_product = not dense.isdisjoint(step.inputs)
+def _moving_steps(program: Program) -> list[Step]:
+    varying = program.descendants(program.inputs)
+    return [step for step in program.steps if not varying.isdisjoint(step.outputs)]
+
+
+def _orders(program: Program) -> dict[Slot, np.ndarray] | None:
+    """For each value before a product, the entry of x that each of its own is a multiple of."""
+    (point,), varying = program.inputs, program.descendants(program.inputs)
+    orders = {point: np.arange(program.size(point)).reshape(program.shape(point))}
+    for step in _moving_steps(program):
+        moving, output = [slot for slot in step.inputs if slot in varying], step.outputs[0]
+        if step.name not in _SCALINGS | _RENUMBERINGS or not program.has_kind(output, jnp.floating):
+            return None
+        given = [orders[slot] for slot in moving if slot in orders]
         if _is_product(step):
-            fixed = [program.shape(slot) for slot in step.inputs if slot not in varying]
-            contracting, batch = step.params["dimension_numbers"]
-            if after_product or fixed != [2 * shape] or batch[0] or len(contracting[0]) != 1:
-                return False
-        elif step.name not in _SCALINGS:
-            return False
-        if after_product or _is_product(step):
-            dense.update(step.outputs)
-    return program.outputs[0] in dense
+            summed = step.params["dimension_numbers"][0][0]
+            if len(moving) > 1 or not given or given[0].ndim != len(summed):
+                return None
+        elif any(program.size(slot) != program.size(output) for slot in moving):
+            return None
+        elif len(given) == len(moving) and all(np.array_equal(given[0], a) for a in given):
+            axes = step.params.get("permutation") or step.params.get("dimensions")
+            if step.name == "dot_general":  # It puts the axes that both operands have first.
+                shared = step.params["dimension_numbers"][1][step.inputs.index(moving[0])]
+                axes = *shared, *(axis for axis in range(given[0].ndim) if axis not in shared)
+            order = given[0].transpose(axes) if axes and step.name != "squeeze" else given[0]
+            orders[output] = order.reshape(program.shape(output))
+    return orders
 
 
 def _is_product(step: Step) -> bool:

@@ -19,6 +19,8 @@ from ...._types import Numbers, Point, Scalar
 from ...integers import refusing_float_indices
 from .couplings import coupling_matrix
 from .features import feature_form
+from .lookups import lookup_tables
+from .tables import Tables
 from .updates import is_regular, updated_evaluation
 
 
@@ -53,8 +55,13 @@ class DiscreteDensity:
             2 / float(jnp.finfo(kind).eps) for kind in kinds if jnp.issubdtype(kind, jnp.floating)
         )
 
-    def changes(self, x: Point, alternatives: Float[Array, "alternatives sites"]) -> Changes:
-        """The effect of putting each of `alternatives` at its site, the others held still."""
+    def changes(
+        self, x: Point, alternatives: Float[Array, "alternatives sites"], states: np.ndarray | None
+    ) -> Changes:
+        """The effect of putting each of `alternatives` at its site, the others held still.
+
+        If `states` are given, in order, the alternatives are each site's other ones.
+        """
         x, alternatives = x.astype(self._coding), alternatives.astype(self._coding)
         program, count = self._program, alternatives.size
         # A model with side effects is evaluated at the neighbours themselves.
@@ -68,7 +75,15 @@ class DiscreteDensity:
 
         if program and takes_floats and polynomial_degree(program, [1], strict=True)[0] <= 2:
             return self._quadratic_changes(x, alternatives)
-        if program and x.size > 1 and (form := feature_form(program)):
+        form = None
+        if program and x.size > 1:
+            form = feature_form(program)
+            if states is not None:
+                coded = jnp.asarray(states.astype(self._coding))
+                tables = form.tables(coded) if form else lookup_tables(program, coded)
+                if tables:
+                    return self._tabled_changes(tables, x, states)
+        if form:
             value, ratios = form.changes(x, alternatives)
         elif program and x.size > 1 and takes_floats and is_regular(program):
             value, (at, entries) = self(x), updated_evaluation(program, x, alternatives)
@@ -78,6 +93,12 @@ class DiscreteDensity:
             ratios = self.evaluate(neighbour, count, x, value) - value
         ratios = ratios.astype(self.dtype).reshape(alternatives.shape)
         return Changes(value.astype(self.dtype), ratios, jnp.all(ratios < jnp.inf))
+
+    def _tabled_changes(self, tables: Tables, x: Point, states: np.ndarray) -> Changes:
+        value, ratios = tables.changes(x.ravel().astype(self.dtype), states)
+        # On a CPU a sum is far quicker than `all`.
+        defined = tables.are_finite or jnp.sum(ratios) < jnp.inf
+        return Changes(value.astype(self.dtype), ratios.astype(self.dtype), defined)
 
     def _quadratic_changes(self, x: Point, alternatives: Array) -> Changes:
         """ℓ(x + δeᵢ) − ℓ(x) = δ ∂ᵢℓ + ½ δ² ∂ᵢ²ℓ, exactly."""

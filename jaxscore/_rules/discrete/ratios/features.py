@@ -5,19 +5,25 @@ sum of log-factorials. Changing site i moves only its own features, by δ, and �
 """
 
 import dataclasses
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from ...._tracing.blocks import map_in_blocks
 from ...._tracing.degree import polynomial_degree
 from ...._tracing.footprint import footprint
 from ...._tracing.primitives import ELEMENTWISE
-from ...._tracing.program import Program, Slot, Step
+from ...._tracing.program import Program, Slot, Step, trace
 from ...._types import Point, Scalar
+from .couplings import read_jacobians
+from .tables import Tables
+
+# A product with a matrix is so quick that it may be this many times the size of the model.
+_MOST_PADDING = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +62,61 @@ class FeatureForm:
         return value, jax.vmap(change if self.num_coupled == len(here) else guarded_change)(
             alternatives
         )
+
+    def tables(self, states: Shaped[Array, " states"]) -> Tables | None:
+        """None if a feature may be infinite, or the couplings would far outgrow the model."""
+        outer, shape = self.outer, self.features.shape(self.features.inputs[0])
+        count, sites = len(states), math.prod(shape)
+        if self.num_coupled < len(outer.inputs) or (count * sites) ** 2 > _MOST_PADDING * footprint(
+            outer
+        ):
+            return None
+        by_state = jax.vmap(lambda state: self.features(jnp.full(shape, state)))(states)
+        codes = [feature.reshape(count, sites, -1) for feature in by_state]
+
+        def of_indicators(indicators: Float[Array, "states sites"]) -> Scalar:
+            features = (jnp.sum(indicators[..., None] * code, 0) for code in codes)
+            return outer(
+                *(
+                    f.reshape(a.shape[1:]).astype(a.dtype)
+                    for f, a in zip(features, by_state, strict=True)
+                )
+            )[0]
+
+        zeros = jnp.zeros((count, sites), jnp.result_type(jnp.float32, *codes))
+        constant, fields = jax.value_and_grad(of_indicators)(zeros)
+        if (couplings := self._read_couplings(codes)) is None:
+            _, product = jax.linearize(jax.grad(of_indicators), zeros)
+
+            def row(number: Array) -> Array:
+                return product(
+                    jax.nn.one_hot(number, zeros.size, dtype=zeros.dtype).reshape(zeros.shape)
+                )
+
+            entries = zeros.size + 2 * footprint(outer, outer.descendants(outer.inputs))
+            couplings = map_in_blocks(row, zeros.size, entries, fields).reshape(2 * zeros.shape)
+        return Tables(constant, fields, couplings, are_finite=True)
+
+    def _read_couplings(self, codes: list[Float[Array, "states sites features"]]) -> Array | None:
+        """From the model's own matrices, if it is written with some."""
+        outer, blocks = self.outer, []
+        zeros = [jnp.zeros(outer.shape(slot), outer.types[slot].dtype) for slot in outer.inputs]
+        gradient = jax.grad(lambda features: outer(*features)[0])
+        for place, code in enumerate(codes):
+            program = trace(
+                lambda f, i=place: gradient([*zeros[:i], f, *zeros[i + 1 :]]), zeros[place]
+            )
+            if (slopes := read_jacobians(program, zeros[place])) is None:
+                return None
+            for slope, other in zip(slopes, codes, strict=True):
+                if slope is not None:
+                    half = jnp.einsum("aif,ifm->aim", code, slope.reshape(*code.shape[1:], -1))
+                    blocks.append(
+                        jnp.einsum(
+                            "bjg,aijg->bjai", other, half.reshape(*code.shape[:2], *other.shape[1:])
+                        )
+                    )
+        return functools.reduce(jnp.add, blocks)
 
     def _diagonal_blocks(self, sites: int) -> Float[Array, "sites coupled coupled"]:
         """Hᵢᵢ for every site. It is taken at a fixed point, so a batch needs it only once."""
