@@ -3,7 +3,6 @@
 python run.py quickstart        fit Old Faithful and save a picture
 python run.py test [OPTIONS]    run the tests; OPTIONS go to pytest
 python run.py benchmark [NAME]  time a training step against its peers
-python run.py device            test and time whatever device JAX finds, such as a GPU
 python run.py lint              run ruff and pyright
 
 Set JAXSCORE_VENV to keep another environment, for another Python, beside that one.
@@ -25,7 +24,6 @@ TASKS = {
     "quickstart": ("examples", [["examples/quickstart.py"]]),
     "test": ("test", [["-m", "pytest", "--dist=worksteal", f"-n{min(os.cpu_count() or 1, 8)}"]]),
     "benchmark": ("benchmarks", [["benchmarks/speed.py"]]),
-    "device": ("test", [["benchmarks/device.py"]]),
     "lint": (
         "lint",
         [

@@ -161,3 +161,43 @@ def test_very_many_parameters_give_all_their_steps_to_lbfgs(monkeypatch, tmp_pat
     resumed, whole = fit(50, checkpoint=tmp_path / "fit"), fit(50)
     np.testing.assert_array_equal(resumed.history, whole.history)
     np.testing.assert_allclose(whole.estimate, np.arcsinh(DATA.mean(0)), rtol=1e-10)
+
+
+FIRST, SECOND = np.triu_indices(5, 1)
+
+
+def potts_by_product(p, x):
+    letters, couplings = jax.nn.one_hot(x, 3), jnp.zeros((5, 5, 3, 3)).at[FIRST, SECOND].set(p[1])
+    return jnp.sum(p[0] * letters) + jnp.einsum("ia,ijab,jb", letters, couplings, letters)
+
+
+def potts_by_index(p, x):
+    return p[0][np.arange(5), x].sum() + p[1][np.arange(10), x[FIRST], x[SECOND]].sum()
+
+
+POTTS, FLAT = js.PseudoLikelihood(range(3)), (np.zeros((5, 3)), np.zeros((10, 3, 3)))
+LETTERS = RNG.choice(3, (200, 5), p=[0.8, 0.15, 0.05])
+
+
+@pytest.mark.parametrize("model", [potts_by_product, potts_by_index])
+def test_centring_adds_to_each_field_the_mean_pull_of_its_couplings(model):
+    rows, move = read_rows(POTTS, LETTERS), np.random.default_rng(1).normal(size=105)
+    problem = Problem(scoring.Scorer(POTTS, model), Parameters(FLAT), rows, None, None, None)
+    shares, pairs, pulls = np.eye(3)[LETTERS].mean(0), move[15:].reshape(10, 3, 3), np.zeros((5, 3))
+    np.add.at(pulls, FIRST, np.einsum("eab,eb->ea", pairs, shares[SECOND]))
+    np.add.at(pulls, SECOND, np.einsum("eab,ea->eb", pairs, shares[FIRST]))
+    found = jax.jit(Objective(problem, np.float64).shear())(move)
+    np.testing.assert_allclose(found, np.append(pulls, np.zeros(90)))
+
+
+@pytest.mark.slow
+def test_centring_brings_lbfgs_sooner_to_the_same_minimum(monkeypatch):
+    def fit():
+        penalty = lambda p: 1e-4 * jnp.sum(p[0] ** 2) + 0.05 * jnp.sum(p[1] ** 2)  # noqa: E731
+        return js.fit(POTTS, potts_by_product, FLAT, LETTERS, penalty=penalty, check=False)
+
+    plain = fit()
+    monkeypatch.setattr(smooth, "_VERY_MANY", 5)
+    centred = fit()
+    np.testing.assert_allclose(centred.estimate, plain.estimate, atol=1e-8)
+    assert centred.history[15] - plain.history[-1] < (plain.history[15] - plain.history[-1]) / 2

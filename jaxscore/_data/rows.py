@@ -20,7 +20,7 @@ from .._rules.base import Declared, declared
 from .._types import AnyRule, Flags, Numbers
 from .arrays import AnyArray, Index, Stored, as_array, is_on_host
 from .labels import warn_if_columns, warn_if_indexes_disagree
-from .sharding import is_remote, is_spread
+from .sharding import is_remote, is_spread, to_host
 
 # Enough to hide Python's cost for each block, and little memory beside a mapped file.
 _ENTRIES_CHECKED_AT_ONCE = 2**20
@@ -136,6 +136,8 @@ def read_rows(
         covariates,
         is_leaf=is_list_of_numbers,
     )
+    if Rows(data, covariates, None).is_stored and is_remote(weights) and not is_spread(weights):
+        weights = to_host(weights)  # Rows that stay on the host are picked there.
     if weights is not None:
         # They are rescaled before they are narrowed, or float32 would limit their scale.
         with jax.enable_x64(True) if is_on_host(weights) else contextlib.nullcontext():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from .._checking import HeldFunction, checked_count, held, is_concrete
 from .._domains.base import Domain
@@ -126,6 +126,10 @@ class Rule(eqx.Module):
         """The rule's expectation over its noise where that is known, and otherwise itself."""
         return self
 
+    def _mean_fields(self, logdensity: LogDensity, points: PyTree) -> Array | None:
+        """For a model of pairs of sites, the pull on each state of each site in the mean point."""
+        return None
+
 
 class GuardedRule(Rule):
     """A rule that checks its own point, so that `score` need not do it again."""
@@ -149,6 +153,10 @@ def declared(rule: AnyRule) -> Declared:
 
 def without_noise(rule: AnyRule) -> AnyRule:
     return rule._without_noise() if isinstance(rule, Rule) else rule
+
+
+def mean_fields(rule: AnyRule, logdensity: LogDensity, points: PyTree) -> Array | None:
+    return rule._mean_fields(logdensity, points) if isinstance(rule, Rule) else None
 
 
 def unheld(rule: AnyRule) -> AnyRule:

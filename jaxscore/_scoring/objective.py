@@ -15,15 +15,17 @@ from .._checking import scalar_valued
 from .._data.pieces import Devices, Piece, Pieces
 from .._data.rows import Rows
 from .._parameters import Parameters
+from .._rules.base import mean_fields
 from .._tracing.blocks import even_split
 from .._tracing.compile_cache import compile_for, identify
 from .._tracing.degree import polynomial_degree
-from .._tracing.footprint import work, working_size
+from .._tracing.footprint import footprint, work, working_size
 from .._tracing.precision import coarsest_resolution, draws_in_64_bits, full_precision
 from .._tracing.program import Program, Slot, trace
 from .._tracing.x64 import in_best_precision, using_x64
 from .._types import Iterate, Scalar, Vector
 from .._warnings import warn
+from .centring import OfVector, centring_shear
 from .chunks import map_rows
 from .gram import Gram, SquaredTerms, form_gram, squared_terms
 from .scoring import Scorer, row_key
@@ -39,6 +41,7 @@ _USUAL_PASSES, _PATH_PRODUCTS = 8, 1000
 _DIRECTIONS_AT_ONCE = 32
 # Sufficient statistics stand for the rows unless their terms are this many times the result.
 _MOST_CANCELLED = 1e4
+_ROWS_FOR_MEANS = 5000
 # A step so long that the difference of two gradients cancels no digits.
 _FAR = 2.0**100
 
@@ -139,16 +142,15 @@ class Objective:
         program = trace(of_row, arrays, self._pieces.read(0)[:2], problem.key)
         estimated = program.inputs[: len(arrays)]
         keys = () if problem.key is None else program.inputs[-1:]
-        self._identity = (found := problem.identity(program, estimated)) and (
-            found,
-            self._pieces.count,
-        )
+        found = problem.identity(program, estimated)
+        self._identity = found and (found, self._pieces.count)
         self.is_quadratic = quadratic_in([1] * len(arrays))
         self.is_quadratic_in_each_block = all(map(quadratic_in, np.eye(len(arrays))))
         self.eps = coarsest_resolution(program, estimated)
         self.model_draws_in_64_bits = draws_in_64_bits(program, keys)
-        row = program.inputs[len(arrays) :]
-        self._work = problem.rows.size * work(program, program.descendants(row))
+        per_row = program.descendants(program.inputs[len(arrays) :])
+        self._row_entries = max(footprint(program, per_row), 1)
+        self._work = problem.rows.size * work(program, per_row)
         self._is_lean = _USUAL_PASSES * self._work >= _WORTH_COMPILING or (
             many_calls and parameters.size > _FEW_FOR_ONE_PROGRAM
         )
@@ -173,15 +175,25 @@ class Objective:
 
     @functools.cached_property
     def rough(self) -> "Objective":
-        if (
-            self.eps > np.finfo(float).eps
-            or self.model_draws_in_64_bits
-            or self.problem.key is not None
-        ):
-            return self  # Random numbers differ between the precisions.
+        # Random numbers differ between the precisions.
+        is_random = self.model_draws_in_64_bits or self.problem.key is not None
+        if is_random or self.eps > np.finfo(float).eps:
+            return self
         with contextlib.suppress(TypeError), using_x64(False):
             return Objective(self.problem, np.float32, self._many_calls)
         return self
+
+    def shear(self) -> OfVector | None:
+        scorer, (points, covariates, _) = self.problem.scorer, self._pieces.sample(_ROWS_FOR_MEANS)
+        first = jax.tree.map(lambda array: array[0], covariates)
+
+        def fields(vector: Array) -> PyTree:
+            params = self.params(vector)
+            return mean_fields(scorer.rule, lambda x: scorer.model(params, x, first), points)
+
+        if jax.eval_shape(fields, self.start) is None:
+            return None
+        return centring_shear(fields, self.start, self.blocks)
 
     def describe(self, positions: np.ndarray) -> str:
         return self.problem.parameters.describe(positions)
@@ -192,12 +204,15 @@ class Objective:
 
     def _derivatives(self, fn: Callable[..., PyTree], *vectors: Vector) -> PyTree:
         """`fn(value, *vectors)`, which must be linear in `value`, the objective's function."""
-        problem = self.problem
+        problem, scorer = self.problem, self.problem.scorer
+        if vectors[-1].ndim > 1:  # Each of several directions takes the memory of a chunk.
+            rows = 2 * working_size() / self._row_entries / len(vectors[-1])
+            scorer = dataclasses.replace(scorer, chunk_size=max(int(rows), 1))
 
         def value(piece: Piece, vector: Float[Array, " free"]) -> Scalar:
             params = self.params(vector)
             penalty = problem.penalty_of(params) / self._pieces.count
-            share = problem.scorer.share_of(params, piece, problem.key)
+            share = scorer.share_of(params, piece, problem.key)
             return (share + penalty).astype(self.dtype)
 
         given = [vector.astype(self.dtype, copy=False) for vector in vectors]

@@ -1,9 +1,11 @@
 """The function that a solver minimises, and searches that back off where it is not finite."""
 
 import functools
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
+from jaxtyping import Array
 
 from .._types import Iterate, Vector
 
@@ -27,6 +29,10 @@ class SmoothFunction(Protocol):
     @functools.cached_property
     def rough(self) -> "SmoothFunction":
         """The same function in float32, which is quicker, or itself if there is no other."""
+        ...
+
+    def shear(self) -> Callable[[Array], Array] | None:
+        """A traceable linear N with N² = 0, if θ + Nθ is known to be better conditioned than θ."""
         ...
 
     def evaluate(self, at: Vector) -> Iterate: ...

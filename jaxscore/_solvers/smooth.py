@@ -1,13 +1,16 @@
 """The default full-batch solvers: a linear solve, or L-BFGS finished by Newton's method."""
 
+import functools
 from collections.abc import Callable
 from typing import ClassVar
 
 import jax
 import numpy as np
 import optax
+from jaxtyping import Array
 
 from .._tracing.compile_cache import compile_for
+from .._tracing.x64 import using_x64
 from .._types import Iterate, Vector
 from .curvature import (
     FEW_PARAMETERS,
@@ -190,7 +193,9 @@ class SmoothSolver(Newton):
         """optax gives the directions. The search runs here, since the data may come in pieces."""
         self._name, like = "L-BFGS and Newton's method", self._like
         objective = self._objective.rough if is_rough else self._objective
-        update = compile_for(optax.scale_by_lbfgs().update, like, memory, like)
+        with using_x64(objective.start.dtype == np.float64):
+            shear = objective.shear() if self._is_vast else None
+            update = compile_for(functools.partial(_lbfgs_update, shear), like, memory, like)
         reserved = 0 if self._is_vast else min(_NEWTON_STEPS_IF_MANY, self._max_steps // 2)
         limit = min(self._max_steps - reserved, _LBFGS_STEPS_IF_FEW if self._few else np.inf)
         notes = {"solver": self._name} | ({"is_rough": True} if is_rough else {})
@@ -198,7 +203,8 @@ class SmoothSolver(Newton):
         while self._monitor.steps < limit:
             at, _, grad = self._current
             self._monitor.offer(({"at": at, "memory": memory}, notes))
-            ascent, memory = update(grad.astype(like.dtype), memory, at.astype(like.dtype))
+            with using_x64(objective.start.dtype == np.float64):
+                ascent, memory = update(grad.astype(like.dtype), memory, at.astype(like.dtype))
             found = wolfe_search(objective, self._current, -np.asarray(ascent, float))
             if found is None or self._settles_at(found):
                 return
@@ -314,3 +320,19 @@ class SmoothSolver(Newton):
         if reach.max() > self._loose * np.abs(moved).max():
             return NoConvergence(Cause.NO_ESTIMATE, reach)
         return NoConvergence(Cause.LEVEL, along)
+
+
+def _lbfgs_update(
+    shear: Callable[[Array], Array] | None, grad: Array, memory: optax.OptState, at: Array
+) -> tuple[optax.Updates, optax.OptState]:
+    """The direction of ascent, from a memory that is kept in the variables θ + shear(θ)."""
+    update = optax.scale_by_lbfgs().update
+    if shear is None:
+        return update(grad, memory, at)
+
+    def shift(vector: Array) -> Array:
+        return shear(vector).astype(at.dtype)
+
+    offset, transposed = jax.vjp(shift, at)
+    ascent, memory = update(grad - transposed(grad)[0], memory, at + offset)
+    return ascent - shift(ascent), memory  # pyright: ignore

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..._domains.discrete import Finite
-from ..._types import Point, Scalar
+from ..._types import LogDensity, Point, Scalar
 from ..guards import Guard
 from .base import DiscreteRule, log_ratios
 from .entropies import Entropy, checked_entropy, entropy_slopes
-from .ratios.density import DiscreteDensity
+from .ratios.density import DiscreteDensity, discrete_density
 
 LogRatios = Float[Array, "other_states sites"]
 
@@ -35,6 +35,14 @@ class _SiteRule(DiscreteRule):
         alternatives = jnp.where(above, states[:-1], states[1:])
         _, ratios = log_ratios(density, x, alternatives, guard, states[:, 0])
         return jnp.sum(self._of_sites(ratios, above))
+
+    def _mean_fields(self, logdensity: LogDensity, points: np.ndarray) -> Array | None:
+        domain, states = self.domain, np.sort(np.array(self.states, float))
+        whole, boolean = domain._is_whole, domain._takes_booleans(points.dtype)
+        density = discrete_density(logdensity, points[0], whole=whole, boolean=boolean)
+        nearest = np.searchsorted((states[:-1] + states[1:]) / 2, points.reshape(len(points), -1))
+        shares = np.array([np.mean(nearest == number, 0) for number in range(len(states))])
+        return density.mean_fields(states, shares)
 
     @abc.abstractmethod
     def _of_sites(

@@ -94,6 +94,20 @@ class DiscreteDensity:
         ratios = ratios.astype(self.dtype).reshape(alternatives.shape)
         return Changes(value.astype(self.dtype), ratios, jnp.all(ratios < jnp.inf))
 
+    def mean_fields(
+        self, states: np.ndarray, shares: Float[np.ndarray, "states sites"]
+    ) -> Float[Array, "states sites"] | None:
+        """The slopes of a pairwise ℓ in the states' indicators, where those equal `shares`."""
+        if (program := self._program) is None:
+            return None
+        coded, blend = jnp.asarray(states.astype(self._coding)), shares.astype(self.dtype)
+        if (form := feature_form(program)) and form.num_coupled == len(form.outer.inputs):
+            return jax.grad(form.by_indicators(coded)[1])(blend)
+        if (tables := lookup_tables(program, coded)) is None:
+            return None
+        couplings = jnp.where(jnp.isfinite(tables.couplings), tables.couplings, 0)
+        return tables.fields + jnp.tensordot(couplings, blend)
+
     def _tabled_changes(self, tables: Tables, x: Point, states: np.ndarray) -> Changes:
         value, ratios = tables.changes(x.ravel().astype(self.dtype), states)
         # On a CPU a sum is far quicker than `all`.

@@ -7,6 +7,7 @@ sum of log-factorials. Changing site i moves only its own features, by δ, and �
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -71,18 +72,7 @@ class FeatureForm:
             outer
         ):
             return None
-        by_state = jax.vmap(lambda state: self.features(jnp.full(shape, state)))(states)
-        codes = [feature.reshape(count, sites, -1) for feature in by_state]
-
-        def of_indicators(indicators: Float[Array, "states sites"]) -> Scalar:
-            features = (jnp.sum(indicators[..., None] * code, 0) for code in codes)
-            return outer(
-                *(
-                    f.reshape(a.shape[1:]).astype(a.dtype)
-                    for f, a in zip(features, by_state, strict=True)
-                )
-            )[0]
-
+        codes, of_indicators = self.by_indicators(states)
         zeros = jnp.zeros((count, sites), jnp.result_type(jnp.float32, *codes))
         constant, fields = jax.value_and_grad(of_indicators)(zeros)
         if (couplings := self._read_couplings(codes)) is None:
@@ -96,6 +86,21 @@ class FeatureForm:
             entries = zeros.size + 2 * footprint(outer, outer.descendants(outer.inputs))
             couplings = map_in_blocks(row, zeros.size, entries, fields).reshape(2 * zeros.shape)
         return Tables(constant, fields, couplings, are_finite=True)
+
+    def by_indicators(
+        self, states: Shaped[Array, " states"]
+    ) -> tuple[list[Float[Array, "states sites features"]], Callable[[Array], Scalar]]:
+        """The features of each state at each site, and ℓ for any blend of the states."""
+        shape = self.features.shape(self.features.inputs[0])
+        by_state = jax.vmap(lambda state: self.features(jnp.full(shape, state)))(states)
+        codes = [feature.reshape(len(states), math.prod(shape), -1) for feature in by_state]
+
+        def of_indicators(indicators: Float[Array, "states sites"]) -> Scalar:
+            features = (jnp.sum(indicators[..., None] * code, 0) for code in codes)
+            pairs = zip(features, by_state, strict=True)
+            return self.outer(*(f.reshape(a.shape[1:]).astype(a.dtype) for f, a in pairs))[0]
+
+        return codes, of_indicators
 
     def _read_couplings(self, codes: list[Float[Array, "states sites features"]]) -> Array | None:
         """From the model's own matrices, if it is written with some."""
