@@ -90,6 +90,15 @@ def test_a_path_passes_over_the_rows_no_more_for_more_strengths(large, monkeypat
     assert follow([1.0]) == follow([3.0, 2.5, 2.0, 1.0, 0.5])
 
 
+def test_a_formed_hessian_keeps_both_triangles_of_a_precision_equal(large):
+    data, model = np.random.default_rng(1).normal(size=(200, 24)), lambda p, x: -x @ p @ x / 2
+    path = js.fit_path(
+        RULE, model, np.eye(24), data, penalized=1 - np.eye(24), strengths=[0.1, 0], check=False
+    )
+    np.testing.assert_array_equal(path.params, path.params.swapaxes(1, 2))
+    np.testing.assert_allclose(path.params[1] @ data.T @ data / 200, np.eye(24), atol=1e-8)
+
+
 def test_statistics_do_not_stand_for_rows_far_from_zero(large):
     far, model = DATA + 1e7, lambda p, x: -(x - p) @ (x - p) / 2
     path = js.fit_path(RULE, model, np.zeros(6), far, penalized=1, strengths=[0.0], check=False)

@@ -35,14 +35,18 @@ Pattern = Bool[Array | np.ndarray, "terms free"]
 
 @dataclasses.dataclass(frozen=True)
 class Gram:
-    """A sum of symmetric `blocks`, in the rows and columns `members`. `size` marks a gap."""
+    """A sum of symmetric `blocks`, in the rows and columns `members`. `size` marks a gap.
+
+    `twins` gives for each row the first that equals it.
+    """
 
     blocks: Float[np.ndarray, "terms width width"]
     members: Int[np.ndarray, "terms width"]
     size: int
+    twins: Int[np.ndarray, " free"] | slice = dataclasses.field(default_factory=lambda: slice(None))
 
     def times(self, vector: Vector) -> Vector:
-        return self._added(self.blocks @ np.append(vector, 0)[self.members, None])
+        return self._added(self.blocks @ np.append(vector, 0)[self.members, None])[self.twins]
 
     @functools.cached_property
     def diagonal(self) -> Vector:
@@ -57,6 +61,15 @@ class Gram:
         """Whether `product` is its own with `direction`, but for rounding."""
         sizes = Gram(np.abs(self.blocks), self.members, self.size).times(np.abs(direction))
         return bool(np.all(np.abs(self.times(direction) - product) <= eps**0.75 * sizes))
+
+    def with_twins(self, product: Vector) -> "Gram":
+        """With rows equal to the last bit where they are so in `product`, a true and random one.
+
+        The solvers would magnify any rounding between redundant parameters, such as two triangles.
+        """
+        _, firsts, kinds = np.unique(product, return_index=True, return_inverse=True)
+        is_twin = np.isclose(self.diagonal[firsts[kinds]], self.diagonal, 1e-12, 0)
+        return dataclasses.replace(self, twins=np.where(is_twin, firsts[kinds], range(self.size)))
 
     def _added(self, values: np.ndarray) -> Vector:
         return np.bincount(self.members.ravel(), values.ravel(), self.size + 1)[:-1]
@@ -148,7 +161,7 @@ def form_gram(
     """The Hessian, provided that a few rows show every parameter that a term involves."""
     compiled: dict[str, Callable[..., Array]] = {}
 
-    def call(fn: Callable[..., Array], *given: PyTree) -> np.ndarray:
+    def call(fn: Callable[..., PyTree], *given: PyTree) -> np.ndarray:
         if (name := fn.__name__) not in compiled:
             known = identity and (identity, name)
             compiled[name] = pieces.devices.compile(full_precision()(fn), *given, identity=known)

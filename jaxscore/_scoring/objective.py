@@ -34,9 +34,9 @@ from .scoring import Scorer, row_key
 # repay their compilation.
 _FEW_FOR_ONE_PROGRAM = 100
 # From this much `work`, a few tenths of a second, a further program repays its compilation.
-_WORTH_COMPILING = 5 * 10**7
-# The passes that a solve of few parameters takes, and the products that a path does, at the least.
-_USUAL_PASSES, _PATH_PRODUCTS = 8, 1000
+_WORTH_COMPILING = 2 * 10**8
+# About how many passes a solve takes, and how many products a path does.
+_USUAL_PASSES, _PATH_PRODUCTS = 30, 1000
 # Products with this many directions at once make matrix products of a model's vector ones.
 _DIRECTIONS_AT_ONCE = 32
 # Sufficient statistics stand for the rows unless their terms are this many times the result.
@@ -267,7 +267,7 @@ class Objective:
         """The columns for the entries `block`, in those rows."""
         places = np.arange(len(at))[block]
         self._expect_products(at, len(places))
-        together = self._gram is None and len(places) * self._work >= 4 * _WORTH_COMPILING
+        together = self._gram is None and len(places) * self._work >= _WORTH_COMPILING
         width, columns = even_split(len(at), _DIRECTIONS_AT_ONCE)[1] if together else 1, []
         for first in range(0, len(places), width):
             units = 1.0 * (np.resize(places[first:], width)[:, None] == np.arange(len(at)))
@@ -315,8 +315,8 @@ class Objective:
         # A few rows have shown which parameters each term involves, and others may differ.
         probe = gram.probe()
         product = self._product_from_rows(at, probe, self.evaluate(at).grad)
-        if gram.agrees(probe, product - self._product_of_penalty(at, probe), self.eps):
-            self._gram = gram
+        if gram.agrees(probe, product := product - self._product_of_penalty(at, probe), self.eps):
+            self._gram = gram.with_twins(product)
             if self._many_calls and terms.is_everywhere and self.problem.penalty is None:
                 self._origin = self._from_rows(np.zeros_like(at))
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..._checking import scalar_valued
 from ..._domains.discrete import Finite
 from ..._types import LogDensity, Point, Scalar
 from ..guards import Guard
@@ -39,7 +40,9 @@ class _SiteRule(DiscreteRule):
     def _mean_fields(self, logdensity: LogDensity, points: np.ndarray) -> Array | None:
         domain, states = self.domain, np.sort(np.array(self.states, float))
         whole, boolean = domain._is_whole, domain._takes_booleans(points.dtype)
-        density = discrete_density(logdensity, points[0], whole=whole, boolean=boolean)
+        density = discrete_density(
+            scalar_valued(logdensity), points[0], whole=whole, boolean=boolean
+        )
         nearest = np.searchsorted((states[:-1] + states[1:]) / 2, points.reshape(len(points), -1))
         shares = np.array([np.mean(nearest == number, 0) for number in range(len(states))])
         return density.mean_fields(states, shares)

@@ -35,7 +35,7 @@ class Tables(NamedTuple):
         # A site's own block of the matrix adds its fields, whatever its state.
         site = np.tile(np.arange(sites), count)
         matrix = jnp.where(jnp.equal(site[:, None], site), fields, matrix)
-        indicators = is_own.ravel().astype(matrix.dtype)
+        indicators = jnp.asarray(is_own, matrix.dtype).ravel()
         logits = self._product(indicators, matrix).reshape(count, sites)
         own = jnp.sum(jnp.where(is_own, logits, 0), 0)
         value = self.constant + (jnp.sum(own) + self._product(indicators, fields)) / 2
