@@ -65,7 +65,12 @@ def derivatives(function):
     return jax.jit(lambda t: jax.jvp(jax.value_and_grad(function), (t,), (1.0,)))(0.7)
 
 
-@pytest.mark.parametrize("name", MODELS)
+SLOW = "transposed", "grid", "agreement", "three sites"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in MODELS]
+)
 def test_tables_give_the_score_and_its_derivatives(name, monkeypatch):
     def changes(self, *given):
         taken.append("lookups" if not self.are_finite else "products" if products else "read")
@@ -91,9 +96,17 @@ def test_a_forbidden_pair_matters_only_to_the_points_that_have_it():
 
     table, allowed = jnp.asarray(J[0, 0]), np.array([[0, 0, 0, 0], [1, 0, 2, 1]])
     forbidden = table.at[2, 2].set(-np.inf)
-    found = jax.value_and_grad(lambda table: js.loss(RULE, chain, table, allowed))(forbidden)
-    for ours, theirs in zip(found, jax.value_and_grad(by_definition)(forbidden), strict=True):
+    found = jax.jit(jax.value_and_grad(lambda t: js.loss(RULE, chain, t, allowed)))(forbidden)
+    for ours, theirs in zip(
+        found, jax.jit(jax.value_and_grad(by_definition))(forbidden), strict=True
+    ):
         np.testing.assert_allclose(ours, theirs)
+
+
+@pytest.mark.slow
+def test_a_row_that_meets_a_table_s_gap_is_named():
+    table, allowed = jnp.asarray(J[0, 0]), np.array([[0, 0, 0, 0], [1, 0, 2, 1]])
+    forbidden = table.at[2, 2].set(-np.inf)
     with pytest.raises(ValueError, match=r"Row 1 .* log-density that is not finite"):
         js.loss(RULE, chain, forbidden, np.array([[0, 0, 0, 0], [0, 2, 2, 0]]))
     with pytest.raises(ValueError, match=r"Row 1 .* neighbouring state"):

@@ -55,6 +55,6 @@ def _described(value: object) -> Hashable:
         return tuple(map(_described, value))
     if value is None or isinstance(value, str):
         return value
-    if isinstance(value, int | float | np.number | np.ndarray | jax.Array):
+    if isinstance(value, int | float | np.number | np.ndarray | jax.Array) and is_concrete(value):
         return jax.typeof(value), describe_array(value)
     raise TypeError(f"{value!r} is not a plain setting.")
