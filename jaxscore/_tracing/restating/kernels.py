@@ -137,8 +137,20 @@ def _is_product(program: Program, slot: Slot) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _plain_sum(array: Array, axes: tuple[int, ...]) -> Array:
+    if jax.device_count() > 1:
+        return _sum_by_slices(array, axes)
     # Equal to an addition, and not recognised as one.
     return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - (-b), axes)
+
+
+def _sum_by_slices(array: Array, axes: tuple[int, ...]) -> Array:
+    """Any axis may be split over devices, and those can only add in a way that XLA recognises."""
+    for axis in sorted(axes, reverse=True):
+        if array.shape[axis] <= _SHORT_RUN:
+            array = jnp.expand_dims(functools.reduce(jnp.add, jnp.unstack(array, axis=axis)), axis)
+    long = [axis for axis in range(array.ndim) if array.shape[axis] > 1]
+    kept = [length for axis, length in enumerate(array.shape) if axis not in axes]
+    return jnp.sum(array.squeeze(), [long.index(a) for a in axes if a in long]).reshape(kept)
 
 
 @_plain_sum.defjvp
