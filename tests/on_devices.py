@@ -16,7 +16,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxscore as js
-from jaxscore._data import arrays, pieces
+from jaxscore._data import arrays, pieces, scattered
 
 RULE, RNG = js.Hyvarinen(), np.random.default_rng(0)
 DATA, WEIGHTS = RNG.normal(1, 2, (63, 2)), RNG.uniform(size=63) * (np.arange(63) % 5 > 0)
@@ -65,6 +65,16 @@ def sharded_inputs_stay_sharded(kind):
     expected = np.sum(DATA[:60] ** 2 - np.asarray(noise) ** 2, 1) / 2
     for shard in noisy.addressable_shards:
         np.testing.assert_allclose(shard.data, expected[shard.index])
+
+
+def large_sums_cross_the_devices():
+    """Sums of thousands of entries are restated, here over sharded rows and sharded parameters."""
+    data, mesh = np.random.default_rng(1).normal(size=(80_000, 2)), mesh_of(AxisType.Auto)
+    rows = jax.device_put(data, NamedSharding(mesh, jax.P(("a", "b"))))
+    step = jax.jit(jax.grad(lambda mean, rows: js.loss(RULE, location, mean, rows)))
+    np.testing.assert_allclose(step(np.zeros(2), rows), -data.mean(0))
+    means = jax.device_put(data[:4], NamedSharding(mesh, jax.P("a", "b")))
+    np.testing.assert_allclose(step(means, data).sum(0), 16 * (data[:4].mean(0) - data.mean(0)))
 
 
 def a_loss_inside_shard_map():
@@ -173,6 +183,84 @@ def fits_equal_those_on_one_device(folder):
             js.fit(RULE, location, start + jax.process_index(), DATA, mesh=mesh)
 
 
+def own_part(array, cut=40):
+    return np.split(array, [cut])[jax.process_index()]
+
+
+def rows_stay_in_their_process():
+    """Far less than the rows may pass between the hosts, whether or not they fit the devices."""
+
+    def model(mean, x):
+        return location(mean, x[:2])
+
+    data, mesh = np.random.default_rng(1).normal(size=(200_000, 25)), mesh_of(AxisType.Auto)
+    spread = jax.make_array_from_callback(
+        data.shape, NamedSharding(mesh, jax.P("a")), lambda index: data[index]
+    )
+    sent, gather = [], scattered.multihost_utils.process_allgather
+
+    def counted(array, **options):
+        sent.append(array.nbytes)
+        return gather(array, **options)
+
+    for rows, is_large in (own_part(data, 150_000), True), (spread, False):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(scattered.multihost_utils, "process_allgather", counted)
+            patch.setattr(arrays, "_stays_on_host", lambda *_, flag=is_large: flag)
+            patch.setattr(pieces, "piece_bytes", lambda: 2**21)
+            result = js.fit(RULE, model, np.zeros(2), rows, mesh=mesh)
+        np.testing.assert_allclose(result.estimate, data[:, :2].mean(0))
+        np.testing.assert_allclose(result.stderr, data[:, :2].std(0) / np.sqrt(len(data)))
+        assert sum(sent) < data.nbytes / 5, sent
+        sent.clear()
+
+
+def scattered_rows_fit_as_joined_ones_do(folder):
+    def model(mean, x, shift):
+        return location(mean + shift, x)
+
+    mesh, shifts = mesh_of(AxisType.Auto), np.arange(63) % 3
+    training = {"optimizer": optax.adam(0.1), "max_steps": 6, "check": False}
+    cases = [
+        (js.Denoising(0.5), {"weights": WEIGHTS}, 0),
+        (RULE, {"lags": 3}, 5),
+        (RULE, {"covariance": "jackknife"}, 63),
+        (js.Denoising(0.5), {**training, "validation": 0.2}, 40),
+        (js.Denoising(0.5), {**training, "weights": WEIGHTS, "batch_size": 10}, 40),
+    ]
+    for number, (rule, options, cut) in enumerate(cases):
+        options = {**options, "covariates": shifts, "key": jr.key(0)}
+        alone = js.fit(rule, model, np.zeros(2), DATA, **options)
+        own = {k: own_part(v, cut) if isinstance(v, np.ndarray) else v for k, v in options.items()}
+        for is_large in False, True:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(arrays, "_stays_on_host", lambda a, _, f=is_large: f and a.ndim == 2)
+                patch.setattr(pieces, "piece_bytes", lambda: 150)
+                own |= {"mesh": mesh, "checkpoint": folder / f"{number}-{is_large}"}
+                split = js.fit(rule, model, np.zeros(2), own_part(DATA, cut), **own)
+            np.testing.assert_allclose(split.estimate, alone.estimate)
+            np.testing.assert_allclose(split.mean_score, alone.mean_score)
+            if "optimizer" not in options:
+                np.testing.assert_allclose(split.covariance, alone.covariance)
+
+    held_out = {"data": own_part(DATA + 1, 9), "weights": own_part(WEIGHTS, 9)}
+    split = js.fit(RULE, location, np.zeros(2), DATA, mesh=mesh, validation=held_out, **training)
+    scores = np.sum((DATA + 1 - split.estimate) ** 2, 1) / 2 - 2
+    np.testing.assert_allclose(split.validation_history[-1, 1], np.average(scores, 0, WEIGHTS))
+    by_columns = jax.device_put(DATA[:60], NamedSharding(mesh, jax.P("b", "a")))
+    np.testing.assert_allclose(
+        js.fit(RULE, location, DATA[0], by_columns).params, DATA[:60].mean(0)
+    )
+
+
+def a_fault_in_one_process_is_raised_in_all():
+    mesh, broken = mesh_of(AxisType.Auto), np.where(np.arange(63)[:, None] > 49, np.nan, DATA)
+    with pytest.raises(ValueError, match=r"Row 50 of `data`.*13 rows"):
+        js.fit(RULE, location, np.zeros(2), own_part(broken), mesh=mesh)
+    with pytest.raises(ValueError, match=r"In process 0, the arrays have \[40, 30\] rows"):
+        js.fit(RULE, location, 0.0, own_part(DATA), weights=own_part(WEIGHTS, 30), mesh=mesh)
+
+
 def a_loader_feeds_the_mesh(folder):
     """Each process gives its own rows of each batch, and only one of them asks to stop."""
     batches = np.split(DATA, [10, 20, 30, 37])[:4]
@@ -222,10 +310,15 @@ if __name__ == "__main__":
     sharded_inputs_stay_sharded(AxisType.Auto)
     if not cluster:
         sharded_inputs_stay_sharded(AxisType.Explicit)
+        large_sums_cross_the_devices()
         a_loss_inside_shard_map()
         rules_and_loops_inside_shard_map()
         a_closure_made_under_an_explicit_mesh()
         a_fit_stays_on_the_device_of_its_data()
+    else:
+        rows_stay_in_their_process()
+        scattered_rows_fit_as_joined_ones_do(Path(folder))
+        a_fault_in_one_process_is_raised_in_all()
     fits_equal_those_on_one_device(Path(folder))
     a_loader_feeds_the_mesh(Path(folder))
     a_product_spans_the_mesh()

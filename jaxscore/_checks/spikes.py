@@ -42,10 +42,11 @@ def check_overfitting(probe: Probe, mean_score: float, rescore: Callable[[Rows],
     """Points partway to each row's nearest neighbour stand in for held-out data."""
     rows, curved = probe.problem.rows, probe.orders >= 2
     size = probe.problem.parameters.size * (10 if rows.covariates is None else 1)
-    if not curved.any() or rows.size > min(size, _MOST_FOR_NEIGHBOURS) or rows.is_stored:
+    if not curved.any() or rows.size > min(size, _MOST_FOR_NEIGHBOURS) or rows.is_large:
         return
     if not (mean_score < 0 and probe.is_flexible):
         return
+    rows = rows.loaded()
     points, rng, scores = as_table(rows.data), np.random.default_rng(0), []
     steps = (points[_nearest_others(points)] - points) * curved
     for _ in range(3):
@@ -69,7 +70,7 @@ def check_overfitting(probe: Probe, mean_score: float, rescore: Callable[[Rows],
 
 def _as_rows(probe: Probe, table: Table) -> PyTree:
     leaves, tree = jax.tree.flatten(probe.problem.rows.data)
-    starts = np.cumsum([0, *(leaf[0].size for leaf in leaves)])[:-1]
+    starts = np.cumsum([0, *(leaf.size // len(leaf) for leaf in leaves)])[:-1]
     return tree.unflatten(
         piece.reshape(leaf.shape).astype(
             probe.dtype if probe.orders[start] and leaf.dtype.kind != "f" else leaf.dtype

@@ -1,6 +1,9 @@
 """Turn what a user passes into one array: in memory or, if it is large, left where it is."""
 
+import copy
+import math
 import numbers
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -19,23 +22,33 @@ _SHARE_OF_MEMORY = 1 / 8
 
 
 class Stored:
-    """A host array that is read and converted only a piece at a time. `index` picks its rows."""
+    """A host array that is read and converted only a piece at a time."""
 
-    def __init__(
-        self, array: np.ndarray, dtype: DTypeLike, index: Int[np.ndarray, " n"] | None = None
-    ):
-        self._array, self._index, self.dtype = array, index, np.dtype(dtype)
-        self.shape = (len(array if index is None else index), *array.shape[1:])
-        self.ndim, self.size = array.ndim, int(np.prod(self.shape))
+    is_large = True
+
+    def __init__(self, array: np.ndarray, dtype: DTypeLike):
+        self._array, self.dtype, self.shape = array, np.dtype(dtype), array.shape
+        self._index: Int[np.ndarray, " n"] | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: Index) -> np.ndarray:
-        return _narrowed(np.asarray(self._array[self._source_rows(index)]), self.dtype)
+        return narrowed(np.asarray(self._array[self._source_rows(index)]), self.dtype)
 
-    def select(self, index: Int[np.ndarray, " n"]) -> "Stored":
-        return Stored(self._array, self.dtype, np.asarray(self._source_rows(index)))
+    def select(self, index: Int[np.ndarray, " n"]) -> Self:
+        other = copy.copy(self)
+        other._index = np.asarray(self._source_rows(index))
+        other.shape = (len(index), *self.shape[1:])
+        return other
 
     def _source_rows(self, index: Index) -> Index:
         return index if self._index is None else self._index[index]
@@ -100,7 +113,7 @@ def _from_host(value: PyTree, name: str) -> np.ndarray | Stored:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if _stays_on_host(array, _is_mapped(array)):
         return Stored(array, dtype)
-    return _narrowed(array, dtype)
+    return narrowed(array, dtype)
 
 
 def _check_container(value: PyTree, name: str) -> None:
@@ -138,7 +151,7 @@ def _is_mapped(array: object) -> bool:
     return isinstance(array, np.memmap)
 
 
-def _narrowed(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+def narrowed(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     with np.errstate(over="ignore"):
         return array.astype(dtype, copy=False)
 

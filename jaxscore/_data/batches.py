@@ -59,12 +59,14 @@ class Batches:
         width = devices.rounded_up(size)
         index = np.pad(index, ((0, 0), (0, width - size)), "edge")
         if self._is_indexed:
+            index = index if self._pieces.places is None else self._pieces.places[index]
             index = np.resize(index, (self.most, width)).astype(np.int32)
             return self._pieces.first, jax.device_put(index) if devices.mesh is None else index
 
+        reader = self._pieces.reader(index)
+
         def read(part: slice) -> PyTree:
-            rows = self._pieces.read(index[:, part])
-            rows = rows._replace(weights=self._pieces.shares(index[:, part]))
+            rows = reader(part)._replace(weights=self._pieces.shares(index[:, part]))
             if len(index) == self.most:
                 return rows
             return jax.tree.map(lambda a: np.resize(a, (self.most, *a.shape[1:])), rows)

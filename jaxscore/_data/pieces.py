@@ -15,14 +15,28 @@ from .._tracing.blocks import even_split
 from .._tracing.compile_cache import compile_for, remembered
 from .._types import Numbers
 from .arrays import piece_bytes
+from .dealing import deal
 from .rows import Rows
+from .scattered import scattered_in
 
 
 class Piece(NamedTuple):
-    """Rows from number `first` on. Their weights are shares of the whole; None means equal."""
+    """Rows from number `first` on, or those with the `numbers`.
+
+    Their weights are shares of the whole; None means equal.
+    """
 
     rows: Rows
     first: Int[ArrayLike, ""] | None = None
+    numbers: Int[Array, " rows"] | None = None
+
+
+class Block(NamedTuple):
+    """On the devices, some rows' data, covariates and numbers. Only those at `real` count."""
+
+    index: Int[np.ndarray, " real"]
+    real: Int[np.ndarray, " real"] | slice
+    rows: PyTree
 
 
 class Devices:
@@ -91,19 +105,25 @@ class Devices:
 
 
 class Pieces:
-    """Equal pieces that cover `rows`, the last filled up with a real row of share 0."""
+    """Equal pieces that cover `rows`, filled up with real rows of share 0.
+
+    Rows that are scattered over processes go to the devices of their own.
+    """
 
     def __init__(self, rows: Rows, devices: Devices | None = None, dtype: DTypeLike | None = None):
         self._rows, self.devices, self._dtype = rows, devices or Devices(), dtype
-        most = piece_bytes() * self.devices.count / rows.bytes_each if rows.is_stored else math.inf
-        self.size = self.devices.rounded_up(even_split(rows.size, min(most, rows.size))[1])
-        self.count = math.ceil(rows.size / self.size)
+        self._deal = deal(rows, self.devices.mesh)
+        length = self._deal.size if self._deal else rows.size
+        is_split = rows.is_large if self._deal else rows.is_stored
+        most = piece_bytes() * self.devices.count / rows.bytes_each if is_split else math.inf
+        self.size = self.devices.rounded_up(even_split(length, min(most, length))[1])
+        self.count = math.ceil(length / self.size)
         self._total = rows.size if rows.weights is None else np.sum(rows.weights, dtype=float)
         self.first = self._load(0)
 
     def __iter__(self) -> Iterator[Piece]:
         yield self.first
-        yield from map(self._load, range(self.size, self._rows.size, self.size))
+        yield from map(self._load, range(self.size, self.count * self.size, self.size))
 
     def read(self, index: int | slice | Int[np.ndarray, "..."]) -> Rows:
         """Some rows on the host, in the working precision."""
@@ -120,28 +140,52 @@ class Pieces:
         index = used[:: len(used) // most + 1]
         return *self.read(index)[:2], index.astype(np.int32)
 
-    def blocks(
-        self, order: Int[np.ndarray, " rows"] | None, most: float
-    ) -> Iterator[tuple[Int[np.ndarray, " block"], PyTree]]:
-        """Row numbers in `order`, and on the devices those rows' data, covariates and numbers.
+    @functools.cached_property
+    def places(self) -> Int[np.ndarray, " rows"] | None:
+        """Where each row is in the only piece, unless that is its own number."""
+        return self._deal.places() if self._deal else None
 
-        Blocks have one size, of about `most` rows or fewer. The last repeats its last row.
-        """
-        length, most = self._rows.size, min(most, piece_bytes() / self._rows.bytes_each)
+    def reader(self, index: Int[np.ndarray, "... width"]) -> Callable[[slice], Rows]:
+        """For `Devices.split`: the rows of one part of the last axis."""
+        if scattered_in(self._rows) is not None:  # All the processes must ask for the same rows.
+            whole = self.read(index)
+            return lambda part: whole.take((*[slice(None)] * (index.ndim - 1), part))  # pyright: ignore[reportArgumentType]
+
+        def read(part: slice) -> Rows:
+            own = index[..., part]
+            is_run = own.ndim == 1 and np.all(np.diff(own) == 1)
+            return self.read(slice(own[0], own[-1] + 1) if is_run else own)
+
+        return read
+
+    def blocks(self, order: Int[np.ndarray, " rows"] | None, most: float) -> Iterator[Block]:
+        """The rows in `order`, or in any, in blocks of one size: about `most` rows or fewer."""
+        dealt = self._deal if order is None else None
+        length = dealt.size if dealt else self._rows.size
+        most = min(most, piece_bytes() / self._rows.bytes_each)
         size = self.devices.rounded_up(even_split(length, most)[1])
 
-        def read(index: np.ndarray, part: slice) -> PyTree:
-            index = index[part]
-            is_run = order is None and index[-1] - index[0] == len(index) - 1
-            rows = self.read(slice(index[0], index[-1] + 1) if is_run else index)
-            return *rows[:2], index.astype(np.int32)
+        def part_of(read: Callable[[slice], Rows], index: np.ndarray, part: slice) -> PyTree:
+            return *read(part)[:2], np.maximum(index[part], 0).astype(np.int32)
 
         for first in range(0, length, size):
-            index = np.minimum(np.arange(first, first + size), length - 1)
-            index = index if order is None else order[index]
-            yield index[: length - first], self.devices.split(functools.partial(read, index), size)
+            if dealt:
+                index = dealt.numbers(first, size)
+                read, real = functools.partial(self._read_dealt, index), np.flatnonzero(index >= 0)
+            else:
+                index = np.minimum(np.arange(first, first + size), length - 1)
+                index = index if order is None else order[index]
+                read, real = self.reader(index), slice(length - first)
+            rows = self.devices.split(functools.partial(part_of, read, index), size)
+            yield Block(index[real], real, rows)
+
+    def _read_dealt(self, index: Int[np.ndarray, " size"], part: slice) -> Rows:
+        assert self._deal
+        return cast_floats(self._deal.read(index[part]), self._dtype)
 
     def _load(self, first: int) -> Piece:
+        if self._deal:
+            return self._load_dealt(self._deal.numbers(first, self.size))
         length = self._rows.size
 
         def read(part: slice) -> Rows:
@@ -159,6 +203,14 @@ class Pieces:
         return Piece(
             self.devices.split(read, self.size), np.int32(first) if self.count > 1 else None
         )
+
+    def _load_dealt(self, index: Int[np.ndarray, " size"]) -> Piece:
+        def read(part: slice) -> Piece:
+            own, rows = index[part], self._read_dealt(index, part)
+            rows = rows._replace(weights=self.shares(own) * (own >= 0))
+            return Piece(rows, None, np.maximum(own, 0))
+
+        return self.devices.split(read, self.size)
 
     def compile_each(
         self, fn: Callable[..., PyTree], *examples: PyTree, identity: Hashable | None = None

@@ -2,23 +2,20 @@
 
 import hashlib
 import math
-import numbers
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from .._types import Numbers
 from .arrays import Stored, as_array
 from .pieces import Devices
 from .rows import as_labels, is_list_of_numbers, is_missing, is_points
-from .sharding import is_spread
+from .scattered import BYTES_AT_ONCE, Homes, Scattered, concatenated, from_all, homes_of, own_rows
+from .sharding import is_spread, to_host
 
-# Hashed or sent at a time, so that a mapped file is never copied whole.
-_BYTES_AT_ONCE = 2**24
+_NAME = "Each array of rows"
 
 
 def choose_devices(mesh: Mesh | None, data: PyTree) -> Devices:
@@ -42,7 +39,7 @@ def digest(tree: PyTree) -> str:
             leaf = jax.random.key_data(leaf)
         array = leaf if isinstance(leaf, Stored) else np.atleast_1d(leaf)
         state.update(repr(array.shape).encode())
-        step = max(1, _BYTES_AT_ONCE // (8 * max(1, math.prod(array.shape[1:]))))
+        step = max(1, BYTES_AT_ONCE // (8 * max(1, math.prod(array.shape[1:]))))
         for start in range(0, len(array), step):
             block = array[start : start + step]
             state.update(block.astype("<c16" if block.dtype.kind == "c" else "<f8").tobytes())
@@ -51,30 +48,33 @@ def digest(tree: PyTree) -> str:
 
 def agree(tree: PyTree) -> bool:
     """Whether every process holds the same values."""
-    digests = _from_all(np.frombuffer(bytes.fromhex(digest(tree)), np.uint8))
+    digests = from_all(np.frombuffer(bytes.fromhex(digest(tree)), np.uint8))
     return bool((digests == digests[0]).all())
 
 
 def in_any_process(flag: bool) -> bool:
-    return bool(_from_all(np.array([flag], np.uint8)).any())
+    return bool(from_all(np.array([flag], np.uint8)).any())
 
 
-def shared_inputs(
-    original: PyTree, given: PyTree, validation: PyTree, *same: PyTree
-) -> tuple[PyTree, PyTree]:
-    """The same rows in every process. `given` is `original`, brought to the host."""
+def shared_inputs(given: PyTree, validation: PyTree, *same: PyTree) -> tuple[PyTree, PyTree]:
+    """One data set in every process, from its data, covariates, weights and clusters.
+
+    Only the last two, which have one number for each row, are copied to every host.
+    """
     if not agree(same):
         raise ValueError(
             "The processes were given different `params` or `key`. Use one seed in all of them."
         )
-    if validation is not None and not isinstance(validation, numbers.Real):
-        validation = _joined(validation, validation)
-    *rows, clusters = given
-    if clusters is not None:
+    if isinstance(validation, dict):
+        points = {name: value for name, value in validation.items() if name != "weights"}
+        points, weights = _joined(points, validation.get("weights"))
+        validation = {**points, "weights": weights}
+    if (clusters := to_host(given[3])) is not None:
         # Labels of any kind become numbers that mean the same in every process.
         labels = as_labels(clusters).tolist()
         clusters = np.array([np.nan if is_missing(x) else _label_number(x) for x in labels])
-    return _joined(original, (*rows, clusters)), validation
+    points, numbers = _joined(given[:2], (given[2], clusters))
+    return (*points, *numbers), validation
 
 
 def _label_number(label: object) -> float:
@@ -83,37 +83,57 @@ def _label_number(label: object) -> float:
     return float(int.from_bytes(hashlib.sha256(repr(label).encode()).digest()[:8]) >> 11)
 
 
-def _joined(original: PyTree, given: PyTree) -> PyTree:
+def _joined(points: PyTree, numbers: PyTree) -> tuple[PyTree, PyTree]:
     """The rows of all processes, in process order, unless each was given the same ones."""
-    leaves, tree = jax.tree.flatten(given, is_leaf=is_list_of_numbers)
+    leaves, tree = jax.tree.flatten((points, numbers), is_leaf=is_list_of_numbers)
+    count = len(jax.tree.leaves(points, is_leaf=is_list_of_numbers))
+    has_global = any(not getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+    leaves[:count] = _left_in_place(leaves[:count])
+    leaves = to_host(leaves)
     with jax.enable_x64(True):
-        arrays = [as_array(leaf, "Each array of rows") for leaf in leaves]
+        arrays = [as_array(leaf, _NAME) for leaf in leaves if not isinstance(leaf, Scattered)]
     if agree(arrays):
-        return given
+        return tree.unflatten(leaves)
     if not agree([len(arrays), *([*a.shape[1:], a.dtype.num] for a in arrays)]):
         raise ValueError(
             "The processes' rows differ in shape or dtype. Give each the same arrays, or its own "
             "rows of one data set."
         )
-    is_global = [not getattr(a, "is_fully_addressable", True) for a in jax.tree.leaves(original)]
-    if any(is_global):
+    if has_global:
         raise ValueError(
             "Some arrays span the processes while others differ between them. Pass global "
             "arrays throughout, or each process's own rows throughout."
         )
-    return jax.tree.unflatten(tree, [_concatenated(array[:]) for array in arrays])
+    lengths = from_all(np.array([*map(len, arrays)])).T
+    if len(uneven := np.flatnonzero(np.ptp(lengths, axis=0))):
+        raise ValueError(
+            f"In process {uneven[0]}, the arrays have {lengths[:, uneven[0]].tolist()} rows. Give "
+            "`data`, `covariates`, `weights` and `clusters` one for each of that process's points."
+        )
+    homes = Homes(np.append(0, np.cumsum(lengths[0])), np.arange(jax.process_count()))
+    return tree.unflatten(
+        [_scattered(leaf, homes) for leaf in leaves[:count]]
+        + [concatenated(np.asarray(array[:]), lengths[0]) for array in arrays[count:]]
+    )
 
 
-def _concatenated(array: Numbers) -> np.ndarray:
-    # As bytes, which JAX cannot narrow, and in pieces, which any device can hold.
-    own = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    sizes = _from_all(np.array([own.size], np.int64).view(np.uint8)).view(np.int64).ravel()
-    padded = np.pad(own, (0, sizes.max() - own.size))
-    starts = range(0, len(padded), _BYTES_AT_ONCE)
-    table = np.hstack([_from_all(padded[start : start + _BYTES_AT_ONCE]) for start in starts])
-    whole = np.concatenate([row[:size] for row, size in zip(table, sizes, strict=True)])
-    return whole.view(array.dtype).reshape(-1, *array.shape[1:])
+def _left_in_place(leaves: list[PyTree]) -> list[PyTree]:
+    """Global arrays stay where they are, if they are split by rows as the first of them is."""
+    homes, found = None, []
+    for leaf in leaves:
+        is_split = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+        if is_split and not leaf.is_fully_replicated and (own := homes_of(leaf)):
+            homes = homes or own
+            if all(map(np.array_equal, (own.edges, own.owners), (homes.edges, homes.owners))):
+                leaf = _scattered(own_rows(leaf, homes), homes)
+        found.append(leaf)
+    return found
 
 
-def _from_all(vector: np.ndarray) -> np.ndarray:
-    return np.array(multihost_utils.process_allgather(vector)).reshape(-1, len(vector))
+def _scattered(own: PyTree, homes: Homes) -> Scattered:
+    with jax.enable_x64(True):
+        wide = as_array(own, _NAME)
+    with jax.enable_x64(False):
+        overflows = wide.dtype.kind in "iu" and as_array(own, _NAME).dtype.kind == "f"
+    is_large, overflows = from_all(np.array([isinstance(wide, Stored), overflows])).any(0)
+    return Scattered(wide, homes, bool(is_large), bool(overflows))  # pyright: ignore[reportArgumentType]

@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 
 from .._checking import unmasked
 from .._warnings import warn
+from .arrays import Stored
 from .rows import is_list_of_numbers, is_points
 
 # The size of the sample, which `loss` takes at every call outside `jit`.
@@ -37,7 +38,7 @@ def _samples(argument: str, tree: PyTree) -> Iterator[tuple[str, np.ndarray]]:
         if isinstance(value, list | tuple):
             value = value[:: len(value) // _ROWS + 1]
         if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-            array = np.asarray(unmasked(value))
+            array = value if isinstance(value, Stored) else np.asarray(unmasked(value))
             step = max(len(array) // _ROWS, min(array.size // _ENTRIES, len(array) // 8)) + 1
             yield f"`{argument}{jax.tree_util.keystr(path)}`", array[::step]
 

@@ -20,6 +20,7 @@ from .._rules.base import Declared, declared
 from .._types import AnyRule, Flags, Numbers
 from .arrays import AnyArray, Index, Stored, as_array, is_on_host
 from .labels import warn_if_columns, warn_if_indexes_disagree
+from .scattered import Scattered, from_all, scattered_in, take_own
 from .sharding import is_remote, is_spread, to_host
 
 # Enough to hide Python's cost for each block, and little memory beside a mapped file.
@@ -44,6 +45,11 @@ class Rows(NamedTuple):
     @property
     def is_stored(self) -> bool:
         return any(isinstance(array, Stored) for array in jax.tree.leaves(self))
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the devices cannot hold them all at once."""
+        return any(isinstance(array, Stored) and array.is_large for array in jax.tree.leaves(self))
 
     @property
     def bytes_each(self) -> int:
@@ -109,7 +115,8 @@ def read_rows(
         return f"`{within}{argument}{jax.tree_util.keystr(path)}`"
 
     def aligned(value: PyTree, name: str) -> AnyArray:
-        array = as_array(value, name)
+        is_read = isinstance(value, Scattered)
+        array = value.in_working_precision() if is_read else as_array(value, name)
         first, size = next(iter(sizes.items()), (name, len(array)))
         if len(array) != size:
             raise ValueError(
@@ -276,14 +283,22 @@ def _require(
     )
     entries = sum(array.size for array in jax.tree.leaves(rows))
     step, first, count = max(1, _ENTRIES_CHECKED_AT_ONCE * rows.size // max(entries, 1)), 0, 0
-    for start in range(0, rows.size, step):
-        ok = test(rows.take(slice(start, start + step)).data)
+    own = None
+    if (spread := scattered_in(rows)) is not None:
+        own = np.flatnonzero(spread.owner(np.arange(rows.size)) == jax.process_index())
+    for start in range(0, rows.size if own is None else len(own), step):
+        part = slice(start, start + step)
+        index = np.arange(*part.indices(rows.size)) if own is None else own[part]
+        ok = test((rows.take(part) if own is None else take_own(rows, index)).data)
         # A test that closes over a traced value is left to the rule's guards.
         if not is_concrete(ok) or (ok := np.asarray(ok)).all():
             continue
-        counted = weights is None or weights[start : start + step] > 0
-        bad = start + np.flatnonzero(~ok.reshape(len(ok), -1).all(1) & counted)
+        counted = weights is None or weights[index] > 0
+        bad = index[~ok.reshape(len(ok), -1).all(1) & counted]
         first, count = bad[0] if len(bad) and not count else first, count + len(bad)
+    if own is not None:
+        firsts, counts = from_all(np.array([first if count else rows.size, count])).T
+        first, count = firsts.min(), counts.sum()
     if count:
         raise row_error(first, name, reason, rows.take(first).data, count)
 

@@ -130,9 +130,10 @@ class Stream:
         is_wrapper = isinstance(batch, Mapping) and "data" in batch
         named = named_rows(self._rule, batch, is_wrapper, *self.first_batch, "batch")
         original = named["data"], named.get("covariates"), named.get("weights"), None
-        given = to_host(original)
         if self.devices.spans_processes:
-            given, _ = shared_inputs(original, given, None)
+            given = Rows(*shared_inputs(original, None)[0][:3]).loaded()
+        else:
+            given = to_host(original)
         # A loader may fill the same buffer again.
         rows = jax.tree.map(np.array, read_rows(self._rule, *given[:3]).loaded())
         shapes = jax.tree.map(lambda array: array.shape[1:], rows[:2])

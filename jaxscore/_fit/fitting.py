@@ -133,14 +133,14 @@ def fit(
         on_device_of(None if stream else data),
         using_x64(has_x64 and not is_single),
     ):
-        given, key = to_host(((data, covariates, weights, clusters), key))
+        given, key = (data, covariates, weights, clusters), to_host(key)
         params = to_host(params) if is_spread(params) else params
         scorer, parameters = Scorer(rule, logdensity), parameters_for(checkpoint, params, frozen)
         _check_covariance_setting(covariance, parameters, lags)
-        validation = to_host(validation)
         if devices.spans_processes:
-            original = data, covariates, weights, clusters
-            given, validation = shared_inputs(original, given, validation, parameters.start, key)
+            given, validation = shared_inputs(given, validation, parameters.start, key)
+        else:
+            given, validation = to_host((given, validation))
         with contextlib.nullcontext() if trains or is_single else jax.enable_x64(True):
             whole = stream.first_rows if stream else read_rows(rule, *given)
             split = split_rows(rule, whole, validation, key)

@@ -81,9 +81,6 @@ def _by_term(blocks: Iterable[tuple[Index, Terms]], dependence: Dependence) -> I
     clusters, lags, positions = dependence
     if clusters is not None:
         return cluster_sums((clusters[index], sizes) for index, sizes in blocks)
-    if not lags:
+    if not lags or positions is None:
         return (sizes for _, sizes in blocks)
-    return cluster_sums(
-        ((index if positions is None else positions[index]) // (lags + 1), sizes)
-        for index, sizes in blocks
-    )
+    return cluster_sums((positions[index] // (lags + 1), sizes) for index, sizes in blocks)

@@ -51,7 +51,7 @@ class Sandwich(NamedTuple):
 class Dependence(NamedTuple):
     """Which rows are not independent: those of one cluster, or those up to `lags` apart.
 
-    `positions` places the rows in the series, if some were held out.
+    `positions` places the rows in the series, from which some may have been held out.
     """
 
     clusters: Index | None
@@ -59,8 +59,9 @@ class Dependence(NamedTuple):
     positions: Index | None
 
     def order(self) -> Index | None:
-        """An order of the rows that keeps each cluster together, if their own may not."""
-        return None if self.clusters is None else np.argsort(self.clusters, kind="stable")
+        """An order of the rows that keeps dependent ones together, or None if any will do."""
+        together = self.positions if self.lags else self.clusters
+        return None if together is None else np.argsort(together, kind="stable")
 
 
 def read_dependence(
@@ -68,7 +69,7 @@ def read_dependence(
 ) -> Dependence:
     check_lags(lags, rows.size)
     if clusters is None:
-        return Dependence(None, int(lags), kept)
+        return Dependence(None, int(lags), np.arange(rows.size) if lags and kept is None else kept)
     if lags:
         raise ValueError("Pass `clusters` or `lags`, not both. A cluster allows any dependence.")
     codes = read_labels(clusters, rows, "`clusters`")
@@ -92,7 +93,7 @@ def sandwich(
     blocks = objective.row_terms(at, dependence.order())
     if clusters is not None:
         independent = cluster_sums((clusters[index], terms) for index, terms in blocks)
-    elif dependence.lags:
+    elif dependence.lags and dependence.positions is not None:
         independent = window_sums(_with_gaps(blocks, dependence.positions), dependence.lags)
     else:
         independent = (terms for _, terms in blocks)
@@ -121,10 +122,10 @@ def window_sums(blocks: Iterable[Terms], lags: int) -> Iterator[Terms]:
         yield np.cumsum(recent[::-1], 0) * weight
 
 
-def _with_gaps(blocks: Iterable[tuple[Index, Terms]], positions: Index | None) -> Iterator[Terms]:
+def _with_gaps(blocks: Iterable[tuple[Index, Terms]], positions: Index) -> Iterator[Terms]:
     start = 0
     for index, terms in blocks:
-        places = (index if positions is None else positions[index]) - start
+        places = positions[index] - start
         series = np.zeros((places[-1] + 1, terms.shape[1]))
         series[places] = terms
         start += len(series)

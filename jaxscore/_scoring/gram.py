@@ -174,10 +174,11 @@ def form_gram(
     if (seeds := _seeds_for(pattern)) is None:
         return None
     # A block has enough rows to be worth adding to the total.
-    most = max(working_size() / 4 / (len(seeds) * terms.count), 2 * len(seeds))
+    most = max(working_size() / 4 / (len(seeds) * terms.count), len(seeds) / 2)
     total, directions = np.zeros((terms.count, len(seeds), len(seeds))), seeds.astype(at.dtype)
-    for index, block in pieces.blocks(None, most):
-        shares = np.pad(pieces.shares(index), (0, len(block[2]) - len(index)))
+    for index, real, block in pieces.blocks(None, most):
+        shares = np.zeros(len(block[2]), at.dtype)
+        shares[real] = pieces.shares(index)
         total += call(terms.blocks, at, directions, jax.tree.leaves(block), shares)
     return _assembled(total, pattern, seeds)
 

@@ -160,7 +160,7 @@ class Scorer:
         self, params: PyTree, rows: Rows, key: Key, first: ArrayLike | None = None
     ) -> Float[Array, " rows"]:
         with full_precision():
-            return map_rows(self._numbered(params, key, first), rows[:2], self.chunk_size)
+            return map_rows(self._numbered(params, key, first), (*rows[:2], None), self.chunk_size)
 
     def mean(self, params: PyTree, rows: Rows, key: Key) -> Scalar:
         shares = None if rows.weights is None else rows.weights / jnp.sum(rows.weights)
@@ -168,9 +168,9 @@ class Scorer:
 
     def share_of(self, params: PyTree, piece: Piece, key: Key) -> Scalar:
         """What one piece adds to the mean score."""
-        rows, of_row = piece.rows, self._numbered(params, key, piece.first)
+        rows, of_row = (*piece.rows[:2], piece.numbers), self._numbered(params, key, piece.first)
         with full_precision():
-            return average_rows(of_row, rows[:2], rows.weights, self.chunk_size)
+            return average_rows(of_row, rows, piece.rows.weights, self.chunk_size)
 
     def over_pieces(self, params: PyTree, rows: Rows, key: Key, *, each: bool) -> PyTree:
         """Each score or their mean, for concrete parameters and rows on the host."""
@@ -186,6 +186,7 @@ class Scorer:
     def _numbered(self, params: PyTree, key: Key, first: ArrayLike | None) -> RowFunction:
         def of_row(row: PyTree, number: Array) -> Scalar:
             place = number if first is None else first + number
+            place = place if row[2] is None else row[2]
             return self.of_row(params, row[0], row[1], row_key(key, place))
 
         return of_row

@@ -56,7 +56,10 @@ class DiscreteDensity:
         )
 
     def changes(
-        self, x: Point, alternatives: Float[Array, "alternatives sites"], states: np.ndarray | None
+        self,
+        x: Point,
+        alternatives: Float[Array, "alternatives sites"],
+        states: np.ndarray | None = None,
     ) -> Changes:
         """The effect of putting each of `alternatives` at its site, the others held still.
 
