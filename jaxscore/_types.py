@@ -38,3 +38,10 @@ class AnyRule(Protocol):
     def __call__(
         self, logdensity: LogDensity, x: PyTree, /, *, key: PRNGKeyArray | None = None
     ) -> Scalar: ...
+
+
+class Shear(NamedTuple):
+    """A linear N with N² = 0, such that θ + Nθ is better conditioned than θ, and its transpose."""
+
+    times: Callable[[Vector], Vector]
+    transposed: Callable[[Vector], Vector]

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 
 import jaxscore as js
 from jaxscore._data.rows import read_rows
@@ -13,6 +14,8 @@ from jaxscore._scoring import objective as module
 from jaxscore._scoring import scoring
 from jaxscore._scoring.objective import Objective, Problem
 from jaxscore._solvers import smooth
+from jaxscore._solvers.scaled_lbfgs import ScaledLBFGS, no_pairs
+from jaxscore._types import Iterate
 
 RULE, RNG = js.Hyvarinen(), np.random.default_rng(0)
 DATA, WEIGHTS = RNG.gamma(3, size=(41, 6)), RNG.uniform(size=41) * (np.arange(41) % 5 > 0)
@@ -158,12 +161,34 @@ def test_a_new_rate_or_length_compiles_nothing_and_is_obeyed(compilations):
     train(0.2, 7, scale=2.0)
 
 
-def test_very_many_parameters_give_all_their_steps_to_lbfgs(monkeypatch, tmp_path):
+@pytest.fixture
+def vast(monkeypatch, large):
+    monkeypatch.setattr(smooth, "_MANY", 5)
+    monkeypatch.setattr(smooth, "_VERY_MANY", 5)
+
+
+def test_scaled_lbfgs_is_well_ahead_of_scipy_s_on_badly_scaled_parameters():
+    class Bowl:
+        curvatures = np.geomspace(1e-3, 1e3, 2000)
+
+        def evaluate(self, at):
+            return Iterate(at, at @ (self.curvatures * at) / 2, self.curvatures * at)
+
+    bowl, method = Bowl(), ScaledLBFGS(no_pairs(2000), None)
+    current = bowl.evaluate(np.ones(2000))
+    for _ in range(100):
+        current = method.step(bowl, current)
+    peer = scipy.optimize.fmin_l_bfgs_b(
+        lambda at: bowl.evaluate(at)[1:], np.ones(2000), maxiter=100
+    )
+    assert 0 <= current.value < peer[1] / 4
+
+
+def test_very_many_parameters_give_all_their_steps_to_lbfgs(vast, monkeypatch, tmp_path):
     def fit(steps, **options):
         model = lambda p, x: -(x - jnp.sinh(p)) @ (x - jnp.sinh(p)) / 2  # noqa: E731
         return js.fit(RULE, model, np.zeros(6), DATA, max_steps=steps, check=False, **options)
 
-    monkeypatch.setattr(smooth, "_VERY_MANY", 5)
     with monkeypatch.context() as patch, pytest.raises(js.FitError, match="moving after 3 steps"):
         patch.delattr(Objective, "hessian")
         fit(3, checkpoint=tmp_path / "fit")
@@ -189,24 +214,29 @@ LETTERS = RNG.choice(3, (200, 5), p=[0.8, 0.15, 0.05])
 
 
 @pytest.mark.parametrize("model", [potts_by_product, potts_by_index])
-def test_centring_adds_to_each_field_the_mean_pull_of_its_couplings(model):
+def test_centring_adds_to_each_field_the_mean_pull_of_its_couplings(model, large):
     rows, move = read_rows(POTTS, LETTERS), np.random.default_rng(1).normal(size=105)
     problem = Problem(scoring.Scorer(POTTS, model), Parameters(FLAT), rows, None, None, None)
     shares, pairs, pulls = np.eye(3)[LETTERS].mean(0), move[15:].reshape(10, 3, 3), np.zeros((5, 3))
     np.add.at(pulls, FIRST, np.einsum("eab,eb->ea", pairs, shares[SECOND]))
     np.add.at(pulls, SECOND, np.einsum("eab,ea->eb", pairs, shares[FIRST]))
-    found = jax.jit(Objective(problem, np.float64).shear())(move)
-    np.testing.assert_allclose(found, np.append(pulls, np.zeros(90)))
+    shear, slope = Objective(problem, np.float64).shear(), move[::-1]
+    np.testing.assert_allclose(shear.times(move), np.append(pulls, np.zeros(90)))
+    assert shear.transposed(slope) @ move == pytest.approx(slope[:15] @ pulls.ravel())
 
 
 @pytest.mark.slow
-def test_centring_brings_lbfgs_sooner_to_the_same_minimum(monkeypatch):
-    def fit():
+def test_a_vast_potts_model_stops_near_the_minimum_unless_every_digit_is_wanted(request):
+    def fit(**options):
         penalty = lambda p: 1e-4 * jnp.sum(p[0] ** 2) + 0.05 * jnp.sum(p[1] ** 2)  # noqa: E731
-        return js.fit(POTTS, potts_by_product, FLAT, LETTERS, penalty=penalty, check=False)
+        return js.fit(POTTS, potts_by_product, FLAT, LETTERS, penalty=penalty, **options)
 
     plain = fit()
-    monkeypatch.setattr(smooth, "_VERY_MANY", 5)
-    centred = fit()
+    request.getfixturevalue("vast")
+    centred = fit(dtype="float64")
     np.testing.assert_allclose(centred.estimate, plain.estimate, atol=1e-8)
     assert centred.history[15] - plain.history[-1] < (plain.history[15] - plain.history[-1]) / 2
+    with pytest.warns(js.FitWarning, match="stopped near its minimum.*float64"):
+        near = fit()
+    assert (near.status, near.num_steps < centred.num_steps) == (js.Status.STOPPED, True)
+    assert near.history[-1] == pytest.approx(plain.history[-1], rel=2e-4)

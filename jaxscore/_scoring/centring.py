@@ -12,17 +12,21 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._tracing.compile_cache import compile_for
+from .._tracing.x64 import using_x64
+from .._types import Shear, Vector
 
 OfVector = Callable[[Float[Array, " free"]], Array]
 
 
-def centring_shear(fields: OfVector, start: np.ndarray, blocks: Sequence[slice]) -> OfVector | None:
+def centring_shear(fields: OfVector, start: np.ndarray, blocks: Sequence[slice]) -> Shear | None:
     """A linear N with N² = 0, such that θ + Nθ is centred. `fields` gives the mean fields.
 
     The arrays that are no larger than those take up the change. There is no N unless each of their
     entries has fields of its own.
     """
-    count = jax.eval_shape(fields, start).size
+    if (found := jax.eval_shape(fields, start)) is None:
+        return None
+    count = found.size
     is_small = [int(block.stop - block.start) <= count for block in blocks]
     if all(is_small) or not any(is_small):
         return None
@@ -50,10 +54,14 @@ def centring_shear(fields: OfVector, start: np.ndarray, blocks: Sequence[slice])
         return None
 
     def shear(move: Array) -> Array:
-        pairs = zip(felt(move.astype(start.dtype), False), sizes, strict=True)
+        pairs = zip(felt(move, False), sizes, strict=True)
         small = [
             change / np.where(size > 0, size, np.inf).astype(size.dtype) for change, size in pairs
         ]
         return joined(small, list(map(jnp.zeros_like, parts(move, False))))
 
-    return shear
+    def on_host(function: OfVector) -> Callable[[Vector], Vector]:
+        run = using_x64(start.dtype == np.float64)(compile_for(function, start))
+        return lambda vector: np.asarray(run(vector.astype(start.dtype)))
+
+    return Shear(on_host(shear), on_host(lambda slope: jax.vjp(shear, slope)[1](slope)[0]))

@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PRNGKeyArray, PyTree
 
 from .._checking import scalar_valued
-from .._data.pieces import Devices, Piece, Pieces
+from .._data.pieces import Block, Devices, Piece, Pieces
 from .._data.rows import Rows
 from .._parameters import Parameters
-from .._rules.base import mean_fields
+from .._rules.base import declared, mean_fields
 from .._tracing.blocks import even_split
 from .._tracing.compile_cache import compile_for, identify
 from .._tracing.degree import polynomial_degree
@@ -23,9 +23,9 @@ from .._tracing.footprint import footprint, work, working_size
 from .._tracing.precision import coarsest_resolution, draws_in_64_bits, full_precision
 from .._tracing.program import Program, Slot, trace
 from .._tracing.x64 import in_best_precision, using_x64
-from .._types import Iterate, Scalar, Vector
+from .._types import Iterate, Scalar, Shear, Vector
 from .._warnings import warn
-from .centring import OfVector, centring_shear
+from .centring import centring_shear
 from .chunks import map_rows
 from .gram import Gram, SquaredTerms, form_gram, squared_terms
 from .scoring import Scorer, row_key
@@ -126,7 +126,7 @@ class Objective:
         self.start = parameters.start.astype(dtype)
         self.blocks = [place for _, _, place in parameters.free_arrays()]
         self._pieces = Pieces(problem.rows, problem.devices, dtype)
-        self._many_calls = many_calls
+        self._many_calls, self.is_exacting = many_calls, problem.dtype is np.float64
         self._forget()
 
         def of_row(arrays: list[Array], row: PyTree, key: PRNGKeyArray | None) -> PyTree:
@@ -177,13 +177,13 @@ class Objective:
     def rough(self) -> "Objective":
         # Random numbers differ between the precisions.
         is_random = self.model_draws_in_64_bits or self.problem.key is not None
-        if is_random or self.eps > np.finfo(float).eps:
+        if is_random or self.eps > np.finfo(float).eps or not self._is_lean:
             return self
         with contextlib.suppress(TypeError), using_x64(False):
             return Objective(self.problem, np.float32, self._many_calls)
         return self
 
-    def shear(self) -> OfVector | None:
+    def shear(self) -> Shear | None:
         scorer, (points, covariates, _) = self.problem.scorer, self._pieces.sample(_ROWS_FOR_MEANS)
         first = jax.tree.map(lambda array: array[0], covariates)
 
@@ -191,9 +191,10 @@ class Objective:
             params = self.params(vector)
             return mean_fields(scorer.rule, lambda x: scorer.model(params, x, first), points)
 
-        if jax.eval_shape(fields, self.start) is None:
+        if not (self._is_lean and declared(scorer.rule).is_discrete):
             return None
-        return centring_shear(fields, self.start, self.blocks)
+        with using_x64(self.dtype == np.float64):
+            return centring_shear(fields, self.start, self.blocks)
 
     def describe(self, positions: np.ndarray) -> str:
         return self.problem.parameters.describe(positions)
@@ -402,14 +403,16 @@ class Objective:
             with full_precision():
                 return map_rows(of_row, block)
 
-        def on_host(fn: Callable[..., Array], block: PyTree, count: int, at: Vector) -> np.ndarray:
-            return np.asarray(fn(at.astype(self.dtype), block), float)[:count]
+        def on_host(fn: Callable[..., Array], block: Block, at: Vector) -> np.ndarray:
+            return np.asarray(fn(at.astype(self.dtype), block.rows), float)[block.real]
 
         compiled = None
         identity = self._identity and (self._identity, of_block.__code__, with_hessians)
-        for index, block in self._pieces.blocks(order, working_size() / 4 / entries):
-            compiled = compiled or devices.compile(of_block, self.start, block, identity=identity)
-            yield index, functools.partial(on_host, compiled, block, len(index))
+        for block in self._pieces.blocks(order, working_size() / 4 / entries):
+            compiled = compiled or devices.compile(
+                of_block, self.start, block.rows, identity=identity
+            )
+            yield block.index, functools.partial(on_host, compiled, block)
 
 
 @contextlib.contextmanager

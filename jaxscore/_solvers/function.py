@@ -1,13 +1,11 @@
 """The function that a solver minimises, and searches that back off where it is not finite."""
 
 import functools
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Array
 
-from .._types import Iterate, Vector
+from .._types import Iterate, Shear, Vector
 
 # Wolfe's conditions, at their usual values for L-BFGS: a step must make this share of the gain
 # that its slope promised, and end where the slope is down to this share.
@@ -25,14 +23,16 @@ class SmoothFunction(Protocol):
     blocks: list[slice]
     is_quadratic: bool
     is_quadratic_in_each_block: bool
+    # Whether the user has asked for every digit, however long that takes.
+    is_exacting: bool
 
     @functools.cached_property
     def rough(self) -> "SmoothFunction":
         """The same function in float32, which is quicker, or itself if there is no other."""
         ...
 
-    def shear(self) -> Callable[[Array], Array] | None:
-        """A traceable linear N with N² = 0, if θ + Nθ is known to be better conditioned than θ."""
+    def shear(self) -> Shear | None:
+        """Better variables, if any are known."""
         ...
 
     def evaluate(self, at: Vector) -> Iterate: ...

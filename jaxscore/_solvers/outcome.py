@@ -13,7 +13,8 @@ class Status(enum.Enum):
         CONVERGED: a default solver reached a minimum.
         MAX_STEPS: training used up its steps, with or without validation.
         STOPPED: validation, a callback or the end of the data ended the run early, or validation
-            preferred an earlier step of a default solver.
+            preferred an earlier step of a default solver, or a Potts model of over 2²⁰ parameters
+            came near its minimum.
         FAILED: `converged` is False. That includes a default solver that ran out of steps.
 
     >>> arguments = Hyvarinen(), lambda mean, x: -((x - mean) ** 2) / 2, 0.0, [1.0, 3.0]

@@ -1,17 +1,16 @@
 """The default full-batch solvers: a linear solve, or L-BFGS finished by Newton's method."""
 
-import functools
+import sys
 from collections.abc import Callable
 from typing import ClassVar
 
 import jax
 import numpy as np
 import optax
-from jaxtyping import Array
 
 from .._tracing.compile_cache import compile_for
-from .._tracing.x64 import using_x64
 from .._types import Iterate, Vector
+from .._warnings import warn
 from .curvature import (
     FEW_PARAMETERS,
     Curvature,
@@ -24,14 +23,19 @@ from .function import SmoothFunction, halving_search, keeps_falling, wolfe_searc
 from .monitor import Identity, Monitor
 from .newton import Assessment, Newton, NoConvergence
 from .outcome import Cause, Outcome, Status
+from .scaled_lbfgs import Pairs, ScaledLBFGS, no_pairs
 
 # With few parameters Newton's steps are cheap and far surer, so L-BFGS hands over early. With
 # many, each takes hundreds of products, so they only finish its work.
 _LBFGS_STEPS_IF_FEW = 100
 _NEWTON_STEPS_IF_MANY = 30
-# With more parameters than this, a few such steps would outlast all of L-BFGS's, so none are kept
-# in reserve. Its memory of 20 vectors is then in float32, as are its passes while that suffices.
+# With more parameters than this, L-BFGS is preconditioned, and works in float32 while it can.
+_MANY = 2**15
+# With more than this, a few Newton steps would outlast all of L-BFGS's, so none is kept in reserve.
 _VERY_MANY = 2**20
+# A Potts model of that size has many parameters that the data hardly determine, and those take
+# hours to settle. It has gone far enough once so many steps gain only this share of the objective.
+_STEPS_WATCHED, _SLIGHT_GAIN = 5, 1e-4
 # A sweep costs as much as a Newton step, and helps only those that crawl.
 _STEPS_PER_SWEEP = 4
 # A merely redundant parameter has no reason to grow to this many times its start.
@@ -42,6 +46,10 @@ _VANISHED = 1e-8
 
 class _StopEarly(Exception):
     """The held-out score has stopped improving, or a callback has had enough."""
+
+
+class _NearEnough(Exception):
+    """A very large fit has all but reached its least value."""
 
 
 class SmoothSolver(Newton):
@@ -81,7 +89,6 @@ class SmoothSolver(Newton):
         # when rounding keeps the steps from shrinking further.
         self._tight, self._loose = self._eps ** (2 / 3), max(1e-3, self._eps ** (1 / 3))
         self._is_vast = self._size > _VERY_MANY
-        self._like = objective.start.astype(np.float32) if self._is_vast else objective.start
         self._direction = Direction(np.zeros(self._size))
         self._curvature: Curvature | None = None
         self._last: Assessment | None = None
@@ -103,6 +110,16 @@ class SmoothSolver(Newton):
             outcome = Outcome(self._finish(state), f"converged by {self._name}")
         except NoConvergence as failure:
             outcome = self._failed(failure)
+        except _NearEnough:
+            warn(
+                f"The fit stopped near its minimum: the last {_STEPS_WATCHED} of its "
+                f"{monitor.steps} steps gained under {_SLIGHT_GAIN:.2%} of the objective. "
+                "Parameters that the data hardly determine may still be moving. To go on to the "
+                'exact minimum, which takes far longer, pass `dtype="float64"`.'
+            )
+            return Outcome(
+                self._current.at, "L-BFGS, stopped near the minimum", Status.STOPPED
+            ), None
         except _StopEarly:
             if monitor.best is None:
                 account = f"{self._name}, stopped by the callback"
@@ -164,14 +181,16 @@ class SmoothSolver(Newton):
 
     def _approach(self) -> dict[str, int]:
         """Get near the optimum, or to where a saved run was among its Newton steps."""
-        types = jax.eval_shape(optax.scale_by_lbfgs().init, self._like)
+        types = jax.eval_shape(optax.scale_by_lbfgs().init, self._objective.start)
         memory = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), types)
-        if saved := self._monitor.resume({"at": self._start.at, "memory": memory}, self._identity):
+        like = {"at": self._start.at, "memory": memory, "pairs": no_pairs(self._size)}
+        if saved := self._monitor.resume(like, self._identity):
             state, place = saved
             self._current, self._name = self._objective.evaluate(state["at"]), place.pop("solver")
             if "memory" in state:
-                kept = jax.tree.map(lambda a, b: a.astype(b.dtype), state["memory"], memory)
-                self._descend(memory, kept, place.pop("is_rough", False))
+                self._lbfgs(state["memory"])
+            elif "pairs" in state:
+                self._descend(state["pairs"], place.pop("is_rough"))
             return place
         self._validate(self._start.at)
         if self._quadratic:
@@ -181,7 +200,10 @@ class SmoothSolver(Newton):
             for _ in range(min(3, self._max_steps // 2)):
                 if self._settles_at(self._sweep_blocks(self._current)):
                     return {}
-        self._descend(memory, None, self._is_vast)
+        if self._size > _MANY:
+            self._descend(like["pairs"], is_rough=True)
+        else:
+            self._lbfgs(memory)
         return {}
 
     def _settles_at(self, iterate: Iterate) -> bool:
@@ -189,35 +211,47 @@ class SmoothSolver(Newton):
         self._advance(iterate)
         return gain <= self._tight * abs(iterate.value)
 
-    def _lbfgs(self, memory: optax.OptState, is_rough: bool = False) -> None:
-        """optax gives the directions. The search runs here, since the data may come in pieces."""
-        self._name, like = "L-BFGS and Newton's method", self._like
-        objective = self._objective.rough if is_rough else self._objective
-        with using_x64(objective.start.dtype == np.float64):
-            shear = objective.shear() if self._is_vast else None
-            update = compile_for(functools.partial(_lbfgs_update, shear), like, memory, like)
+    def _lbfgs_steps(self) -> range:
+        self._name = "L-BFGS and Newton's method"
         reserved = 0 if self._is_vast else min(_NEWTON_STEPS_IF_MANY, self._max_steps // 2)
-        limit = min(self._max_steps - reserved, _LBFGS_STEPS_IF_FEW if self._few else np.inf)
-        notes = {"solver": self._name} | ({"is_rough": True} if is_rough else {})
-        self._current = objective.evaluate(self._current.at) if is_rough else self._current
-        while self._monitor.steps < limit:
+        limit = min(self._max_steps - reserved, _LBFGS_STEPS_IF_FEW if self._few else sys.maxsize)
+        return range(self._monitor.steps, limit)
+
+    def _lbfgs(self, memory: optax.OptState) -> None:
+        """optax gives the directions. The search runs here, since the data may come in pieces."""
+        like = self._objective.start
+        update = compile_for(optax.scale_by_lbfgs().update, like, memory, like)
+        for _ in self._lbfgs_steps():
             at, _, grad = self._current
-            self._monitor.offer(({"at": at, "memory": memory}, notes))
-            with using_x64(objective.start.dtype == np.float64):
-                ascent, memory = update(grad.astype(like.dtype), memory, at.astype(like.dtype))
-            found = wolfe_search(objective, self._current, -np.asarray(ascent, float))
+            self._monitor.offer(({"at": at, "memory": memory}, {"solver": self._name}))
+            ascent, memory = update(grad.astype(like.dtype), memory, at.astype(like.dtype))
+            found = wolfe_search(self._objective, self._current, -np.asarray(ascent, float))
             if found is None or self._settles_at(found):
                 return
-        if self._is_vast:
-            self._monitor.offer(({"at": self._current.at, "memory": memory}, notes))
-            raise NoConvergence(Cause.OUT_OF_STEPS, self._current.grad)
 
-    def _descend(self, empty: optax.OptState, saved: optax.OptState | None, is_rough: bool) -> None:
-        """L-BFGS, first in float32 if it `is_rough`, for as long as that makes progress."""
-        if is_rough and self._objective.rough is not self._objective:
-            self._lbfgs(saved or empty, is_rough=True)
-            self._current, saved = self._objective.evaluate(self._current.at), None
-        self._lbfgs(saved or empty)
+    def _descend(self, pairs: Pairs, is_rough: bool) -> None:
+        """L-BFGS for many parameters: first in float32 if it `is_rough`, until that stalls."""
+        precise, rough = self._objective, self._objective.rough
+        method, history = ScaledLBFGS(pairs, shear := rough.shear()), self._monitor.history
+        may_stop = self._is_vast and shear and not (precise.is_exacting or self._held_out_score)
+
+        def offer() -> None:
+            notes = {"solver": self._name, "is_rough": objective is not precise}
+            self._monitor.offer(({"at": self._current.at, "pairs": method.pairs}, notes))
+
+        for objective in dict.fromkeys([rough if is_rough else precise, precise]):
+            self._current = objective.evaluate(self._current.at)
+            for _ in self._lbfgs_steps():
+                offer()
+                if may_stop and _has_slowed(history):
+                    raise _NearEnough
+                found = method.step(objective, self._current)
+                if found is None or self._settles_at(found):
+                    break
+            else:
+                if self._is_vast:
+                    offer()
+                    raise NoConvergence(Cause.OUT_OF_STEPS, self._current.grad)
 
     def _sweep_blocks(self, current: Iterate) -> Iterate:
         """A Newton step in each parameter array in turn, the others held still.
@@ -322,17 +356,7 @@ class SmoothSolver(Newton):
         return NoConvergence(Cause.LEVEL, along)
 
 
-def _lbfgs_update(
-    shear: Callable[[Array], Array] | None, grad: Array, memory: optax.OptState, at: Array
-) -> tuple[optax.Updates, optax.OptState]:
-    """The direction of ascent, from a memory that is kept in the variables θ + shear(θ)."""
-    update = optax.scale_by_lbfgs().update
-    if shear is None:
-        return update(grad, memory, at)
-
-    def shift(vector: Array) -> Array:
-        return shear(vector).astype(at.dtype)
-
-    offset, transposed = jax.vjp(shift, at)
-    ascent, memory = update(grad - transposed(grad)[0], memory, at + offset)
-    return ascent - shift(ascent), memory  # pyright: ignore
+def _has_slowed(history: list[float]) -> bool:
+    if len(history) <= _STEPS_WATCHED:
+        return False
+    return history[-1 - _STEPS_WATCHED] - history[-1] <= _SLIGHT_GAIN * abs(history[-1])
