@@ -47,5 +47,6 @@ for axes, (name, model, result) in zip(panels, fits, strict=True):
     axes.contourf(angles, np.sqrt(1 + np.sin(heights)), density, 12, cmap="Blues")
     axes.plot(longitude, np.sqrt(1 + np.sin(latitude)), "k.")
     axes.set_yticks(np.sqrt(1 + np.sin(np.radians([-60, -30, 0]))), ["60°S", "30°S", "0°"])
+    axes.set_rlabel_position(295)  # Few poles lie on this side.
     axes.set_title(f"{name}: criterion {result.criterion:.2f}")
-figure.savefig("directions.png")
+figure.savefig("directions.png", dpi=130)

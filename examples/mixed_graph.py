@@ -30,8 +30,11 @@ start = {"edges": np.zeros(21), "fields": np.zeros(7), "precisions": np.ones(4)}
 path = js.fit_path(rule, pairwise, start, data, penalized={k: k == "edges" for k in start})
 chosen = path.select("bic")
 
-figure = Figure(figsize=(11, 5), layout="constrained")
+figure = Figure(figsize=(11, 5.6), layout="constrained")
 left, right = figure.subplots(1, 2)
 js.plot.path(path, names=names, chosen=chosen, ax=left)
+left.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, fontsize="small")
+left.set_title("US births: each edge along the path")
 js.plot.graph(js.symmetric(chosen.params["edges"], diagonal=0), names=names, ax=right)
+right.set_title("The graph of least BIC: blue edges are positive")
 figure.savefig("mixed_graph.png", dpi=120)

@@ -38,5 +38,6 @@ for name, result in fits.items():
     label = f"{name} rule: mean {mean:.1f}, sd {sd:.1f}"
     axes.plot(grid, scipy.stats.norm.pdf(grid, mean, sd), label=label)
 axes.set(xlabel="time of passage, in nanoseconds over 24,800", ylabel="density")
+axes.set_title("Newcomb's timings of light")
 axes.legend(loc="upper left")
-figure.savefig("robust.png")
+figure.savefig("robust.png", dpi=130)

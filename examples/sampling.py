@@ -35,4 +35,5 @@ panels = figure.subplots(1, 2, sharey=True)
 for axes, waits, title in zip(panels, (minutes, draws), ("Data", "Draws"), strict=True):
     js.plot.density(quartic, coefficients, waits, limits=(35, 105), ax=axes)
     axes.set(title=title, xlabel="waiting time (min)")
+    axes.legend(["model", title.lower()], loc="upper left")
 figure.savefig("sampling.png", dpi=120)
