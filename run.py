@@ -3,6 +3,7 @@
 python run.py quickstart        fit Old Faithful and save a picture
 python run.py test [OPTIONS]    run the tests; OPTIONS go to pytest
 python run.py benchmark [NAME]  time a training step against its peers
+python run.py docs              build the manual as a site, in build/site
 python run.py lint              run ruff and pyright
 
 Set JAXSCORE_VENV to keep another environment, for another Python, beside that one.
@@ -24,6 +25,7 @@ TASKS = {
     "quickstart": ("examples", [["examples/quickstart.py"]]),
     "test": ("test", [["-m", "pytest", "--dist=worksteal", f"-n{min(os.cpu_count() or 1, 8)}"]]),
     "benchmark": ("benchmarks", [["benchmarks/speed.py"]]),
+    "docs": ("docs", [["docs/site/build.py"]]),
     "lint": (
         "lint",
         [

@@ -29,13 +29,16 @@ from .shapes import flattened, shaped_like, shapes_of, size_of
 class Family(Learner):
     """An exponential family, p(x | θ) = h(x) exp(λ(θ)·T(x) − A(θ)). Subclass it for your own.
 
-    Write the four methods for one point, in `jax.numpy`, and set `support` to a `Domain`, or to
-    None for all real numbers. `params` is θ in any form: a number, a vector, a tuple or a dict,
-    with no redundant entry. If the methods take points of any length, set `point_shape` too.
+    Write the four methods for one point, in `jax.numpy`, and set `support`. `params` is θ in any
+    form: a number, a vector, a tuple or a dict, with no redundant entry. If the methods take
+    points of any length, set `point_shape` too.
 
     It then works with `PlugIn`, `Flattened`, `JointSNML` and the geometry, and with `SNML` and
     `Averaged` where their normaliser is finite. Methods that contradict each other give NaN, and
     `prequential` says why.
+
+    Attributes:
+        support: where a point lives: a `Domain`, or None for all real numbers.
 
     >>> class Geometric(Family):
     ...     support = Naturals()

@@ -35,6 +35,9 @@ class MinimumScore(Predictor, Learner):
     `log_prob` is the model at the estimate, so it is unnormalised, and is NaN until ΣK is
     nonsingular. `prequential` needs a homogeneous `rule`, and there is no `forecast`.
 
+    Attributes:
+        initial: the `params` that it was given, from which the estimate starts.
+
     >>> predictor = MinimumScore(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0)
     >>> run = prequential(predictor, [1.0, 3.0, 5.0], rule=Hyvarinen())
     >>> print(f"{run.total:.3f} {predictor.params(run.state):.3f}")  # Σ (x − past mean)²/2 − 1
