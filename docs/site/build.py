@@ -82,10 +82,10 @@ def gather() -> list[str]:
     if api.faults:
         return api.faults
 
-    paths = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+    paths = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/**/*.md")]
     texts = {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in paths}
     texts["README.md"] += navigation(texts["README.md"])
-    texts["docs/api.md"] += toctree(f"/reference/{module}.md" for module in reference.MODULES)
+    texts["docs/api.md"] += toctree(f"{m} </reference/{m}.md>" for m in reference.MODULES)
     index, shown = gallery.add_examples(texts["docs/gallery.md"], PAGES)
     texts["docs/gallery.md"] = index + toctree(f"/examples/{name}.md" for name in shown)
     for name, text in texts.items():

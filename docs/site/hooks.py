@@ -4,8 +4,7 @@ import re
 
 import reference
 from docutils import nodes
-from docutils.utils.math import MathError
-from docutils.utils.math.latex2mathml import tex2mathml
+from math_core import LatexError, LatexToMathML
 from sphinx import addnodes
 from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
@@ -14,17 +13,20 @@ from sphinx.util.nodes import make_refnode
 from sphinx.writers.html5 import HTML5Translator
 
 LOGGER = logging.getLogger(__name__)
+# Docutils has a converter too, but it misreads `\frac12` without a word.
+CONVERTER = LatexToMathML(fancy_error=False, allow_unreliable_rendering=True)
 UNLINKED = nodes.reference, nodes.title, nodes.term, addnodes.pending_xref, addnodes.desc_signature
 
 
 def write_formula(writer: HTML5Translator, node: nodes.Element) -> None:
     is_block = isinstance(node, nodes.math_block)
     try:
-        formula = tex2mathml(node.astext(), as_block=is_block)
-    except MathError as error:
+        formula = CONVERTER.convert_with_local_state(node.astext(), displaystyle=is_block)
+    except LatexError as error:
         LOGGER.warning("The formula %r does not render: %s", node.astext(), error, location=node)
     else:
-        writer.body.append(f'<div class="formula">{formula}</div>' if is_block else formula)
+        tag = "div" if is_block else "span"
+        writer.body.append(f'<{tag} class="formula">{formula}</{tag}>')
     raise nodes.SkipNode
 
 

@@ -25,6 +25,7 @@ PUBLIC = {
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
 }
+IMPORTS = "The examples assume `jax`, `jnp`, `np`, and every public name of {}."
 SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?: +.*\n?)+)", re.MULTILINE)
 
 
@@ -197,8 +198,12 @@ class Reference:
         return any(thing in getattr(other, "__mro__", ())[1:] for other in PUBLIC.values())
 
     def page(self, module: str) -> str:
-        parts = [f"# {module}", f"```{{py:module}} {module}\n```"]
+        parts = [f"# API: {module}", f"```{{py:module}} {module}\n```"]
         parts += body(docstring(MODULES[module]))
+        parts += [
+            IMPORTS.format(" and ".join(f"`{m}`" for m in dict.fromkeys(["jaxscore", module])))
+        ]
+        parts += ["\n".join(f"- **{row[0]}:** {row[1]}" for row in self.groups[module])]
         for title, names, guide in self.groups[module]:
             parts += f"## {title}", "See " + guide.replace("](", "](../docs/") + "."
             parts += [self.entry(module, n) for n in names_in(names) if f"{module}.{n}" in PUBLIC]
