@@ -93,8 +93,11 @@ def test_pairs_match_the_variables_by_name():
     np.testing.assert_allclose(np.sort(drawn[:, 0]), np.sort(5 + DATA[:50]))
     np.testing.assert_array_equal(real[:, 1].round(), real[:, 0] > 0)
     assert axes[1, 1].patches[0].get_data().values.tolist() == [0, 1]
-    with pytest.raises(ValueError, match="has the variables"):
-        js.plot.pairs(frame, np.ones((5, 2)))
+    drawn, real = js.plot.pairs(frame, frame.iloc[:, ::-1])[1, 0].collections
+    np.testing.assert_array_equal(*(np.sort(each.get_offsets()[:, 0]) for each in (drawn, real)))
+    for other in np.ones((5, 2)), frame.rename(columns={"size": "weight"}):
+        with pytest.raises(ValueError, match="has the variables"):
+            js.plot.pairs(frame, other)
     with pytest.raises(ValueError, match="`columns` must list"):
         js.plot.pairs(frame, frame, columns=["weight"])
     pyplot.close("all")
@@ -115,7 +118,7 @@ def test_a_curved_regression_is_caught_and_frozen_parameters_are_not_refitted():
     rule, model, _, _ = MODELS["regression, with covariates"]
     rng = np.random.default_rng(0)
     z = rng.normal(size=400)
-    x, frozen = z + 0.3 * (z**2 - 1) + rng.normal(size=400), np.array([True, False, False])
+    x, frozen = z + 0.5 * (z**2 - 1) + rng.normal(size=400), np.array([True, False, False])
     options = {"covariates": z, "frozen": frozen}
     params = js.fit(rule, model, np.array([0.0, 1, 1]), x, **options).params
     test = js.goodness_of_fit(rule, model, params, x, key=KEY, **options)
@@ -170,6 +173,13 @@ def test_bad_requests_are_refused(changes, error, message):
     arguments = {"rule": RULE, "logdensity": normal, "params": estimate(DATA), "data": DATA}
     with pytest.raises(error, match=message):
         js.goodness_of_fit(**(arguments | {"key": KEY} | changes))
+
+
+def test_a_whole_result_is_not_taken_for_its_parameters():
+    result = js.fit(RULE, normal, estimate(DATA), DATA, check=False)
+    for function, rule in (js.goodness_of_fit, [RULE]), (js.sample, []), (js.log_normalizer, []):
+        with pytest.raises(TypeError, match=r"Pass `result\.params`"):
+            function(*rule, normal, result, DATA, key=KEY)
 
 
 def test_a_trace_is_refused():

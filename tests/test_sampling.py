@@ -259,7 +259,7 @@ def test_an_undeclared_edge_and_mass_that_floats_lose_both_warn():
 @slow
 def test_too_little_effort_warns():
     with pytest.warns(js.FitWarning, match="Few particles survive|still moves"):
-        normalise(law("ising", 8), effort=0.01)
+        normalise(law("ising", 12), effort=0.01)
 
 
 def test_runs_are_pooled_on_the_scale_of_z_and_doubted_when_they_disagree():
@@ -299,6 +299,7 @@ REFUSALS = [
     ({"num": 10**9}, ValueError, "more than the limit"),
     ({"effort": 0}, ValueError, "`effort` must be finite and positive"),
     ({"effort": 1e9}, ValueError, "at most 10,000"),
+    ({"logdensity": js.Hyvarinen()}, TypeError, "need no rule"),
     ({"key": 0}, TypeError, "`key` must be a JAX key"),
     ({"domain": "positive"}, TypeError, "`domain` must be a `Domain`"),
     ({"domain": js.Positive()}, ValueError, "Row .* outside the domain"),

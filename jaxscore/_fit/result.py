@@ -398,3 +398,8 @@ def _read_level(level: float) -> float:
     if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
         raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, got {level!r}.")
     return float(level)
+
+
+def refuse_result(params: object) -> None:
+    if isinstance(params, FitResult):
+        raise TypeError("`params` is the whole result of `fit`. Pass `result.params`.")

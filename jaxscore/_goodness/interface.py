@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from .._checking import check_flag, host_generator, is_concrete
 from .._data.rows import Rows, read_rows
 from .._data.sharding import to_host
+from .._fit.result import refuse_result
 from .._inference.wald import Test
 from .._parameters import Parameters, with_floats_in
 from .._rules.base import declared
@@ -42,8 +43,8 @@ class WitnessedTest(Test):
     def witness(self, data: PyTree, *, covariates: PyTree = None) -> Float[Array, " rows"]:
         """−φ(x)·mean ũ at each row: positive where the data are denser than the model says.
 
-        It is a smoothed picture of log p − ℓ, in no particular units. The rows may be any points
-        of the domain, such as a grid.
+        It compares each place with its surroundings, smoothly and in no particular units, so it
+        says little where rows are few. The rows may be any points of the domain, such as a grid.
         """
         _, _, features, coefficients = self._verdict
         domain, dtype = declared(self._rule).domain, features.centre.dtype
@@ -107,6 +108,7 @@ def goodness_of_fit(
     """
     scorer, rng = Scorer(rule, logdensity), host_generator(key)
     check_flag(fitted, "fitted")
+    refuse_result(params)
     if not is_concrete(params, data, covariates):
         raise TypeError("`goodness_of_fit` cannot be traced. Call it outside `jit` and `vmap`.")
     if declared(rule).is_homogeneous is False:

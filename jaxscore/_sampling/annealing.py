@@ -21,7 +21,7 @@ from .._tracing.precision import full_precision
 from .._tracing.x64 import using_x64
 from .._types import Vector
 from .charts import Table
-from .doubts import Estimate, no_mass, pooled, warn_if_moving
+from .doubts import Estimate, no_mass, pooled, warn_if_moving, warn_if_unreached
 from .groups import mirrors_of
 from .moves import MOST_FLIPS, Leeway, Swarm, Tuning, first_tuning, retuned, smc_step
 from .reference import Reference, fitted_reference, groups_of, wide_reference
@@ -61,10 +61,11 @@ class Annealer:
             self._blocks = find_blocks(self._mover)
         self._reference: Reference = wide_reference(target, target.guide, num_groups)
         self._mirrors = mirrors_of(target.guide[:, : target.smooth * (not target.own)])
+        self._scouts = None
         if target.own:
             self._warm_up = self._tuned_for_the_reference()
         else:
-            scouts = self._scout()
+            self._scouts = scouts = self._scout()
             self._reference = fitted_reference(target, scouts, _WIDE_SHARE)
             self._mirrors = mirrors_of(scouts[:, : target.smooth])
         self._stages = self._pilot()
@@ -83,9 +84,17 @@ class Annealer:
         found = pooled(logs)
         if found.value == -math.inf:
             raise no_mass()
-        warn_if_moving(trial, found, trial_steps, steps)
+        table = np.concatenate(tables)
+        if not warn_if_moving(trial, found, trial_steps, steps) and self._scouts is not None:
+            warn_if_unreached(self._gaps(self._scouts), self._gaps(table))
         shares = scipy.special.softmax(logs)[:, None] * np.array(weights)
-        return found, np.concatenate(tables), shares.ravel()
+        return found, table, shares.ravel()
+
+    def _gaps(self, table: Table) -> Vector:
+        """log p − log r. It is large where the particles had far to come."""
+        target, blocks = self._target, np.array_split(table, math.ceil(len(table) / PARTICLES))
+        terms = np.concatenate([self._reference.components(target, block, np) for block in blocks])
+        return target.values(table).known - scipy.special.logsumexp(terms, 1)
 
     def draws(self, count: int) -> Table:
         runs = int(np.clip(math.ceil(count / PARTICLES), _RUNS, _MOST_RUNS))
@@ -105,7 +114,7 @@ class Annealer:
         self._bar.total = self._bar.n + steps
 
     def _step(self, table: Table, weights: Vector, stage: Stage, to: float = 0) -> Swarm:
-        target, betas = self._mover, np.array([stage.beta, max(to, stage.beta)])
+        target, betas = self._mover, np.array([stage.beta, max(to, stage.beta)], float)
         proposals = self._from_reference() if stage.may_jump else table
         columns, mirrors = self._mirrors
         flips = np.array(stage.may_flip * min(len(columns), MOST_FLIPS), np.int32)
@@ -173,9 +182,10 @@ class Annealer:
         values = target.values(table).known
         if not (is_alive := values > -math.inf).any():
             raise no_mass()
-        check_tails(target, table[is_alive])
         # Some scouts stick in pits of no mass. A wide mode may be lower than a narrow one.
-        return table[values >= np.quantile(values[is_alive], 0.75) - 15 - 3 * target.size]
+        table = table[values >= np.quantile(values[is_alive], 0.75) - 15 - 3 * target.size]
+        check_tails(target, table)
+        return table
 
     def _pilot(self) -> list[Stage]:
         table, may_jump = self._start(), not self._target.own

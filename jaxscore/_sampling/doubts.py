@@ -11,6 +11,7 @@ import scipy.special
 
 from .._domains.circle import Circle
 from .._tracing.compile_cache import compile_for
+from .._types import Vector
 from .._warnings import warn
 from .charts import Table
 from .groups import spreads
@@ -22,7 +23,7 @@ _LARGE_ERROR = 0.2
 _MOST_ROWS_COMPARED = 500
 # The share of the draws that may lie beyond the data, as those of a mode that they missed would.
 _STRAYS = 0.25
-_RARE = 0.005
+_RARE, _UNREACHED = 0.005, 0.02
 
 
 class Estimate(NamedTuple):
@@ -50,7 +51,8 @@ def no_mass() -> ValueError:
     )
 
 
-def warn_if_moving(trial: Estimate, final: Estimate, trial_steps: int, steps: int) -> None:
+def warn_if_moving(trial: Estimate, final: Estimate, trial_steps: int, steps: int) -> bool:
+    """Whether it did warn."""
     remedy = "Raise the `effort` of `log_normalizer` until it settles."
     change = abs(final.value - trial.value)
     if change > max(4 * math.hypot(trial.stderr, final.stderr), 2 * _NEGLIGIBLE):
@@ -65,6 +67,23 @@ def warn_if_moving(trial: Estimate, final: Estimate, trial_steps: int, steps: in
             f"Few particles survive the annealing: a few runs outweigh the rest, and log Z is "
             f"{final.value:.2f} ± {final.stderr:.2g}. It probably errs low, and draws may give "
             f"the modes wrong weights. {remedy}"
+        )
+    else:
+        return False
+    return True
+
+
+def warn_if_unreached(of_scouts: Vector, of_particles: Vector) -> None:
+    """Both are log p − log r. Runs that all miss the same place agree, so they cannot show this.
+
+    Were the scouts draws, about one in all would be above every particle.
+    """
+    if (share := np.mean(of_scouts > of_particles.max() + 1)) > _UNREACHED:
+        warn(
+            f"The annealing never reached where {share:.0%} of the chains from `data` and around "
+            "it ended, though the density is high there. That may be a narrow mode, or the neck "
+            "of a funnel. log Z may err low by more than its standard error, and draws may miss "
+            "that mass. Raise `effort`, or write the model in variables whose scales vary less."
         )
 
 

@@ -70,6 +70,32 @@ def find_groups(table: Table, most: int) -> list[Index]:
     return done + [np.sort(np.concatenate(entry[2:])) for entry in queue]
 
 
+def in_bands(
+    groups: list[Index], levels: Float[np.ndarray, " rows"], size: int, most: int
+) -> list[Index]:
+    """Halve groups by their log-densities, the `levels`, while those vary far more than a normal's.
+
+    A funnel or a heavy tail has many scales, and each band then has about one.
+    """
+
+    def spread(rows: Index) -> float:
+        if len(rows) < 8 * _LEAST_GROUP or not np.isfinite(levels[rows]).all():
+            return 0
+        return np.subtract(*np.quantile(levels[rows], [0.95, 0.05])) / 3.3
+
+    groups = sorted(groups, key=spread)
+    # A normal's log-density has the variance size/2.
+    while len(groups) < most and spread(groups[-1]) > 1 + 1.3 * (size / 2) ** 0.5:
+        rows = groups.pop()
+        is_low = levels[rows] < np.mean(np.quantile(levels[rows], [0.05, 0.95]))
+        if min(is_low.sum(), (~is_low).sum()) < 2 * _LEAST_GROUP:
+            is_low = levels[rows] < np.median(levels[rows])
+        if not is_low.any():
+            return [*groups, rows]
+        groups = sorted([*groups, rows[is_low], rows[~is_low]], key=spread)
+    return groups
+
+
 def _best_split(table: Table) -> tuple[float, np.ndarray]:
     """The best cut across a column, a principal axis or the line to the furthest row."""
     count = len(table)

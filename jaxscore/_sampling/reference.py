@@ -1,7 +1,7 @@
 """The law that annealing starts from: a mixture with a known normaliser, fitted to some rows.
 
 In each component the continuous columns are normal and the sites independent. The last component
-is wide, and has Student's tails on 2 degrees of freedom.
+is wide, and has Cauchy's tails.
 """
 
 import math
@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from .._types import Numbers
 from .charts import Table
-from .groups import Factor, Index, covariance_factor, find_groups, mirrors_of, spreads
+from .groups import Factor, Index, covariance_factor, find_groups, in_bands, mirrors_of, spreads
 from .target import PointPart, Target
 
 # The standard deviations of the wide component over those of the rows.
@@ -25,9 +25,13 @@ _WIDE = 3.0
 _MARGIN = 0.3
 # Each component costs a product with a matrix in every gradient.
 _MOST_ENTRIES, _FEWEST_ALLOWED, _MOST_ALLOWED = 2**12, 4, 32
+_FEWEST_BANDS = 8
 # The share of a site's law that is spread over all its states.
 _SMOOTHING = 0.04
 _FEW_STATES = 8
+# A group's own pull on its sites would add to the model's half-way along the path, and leave the
+# particles more ordered than either law. So only this share of it is kept.
+_OWN_PULL = 0.5
 
 
 class Reference(NamedTuple):
@@ -54,7 +58,8 @@ class Reference(NamedTuple):
                 z = (u - self.means[-1]) @ self.inverses.reshape(-1, size).T
                 z = z.reshape(*u.shape[:-1], count, size) - shifts
             squares = xp.sum(z**2, -1)
-            wide = math.lgamma(1 + size / 2) - (1 + size / 2) * xp.log1p(squares[..., -1:] / 2)
+            level = math.lgamma(power := (1 + size) / 2) - math.lgamma(0.5) + size * math.log(2) / 2
+            wide = level - power * xp.log1p(squares[..., -1:])
             logs = xp.where(np.arange(count) == count - 1, wide, -squares / 2)
             total = total + logs - self.log_volumes
         for part, table in zip(target.sites, self.sites, strict=True):
@@ -80,7 +85,7 @@ class Reference(NamedTuple):
             own, factor = uniforms[rows, 1:], self.factors[label]
             z = scipy.special.ndtri(own[:, :size])
             if label == len(ends) - 1:
-                z /= np.sqrt(-np.log(own[:, -1:]))
+                z /= -scipy.special.ndtri(own[:, -1:] / 2)
             table[rows, :size] = self.means[label] + (
                 z @ factor.T if factor.ndim > 1 else z * factor
             )
@@ -117,10 +122,13 @@ def _draw_sites(part: PointPart, laws: np.ndarray, uniforms: Table) -> Table:
     return part.states[np.array([*map(np.searchsorted, ends, uniforms.T)]).T]
 
 
-def groups_of(target: Target, table: Table) -> list[Index]:
+def _most_components(target: Target) -> int:
     cost = target.smooth**2 + 32 * (target.size - target.smooth)
-    most = int(np.clip(_MOST_ENTRIES // cost, _FEWEST_ALLOWED, _MOST_ALLOWED))
-    groups = find_groups(table, most)
+    return int(np.clip(_MOST_ENTRIES // cost, _FEWEST_ALLOWED, _MOST_ALLOWED))
+
+
+def groups_of(target: Target, table: Table) -> list[Index]:
+    groups = find_groups(table, most := _most_components(target))
     # Where columns have modes of their own, a few groups would cost much and explain little.
     if len(groups) == most and len(
         mirrors_of(table[max(groups, key=len), : target.smooth])[0]
@@ -146,10 +154,18 @@ def _padded(num_groups: int) -> int:
 def fitted_reference(target: Target, table: Table, wide_share: float) -> Reference:
     """A component for each group of rows. Small groups weigh more than their share of the rows."""
     groups = groups_of(target, table)
+    if not target.sites:
+        levels, most = target.values(table).known, max(_most_components(target), _FEWEST_BANDS)
+        bands = in_bands(groups, levels, target.size, most + _FEWEST_BANDS)
+        # Stray rows in a wide part may have taken the places that the bands need.
+        if len(bands) > most:
+            bands = in_bands(find_groups(table, most // 4), levels, target.size, most)
+        groups = bands
     # Repeating some, up to a power of 2, lets other requests use the same compiled program.
     picks = np.arange(_padded(len(groups))) % len(groups)
     floor = 1e-4 * spreads(table)[: target.smooth] * (len(groups) > 1)
     fitted = [_component(target, table[rows], floor=floor) for rows in groups]
+    fitted = [_drawn_in(target, each, table) for each in fitted] if target.sites else fitted
     shares = np.sqrt([len(rows) for rows in groups])[picks] / np.bincount(picks)[picks]
     components = [*(fitted[pick] for pick in picks), _component(target, table, is_wide=True)]
     return _mixture(components, np.append((1 - wide_share) * shares / shares.sum(), wide_share))
@@ -169,6 +185,17 @@ def _component(
         factor = covariance_factor(smooth - mean, np.maximum(floor, 1e-9 * spreads(smooth)))
         factor = factor * (1 + _MARGIN / math.sqrt(target.smooth or 1))
     return mean, factor, [_site_laws(p, table[:, p.columns], is_wide) for p in target.sites]
+
+
+def _drawn_in(target: Target, component: _Component, table: Table) -> _Component:
+    """With the laws of its finite sites moved towards those of all the rows."""
+
+    def blend(part: PointPart, own: np.ndarray) -> np.ndarray:
+        whole = _site_laws(part, table[:, part.columns], is_wide=False)
+        return scipy.special.log_softmax(whole + _OWN_PULL * (own - whole), 1)
+
+    pairs = zip(target.sites, component[2], strict=True)
+    return *component[:2], [own if p.states is None else blend(p, own) for p, own in pairs]
 
 
 def _site_laws(part: PointPart, x: Table, is_wide: bool) -> np.ndarray:

@@ -74,7 +74,9 @@ def _last_rise(
     rises = np.diff(last) / np.diff(known[-3:])
     # Floats end so soon in a logarithmic chart that a slow fall cannot yet show in the mass.
     volume = 0 if meets_bound else power * math.log(2)
-    return float(rises[-1]) if np.all(rises + volume > -_LEVEL) else None
+    # Where another column has made ℓ huge and negative, rounding hides any fall.
+    rounding = 1e-12 * max(-last.min(), 0)
+    return float(rises[-1]) if np.all(rises + volume > rounding - _LEVEL) else None
 
 
 def _directions(

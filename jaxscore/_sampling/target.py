@@ -18,8 +18,9 @@ from .._domains.discrete import Finite
 from .._domains.named import Domains, each_domain
 from .._domains.preimage import Preimage
 from .._domains.region import Region
+from .._fit.result import refuse_result
 from .._parameters import with_floats_in, with_jax_arrays
-from .._rules.base import declared
+from .._rules.base import Rule, declared
 from .._rules.integers import without_wrapping
 from .._rules.product import as_model_takes
 from .._tracing.compile_cache import compile_for
@@ -90,6 +91,12 @@ def read_request(
     *,
     is_annealed: bool = False,
 ) -> GuidedModel:
+    if isinstance(logdensity, Rule):
+        raise TypeError(
+            "Draws and normalisers need no rule. Pass the model, its `params` and the guide rows, "
+            "and `domain=rule.domain`."
+        )
+    refuse_result(params)
     if not is_concrete(params, data, domain, covariates):
         raise TypeError(
             "Sampling and normalising adapt as they run, so they cannot be traced. Call them "

@@ -38,9 +38,10 @@ def pairs(data: PyTree, draws: PyTree, *, columns: Iterable[object] | None = Non
     if isinstance(draws, Mapping) and hasattr(data, "columns"):
         data = {name: data[name] for name in data.columns if name in draws}
     real, drawn = _variables(data, "data"), _variables(draws, "draws")
-    if isinstance(data, Mapping) and set(real) == set(drawn):
+    are_named = all(isinstance(rows, Mapping) or hasattr(rows, "columns") for rows in (data, draws))
+    if are_named and set(real) == set(drawn):
         drawn = {name: drawn[name] for name in real}
-    elif len(real) != len(drawn) or isinstance(draws, Mapping):
+    elif len(real) != len(drawn) or are_named or isinstance(draws, Mapping):
         raise ValueError(
             f"`data` has the variables {list(real)[:10]}, but `draws` has {list(drawn)[:10]}. "
             "Pass the rows that guided `sample`."
@@ -72,7 +73,8 @@ def pairs(data: PyTree, draws: PyTree, *, columns: Iterable[object] | None = Non
         ax.set_visible(column <= row)
         ax.set(xlim=window, yticks=[]) if row == column else ax.set(ylim=window)
         ax.set(xlabel=names[column] * (row == count - 1), ylabel=names[row] * (column == 0 < row))
-    axes[0, 0].legend(fontsize="small")
+    lines = axes[0, 0].get_legend_handles_labels()
+    (axes[0, 0].figure if count > 1 else axes[0, 0]).legend(*lines, loc="upper right")
     return axes
 
 
