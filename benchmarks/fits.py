@@ -8,8 +8,10 @@ Each job runs in a process of its own. The method is described in docs/speed.md.
 import argparse
 import concurrent.futures
 import multiprocessing
+import resource
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -86,7 +88,7 @@ def family(rng, sites, states, rows):
     return fresh.astype(np.int8), {*map(frozenset, zip(first, second, strict=True))}
 
 
-def protein(rng, dtype, sites=159, states=21, rows=3616, steps=20) -> Lines:
+def protein(rng, sites=159, states=21, rows=3616) -> Lines:
     def potts(params, x):
         letters = jax.nn.one_hot(x, states)
         couplings = jnp.zeros((sites, sites, states, states)).at[pairs].set(params["pairs"])
@@ -101,14 +103,14 @@ def protein(rng, dtype, sites=159, states=21, rows=3616, steps=20) -> Lines:
         "fields": jnp.zeros((sites, states)),
         "pairs": jnp.zeros((len(pairs[0]), states, states)),
     }
-    options = {"penalty": penalty, "max_steps": steps, "throw": False, "dtype": dtype}
-    result, seconds = timed(
-        js.fit, js.PseudoLikelihood(range(states)), potts, start, data, **options
-    )
+    with warnings.catch_warnings(action="ignore", category=js.FitWarning):  # It stops when near.
+        rule = js.PseudoLikelihood(range(states))
+        result, seconds = timed(js.fit, rule, potts, start, data, penalty=penalty)
     top = np.argsort(-np.linalg.norm(result.params["pairs"], axis=(1, 2)))[: len(planted)]
     found = len(planted & {*map(frozenset, np.transpose(pairs)[top])})
-    name = f"Potts model, 5.5 million parameters, {steps} steps in {dtype}"
-    yield name, seconds, f"{found} of the {len(planted)} planted pairs rank first"
+    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    remark = f"{gigabytes:.1f} GB; {found} of the {len(planted)} planted pairs rank first"
+    yield f"Potts model, 5.5 million parameters, {result.num_steps} steps", seconds, remark
 
 
 def eager(rng) -> Lines:
@@ -130,6 +132,17 @@ def again(rng) -> Lines:
     yield "again, with a new `max_steps`", timed(fit, max_steps=12)[1], ""
 
 
+def mesh(rng) -> Lines:
+    """The difference of two fits leaves out what each spends before and after its steps."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    data = rng.standard_normal((50_000, 500), np.float32)
+    options = {"optimizer": optax.adam(1e-3), "batch_size": 1024, "check": False}
+    fit = partial(js.fit, RULE, gaussian, np.ones((2, 500)), data, **options)
+    for name, devices in ("one device", None), ("a mesh of two", jax.make_mesh((2,), ("rows",))):
+        _, short, long = (timed(fit, max_steps=n, mesh=devices)[1] for n in (200, 200, 1200))
+        yield f"1,000 steps on 1,024 × 500, {name}", tuple(np.subtract(long, short)), ""
+
+
 JOBS = {
     "diagonal-500": partial(diagonal, columns=250),
     "diagonal-502": partial(diagonal, columns=251),
@@ -137,8 +150,8 @@ JOBS = {
     "mapped": mapped,
     "eager": eager,
     "again": again,
-    "protein": partial(protein, dtype="float64"),
-    "protein-float32": partial(protein, dtype="float32"),
+    "mesh": mesh,
+    "protein": protein,
 }
 
 

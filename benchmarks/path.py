@@ -17,13 +17,13 @@ UPPER, OFF_DIAGONAL = np.triu_indices(SIZE), 1 - np.eye(SIZE)
 STRENGTHS = np.geomspace(0.18, 0.009, 50)
 
 
-def draw(rng):
+def draw(rng, rows=ROWS):
     """Gibbs chains for exp(−xᵀKx/2) on the positive orthant, where K is banded."""
     bands = np.abs(np.subtract.outer(range(SIZE), range(SIZE)))
-    coupling, data = 0.3 * (bands == 1) + 0.15 * (bands == 2), np.ones((ROWS, SIZE))
+    coupling, data = 0.3 * (bands == 1) + 0.15 * (bands == 2), np.ones((rows, SIZE))
     for column in np.tile(range(SIZE), 60):
         mean = -data @ coupling[column]
-        tail = (1 - rng.uniform(size=ROWS)) * scipy.special.ndtr(mean)
+        tail = (1 - rng.uniform(size=rows)) * scipy.special.ndtr(mean)
         data[:, column] = mean - scipy.special.ndtri(tail)
     return data
 
@@ -45,8 +45,8 @@ def general(data):
 def specialised(data):
     """The score is Σⱼ kⱼᵀΓⱼkⱼ/2 − bⱼᵀkⱼ over the rows kⱼ of K."""
     weights = np.minimum(data, CAP)
-    grams = np.stack([data.T * column @ data for column in weights.T]) / ROWS
-    linear = (data < CAP).T @ data / ROWS + np.diag(weights.mean(0))
+    grams = np.stack([data.T * column @ data for column in weights.T]) / len(data)
+    linear = (data < CAP).T @ data / len(data) + np.diag(weights.mean(0))
     rate = 1 / np.linalg.eigvalsh(grams).max()
 
     def gradient(precision):
@@ -74,8 +74,9 @@ def timed(solver, data):
 
 
 rng = np.random.default_rng(0)
-for label in ("first path, compiling included", "second path, on new data"):
-    data = draw(rng)
+RUNS = {"first path, compiling included": ROWS, "second path, on new data": ROWS}
+for label, rows in (RUNS | {"a path on ten times the rows": 10 * ROWS}).items():
+    data = draw(rng, rows)
     ours, wall, cpu = timed(general, data)
     theirs, peer_wall, peer_cpu = timed(specialised, data)
     np.testing.assert_allclose(ours, theirs, rtol=1e-9)

@@ -102,6 +102,11 @@ def many_centres(p, x):
     return jnp.mean(jnp.exp(-jnp.sum((x - centres) ** 2, 1)))
 
 
+def potts(p, x):
+    letters = jax.nn.one_hot(x, 3).ravel()
+    return letters @ (p * np.tri(6)) @ letters
+
+
 def rules_and_loops_inside_shard_map():
     cases = [
         (RULE, recurrence, DATA),
@@ -112,6 +117,7 @@ def rules_and_loops_inside_shard_map():
         (RULE, started_from_the_point, DATA),
         (RULE, many_centres, DATA),
         (js.PseudoLikelihood((0, 1)), lambda p, x: jax.nn.softplus(p * x.sum()), 1.0 * (DATA > 0)),
+        (js.PseudoLikelihood(range(3)), potts, np.digitize(DATA, [0, 2])),
     ]
     for rule, model, data in cases if os.getenv("EVERY_RULE") else cases[:1]:
 

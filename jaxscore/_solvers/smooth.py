@@ -35,7 +35,7 @@ _MANY = 2**15
 _VERY_MANY = 2**20
 # A Potts model of that size has many parameters that the data hardly determine, and those take
 # hours to settle. It has gone far enough once so many steps gain only this share of the objective.
-_STEPS_WATCHED, _SLIGHT_GAIN = 5, 1e-4
+_STEPS_WATCHED, _SLIGHT_GAIN = 3, 1e-4
 # A sweep costs as much as a Newton step, and helps only those that crawl.
 _STEPS_PER_SWEEP = 4
 # A merely redundant parameter has no reason to grow to this many times its start.

@@ -115,12 +115,8 @@ class FeatureForm:
                 return None
             for slope, other in zip(slopes, codes, strict=True):
                 if slope is not None:
-                    half = jnp.einsum("aif,ifm->aim", code, slope.reshape(*code.shape[1:], -1))
-                    blocks.append(
-                        jnp.einsum(
-                            "bjg,aijg->bjai", other, half.reshape(*code.shape[:2], *other.shape[1:])
-                        )
-                    )
+                    half = _recoded(code, slope).reshape(-1, other[0].size)
+                    blocks.append(_recoded(other, half.T).reshape(2 * code.shape[:2]))
         return functools.reduce(jnp.add, blocks)
 
     def _diagonal_blocks(self, sites: int) -> Float[Array, "sites coupled coupled"]:
@@ -148,6 +144,14 @@ class FeatureForm:
 
 def _by_site(features: list[Array], sites: int) -> Float[Array, "sites features"]:
     return jnp.concatenate([feature.reshape(sites, -1) for feature in features], 1)
+
+
+def _recoded(code: Float[Array, "states sites features"], matrix: Array) -> Array:
+    """From a row for each site and feature to one for each state and site.
+
+    The long axis stays last, where XLA's products and copies are quickest.
+    """
+    return (code.swapaxes(0, 1) @ matrix.reshape(*code.shape[1:], -1)).swapaxes(0, 1)
 
 
 def feature_form(program: Program) -> FeatureForm | None:
