@@ -14,7 +14,7 @@ import scipy.stats
 from optional import given, load, settings, st
 
 import jaxscore as js
-from jaxscore._sampling import doubts, groups, small
+from jaxscore._sampling import doubts, groups, reference, small
 
 pd = load("pandas")
 ROOT = Path(__file__).parent.parent
@@ -173,6 +173,38 @@ def test_a_potts_chain_with_a_forbidden_state_is_annealed():
     guide = np.random.default_rng(0).integers(4, size=(100, 24))
     found = js.log_normalizer(chain, 1.5, guide, key=KEY, domain=js.Finite(range(4)), effort=0.5)
     assert_covers(found, math.log(3) + 23 * math.log(math.exp(1.5) + 3), 0.04)
+
+
+def funnel(_, x):
+    return -(x[0] ** 2) / 18 - 4.5 * x[0] - jnp.sum(x[1:] ** 2) * jnp.exp(-x[0]) / 2
+
+
+def many_scales(name):
+    rng = np.random.default_rng(5)
+    if name == "funnel":
+        guide = rng.normal(size=(1000, 10)) * [3, *[1] * 9]
+        guide[:, 1:] *= np.exp(guide[:, :1] / 2)
+        return funnel, guide, None, math.log(3) + 5 * math.log(2 * math.pi)
+    if name == "Cauchy":
+        guide = rng.normal(size=(1000, 6)) / rng.normal(size=(1000, 1))
+        truth = 3.5 * math.log(math.pi) - math.lgamma(3.5)
+        return lambda _, x: -3.5 * jnp.log1p(x @ x), guide, None, truth
+    guide, truth = rng.gamma(0.5, 0.5, (500, 12)), 6 * math.log(math.pi / 2)
+    return lambda _, x: jnp.sum(-jnp.log(x) / 2 - 2 * x), guide, js.Positive(), truth
+
+
+@slow
+@pytest.mark.parametrize("name", ["funnel", "Cauchy", "poles"])
+def test_laws_with_many_scales(name, float32):
+    model, guide, domain, truth = many_scales(name)
+    assert_covers(js.log_normalizer(model, None, guide, key=KEY, domain=domain), truth, 0.04)
+
+
+@slow
+def test_a_neck_that_no_particle_enters_warns(float32, monkeypatch):
+    monkeypatch.setattr(reference, "in_bands", lambda groups, *_: groups)
+    with pytest.warns(js.FitWarning, match="never reached"):
+        js.log_normalizer(funnel, None, many_scales("funnel")[1], key=KEY, effort=0.3)
 
 
 class Ring(js.Domain):

@@ -21,7 +21,10 @@ from .sandwich import check_lags, window_sums
 class Comparison(NamedTuple):
     """The mean of a − b, its standard error, and p = 2Φ(−|difference|/stderr).
 
-    A negative `difference` favours a.
+    Attributes:
+        difference: the mean of a − b. A negative one favours a.
+        stderr: its standard error.
+        pvalue: two-sided, for equal expected scores.
 
     >>> compare([1.0, 2.0], [1.0, 2.0])
     Comparison(difference=0.0, stderr=0.0, pvalue=1.0)
