@@ -28,13 +28,13 @@ class Piece(NamedTuple):
 
     rows: Rows
     first: Int[ArrayLike, ""] | None = None
-    numbers: Int[Array, " rows"] | None = None
+    numbers: Int[ArrayLike, " rows"] | None = None
 
 
 class Block(NamedTuple):
     """On the devices, some rows' data, covariates and numbers. Only those at `real` count."""
 
-    index: Int[np.ndarray, " real"]
+    numbers: Int[np.ndarray, " real"]
     real: Int[np.ndarray, " real"] | slice
     rows: PyTree
 

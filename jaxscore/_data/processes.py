@@ -135,5 +135,5 @@ def _scattered(own: PyTree, homes: Homes) -> Scattered:
         wide = as_array(own, _NAME)
     with jax.enable_x64(False):
         overflows = wide.dtype.kind in "iu" and as_array(own, _NAME).dtype.kind == "f"
-    is_large, overflows = from_all(np.array([isinstance(wide, Stored), overflows])).any(0)
+    is_large, overflows = from_all(np.array([isinstance(wide, Stored), overflows])).max(0)
     return Scattered(wide, homes, bool(is_large), bool(overflows))  # pyright: ignore[reportArgumentType]

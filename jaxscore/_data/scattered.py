@@ -49,7 +49,7 @@ class Scattered(Stored):
 
     def __getitem__(self, index: Index) -> np.ndarray:
         index = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
-        rows, inverse = np.unique(self._source_rows(index), return_inverse=True)
+        rows, inverse = np.unique(np.asarray(self._source_rows(index)), return_inverse=True)
         owners = self._homes.owner(rows)
         own = self._read(rows[owners == jax.process_index()])
         joined = concatenated(own, np.bincount(owners, minlength=jax.process_count()))

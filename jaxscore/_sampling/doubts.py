@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import scipy.spatial.distance
-import scipy.special
 
 from .._domains.circle import Circle
 from .._tracing.compile_cache import compile_for
@@ -38,10 +37,10 @@ def pooled(logs: Sequence[float]) -> Estimate:
     count = len(logs)
     if np.sum(np.array(logs) > -math.inf) < 2:
         return Estimate(max(logs) - math.log(count), math.inf)
-    value = scipy.special.logsumexp(logs) - math.log(count)
+    value = np.logaddexp.reduce(logs) - math.log(count)
     # Unlike the delta method's, this error is not bounded by 1 when one run outweighs the rest.
-    without = [scipy.special.logsumexp(np.delete(logs, run)) for run in range(count)]
-    return Estimate(float(value), float(np.std(without) * math.sqrt(count - 1)))  # pyright: ignore[reportArgumentType, reportCallIssue]
+    without = [np.logaddexp.reduce(np.delete(logs, run)) for run in range(count)]
+    return Estimate(float(value), float(np.std(without) * math.sqrt(count - 1)))
 
 
 def no_mass() -> ValueError:

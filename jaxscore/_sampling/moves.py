@@ -99,9 +99,8 @@ def smc_step(
     start = base.SMCState((table, jnp.zeros_like(weights)), weights, None)  # pyright: ignore[reportArgumentType]
     state, info = base.step(key, start, update, weigh, resampling.systematic)
     moved: PyTree = state.particles
-    return Swarm(
-        moved[0], state.weights, moved[1], info.log_likelihood_increment, *info.update_info
-    )  # pyright: ignore[reportArgumentType]
+    increment = jnp.asarray(info.log_likelihood_increment)
+    return Swarm(moved[0], state.weights, moved[1], increment, *info.update_info)
 
 
 def _log_tempered(target: Target, reference: Reference, beta: Scalar, x: Particle) -> Scalar:

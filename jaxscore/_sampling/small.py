@@ -51,7 +51,7 @@ class Listing:
         self._logs = np.concatenate(logs)
         if self._logs.max() == -math.inf:
             raise no_mass()
-        self.estimate = Estimate(float(scipy.special.logsumexp(self._logs)), 0.0)
+        self.estimate = Estimate(_log_sum(self._logs), 0.0)
 
     def draws(self, rng: np.random.Generator, count: int) -> Table:
         chances = scipy.special.softmax(self._logs)
@@ -99,7 +99,7 @@ class Cover(NamedTuple):
         bar.total = bar.n + runs
         for _ in range(runs):
             table, weights = self.points(rng, count)
-            logs.append(scipy.special.logsumexp(weights) - math.log(count))
+            logs.append(_log_sum(weights) - math.log(count))
             heaviest = max(heaviest, weights.max())
             if logs[-1] > -math.inf and len(samples) < _RUNS:
                 samples.append(table[pick(rng, np.exp(weights - weights.max()), 64)])
@@ -139,6 +139,10 @@ def find_cover(target: Target, rng: np.random.Generator) -> Cover | None:
         rows = table[np.sort(pick(rng, weights, _FITTED_ROWS))]
         reference = fitted_reference(target, rows, wide_share=0.2)
     return None
+
+
+def _log_sum(logs: Vector) -> float:
+    return float(np.asarray(scipy.special.logsumexp(logs)))
 
 
 def _efficiency(logs: Vector) -> float:

@@ -412,7 +412,7 @@ class Objective:
             compiled = compiled or devices.compile(
                 of_block, self.start, block.rows, identity=identity
             )
-            yield block.index, functools.partial(on_host, compiled, block)
+            yield block.numbers, functools.partial(on_host, compiled, block)
 
 
 @contextlib.contextmanager

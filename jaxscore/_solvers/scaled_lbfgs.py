@@ -5,7 +5,7 @@ optax's starts from a multiple of the identity, and copies its whole memory at e
 
 import numpy as np
 from jaxtyping import Float
-from scipy.linalg.blas import saxpy
+from scipy.linalg.blas import saxpy  # pyright: ignore[reportAttributeAccessIssue]
 
 from .._types import Iterate, Shear, Vector
 from .function import SmoothFunction, wolfe_search
