@@ -35,9 +35,7 @@ LAWS = {
 
 
 def normalisers(options):
-    heading(
-        "Law", "Keys", "Largest error", "Mean `stderr`", "Within 2 `stderr`", "Seconds", "Warned"
-    )
+    heading("Model", "Largest error", "Mean `stderr`", "Within 2 `stderr`", "Seconds", "Warned")
     for name, make in LAWS.items():
         if options.only and not any(word in name for word in options.only):
             continue
@@ -50,7 +48,7 @@ def normalisers(options):
             found.append((abs(value - law.log_z), stderr, time.process_time() - began, len(caught)))
         errors, stderrs, seconds, warned = np.transpose(found)
         cells = f"{errors.max():.3f}", f"{stderrs.mean():.2g}", np.sum(errors < 2 * stderrs)
-        row(name, options.keys, *cells, span(seconds, 1), np.count_nonzero(warned))
+        row(name, *cells, span(seconds, 1), np.count_nonzero(warned))
 
 
 def masses(options):
@@ -91,7 +89,7 @@ def ring(options):
     heading("Model", "Error of the masses", "Draws within 1 of a centre", "Seconds to sample")
     scales, centres = np.geomspace(0.1, 4, 8), CENTRES.view(float).reshape(-1, 2)
     models = {
-        "the exact smoothed law": (smoothed_ring, None),
+        "the exact smoothed density": (smoothed_ring, None),
         "a noise-conditional energy": (energy, "scalar"),
         "a score network": (js.from_gradient(field), 2),
     }
@@ -126,7 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}")
     parser.add_argument("--keys", type=int, default=10)
-    parser.add_argument("--only", nargs="*", help="words in the names of the laws to normalise")
+    parser.add_argument("--only", nargs="*", help="words in the names of the models to normalise")
     options = parser.parse_args()
     for name in options.tables or tables:
         tables[name](options)
