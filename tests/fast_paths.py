@@ -180,7 +180,7 @@ PATHS = {
     "a reverse rule": small("custom_vjp", STEPS + "elementwise.tangents_by_reverse_mode"),
     "sphere": small("curved inner product", rule="sphere"),
     "simplex": small("standardised input", rule="simplex"),
-    "couplings": discrete(lambda w, x: x @ w @ x, RATIOS + "couplings.matrix_by_site"),
+    "couplings": discrete(lambda w, x: x @ w @ x, RATIOS + "couplings.read_jacobians"),
     "gradient": discrete(
         lambda w, x: w[0] @ (x * jnp.roll(x, 1)), RATIOS + "density.derivatives", "ratio"
     ),

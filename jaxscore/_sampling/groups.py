@@ -81,7 +81,9 @@ def in_bands(
     def spread(rows: Index) -> float:
         if len(rows) < 8 * _LEAST_GROUP or not np.isfinite(levels[rows]).all():
             return 0
-        return np.subtract(*np.quantile(levels[rows], [0.95, 0.05])) / 3.3
+        # The range counts too, because a few far rows can set the width of a component.
+        bulk = np.subtract(*np.quantile(levels[rows], [0.95, 0.05]))
+        return max(bulk / 3.3, np.ptp(levels[rows]) / (5 + np.log2(size)))
 
     groups = sorted(groups, key=spread)
     # A normal's log-density has the variance size/2.

@@ -20,7 +20,7 @@ from .._domains.preimage import Preimage
 from .._domains.region import Region
 from .._fit.result import refuse_result
 from .._parameters import with_floats_in, with_jax_arrays
-from .._rules.base import Rule, declared
+from .._rules.base import declared
 from .._rules.integers import without_wrapping
 from .._rules.product import as_model_takes
 from .._tracing.compile_cache import compile_for
@@ -91,7 +91,7 @@ def read_request(
     *,
     is_annealed: bool = False,
 ) -> GuidedModel:
-    if isinstance(logdensity, Rule):
+    if declared(logdensity).is_homogeneous is not None:
         raise TypeError(
             "Draws and normalisers need no rule. Pass the model, its `params` and the guide rows, "
             "and `domain=rule.domain`."

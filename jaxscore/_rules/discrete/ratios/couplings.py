@@ -4,7 +4,7 @@ The gradient of `x @ J @ x` multiplies by J and then by Jᵀ. With the Hessian J
 point needs only one product, and finding it this way costs no more than reading J.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -70,13 +70,6 @@ def read_jacobians(
             (found,) = jax.vmap(slope)(*map(dense, moving))
         jacobians[output] = found.astype(program.types[output].dtype)
     return [dense(s).reshape(x.size, -1) if s in jacobians else None for s in program.outputs]
-
-
-def matrix_by_site(step: Step, vector: Slot, values: Mapping[Slot, Array]) -> Array:
-    """The other operand of a product, with a row for each entry of `vector`."""
-    side = 1 - step.inputs.index(vector)
-    (axis,) = step.params["dimension_numbers"][0][side]
-    return jnp.moveaxis(values[step.inputs[side]], axis, 0)
 
 
 def _moving_steps(program: Program) -> list[Step]:

@@ -15,7 +15,6 @@ from ...._tracing.footprint import footprint
 from ...._tracing.primitives import CUSTOM_JVP, ELEMENTWISE, LINEAR, PRODUCTS
 from ...._tracing.program import Program, Slot, Step
 from ...._types import Point, Scalar
-from .couplings import matrix_by_site
 
 _POSITIVE = frozenset({"cosh", "exp", "logistic"})
 _KEEP_POSITIVE = frozenset({"add", "broadcast_in_dim", "convert_element_type", "mul", "reduce_sum"})
@@ -109,4 +108,6 @@ def _rows(program: Program, step: Step, features: Slot) -> Float[Array, "sites .
     """What each site's feature is multiplied by."""
     if step.name == "reduce_sum":
         return jnp.ones(program.size(features), program.types[features].dtype)
-    return matrix_by_site(step, features, program.constants)
+    side = 1 - step.inputs.index(features)
+    (axis,) = step.params["dimension_numbers"][0][side]
+    return jnp.moveaxis(program.constants[step.inputs[side]], axis, 0)
