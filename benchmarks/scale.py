@@ -72,22 +72,17 @@ def fit_mapped(path: Path) -> None:
     if not Path("/proc/self/status").exists():
         tracemalloc.start()
     before = peak = private_megabytes()
-    began = time.perf_counter()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         running = pool.submit(js.fit, RULE, gaussian, start, data)
         while not concurrent.futures.wait([running], 0.01).done:
             peak = max(peak, private_megabytes())
-    seconds = time.perf_counter() - began
     error = np.abs(running.result().estimate[8:] * data.var(0, dtype=float) - 1).max()
-    cells = f"{len(data):,}", f"{data.nbytes / 1e6:,.0f} MB", f"{seconds:.1f} s"
+    cells = f"{len(data):,}", f"{data.nbytes / 1e6:,.0f} MB"
     print("|", " | ".join(cells), f"| {peak - before:.0f} MB | {error:.0e} |", flush=True)
 
 
 def fits() -> None:
-    print(
-        "\n| rows | file | fit with standard errors | memory | error |\n" + "| --- " * 5 + "|",
-        flush=True,
-    )
+    print("\n| rows | file | memory of a fit | error |\n" + "| --- " * 4 + "|", flush=True)
     for rows in (10**6, 10**7):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "rows.npy")
