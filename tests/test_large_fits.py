@@ -12,7 +12,8 @@ from jaxscore._data.rows import read_rows
 from jaxscore._parameters import Parameters
 from jaxscore._scoring import objective as module
 from jaxscore._scoring import scoring
-from jaxscore._scoring.objective import Objective, Problem
+from jaxscore._scoring.objective import Objective
+from jaxscore._scoring.problem import Problem
 from jaxscore._solvers import smooth
 from jaxscore._solvers.scaled_lbfgs import ScaledLBFGS, no_pairs
 from jaxscore._types import Iterate

@@ -14,7 +14,7 @@ from .._domains.sphere import Sphere
 from .._rules.base import without_noise
 from .._rules.guards import guarded
 from .._rules.product import as_model_takes
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._tracing.compile_cache import compile_for
 from .._tracing.degree import polynomial_degree
 from .._tracing.inspection import curved_units

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .._data.rows import Rows
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._solvers.outcome import Cause, Outcome
 from .._types import Vector
 from .._warnings import warn

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._domains.base import Domain
 from .._rules.base import Declared, Path, declared
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._tracing.program import trace
 
 Table = Float[np.ndarray, "rows columns"]

@@ -7,7 +7,7 @@ from jaxtyping import PyTree
 
 from .._checking import check_call
 from .._data.processes import in_any_process
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._tracing.x64 import using_x64
 from .._types import Vector
 

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from .._data.processes import agree, digest
 from .._parameters import Parameters, has_state
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._solvers.monitor import Identity, Monitor, Snapshot, Stopping
 from .._types import Vector
 from .._warnings import warn

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, DTypeLike, PyTree
 
 from .._data.pieces import Pieces
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._scoring.scoring import Scorer
 from .._tracing.compile_cache import compile_for
 from .._tracing.x64 import using_x64

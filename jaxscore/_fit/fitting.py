@@ -23,7 +23,7 @@ from .._data.streams import Stream, is_stream
 from .._inference.sandwich import read_dependence
 from .._parameters import Parameters
 from .._rules.base import declared
-from .._scoring.objective import Penalty, Problem
+from .._scoring.problem import Penalty, Problem
 from .._scoring.scoring import Scorer
 from .._solvers.monitor import Monitor, Stopping
 from .._tracing.x64 import using_x64

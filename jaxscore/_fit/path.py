@@ -19,7 +19,8 @@ from .._data.rounding import warn_if_already_rounded
 from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, on_device_of, to_host
 from .._parameters import Parameters
-from .._scoring.objective import Objective, Problem, precise_objective
+from .._scoring.objective import Objective, precise_objective
+from .._scoring.problem import Problem
 from .._scoring.scoring import Scorer
 from .._solvers.l1.continuation import Continuation, PerStrength
 from .._solvers.l1.groups import Groups

@@ -18,7 +18,8 @@ from .._inference.effective import thinly_supported
 from .._inference.jackknife import jackknife
 from .._inference.sandwich import Dependence, Sandwich, sandwich
 from .._rules.base import declared
-from .._scoring.objective import Objective, Problem, precise_objective
+from .._scoring.objective import Objective, precise_objective
+from .._scoring.problem import Problem
 from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dense_curvature
 from .._solvers.monitor import Monitor
 from .._solvers.outcome import Cause, Outcome

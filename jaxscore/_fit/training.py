@@ -16,7 +16,7 @@ from .._data.batches import Batches
 from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
 from .._data.streams import Stream
-from .._scoring.objective import Problem
+from .._scoring.problem import Problem
 from .._solvers.monitor import Identity, Monitor, Snapshot
 from .._solvers.outcome import Cause, Outcome, Status
 from .._tracing.blocks import even_split

@@ -21,9 +21,10 @@ from .annealing import Annealer
 from .charts import Table
 from .doubts import Estimate, check_guide, review_draws
 from .langevin import Langevin
+from .request import GuidedModel, read_request
 from .small import Listing, can_be_listed, find_cover, pick
 from .tails import check_tails
-from .target import GuidedModel, Target, as_point_like, named_parts, read_request
+from .target import Target, as_point_like, named_parts
 
 _Made = TypeVar("_Made")
 _SECONDS_BEFORE_BAR = 2.0

@@ -17,8 +17,9 @@ from .._warnings import warn
 from .charts import Table
 from .doubts import warn_if_astray
 from .groups import spreads
+from .request import GuidedModel
 from .tails import infinite_mass
-from .target import GuidedModel, as_point_like, as_table
+from .target import as_point_like, as_table
 
 _BATCH = 1024
 # Moves in all, shared among the scales. The largest gets more, to forget where it began.

@@ -1,34 +1,33 @@
-"""What is to be minimised, and its derivatives at the best precision that it allows."""
+"""A problem's derivatives in its parameters, at the best precision that it allows."""
 
 import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, DTypeLike, Float, Int, PRNGKeyArray, PyTree
 
-from .._checking import scalar_valued
-from .._data.pieces import Block, Devices, Piece, Pieces
+from .._data.pieces import Block, Piece, Pieces
 from .._data.rows import Rows
-from .._parameters import Parameters
 from .._rules.base import declared, mean_fields
 from .._tracing.blocks import even_split
-from .._tracing.compile_cache import compile_for, identify
+from .._tracing.compile_cache import compile_for
 from .._tracing.degree import polynomial_degree
 from .._tracing.footprint import footprint, work, working_size
 from .._tracing.precision import coarsest_resolution, draws_in_64_bits, full_precision
-from .._tracing.program import Program, Slot, trace
+from .._tracing.program import trace
 from .._tracing.x64 import in_best_precision, using_x64
 from .._types import Iterate, Scalar, Shear, Vector
 from .._warnings import warn
 from .centring import centring_shear
 from .chunks import map_rows
 from .gram import Gram, SquaredTerms, form_gram, squared_terms
-from .scoring import Scorer, row_key
+from .problem import Problem
+from .scoring import row_key
 
 # Up to this many parameters, programs of their own for gradients and for products would not
 # repay their compilation.
@@ -46,56 +45,6 @@ _ROWS_FOR_MEANS = 5000
 _FAR = 2.0**100
 
 _OfVector = Callable[[Float[Array, " free"]], Scalar]
-Penalty = Callable[[PyTree], ArrayLike]
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """The mean score of `rows`, plus a penalty, as a function of the free parameters.
-
-    `dtype` is the precision that the user has asked for, if any.
-    """
-
-    scorer: Scorer
-    parameters: Parameters
-    rows: Rows
-    held_out: Rows | None
-    key: PRNGKeyArray | None
-    penalty: Penalty | None
-    devices: Devices = dataclasses.field(default_factory=Devices)
-    dtype: type | None = None
-
-    def penalty_of(self, params: PyTree) -> Scalar | int:
-        with full_precision():
-            return 0 if self.penalty is None else scalar_valued(self.penalty, "`penalty`")(params)
-
-    def identity(self, program: Program, estimated: Sequence[Slot]) -> Hashable | None:
-        """With the frozen values and the key, one row's trace determines all that is compiled."""
-        return (found := identify(program, estimated)) and (
-            found,
-            self.parameters.is_frozen.tobytes(),
-            self.parameters.frozen_values.tobytes(),
-            None if self.key is None else np.asarray(jax.random.key_data(self.key)).tobytes(),
-        )
-
-    def placed(self) -> "Problem":
-        """Without its mesh, if the model closes over arrays that are tied to explicit axes.
-
-        JAX lets those meet no array of another mesh, and rows are split over one of our own.
-        """
-        if self.devices.mesh is None or self.devices.spans_processes:
-            return self
-
-        def of_row(vector: Array, row: Rows) -> PyTree:
-            params = self.parameters.combine(self.parameters.unravel(vector))
-            return self.scorer.of_row(params, row[0], row[1], self.key), self.penalty_of(params)
-
-        # A fault of the model itself comes up again in the fit.
-        with contextlib.suppress(Exception):
-            program = trace(of_row, self.parameters.start, self.rows.take(0))
-            if any(jax.typeof(c).sharding.mesh.explicit_axes for c in program.constants.values()):
-                return dataclasses.replace(self, devices=Devices())
-        return self
 
 
 def _value_and_grad(value: _OfVector, at: Array) -> PyTree:

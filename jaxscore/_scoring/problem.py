@@ -1,0 +1,70 @@
+"""What is to be minimised: a rule, a model, its rows and any penalty."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+
+from .._checking import scalar_valued
+from .._data.pieces import Devices
+from .._data.rows import Rows
+from .._parameters import Parameters
+from .._tracing.compile_cache import identify
+from .._tracing.precision import full_precision
+from .._tracing.program import Program, Slot, trace
+from .._types import Scalar
+from .scoring import Scorer
+
+Penalty = Callable[[PyTree], ArrayLike]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The mean score of `rows`, plus a penalty, as a function of the free parameters.
+
+    `dtype` is the precision that the user has asked for, if any.
+    """
+
+    scorer: Scorer
+    parameters: Parameters
+    rows: Rows
+    held_out: Rows | None
+    key: PRNGKeyArray | None
+    penalty: Penalty | None
+    devices: Devices = dataclasses.field(default_factory=Devices)
+    dtype: type | None = None
+
+    def penalty_of(self, params: PyTree) -> Scalar | int:
+        with full_precision():
+            return 0 if self.penalty is None else scalar_valued(self.penalty, "`penalty`")(params)
+
+    def identity(self, program: Program, estimated: Sequence[Slot]) -> Hashable | None:
+        """With the frozen values and the key, one row's trace determines all that is compiled."""
+        return (found := identify(program, estimated)) and (
+            found,
+            self.parameters.is_frozen.tobytes(),
+            self.parameters.frozen_values.tobytes(),
+            None if self.key is None else np.asarray(jax.random.key_data(self.key)).tobytes(),
+        )
+
+    def placed(self) -> "Problem":
+        """Without its mesh, if the model closes over arrays that are tied to explicit axes.
+
+        JAX lets those meet no array of another mesh, and rows are split over one of our own.
+        """
+        if self.devices.mesh is None or self.devices.spans_processes:
+            return self
+
+        def of_row(vector: Array, row: Rows) -> PyTree:
+            params = self.parameters.combine(self.parameters.unravel(vector))
+            return self.scorer.of_row(params, row[0], row[1], self.key), self.penalty_of(params)
+
+        # A fault of the model itself comes up again in the fit.
+        with contextlib.suppress(Exception):
+            program = trace(of_row, self.parameters.start, self.rows.take(0))
+            if any(jax.typeof(c).sharding.mesh.explicit_axes for c in program.constants.values()):
+                return dataclasses.replace(self, devices=Devices())
+        return self
