@@ -207,6 +207,26 @@ def test_a_neck_that_no_particle_enters_warns(float32, monkeypatch):
         js.log_normalizer(funnel, None, many_scales("funnel")[1], key=KEY, effort=0.3)
 
 
+@slow
+def test_separated_modes_of_spins_that_differ_in_sharpness(float32):
+    rng = np.random.default_rng(0)
+    fields = rng.choice([-1, 1], (3, 100)) * np.array([[0.5], [0.8], [1.2]])
+    levels = np.log([0.1, 0.3, 0.6]) - np.log(2 * np.cosh(fields)).sum(1)
+    chances = scipy.special.expit(2 * fields[rng.choice(3, 600, p=[0.7, 0.2, 0.1])])
+    guide = np.where(rng.random(chances.shape) < chances, 1, -1)
+    model = lambda _, x: jax.nn.logsumexp(levels + fields @ x)
+    assert_covers(
+        js.log_normalizer(model, None, guide, key=KEY, domain=js.Finite((-1, 1))), 0, 0.01
+    )
+
+
+@slow
+@pytest.mark.filterwarnings("error::jaxscore.FitWarning")
+def test_chains_that_stick_in_the_stripes_of_a_cold_lattice_raise_no_warning(float32):
+    found = law("ising", 10, 0.6)
+    assert_covers(normalise(found), found.log_z, 0.03)
+
+
 class Ring(js.Domain):
     def contains(self, x):
         return jnp.abs(x @ x - 1) < 1e-4

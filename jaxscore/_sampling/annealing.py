@@ -86,15 +86,9 @@ class Annealer:
             raise no_mass()
         table = np.concatenate(tables)
         if not warn_if_moving(trial, found, trial_steps, steps) and self._scouts is not None:
-            warn_if_unreached(self._gaps(self._scouts), self._gaps(table))
+            warn_if_unreached(self._target, self._reference, self._scouts, table)
         shares = scipy.special.softmax(logs)[:, None] * np.array(weights)
         return found, table, shares.ravel()
-
-    def _gaps(self, table: Table) -> Vector:
-        """log p − log r. It is large where the particles had far to come."""
-        target, blocks = self._target, np.array_split(table, math.ceil(len(table) / PARTICLES))
-        terms = np.concatenate([self._reference.components(target, block, np) for block in blocks])
-        return target.values(table).known - scipy.special.logsumexp(terms, 1)
 
     def draws(self, count: int) -> Table:
         runs = int(np.clip(math.ceil(count / PARTICLES), _RUNS, _MOST_RUNS))

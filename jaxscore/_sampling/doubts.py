@@ -10,10 +10,10 @@ import scipy.spatial.distance
 
 from .._domains.circle import Circle
 from .._tracing.compile_cache import compile_for
-from .._types import Vector
 from .._warnings import warn
 from .charts import Table
 from .groups import spreads
+from .reference import Reference
 from .target import Target
 
 # In nats. A smaller error changes no comparison of models.
@@ -72,12 +72,19 @@ def warn_if_moving(trial: Estimate, final: Estimate, trial_steps: int, steps: in
     return True
 
 
-def warn_if_unreached(of_scouts: Vector, of_particles: Vector) -> None:
-    """Both are log p − log r. Runs that all miss the same place agree, so they cannot show this.
+def warn_if_unreached(
+    target: Target, reference: Reference, scouts: Table, particles: Table
+) -> None:
+    """Runs that all miss the same place agree, so they cannot show this.
 
-    Were the scouts draws, about one in all would be above every particle.
+    Were the scouts draws, about one in all would have a larger p/r than every particle. One that
+    is stuck where p is low has a large p/r only because the reference r left it out too.
     """
-    if (share := np.mean(of_scouts > of_particles.max() + 1)) > _UNREACHED:
+    levels, reached = (target.values(table).known for table in (scouts, particles))
+    furthest = np.max(reached - reference.logs(target, particles))
+    is_high = levels >= np.quantile(reached, 0.05, method="lower")
+    is_beyond = levels - reference.logs(target, scouts) > furthest + 1
+    if (share := np.mean(is_high & is_beyond)) > _UNREACHED:
         warn(
             f"The annealing never reached where {share:.0%} of the chains from `data` and around "
             "it ended, though the density is high there. That may be a narrow mode, or the neck "

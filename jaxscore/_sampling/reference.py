@@ -14,7 +14,7 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, Float
 
-from .._types import Numbers
+from .._types import Numbers, Vector
 from .charts import Table
 from .groups import Factor, Index, covariance_factor, find_groups, in_bands, mirrors_of, spreads
 from .target import PointPart, Target
@@ -29,9 +29,12 @@ _FEWEST_BANDS = 8
 # The share of a site's law that is spread over all its states.
 _SMOOTHING = 0.04
 _FEW_STATES = 8
-# A group's own pull on its sites would add to the model's half-way along the path, and leave the
-# particles more ordered than either law. So only this share of it is kept.
-_OWN_PULL = 0.5
+# A group's own pull on its sites may add to the model's half-way along the path, and leave the
+# particles more ordered than either law. So one of these shares of it is kept.
+_OWN_PULLS = 0.25, 0.5, 0.75, 1
+# Moves even out the weights within a group, but seldom those between groups, which count more.
+_BETWEEN_GROUPS = 3
+_ROWS_AT_ONCE = 512
 
 
 class Reference(NamedTuple):
@@ -73,6 +76,13 @@ class Reference(NamedTuple):
 
     def log_density(self, target: Target, particle: Array) -> Array:
         return jax.nn.logsumexp(self.components(target, particle))
+
+    def logs(self, target: Target, table: Table) -> Vector:
+        """`log_density` for many rows, on the host."""
+        blocks = np.array_split(table, math.ceil(len(table) / _ROWS_AT_ONCE))
+        terms = np.concatenate([self.components(target, block, np) for block in blocks])
+        top = terms.max(1)
+        return top + np.log(np.exp(terms - top[:, None]).sum(1))  # SciPy's takes far longer.
 
     def draw(self, target: Target, uniforms: Table) -> Table:
         """One particle from each row of 2 + `target.size` uniform numbers."""
@@ -153,9 +163,9 @@ def _padded(num_groups: int) -> int:
 
 def fitted_reference(target: Target, table: Table, wide_share: float) -> Reference:
     """A component for each group of rows. Small groups weigh more than their share of the rows."""
-    groups = groups_of(target, table)
+    groups, levels = groups_of(target, table), target.values(table).known
     if not target.sites:
-        levels, most = target.values(table).known, max(_most_components(target), _FEWEST_BANDS)
+        most = max(_most_components(target), _FEWEST_BANDS)
         bands = in_bands(groups, levels, target.size, most + _FEWEST_BANDS)
         # Stray rows in a wide part may have taken the places that the bands need.
         if len(bands) > most:
@@ -165,10 +175,21 @@ def fitted_reference(target: Target, table: Table, wide_share: float) -> Referen
     picks = np.arange(_padded(len(groups))) % len(groups)
     floor = 1e-4 * spreads(table)[: target.smooth] * (len(groups) > 1)
     fitted = [_component(target, table[rows], floor=floor) for rows in groups]
-    fitted = [_drawn_in(target, each, table) for each in fitted] if target.sites else fitted
     shares = np.sqrt([len(rows) for rows in groups])[picks] / np.bincount(picks)[picks]
-    components = [*(fitted[pick] for pick in picks), _component(target, table, is_wide=True)]
-    return _mixture(components, np.append((1 - wide_share) * shares / shares.sum(), wide_share))
+    shares = np.append((1 - wide_share) * shares / shares.sum(), wide_share)
+    whole, wide = (_component(target, table, is_wide=is_wide) for is_wide in (False, True))
+
+    def with_pull(pull: float) -> Reference:
+        return _mixture([*(_drawn_in(target, fitted[i], whole, pull) for i in picks), wide], shares)
+
+    def unevenness(reference: Reference) -> float:
+        gaps = np.ma.masked_invalid(levels - reference.logs(target, table))
+        between = sum(len(rows) * (gaps[rows].mean() - gaps.mean()) ** 2 for rows in groups)
+        return float(np.ma.filled(gaps.var() + _BETWEEN_GROUPS * between / len(gaps), np.inf))
+
+    if len(groups) == 1 or all(part.states is None for part in target.sites):
+        return with_pull(1)
+    return min(map(with_pull, _OWN_PULLS), key=unevenness)
 
 
 _Component = tuple[np.ndarray, Factor, list[np.ndarray]]
@@ -187,15 +208,13 @@ def _component(
     return mean, factor, [_site_laws(p, table[:, p.columns], is_wide) for p in target.sites]
 
 
-def _drawn_in(target: Target, component: _Component, table: Table) -> _Component:
-    """With the laws of its finite sites moved towards those of all the rows."""
-
-    def blend(part: PointPart, own: np.ndarray) -> np.ndarray:
-        whole = _site_laws(part, table[:, part.columns], is_wide=False)
-        return scipy.special.log_softmax(whole + _OWN_PULL * (own - whole), 1)
-
-    pairs = zip(target.sites, component[2], strict=True)
-    return *component[:2], [own if p.states is None else blend(p, own) for p, own in pairs]
+def _drawn_in(target: Target, group: _Component, whole: _Component, pull: float) -> _Component:
+    """With the laws of its finite sites moved towards those of the `whole`."""
+    laws = [
+        own if part.states is None else scipy.special.log_softmax(base + pull * (own - base), 1)
+        for part, own, base in zip(target.sites, group[2], whole[2], strict=True)
+    ]
+    return *group[:2], laws
 
 
 def _site_laws(part: PointPart, x: Table, is_wide: bool) -> np.ndarray:

@@ -84,10 +84,7 @@ class Cover(NamedTuple):
 
         target, sobol = self.target, qmc.Sobol(2 + self.target.size, bits=52, seed=rng)  # pyright: ignore[reportCallIssue]
         table = self.reference.draw(target, sobol.random(count))
-        terms = self.reference.components(target, table, np)
-        top = terms.max(1)
-        logs = top + np.log(np.exp(terms - top[:, None]).sum(1))  # SciPy's takes far longer.
-        return table, target.values(table).known - logs
+        return table, target.values(table).known - self.reference.logs(target, table)
 
     def estimate(
         self, rng: np.random.Generator, effort: float, bar: tqdm
