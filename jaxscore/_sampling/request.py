@@ -1,7 +1,7 @@
 """Read and check the arguments that `sample` and `log_normalizer` share."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -72,7 +72,7 @@ def read_request(
     *,
     is_annealed: bool = False,
 ) -> GuidedModel:
-    if declared(logdensity).is_homogeneous is not None:
+    if declared(cast(AnyRule, logdensity)).is_homogeneous is not None:
         raise TypeError(
             "Draws and normalisers need no rule. Pass the model, its `params` and the guide rows, "
             "and `domain=rule.domain`."
