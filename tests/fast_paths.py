@@ -190,8 +190,11 @@ PATHS = {
     ),
     "updates": discrete(machine, RATIOS + "density.updated_evaluation", "spherical"),
     "neighbours in blocks": discrete(
-        lambda w, x: jnp.sum(w * (x[:, None] == x)), "_tracing.blocks.trace", in_blocks=True
+        lambda w, x: jnp.sum(w * (x[:, None] + jnp.roll(x, 1) > x)),
+        "_tracing.blocks.trace",
+        in_blocks=True,
     ),
+    "lookups": discrete(lambda w, x: jnp.sum(w * (x[:, None] == x)), RATIOS + "lookups.Tables"),
 }
 
 

@@ -104,7 +104,7 @@ def many_centres(p, x):
 
 def potts(p, x):
     letters = jax.nn.one_hot(x, 3).ravel()
-    return letters @ (p * np.tri(6)) @ letters
+    return letters @ (p * np.sin(np.arange(36).reshape(6, 6))) @ letters
 
 
 def rules_and_loops_inside_shard_map():
