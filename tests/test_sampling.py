@@ -305,7 +305,7 @@ def test_an_infinite_normaliser_is_refused(name):
 def test_draws_that_leave_the_data_warn_and_are_still_the_model_s():
     with pytest.warns(js.FitWarning, match="leave the data behind"):
         draws = js.sample(lambda _, x: -((x - 30) ** 2) / 2, None, NORMAL[:, 0], key=KEY)
-    assert scipy.stats.kstest(draws, "norm", (30, 1)).pvalue > 0.01
+    assert scipy.stats.kstest(draws, scipy.stats.norm(30, 1).cdf).pvalue > 0.01
 
 
 def test_an_undeclared_edge_and_mass_that_floats_lose_both_warn():
