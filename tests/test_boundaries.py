@@ -39,6 +39,7 @@ def lognormal(p, x):
     return -jnp.log(x) - p[1] * jnp.log(x) ** 2 / 2 + p[0] * jnp.log(x)
 
 
+@pytest.mark.slow
 def test_the_model_s_bounds_are_named_and_cure_the_bias():
     data = scipy.stats.truncnorm(-2 / 3, 1, 60, 15).rvs(60, random_state=0)
     model = within(lambda x: (x > 50) & (x < 75))
@@ -85,6 +86,7 @@ def test_a_density_that_does_not_fade_out(model, data):
     assert "edge" in str(caught[0].message)
 
 
+@pytest.mark.slow
 def test_a_support_that_ends_harmlessly_gets_no_warning():
     for seed in range(10):
         assert js.fit(PLAIN, lognormal, np.ones(2), draw("lognormal", seed=seed)).converged

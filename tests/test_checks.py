@@ -249,6 +249,7 @@ SOUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SOUND)
 def test_a_sound_fit_raises_no_warning(case):
     assert js.fit(*SOUND[case], key=jr.key(0)).converged

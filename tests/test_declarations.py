@@ -118,6 +118,7 @@ def test_a_narrow_dip_in_the_weight_ends_the_support():
     assert js.fit(rule, lambda rate, x: -rate * x, 2.0, np.abs(NORMAL)).converged
 
 
+@pytest.mark.slow
 def test_log_ratios_know_that_they_are_on_a_simplex():
     parts = np.random.default_rng(0).dirichlet([3, 4, 5], 500)
     forward, inverse = lambda x: jnp.log(x[:-1] / x[-1]), lambda y: jax.nn.softmax(jnp.append(y, 0))

@@ -119,6 +119,7 @@ ENTROPIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENTROPIES)
 def test_an_entropy_s_gradient_is_right_near_and_far(name):
     entropy, closed_form = ENTROPIES[name]

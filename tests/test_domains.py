@@ -156,6 +156,7 @@ def assert_recovers(result, truth):
     assert np.sqrt(np.diag(result.covariance)).max() < 0.1 * np.abs(truth).max()
 
 
+@pytest.mark.slow
 def test_a_matrix_fisher_model_is_recovered(float32):
     rng, truth = np.random.default_rng(0), np.array([[2.0, 0.5], [0.0, 1.0], [-1.0, 0.0]])
     left, _, right = np.linalg.svd(rng.normal(size=(40_000, 3, 2)), full_matrices=False)

@@ -54,6 +54,7 @@ def test_long_windows_and_few_clusters_leave_every_parameter_thin(options):
         fit(np.sin(ROWS), **options)
 
 
+@pytest.mark.slow
 def test_sound_fits_are_quiet():
     for rng in map(np.random.default_rng, range(10)):
         fit(rng.normal(size=30), rng.normal(size=30))

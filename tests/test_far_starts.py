@@ -34,6 +34,7 @@ def test_a_student_law_is_found_in_any_units(location, scale):
     assert_is_students_estimate(result, location, scale)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_a_fit_that_started_again_resumes(tmp_path):
     first, second = (
         js.fit(RULE, student, START, 2 * T5 - 3e4, checkpoint=tmp_path / "fit") for _ in range(2)

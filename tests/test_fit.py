@@ -89,6 +89,7 @@ def test_only_a_proof_makes_an_objective_quadratic(function, quadratic):
     assert function(result.params)[0] == pytest.approx(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scales", [1, np.logspace(-1, 2, 100)], ids=["even", "badly scaled"])
 def test_a_graphical_model_of_100_variables(scales, float32):
     noise = RNG.normal(size=(1000, 100))

@@ -132,6 +132,7 @@ def test_the_key_identity():
     np.testing.assert_allclose(applied + derivative, 0, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_l_is_a_projection_on_homogeneous_functions():
     once, twice = at_jets(L(homogeneous), L(L(homogeneous)))
     assert np.abs(once).min() > 1e-3

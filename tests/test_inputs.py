@@ -83,6 +83,7 @@ def test_integer_points_under_other_rules(float32):
     assert js.log_score(lambda x: -x, np.int64(2**40)) == 2.0**40
 
 
+@pytest.mark.slow
 def test_fits_and_forecasts_with_small_integer_covariates():
     z, y = np.arange(40, dtype=np.int8), TABLE[:, 0]
     model = lambda p, y, z: location(p * z**2, y)  # noqa: E731

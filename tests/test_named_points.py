@@ -77,6 +77,7 @@ def test_a_product_is_an_argument_under_jit_and_grad():
     assert np.isnan(loss(TRUTH, WEATHER, FEW | {"rain": FEW["rain"] * 2.0})).all()
 
 
+@pytest.mark.slow
 def test_a_mixed_model_is_recovered_from_a_frame_and_saved(float32, tmp_path):
     options = {"checkpoint": tmp_path / "running", "clusters": np.arange(4000) // 2}
     result = js.fit(WEATHER, weather, np.ones(6), pd.DataFrame(DATA), **options)
@@ -88,6 +89,7 @@ def test_a_mixed_model_is_recovered_from_a_frame_and_saved(float32, tmp_path):
         js.fit(WEATHER, weather, np.ones(6), DATA | {"rain": ~DATA["rain"]}, **options)
 
 
+@pytest.mark.slow
 def test_a_path_removes_an_interaction_that_is_absent(float32):
     def model(p, x):
         return weather(p, x) + p[6] * x["rain"] * jnp.sin(x["heading"])

@@ -145,6 +145,7 @@ def test_too_few_rows_leave_no_minimum_under_a_weak_penalty():
         assert of_gaussian(data).converged.all()
 
 
+@pytest.mark.slow
 def test_a_sparse_ising_model_by_pseudo_likelihood():
     rng, upper = np.random.default_rng(0), np.triu_indices(4, 1)
     spins = rng.choice([-1, 1], (300, 4), p=[0.25, 0.75]).cumprod(1)

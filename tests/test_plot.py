@@ -154,6 +154,7 @@ def test_matplotlib_is_needed_only_to_draw():
     assert "ModuleNotFoundError: `jaxscore.plot` needs matplotlib" in ended.stderr
 
 
+@pytest.mark.slow
 def test_the_sparse_graph_joins_questions_on_one_trait(float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = runpy.run_path(str(EXAMPLES / "sparse_graph.py"))

@@ -77,6 +77,7 @@ def test_a_path_names_the_first_entries_to_leave_zero_or_their_groups(ax):
         js.plot.path(path, names=["a", "b", "c"])
 
 
+@pytest.mark.slow
 def test_the_mixed_example_draws_what_is_known_of_births(float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = runpy.run_path(str(Path(__file__).parent.parent / "examples/mixed_graph.py"))

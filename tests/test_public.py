@@ -89,6 +89,7 @@ def test_importing_changes_no_setting():
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_quick_start_beats_the_gaussian_and_finds_both_modes(float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = runpy.run_path(str(ROOT / "examples/quickstart.py"))
@@ -104,6 +105,7 @@ def test_the_quick_start_beats_the_gaussian_and_finds_both_modes(float32, tmp_pa
     assert (tmp_path / "faithful.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_the_training_loop_nears_the_true_density(float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = runpy.run_path(str(ROOT / "examples/training_loop.py"))

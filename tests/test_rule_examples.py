@@ -17,6 +17,7 @@ def run(float32, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_directions_example_has_the_closed_form_and_its_sandwich(run):
     found = run("directions")
     x, result = found["poles"], found["simple"]

@@ -91,6 +91,7 @@ def test_a_line_search_on_a_mapped_array_is_refused(mapped):
         js.fit(RULE, location, 0.0, mapped(DATA), optimizer=optax.lbfgs(), max_steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="An accelerator would hold it whole.")
 def test_a_large_mapped_array_is_never_copied_whole(tmp_path, float32):
     data = np.memmap(tmp_path / "large", np.float32, "w+", shape=(500_000, 100))
@@ -147,6 +148,7 @@ def test_two_processes(tmp_path, address):
     assert all("all equal" in output for output in run_together(*commands))
 
 
+@pytest.mark.slow
 def test_the_multi_host_example(address):
     commands = ([ROOT / "examples/multi_host.py", address, "2", number] for number in "01")
     first, _ = run_together(*commands, JAX_PLATFORMS="cpu")

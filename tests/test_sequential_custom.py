@@ -32,6 +32,7 @@ def logistic(params, x, z):
     return x * (params @ z)
 
 
+@pytest.mark.slow
 def test_steps_in_a_mean_parameter_are_exact():
     model = MODELS["poisson"]
     family = seq.Custom(poisson, model.data[:3].mean(), COUNTS, count=3)
@@ -48,6 +49,7 @@ def test_steps_in_a_mean_parameter_are_exact():
         assert got.sum() == pytest.approx(1, abs=1e-12)
 
 
+@pytest.mark.slow
 def test_a_conditional_model_nears_the_refitted_one():
     rng = np.random.default_rng(1)
     rows = np.stack([np.ones(1500), rng.normal(size=1500)], 1)

@@ -19,6 +19,7 @@ def example(float32, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_corrected_predictors_track_bayes_on_a_count_series(example):
     found = example("count_series")
     counts, t = found["counts"].to_numpy(), np.arange(1, 100)
@@ -28,15 +29,18 @@ def test_the_corrected_predictors_track_bayes_on_a_count_series(example):
     assert all(abs(regrets[label]) < 0.5 for label in ("Averaged", "Flattened", "JointSNML"))
 
 
+@pytest.mark.slow
 def test_sunspots_need_about_nine_lags(example):
     assert example("sunspots")["best"] == 9
 
 
+@pytest.mark.slow
 def test_the_errors_fall_at_the_stated_rates(example):
     slopes = example("convergence")["slopes"]
     np.testing.assert_allclose(list(slopes.values()), [-1, -1, -2, -2, -2], atol=0.05)
 
 
+@pytest.mark.slow
 def test_the_nile_changes_once_and_switching_gains_18_nats(example):
     found = example("change_point")
     assert found["changes"] == [1898] and 18 < found["gain"] < 18.5

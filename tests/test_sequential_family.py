@@ -115,6 +115,7 @@ def geometric_joint(t, total, y, power=0):
     return scipy.special.softmax(log_weights)
 
 
+@pytest.mark.slow
 def test_the_geometric_family_has_its_closed_forms():
     data, y, family = [120, 7, 230], np.array([0, 3, 100, 5000]), Geometric()
     t, p, every = 3, 3 / 360, np.arange(3e6)

@@ -125,6 +125,7 @@ def test_reference_code_lengths(case):
         assert run.total == pytest.approx(total, rel=case["rtol"])
 
 
+@pytest.mark.slow
 @cases("slopes")
 def test_errors_against_bayes_fall_as_one_over_t_or_its_square(case):
     inputs, expected = case["inputs"], case["expected"]

@@ -139,6 +139,7 @@ def test_streams_resume_and_vectorise_with_the_same_results():
     assert first.total + second.total == pytest.approx(together.total[1])
 
 
+@pytest.mark.slow
 def test_totals_have_derivatives_although_early_steps_are_undefined():
     rows = np.array([[1, 0], [1, 0], [1, 0], [1, 1], [1, 2], [1, -1.0]])
     data, direction = np.array(REALS[:6]), np.random.default_rng(0).normal(size=(6, 2))
@@ -165,6 +166,7 @@ def test_mixed_derivatives_pass_through_the_scan():
     assert jax.jit(jax.grad(jax.grad(total), 1))(1.0, 1.0) == pytest.approx(6)
 
 
+@pytest.mark.slow
 def test_integrals_have_derivatives_in_the_prior():
     def total(b):
         predictor = seq.Bayes(seq.Exponential(), log_prior=lambda rate: -b * rate)

@@ -90,6 +90,7 @@ def test_a_jump_keeps_its_value():
     assert mended(f)(0.0) == 3
 
 
+@pytest.mark.slow
 def test_the_curvature_of_betaln_in_equal_parameters():
     def loss(p):
         return js.loss(js.log_score, lambda p, x: -betaln(*p), p, [0.5])

@@ -74,6 +74,7 @@ def test_a_graph_of_traced_edges_with_two_rounds_of_messages():
     assert_matches_definition(model, PARAMS, X, order=0)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(seed=st.integers(0, 2**32))
 def test_random_stacks_of_convolutions_and_pools(seed):

@@ -180,6 +180,7 @@ def point_scores(name):
     return jax.jit(score), lambda *given: jax.device_get(mapped(*given, points)), points
 
 
+@pytest.mark.slow
 @every_rule
 @settings(max_examples=20)
 @given(truth=thetas, forecast=thetas)

@@ -169,6 +169,7 @@ def test_the_search_catches_the_plain_rule_on_positive_data():
     assert finding.divergence == pytest.approx((finding.forecast**2 - finding.truth**2) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "model", "params", "over"),
     [
