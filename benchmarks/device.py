@@ -21,7 +21,7 @@ from workloads import COMPARED
 import jaxscore as js
 
 RULE, STEPS = js.Hyvarinen(), 200
-TESTS = "compiled", "gpu", "large_fits", "scale", "scoring", "training", "discrete_tables"
+TESTS = "compiler", "data", "scoring", "solvers", "fit"
 # The rows that are scored, and those in a batch.
 SIZES = {
     "mlp-2": (2**22, 2**14),
@@ -61,7 +61,7 @@ def main() -> None:
     options, status = parser.parse_args(), 0
     # The tests go first, because this process will hold most of the card's memory.
     if not options.no_tests:
-        files = [Path(__file__).parent.parent / f"tests/test_{name}.py" for name in TESTS]
+        files = [Path(__file__).parent.parent / "tests" / name for name in TESTS]
         status = subprocess.call([sys.executable, "-m", "pytest", "-q", *files])
     print(f"\nJAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
     print("| workload | rows | rows scored each second | batch | steps each second |")

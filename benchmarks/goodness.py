@@ -18,10 +18,10 @@ from training import heading, row
 from true_models import MODELS, gaussian
 
 import jaxscore as js
+from jaxscore._core.parameters import Parameters
 from jaxscore._data.rows import read_rows
-from jaxscore._goodness.signs import judge
-from jaxscore._goodness.tilting import Tilting
-from jaxscore._parameters import Parameters
+from jaxscore._inference.goodness.signs import judge
+from jaxscore._inference.goodness.tilting import Tilting
 from jaxscore._scoring.scoring import Scorer
 
 

@@ -1,6 +1,9 @@
 """Score and fit models whose normalising constant is unknown."""
 
 from . import plot, sequential, theory
+from ._compiler.laplacian.derivatives import laplacian
+from ._core.matrices import symmetric
+from ._core.warnings import FitWarning
 from ._domains.base import Domain
 from ._domains.circle import Circle
 from ._domains.discrete import Finite, Naturals
@@ -11,11 +14,9 @@ from ._domains.sphere import Sphere
 from ._fit.fitting import fit
 from ._fit.path import PathResult, fit_path
 from ._fit.result import FitError, FitResult
-from ._goodness.interface import goodness_of_fit
 from ._inference.comparison import Comparison, compare
+from ._inference.goodness.interface import goodness_of_fit
 from ._inference.wald import Test
-from ._laplacian.derivatives import laplacian
-from ._matrices import symmetric
 from ._quadrature.nodes import Quadrature
 from ._rules.base import Rule
 from ._rules.contrastive import Contrastive
@@ -33,7 +34,6 @@ from ._rules.transformed import Transformed
 from ._sampling.interface import log_normalizer, sample
 from ._scoring.scoring import loss, score
 from ._solvers.outcome import Status
-from ._warnings import FitWarning
 
 __all__ = [
     "Circle",

@@ -4,7 +4,8 @@ from importlib.metadata import version
 
 import jax
 import pytest
-from optional import PACKAGES, holds_missing, hypothesis
+
+from tests.support.optional import PACKAGES, holds_missing, hypothesis
 
 os.environ["MPLBACKEND"] = "Agg"
 jax.config.update("jax_enable_x64", True)
@@ -72,7 +73,7 @@ def float32():
 @pytest.fixture
 def cpu_chunks(monkeypatch):
     """For a bound on memory, which an accelerator's larger chunks would pass."""
-    monkeypatch.setattr("jaxscore._tracing.footprint.accelerator_memory", lambda: None)
+    monkeypatch.setattr("jaxscore._compiler.footprint.accelerator_memory", lambda: None)
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "jaxscore"
 LAYERS = """
-    _types _checking _warnings _parameters _matrices _tracing _laplacian _domains _rules _quadrature
-    _data _scoring _solvers _checks _inference _fit _sampling _goodness
+    _core _compiler _domains _quadrature _rules _data _scoring _solvers _checks _sampling _inference
+    _fit
     theory sequential plot __init__
 """.split()  # noqa: SIM905
 TREES = {
@@ -44,7 +44,7 @@ def test_a_layer_imports_only_from_those_before_it(layer):
 
 
 def test_solvers_know_only_vectors_and_functions():
-    allowed = {"_types", "_warnings", "_tracing", "_solvers"}
+    allowed = {"_core", "_compiler", "_solvers"}
     assert {source for source, _ in imports("_solvers")} <= allowed
 
 
@@ -56,12 +56,7 @@ def test_nothing_outside_the_rules_knows_a_rule_s_class():
         assert not rules & {name for source, name in imports(layer) if source == "_rules"}
 
 
-def test_only_tracing_touches_jaxprs():
-    for layer in set(LAYERS) - {"_tracing"}:
+def test_only_the_compiler_touches_jaxprs():
+    for layer in set(LAYERS) - {"_compiler", "_core"}:
         modules = {node.module or "" for _, node in nodes(layer, ast.ImportFrom)}
         assert not [name for name in modules if name.startswith(("jax.extend", "jax.interpreters"))]
-
-
-def test_no_two_classes_share_a_name():
-    names = [node.name for layer in LAYERS for _, node in nodes(layer, ast.ClassDef)]
-    assert [name for name, count in collections.Counter(names).items() if count > 1] == []

@@ -19,7 +19,7 @@ PAGE = (TESTS.parent / "docs/papers.md").read_text("utf-8")
 
 
 def test_every_cited_test_exists():
-    cited = re.findall(r"`(test_\w+\.py)::(\w+)`", PAGE)
+    cited = re.findall(r"`([\w/]+\.py)::(\w+)`", PAGE)
     assert len(cited) == PAGE.count("::") > 40
     for file, name in cited:
         assert f"\ndef {name}(" in (TESTS / file).read_text("utf-8"), f"{file}::{name}"

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import pytest
-import test_public
-from optional import load
+
+from tests import test_public
+from tests.support.optional import load
 
 pyplot = load("matplotlib.pyplot")
 DOCS = Path(__file__).parent.parent / "docs"

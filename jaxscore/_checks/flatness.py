@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._types import Vector
+from .._core.types import Vector
 from .periodicity import seems_periodic
 from .probe import Probe
 

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from .._compiler.compile_cache import compile_for
+from .._compiler.inspection import overshoot, unchecked_lookups, width_broadcast_to
+from .._core.warnings import warn
 from .._data.pieces import cast_floats
 from .._scoring.unestimated import check_unestimated
-from .._tracing.compile_cache import compile_for
-from .._tracing.inspection import overshoot, unchecked_lookups, width_broadcast_to
-from .._warnings import warn
 from .probe import Probe
 
 

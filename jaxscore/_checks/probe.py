@@ -8,6 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, DTypeLike, Float, Int, PyTree
 
+from .._compiler.compile_cache import compile_for
+from .._compiler.degree import polynomial_degree
+from .._compiler.inspection import curved_units
+from .._compiler.program import Program, Slot, trace
+from .._core.precision import full_precision
+from .._core.types import Vector
 from .._data.pieces import cast_floats
 from .._domains.named import contains, each_domain, map_parts, ravel_point
 from .._domains.sphere import Sphere
@@ -15,12 +21,6 @@ from .._rules.base import without_noise
 from .._rules.guards import guarded
 from .._rules.product import as_model_takes
 from .._scoring.problem import Problem
-from .._tracing.compile_cache import compile_for
-from .._tracing.degree import polynomial_degree
-from .._tracing.inspection import curved_units
-from .._tracing.precision import full_precision
-from .._tracing.program import Program, Slot, trace
-from .._types import Vector
 from .sample import ColumnFlags, Columns, Sample, Table
 
 PerPoint = Float[np.ndarray, " points"]

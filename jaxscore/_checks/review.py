@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._core.types import Vector
+from .._core.warnings import warn
 from .._data.rows import Rows
 from .._scoring.problem import Problem
 from .._solvers.outcome import Cause, Outcome
-from .._types import Vector
-from .._warnings import warn
 from .boundaries.edges import Edge, find_edges, report_edges
 from .boundaries.support import check_support, ends_near, fades_out
 from .boundaries.surfaces import check_surfaces

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from .._compiler.program import trace
 from .._domains.base import Domain
 from .._rules.base import Declared, Path, declared
 from .._scoring.problem import Problem
-from .._tracing.program import trace
 
 Table = Float[np.ndarray, "rows columns"]
 Columns = Int[np.ndarray, " chosen"]

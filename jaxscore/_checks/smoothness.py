@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._tracing.compile_cache import compile_for
-from .._tracing.inspection import has_pieces, possible_breaks
-from .._tracing.precision import coarsest_resolution
-from .._tracing.program import trace
-from .._tracing.restating.singular_points import mended
-from .._tracing.x64 import in_best_precision
-from .._types import Vector
-from .._warnings import warn
+from .._compiler.compile_cache import compile_for
+from .._compiler.inspection import has_pieces, possible_breaks
+from .._compiler.precision import coarsest_resolution
+from .._compiler.program import trace
+from .._compiler.rewrites.singular_points import mended
+from .._core.precision import in_best_precision
+from .._core.types import Vector
+from .._core.warnings import warn
 from .jumps import GRID, Jet, Jump, derivatives_up_to, find_jump, jump_within
 from .periodicity import turned
 from .probe import Probe

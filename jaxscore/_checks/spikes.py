@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, PyTree
 
+from .._core.types import Vector
+from .._core.warnings import warn
 from .._data.rows import Rows
-from .._types import Vector
-from .._warnings import warn
 from .probe import Probe
 from .sample import Table, as_table
 

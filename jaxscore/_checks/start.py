@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._types import Vector
+from .._core.types import Vector
 from .probe import Probe
 from .sample import ColumnFlags, Columns
 

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from .._types import Vector
-from .._warnings import warn
+from .._core.types import Vector
+from .._core.warnings import warn
 from .probe import MOST_COLUMNS, Probe
 from .sample import Table
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._warnings import warn
+from .._core.warnings import warn
 from .probe import Probe
 from .sample import ColumnFlags, Table
 

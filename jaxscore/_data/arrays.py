@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, DTypeLike, Int, PyTree
 
-from .._checking import is_concrete, overflows, unmasked
-from .._tracing.footprint import accelerator_memory
+from .._compiler.footprint import accelerator_memory
+from .._core.settings import is_concrete, overflows, unmasked
 
 Index = int | slice | Int[np.ndarray, "..."]
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Int, PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from .._checking import checked_count
+from .._core.settings import checked_count
 from .batches import shuffler
 from .rows import Rows, read_labels
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray, PyTree
 
-from .._types import AnyRule
+from .._core.types import AnyRule
 from .batches import shuffler
 from .labels import with_columns_of
 from .rows import Rows, read_rows, with_names

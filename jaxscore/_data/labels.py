@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .._warnings import warn
+from .._core.warnings import warn
 
 # A tuple of arrays no longer than this may well be a few points, written out by hand.
 _LONGEST_WRITTEN_POINT = 4

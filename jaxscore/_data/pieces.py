@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PyTree
 
-from .._tracing.blocks import even_split
-from .._tracing.compile_cache import compile_for, remembered
-from .._types import Numbers
+from .._compiler.blocks import even_split
+from .._compiler.compile_cache import compile_for, remembered
+from .._core.types import Numbers
 from .arrays import piece_bytes
 from .dealing import deal
 from .rows import Rows

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .._checking import unmasked
-from .._warnings import warn
+from .._core.settings import unmasked
+from .._core.warnings import warn
 from .arrays import Stored
 from .rows import is_list_of_numbers, is_points
 

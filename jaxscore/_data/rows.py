@@ -13,11 +13,11 @@ import numpy as np
 from jax.tree_util import DictKey, KeyPath
 from jaxtyping import Int, PyTree
 
-from .._checking import is_concrete
+from .._core.settings import is_concrete
+from .._core.types import AnyRule, Flags, Numbers
 from .._domains.base import Domain
 from .._domains.named import check_names, map_named, ravel_point
 from .._rules.base import Declared, declared
-from .._types import AnyRule, Flags, Numbers
 from .arrays import AnyArray, Index, Stored, as_array, is_on_host
 from .labels import warn_if_columns, warn_if_indexes_disagree
 from .scattered import Scattered, from_all, scattered_in, take_own

@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import Array, PyTree
 
-from .._checking import is_concrete
+from .._core.settings import is_concrete
 
 
 def is_spread(tree: PyTree) -> bool:

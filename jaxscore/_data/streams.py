@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from .._types import AnyRule
+from .._core.types import AnyRule
 from .arrays import as_array, piece_bytes
 from .held_out import named_rows
 from .pieces import Devices, Piece

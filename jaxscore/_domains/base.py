@@ -12,9 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from .._checking import as_one_array, as_point, is_concrete
-from .._laplacian.derivatives import acts_on_each_entry, derivatives, divergence, weight_drift
-from .._types import Flags, Method, Numbers, Point, Scalar, Shape
+from .._compiler.laplacian.derivatives import (
+    acts_on_each_entry,
+    derivatives,
+    divergence,
+    weight_drift,
+)
+from .._core.settings import as_one_array, as_point, is_concrete
+from .._core.types import Flags, Method, Numbers, Point, Scalar, Shape
 from .tangents import is_a_weight, normal_projection
 
 

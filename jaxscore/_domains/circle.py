@@ -7,8 +7,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._checking import plain_number
-from .._types import Flags, Numbers, Point, Shape
+from .._core.settings import plain_number
+from .._core.types import Flags, Numbers, Point, Shape
 from .base import PlainDomain, SolidDomain
 
 

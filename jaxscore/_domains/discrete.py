@@ -13,8 +13,8 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from .._checking import as_one_array, check_number, is_concrete
-from .._types import Flags, Numbers, Point, Shape
+from .._core.settings import as_one_array, check_number, is_concrete
+from .._core.types import Flags, Numbers, Point, Shape
 from .base import PlainDomain, array_module
 
 # Up to this many, comparing with each state in turn is quicker than a search.

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .._checking import is_concrete
-from .._types import Flags, Numbers, Point, Shape
+from .._core.settings import is_concrete
+from .._core.types import Flags, Numbers, Point, Shape
 from .base import PlainDomain, SolidDomain
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._checking import as_point
+from .._core.settings import as_point
 from .base import Domain
 
 Domains = Domain | dict[str, "Domains"] | None

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from .._checking import as_point
-from .._types import Flags, Numbers, Point, Shape
+from .._core.settings import as_point
+from .._core.types import Flags, Numbers, Point, Shape
 from .base import Domain
 from .circle import Circle
 from .named import Domains, alias, contains, each_domain, map_named, map_parts, ravel_point

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from .._checking import as_point, held
-from .._types import Point, Scalar
+from .._core.settings import as_point, held
+from .._core.types import Point, Scalar
 from .base import SolidDomain
 from .named import contains
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._checking import as_point
-from .._laplacian.derivatives import derivatives
-from .._types import Flags, Method, Numbers, Point, Scalar, Shape
+from .._compiler.laplacian.derivatives import derivatives
+from .._core.settings import as_point
+from .._core.types import Flags, Method, Numbers, Point, Scalar, Shape
 from .base import Terms
 from .surface import Surface, hessian_form
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._types import Flags, Numbers, Point, Scalar, Shape
+from .._core.types import Flags, Numbers, Point, Scalar, Shape
 from .base import PlainDomain
 
 # Data that were saved with five or six digits pass, and those that were never normalised do not.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._types import Point
+from .._core.types import Point
 
 Table = Float[Array, "size size"]
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from jaxtyping import PyTree
 
-from .._checking import check_call
+from .._core.precision import using_x64
+from .._core.settings import check_call
+from .._core.types import Vector
 from .._data.processes import in_any_process
 from .._scoring.problem import Problem
-from .._tracing.x64 import using_x64
-from .._types import Vector
 
 
 class Progress(NamedTuple):

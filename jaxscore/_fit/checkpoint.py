@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from .._core import archive
+from .._core.parameters import Parameters, has_state
+from .._core.types import Vector
+from .._core.warnings import warn
 from .._data.processes import agree, digest
-from .._parameters import Parameters, has_state
 from .._scoring.problem import Problem
 from .._solvers.monitor import Identity, Monitor, Snapshot, Stopping
-from .._types import Vector
-from .._warnings import warn
-from . import archive
 from .fingerprint import Fingerprint
 
 # An interruption loses this much work, or more if saving would take over this share of the time.

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, DTypeLike, PyTree
 
+from .._compiler.compile_cache import compile_for
+from .._core.precision import using_x64
+from .._core.types import Scalar, Vector
 from .._data.pieces import Pieces
 from .._scoring.problem import Problem
 from .._scoring.scoring import Scorer
-from .._tracing.compile_cache import compile_for
-from .._tracing.x64 import using_x64
-from .._types import Scalar, Vector
 
 # So many rows, spread over the data, cost next to nothing at each save.
 _ROWS = 16

@@ -13,7 +13,10 @@ import optax
 from jaxtyping import PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike, DTypeLike
 
-from .._checking import check_key, is_concrete, optional_count, plain_number
+from .._core.parameters import Parameters
+from .._core.precision import using_x64
+from .._core.settings import check_key, is_concrete, optional_count, plain_number
+from .._core.types import AnyRule, Model
 from .._data.held_out import named_validation, split_rows
 from .._data.processes import choose_devices, shared_inputs
 from .._data.rounding import warn_if_already_rounded, warn_if_narrowing_loses
@@ -21,13 +24,10 @@ from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, on_device_of, to_host
 from .._data.streams import Stream, is_stream
 from .._inference.sandwich import read_dependence
-from .._parameters import Parameters
 from .._rules.base import declared
 from .._scoring.problem import Penalty, Problem
 from .._scoring.scoring import Scorer
 from .._solvers.monitor import Monitor, Stopping
-from .._tracing.x64 import using_x64
-from .._types import AnyRule, Model
 from .callback import Progress, for_monitor
 from .checkpoint import Checkpoint, parameters_for
 from .result import FitError, FitResult

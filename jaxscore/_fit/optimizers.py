@@ -9,7 +9,7 @@ import optax
 from jaxtyping import PyTree
 from optax import contrib
 
-from .._types import Scalar
+from .._core.types import Scalar
 
 _Part = TypeVar("_Part")
 _Plateau = contrib.ReduceLROnPlateauState

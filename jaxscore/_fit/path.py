@@ -11,14 +11,15 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike
 
-from .._checking import MissingKey, check_choice, check_key, is_concrete, optional_count
 from .._checks.review import Checks
+from .._core.parameters import Parameters
+from .._core.settings import MissingKey, check_choice, check_key, is_concrete, optional_count
+from .._core.types import AnyRule, Iterate, Model, Vector
 from .._data.folds import only, read_folds
 from .._data.labels import warn_if_indexes_disagree
 from .._data.rounding import warn_if_already_rounded
 from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, on_device_of, to_host
-from .._parameters import Parameters
 from .._scoring.objective import Objective, precise_objective
 from .._scoring.problem import Problem
 from .._scoring.scoring import Scorer
@@ -27,7 +28,6 @@ from .._solvers.l1.groups import Groups
 from .._solvers.l1.proximal import Solution
 from .._solvers.monitor import Monitor
 from .._solvers.products import Mask
-from .._types import AnyRule, Iterate, Model, Vector
 from .penalties import read_penalty
 from .result import FitError
 from .selection import ChosenFit, Refitter, cross_validate

@@ -11,10 +11,10 @@ import numpy as np
 
 from .._checks.probe import Probe
 from .._checks.start import columns_on_lines
+from .._core.types import Vector
 from .._scoring.objective import Objective
 from .._solvers.continuation import follow, minimum_from
 from .._solvers.curvature import FEW_PARAMETERS
-from .._types import Vector
 
 # The path only has to end near the minimum, so it is followed on at most this many rows.
 _MOST_ROWS = 5000

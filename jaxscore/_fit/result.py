@@ -13,17 +13,16 @@ import scipy.special
 from jaxtyping import Array, Float, PyTree
 from numpy.typing import ArrayLike
 
-from .._checking import check_call
+from .._compiler.compile_cache import compile_for
+from .._core import archive
+from .._core.parameters import Fitted, Parameters
+from .._core.precision import full_precision, in_best_precision
+from .._core.settings import check_call
+from .._core.types import Vector
 from .._inference.sandwich import Sandwich
 from .._inference.wald import Test, wald_test
-from .._parameters import Parameters
 from .._solvers.curvature import FEW_PARAMETERS
 from .._solvers.outcome import Status
-from .._tracing.compile_cache import compile_for
-from .._tracing.precision import full_precision
-from .._tracing.x64 import in_best_precision
-from .._types import Vector
-from . import archive
 from .tables import aligned, as_html
 
 # The fields that a file's header holds as they are, under these names without the underscore.
@@ -41,7 +40,7 @@ class Derived(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class FitResult:
+class FitResult(Fitted):
     """The estimate θ̂ that minimises the mean score, and how sure it is. It holds no data.
 
     Attributes:
@@ -398,8 +397,3 @@ def _read_level(level: float) -> float:
     if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
         raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, got {level!r}.")
     return float(level)
-
-
-def refuse_result(params: object) -> None:
-    if isinstance(params, FitResult):
-        raise TypeError("`params` is the whole result of `fit`. Pass `result.params`.")

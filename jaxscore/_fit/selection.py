@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
+from .._core.precision import using_x64
+from .._core.warnings import warn
 from .._data.folds import only
 from .._inference.information import bic_of_supports
 from .._scoring.objective import Objective
 from .._scoring.problem import Problem
 from .._solvers.l1.continuation import PerStrength
 from .._solvers.l1.proximal import Solution
-from .._tracing.x64 import using_x64
-from .._warnings import warn
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

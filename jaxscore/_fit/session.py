@@ -13,6 +13,9 @@ from .._checks.probe import Probe
 from .._checks.review import Checks, probe_of
 from .._checks.spikes import has_collapsed
 from .._checks.start import constant_columns, far_start
+from .._core.precision import using_x64
+from .._core.types import Iterate, Vector
+from .._core.warnings import warn
 from .._data.rows import Rows
 from .._inference.effective import thinly_supported
 from .._inference.jackknife import jackknife
@@ -24,9 +27,6 @@ from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dens
 from .._solvers.monitor import Monitor
 from .._solvers.outcome import Cause, Outcome
 from .._solvers.smooth import SmoothSolver
-from .._tracing.x64 import using_x64
-from .._types import Iterate, Vector
-from .._warnings import warn
 from .restart import start_near_data
 from .result import FitResult, assemble, standard_errors
 from .training import Trainer

@@ -12,6 +12,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from .._compiler.blocks import even_split
+from .._compiler.compile_cache import compile_for, with_literals_as_constants
+from .._compiler.footprint import accelerator_memory
+from .._compiler.program import trace
+from .._compiler.rewrites.kernels import run_restated
+from .._core.types import Key, Scalar, Vector
+from .._core.warnings import warn
 from .._data.batches import Batches
 from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
@@ -19,13 +26,6 @@ from .._data.streams import Stream
 from .._scoring.problem import Problem
 from .._solvers.monitor import Identity, Monitor, Snapshot
 from .._solvers.outcome import Cause, Outcome, Status
-from .._tracing.blocks import even_split
-from .._tracing.compile_cache import compile_for, with_literals_as_constants
-from .._tracing.footprint import accelerator_memory
-from .._tracing.program import trace
-from .._tracing.restating.kernels import run_restated
-from .._types import Key, Scalar, Vector
-from .._warnings import warn
 from .optimizers import Optimizer, default_optimizer, evaluation_point, idle_steps, with_settings_of
 
 # Short calls keep the progress bar and Ctrl-C responsive. They change no result.

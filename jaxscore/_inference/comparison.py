@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from .._checking import is_concrete
+from .._core.settings import is_concrete
+from .._core.warnings import warn
 from .._data.arrays import as_array
 from .._data.labels import warn_if_indexes_disagree
 from .._data.rows import MASKED
 from .._data.sharding import to_host
-from .._warnings import warn
 from .effective import effective_number, fewest_terms
 from .sandwich import check_lags, window_sums
 

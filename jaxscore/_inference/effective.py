@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from jaxtyping import Float
 
+from .._core.types import Vector
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
-from .._types import Vector
 from .sandwich import Dependence, Index, Terms, cluster_sums
 
 # With five terms a 95% interval covers about 85%. A higher limit would trouble fits of 30 rows.

@@ -8,12 +8,12 @@ import functools
 import numpy as np
 from jaxtyping import Bool, Float
 
+from .._core.types import Vector
 from .._scoring.objective import Objective
 from .._solvers.curvature import FEW_PARAMETERS, DenseCurvature
 from .._solvers.l1.groups import Groups
 from .._solvers.l1.proximal import PROHIBITIVE, ProximalNewton
 from .._solvers.products import Mask
-from .._types import Vector
 
 # A large support's trace is dear. So among those, the search ends after this many in a row that
 # are no better than the best.

@@ -4,10 +4,10 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
+from .._core.types import Vector
+from .._core.warnings import warn
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
-from .._types import Vector
-from .._warnings import warn
 from .sandwich import Dependence, Sandwich, cluster_sums
 
 

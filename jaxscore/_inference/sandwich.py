@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from .._checking import checked_count
+from .._core.settings import checked_count
+from .._core.types import Vector
 from .._data.rows import Rows, read_labels
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
 from .._solvers.products import Matrix
-from .._types import Vector
 
 Terms = Float[np.ndarray, "rows columns"]
 Index = Int[np.ndarray, " rows"]

@@ -12,7 +12,7 @@ from jax.lax import stop_gradient
 from jax.nn import logsumexp
 from jaxtyping import Array, Float
 
-from .._types import Scalar
+from .._core.types import Scalar
 from .floats import by_precision, derivatives_of, nan_unless, real
 from .nodes import product
 

@@ -12,7 +12,7 @@ import scipy.special
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float
 
-from .._types import Scalar
+from .._core.types import Scalar
 from .adaptive import NEGLIGIBLE, blocks_of, clenshaw_curtis, panels_of, stretched
 from .floats import derivatives_of, nan_unless, real
 

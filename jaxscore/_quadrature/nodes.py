@@ -12,8 +12,8 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, ArrayLike, Float, Shaped
 
-from .._checking import is_concrete
-from .._types import Flags, Numbers
+from .._core.settings import is_concrete
+from .._core.types import Flags, Numbers
 
 # Finding n Gauss-Legendre nodes takes time n², so longer rules are put together from panels.
 _LONGEST_PANEL = 2048

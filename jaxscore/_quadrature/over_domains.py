@@ -13,11 +13,11 @@ from jax.lax import stop_gradient
 from jax.nn import log_sigmoid, logsumexp, sigmoid
 from jaxtyping import Array, Bool, Float
 
+from .._core.types import Scalar, Shape
 from .._domains.base import Domain
 from .._domains.circle import Circle
 from .._domains.discrete import Finite, Naturals
 from .._domains.interval import Interval, Positive
-from .._types import Scalar, Shape
 from .adaptive import MOST_DIMENSIONS, log_integral, log_sum_over_naturals
 from .cumulative import Table, table_on_line, table_on_naturals
 from .floats import by_precision, real

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import equinox as eqx
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._checking import HeldFunction, checked_count, held, is_concrete
+from .._core.settings import HeldFunction, checked_count, held, is_concrete
+from .._core.types import AnyRule, Key, LogDensity, Scalar
 from .._domains.base import Domain
 from .._domains.named import Domains
 from .._domains.preimage import is_discrete
-from .._types import AnyRule, Key, LogDensity, Scalar
 
 Path = tuple[str, ...]
 

@@ -11,7 +11,12 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._checking import (
+from .._compiler.integers import without_wrapping
+from .._compiler.program import trace
+from .._compiler.rewrites.singular_points import mended
+from .._compiler.staging import stage
+from .._core.precision import full_precision
+from .._core.settings import (
     as_one_array,
     as_point,
     checked_count,
@@ -19,17 +24,12 @@ from .._checking import (
     required_key,
     scalar_valued,
 )
+from .._core.types import Key, LogDensity, Point, Scalar
 from .._domains.base import Domain
 from .._domains.named import map_named, ravel_point
 from .._domains.preimage import Preimage
-from .._tracing.precision import full_precision
-from .._tracing.program import trace
-from .._tracing.restating.singular_points import mended
-from .._tracing.staging import stage
-from .._types import Key, LogDensity, Point, Scalar
 from .base import Declared, GuardedRule
 from .guards import Guard
-from .integers import without_wrapping
 from .noise import Scales, largest, pick_scale, read_scales, require_visible_noise
 from .product import as_model_takes
 

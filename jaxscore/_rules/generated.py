@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
-from .._checking import as_point, check_number, checked_count, held, is_concrete, scalar_valued
-from .._laplacian.derivatives import acts_on_each_entry, derivatives, divergence
-from .._tracing.precision import full_precision
-from .._tracing.restating.singular_points import mended
-from .._types import Key, LogDensity, Point, Scalar
+from .._compiler.laplacian.derivatives import acts_on_each_entry, derivatives, divergence
+from .._compiler.rewrites.singular_points import mended
+from .._core.precision import full_precision
+from .._core.settings import as_point, check_number, checked_count, held, is_concrete, scalar_valued
+from .._core.types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule
 from .gradient_models import derivatives_only
 from .guards import Guard

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PyTree
 
-from .._checking import Withheld
-from .._types import Model, Scalar
+from .._core.settings import Withheld
+from .._core.types import Model, Scalar
 
 _VALUE_IS_UNUSED = contextvars.ContextVar("value_is_unused", default=False)
 

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from .._checking import as_one_array, as_point, is_concrete, scalar_valued
+from .._compiler.integers import without_wrapping
+from .._compiler.rewrites.singular_points import mended
+from .._core.settings import as_one_array, as_point, is_concrete, scalar_valued
+from .._core.types import AnyRule, Flags, Key, LogDensity, Scalar
 from .._domains.named import Domains, check_names, each_part, map_named
-from .._tracing.restating.singular_points import mended
-from .._types import AnyRule, Flags, Key, LogDensity, Scalar
 from .base import declared, unheld
-from .integers import without_wrapping
 
 
 class BadPoint(ValueError):

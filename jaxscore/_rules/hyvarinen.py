@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._checking import as_point, check_choice, held, scalar_valued
+from .._compiler.laplacian.derivatives import derivatives, weight_drift
+from .._compiler.rewrites.singular_points import mended
+from .._core.precision import full_precision
+from .._core.settings import as_point, check_choice, held, scalar_valued
+from .._core.types import Key, LogDensity, Method, Point, Scalar
 from .._domains.base import Domain
 from .._domains.named import ravel_point
 from .._domains.simplex import Simplex
-from .._laplacian.derivatives import derivatives, weight_drift
-from .._tracing.precision import full_precision
-from .._tracing.restating.singular_points import mended
-from .._types import Key, LogDensity, Method, Point, Scalar
 from .base import GuardedRule
 from .gradient_models import derivatives_only
 from .guards import Guard

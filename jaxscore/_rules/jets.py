@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .._types import Scalar
+from .._core.types import Scalar
 
 Jet = Sequence[Scalar]
 

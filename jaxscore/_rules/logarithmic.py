@@ -2,13 +2,13 @@
 
 from jaxtyping import PyTree
 
-from .._checking import as_one_array, scalar_valued
+from .._compiler.integers import without_wrapping
+from .._compiler.rewrites.singular_points import mended
+from .._core.precision import full_precision
+from .._core.settings import as_one_array, scalar_valued
+from .._core.types import Key, LogDensity, Scalar
 from .._domains.named import map_named
-from .._tracing.precision import full_precision
-from .._tracing.restating.singular_points import mended
-from .._types import Key, LogDensity, Scalar
 from .guards import Guard
-from .integers import without_wrapping
 
 
 def log_score(logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:

@@ -8,8 +8,8 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, DTypeLike, PRNGKeyArray
 
-from .._checking import check_numbers, is_concrete
-from .._types import Point, Scalar
+from .._core.settings import check_numbers, is_concrete
+from .._core.types import Point, Scalar
 from .guards import Guard
 
 Scales = float | tuple[float, ...] | Array

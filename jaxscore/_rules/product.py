@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import DTypeLike, PyTree
 
-from .._checking import as_one_array, scalar_valued
+from .._compiler.integers import refusing_float_indices, without_wrapping
+from .._compiler.program import Program, trace
+from .._compiler.ratios.density import refuse_inverted_integers
+from .._core.settings import as_one_array, scalar_valued
+from .._core.types import AnyRule, Key, LogDensity, Scalar
 from .._domains.base import Domain
 from .._domains.named import check_names, map_named
-from .._tracing.program import Program, trace
-from .._types import AnyRule, Key, LogDensity, Scalar
 from .base import Declared, Wrapper, declared, held_rule, without_noise
-from .discrete.ratios.density import refuse_inverted_integers
 from .guards import BadPoint, Guard, guarded
-from .integers import refusing_float_indices, without_wrapping
 
 
 class Product(Wrapper):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jaxtyping import Array, ArrayLike
 
-from .._checking import as_point, check_choice, held, scalar_valued
-from .._laplacian.derivatives import derivatives, divergence, weight_drift
-from .._tracing.precision import full_precision
-from .._tracing.restating.singular_points import mended
-from .._types import Key, LogDensity, Point, Scalar
+from .._compiler.laplacian.derivatives import derivatives, divergence, weight_drift
+from .._compiler.rewrites.singular_points import mended
+from .._core.precision import full_precision
+from .._core.settings import as_point, check_choice, held, scalar_valued
+from .._core.types import Key, LogDensity, Point, Scalar
 from .base import GuardedRule
 from .gradient_models import derivatives_only
 from .guards import Guard

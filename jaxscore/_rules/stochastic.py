@@ -11,7 +11,10 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._checking import (
+from .._compiler.program import varying_like
+from .._compiler.rewrites.singular_points import mended
+from .._core.precision import full_precision
+from .._core.settings import (
     as_point,
     check_call,
     check_flag,
@@ -21,11 +24,8 @@ from .._checking import (
     required_key,
     scalar_valued,
 )
+from .._core.types import Key, LogDensity, Point, Scalar
 from .._domains.named import ravel_point
-from .._tracing.precision import full_precision
-from .._tracing.program import varying_like
-from .._tracing.restating.singular_points import mended
-from .._types import Key, LogDensity, Point, Scalar
 from .base import Declared, GuardedRule
 from .gradient_models import derivatives_only
 from .guards import Guard

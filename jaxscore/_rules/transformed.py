@@ -10,13 +10,13 @@ import jax.scipy.linalg
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._checking import as_point, held, scalar_valued
+from .._compiler.laplacian.derivatives import acts_on_each_entry
+from .._core.precision import full_precision
+from .._core.settings import as_point, held, scalar_valued
+from .._core.types import AnyRule, Key, LogDensity, Point, Scalar
 from .._domains.base import Domain
 from .._domains.named import Domains, map_named, ravel_point
 from .._domains.preimage import Preimage
-from .._laplacian.derivatives import acts_on_each_entry
-from .._tracing.precision import full_precision
-from .._types import AnyRule, Key, LogDensity, Point, Scalar
 from .base import Declared, Wrapper, declared, held_rule, without_noise
 from .guards import BadPoint, Guard, guarded
 

@@ -15,12 +15,11 @@ import scipy.special
 from jaxtyping import Array, PyTree
 from tqdm import tqdm
 
-from .._parameters import with_floats_in
-from .._tracing.compile_cache import compile_for
-from .._tracing.precision import full_precision
-from .._tracing.x64 import using_x64
-from .._types import Vector
-from .charts import Table
+from .._compiler.compile_cache import compile_for
+from .._core.parameters import with_floats_in
+from .._core.precision import full_precision, using_x64
+from .._core.types import Vector
+from .._domains.charts import Table
 from .doubts import Estimate, no_mass, pooled, warn_if_moving, warn_if_unreached
 from .groups import mirrors_of
 from .moves import MOST_FLIPS, Leeway, Swarm, Tuning, first_tuning, retuned, smc_step

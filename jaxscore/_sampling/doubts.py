@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import scipy.spatial.distance
 
+from .._compiler.compile_cache import compile_for
+from .._core.warnings import warn
+from .._domains.charts import Table
 from .._domains.circle import Circle
-from .._tracing.compile_cache import compile_for
-from .._warnings import warn
-from .charts import Table
 from .groups import spreads
 from .reference import Reference
 from .target import Target

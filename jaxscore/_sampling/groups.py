@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 from jaxtyping import Float, Int
 
-from .charts import Table
+from .._domains.charts import Table
 
 Index = Int[np.ndarray, " rows"]
 # A square root of a covariance: a matrix whose columns are axes, or a vector if it is diagonal.

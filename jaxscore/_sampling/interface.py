@@ -11,14 +11,14 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 from tqdm import tqdm
 
-from .._checking import check_flag, checked_count, host_generator, plain_number
+from .._core.precision import in_best_precision, using_x64
+from .._core.settings import check_flag, checked_count, host_generator, plain_number
+from .._core.types import Model
+from .._domains.charts import Table
 from .._domains.circle import Circle
 from .._domains.named import Domains, each_domain
 from .._rules.noise import read_scales
-from .._tracing.x64 import in_best_precision, using_x64
-from .._types import Model
 from .annealing import Annealer
-from .charts import Table
 from .doubts import Estimate, check_guide, review_draws
 from .langevin import Langevin
 from .request import GuidedModel, read_request

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, DTypeLike, Float
 from tqdm import tqdm
 
+from .._compiler.compile_cache import compile_for
+from .._core.types import Scalar
+from .._core.warnings import warn
+from .._domains.charts import Table
 from .._rules.gradient_models import derivatives_only
-from .._tracing.compile_cache import compile_for
-from .._types import Scalar
-from .._warnings import warn
-from .charts import Table
 from .doubts import warn_if_astray
 from .groups import spreads
 from .request import GuidedModel

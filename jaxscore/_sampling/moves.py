@@ -9,8 +9,8 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._types import Numbers, Scalar
-from .charts import Table
+from .._core.types import Numbers, Scalar
+from .._domains.charts import Table
 from .groups import Factor, covariance_factor, spreads
 from .reference import Reference
 from .sweeps import KEENNESS, Blocks, sweep_blocks, sweep_sites, tempered

@@ -14,8 +14,8 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, Float
 
-from .._types import Numbers, Vector
-from .charts import Table
+from .._core.types import Numbers, Vector
+from .._domains.charts import Table
 from .groups import Factor, Index, covariance_factor, find_groups, in_bands, mirrors_of, spreads
 from .target import PointPart, Target
 

@@ -7,16 +7,15 @@ import jax
 import numpy as np
 from jaxtyping import DTypeLike, PyTree
 
-from .._checking import check_call, is_concrete, requires_keyword, scalar_valued
+from .._compiler.integers import without_wrapping
+from .._core.parameters import refuse_result, with_floats_in, with_jax_arrays
+from .._core.precision import full_precision
+from .._core.settings import check_call, is_concrete, requires_keyword, scalar_valued
+from .._core.types import AnyRule, Key, LogDensity, Model, Scalar
 from .._data.rows import is_list_of_numbers, read_rows
 from .._domains.named import Domains, each_domain
 from .._domains.preimage import Preimage
-from .._fit.result import refuse_result
-from .._parameters import with_floats_in, with_jax_arrays
 from .._rules.base import declared
-from .._rules.integers import without_wrapping
-from .._tracing.precision import full_precision
-from .._types import AnyRule, Key, LogDensity, Model, Scalar
 
 # More guide rows would only slow the fit of the reference law.
 _MOST_GUIDE_ROWS = 4096

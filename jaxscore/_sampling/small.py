@@ -7,8 +7,8 @@ import numpy as np
 import scipy.special
 from tqdm import tqdm
 
-from .._types import Vector
-from .charts import Table
+from .._core.types import Vector
+from .._domains.charts import Table
 from .doubts import Estimate, no_mass, pooled
 from .reference import Reference, fitted_reference
 from .tails import check_tails

@@ -9,10 +9,10 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from .._rules.discrete.ratios.density import discrete_density
-from .._tracing.footprint import footprint
-from .._tracing.program import trace
-from .._types import Numbers, Scalar
+from .._compiler.footprint import footprint
+from .._compiler.program import trace
+from .._compiler.ratios.density import discrete_density
+from .._core.types import Numbers, Scalar
 from .reference import Reference, site_logs
 from .target import Particle, PointPart, Target
 

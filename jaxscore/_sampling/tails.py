@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .charts import Table
+from .._domains.charts import Table
 from .groups import MOST_DENSE, spreads
 from .target import Target
 

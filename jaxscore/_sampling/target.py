@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, DTypeLike, Float, PyTree
 
+from .._compiler.compile_cache import compile_for
+from .._compiler.footprint import footprint, working_size
+from .._compiler.program import trace
+from .._core.precision import using_x64
+from .._core.types import Scalar, Shape
 from .._domains.base import Domain
+from .._domains.charts import BoxChart, Chart, SimplexChart, Table, chart_of
 from .._domains.discrete import Finite
 from .._domains.named import Domains
 from .._domains.region import Region
 from .._rules.base import declared
 from .._rules.product import as_model_takes
-from .._tracing.compile_cache import compile_for
-from .._tracing.footprint import footprint, working_size
-from .._tracing.program import trace
-from .._tracing.x64 import using_x64
-from .._types import Scalar, Shape
-from .charts import BoxChart, Chart, SimplexChart, Table, chart_of
 from .request import GuidedModel, rule_on
 
 Particle = Float[Array, " columns"]

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._tracing.compile_cache import compile_for
-from .._tracing.x64 import using_x64
-from .._types import Shear, Vector
+from .._compiler.compile_cache import compile_for
+from .._core.precision import using_x64
+from .._core.types import Shear, Vector
 
 OfVector = Callable[[Float[Array, " free"]], Array]
 

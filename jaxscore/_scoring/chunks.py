@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, PyTree
 
+from .._compiler.blocks import even_split
+from .._compiler.footprint import working_size
+from .._compiler.rewrites.kernels import run_restated, with_better_kernels
+from .._compiler.staging import stage
+from .._core.precision import full_precision
+from .._core.types import Scalar
 from .._data.sharding import count_shards, row_type
-from .._tracing.blocks import even_split
-from .._tracing.footprint import working_size
-from .._tracing.precision import full_precision
-from .._tracing.restating.kernels import run_restated, with_better_kernels
-from .._tracing.staging import stage
-from .._types import Scalar
 
 # Takes one row of a pytree of arrays, and the row's number.
 RowFunction = Callable[[PyTree, Array], Array]

@@ -16,13 +16,13 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from .._compiler.degree import polynomial_degree
+from .._compiler.footprint import working_size
+from .._compiler.laplacian.sparsity.colouring import _colour_greedily
+from .._compiler.program import Program, Step
+from .._core.precision import full_precision
+from .._core.types import Vector
 from .._data.pieces import Pieces
-from .._laplacian.sparsity.colouring import _colour_greedily
-from .._tracing.degree import polynomial_degree
-from .._tracing.footprint import working_size
-from .._tracing.precision import full_precision
-from .._tracing.program import Program, Step
-from .._types import Vector
 
 # Neither the blocks nor the table of what each term involves may be larger (256 MB).
 _MOST_ENTRIES = 2**25

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._checking import is_concrete
+from .._compiler.compile_cache import SMALL_CONSTANT, describe_array, identify
+from .._compiler.footprint import working_size
+from .._compiler.program import trace
+from .._core.settings import is_concrete
+from .._core.types import AnyRule, Scalar
 from .._data.sharding import is_remote
 from .._rules.base import declared
-from .._tracing.compile_cache import SMALL_CONSTANT, describe_array, identify
-from .._tracing.footprint import working_size
-from .._tracing.program import trace
-from .._types import AnyRule, Scalar
 
 _PACKAGE = __name__.rsplit(".", 2)[0] + "."
 

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, DTypeLike, Float, Int, PRNGKeyArray, PyTree
 
+from .._compiler.blocks import even_split
+from .._compiler.compile_cache import compile_for
+from .._compiler.degree import polynomial_degree
+from .._compiler.footprint import footprint, work, working_size
+from .._compiler.precision import coarsest_resolution, draws_in_64_bits
+from .._compiler.program import trace
+from .._core.precision import full_precision, in_best_precision, using_x64
+from .._core.types import Iterate, Scalar, Shear, Vector
+from .._core.warnings import warn
 from .._data.pieces import Block, Piece, Pieces
 from .._data.rows import Rows
 from .._rules.base import declared, mean_fields
-from .._tracing.blocks import even_split
-from .._tracing.compile_cache import compile_for
-from .._tracing.degree import polynomial_degree
-from .._tracing.footprint import footprint, work, working_size
-from .._tracing.precision import coarsest_resolution, draws_in_64_bits, full_precision
-from .._tracing.program import trace
-from .._tracing.x64 import in_best_precision, using_x64
-from .._types import Iterate, Scalar, Shear, Vector
-from .._warnings import warn
 from .centring import centring_shear
 from .chunks import map_rows
 from .gram import Gram, SquaredTerms, form_gram, squared_terms

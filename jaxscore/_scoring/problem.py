@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from .._checking import scalar_valued
+from .._compiler.compile_cache import identify
+from .._compiler.program import Program, Slot, trace
+from .._core.parameters import Parameters
+from .._core.precision import full_precision
+from .._core.settings import scalar_valued
+from .._core.types import Scalar
 from .._data.pieces import Devices
 from .._data.rows import Rows
-from .._parameters import Parameters
-from .._tracing.compile_cache import identify
-from .._tracing.precision import full_precision
-from .._tracing.program import Program, Slot, trace
-from .._types import Scalar
 from .scoring import Scorer
 
 Penalty = Callable[[PyTree], ArrayLike]

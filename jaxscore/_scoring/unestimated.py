@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from .._checking import is_concrete, scalar_valued
-from .._parameters import has_state, inestimable, with_jax_arrays
-from .._rules.integers import quantities
-from .._tracing.program import Program, Slot, trace
-from .._warnings import warn
+from .._compiler.integers import quantities
+from .._compiler.program import Program, Slot, trace
+from .._core.parameters import has_state, inestimable, with_jax_arrays
+from .._core.settings import is_concrete, scalar_valued
+from .._core.warnings import warn
 
 
 def check_unestimated(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._types import Vector
+from .._core.types import Vector
 from .curvature import dense_curvature
 from .function import SmoothFunction
 from .monitor import Monitor

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
-from .._types import Vector
+from .._core.types import Vector
 from . import products
 from .function import SmoothFunction
 from .products import FLAT_ROUNDINGS, Mask, Matrix, NotPositive, Operator

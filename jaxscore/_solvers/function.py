@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from .._types import Iterate, Shear, Vector
+from .._core.types import Iterate, Shear, Vector
 
 # Wolfe's conditions, at their usual values for L-BFGS: a step must make this share of the gain
 # that its slope promised, and end where the slope is down to this share.

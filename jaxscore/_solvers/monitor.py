@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxtyping import DTypeLike, PyTree
 from tqdm import tqdm
 
-from .._types import Vector
+from .._core.types import Vector
 from .outcome import Outcome, Status
 
 _SECONDS_BEFORE_BAR = 2.0

@@ -5,8 +5,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from .._types import Iterate, Vector
-from .._warnings import warn
+from .._core.types import Iterate, Vector
+from .._core.warnings import warn
 from .function import SmoothFunction
 from .outcome import Cause
 

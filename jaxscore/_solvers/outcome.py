@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 
-from .._types import Vector
+from .._core.types import Vector
 
 
 class Status(enum.Enum):

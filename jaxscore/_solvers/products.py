@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from .._types import Vector
+from .._core.types import Vector
 
 Operator = Callable[[Vector], Vector]
 Matrix = Float[np.ndarray, "free free"]

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.linalg.blas import saxpy  # pyright: ignore[reportAttributeAccessIssue]
 
-from .._types import Iterate, Shear, Vector
+from .._core.types import Iterate, Shear, Vector
 from .function import SmoothFunction, wolfe_search
 
 Single = Float[np.ndarray, " size"]

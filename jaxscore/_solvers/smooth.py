@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from .._tracing.compile_cache import compile_for
-from .._types import Iterate, Vector
-from .._warnings import warn
+from .._compiler.compile_cache import compile_for
+from .._core.types import Iterate, Vector
+from .._core.warnings import warn
 from .curvature import (
     FEW_PARAMETERS,
     Curvature,

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from .._core.types import Model
 from .._data.rows import read_rows
 from .._data.sharding import to_host
 from .._rules.logarithmic import log_score
 from .._scoring.scoring import score
-from .._types import Model
 from ._canvas import MOST_BINS, axes_for, window_of
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from .._checking import plain_number
+from .._core.settings import plain_number
 from .._fit.path import PathResult
 from .._fit.result import FitResult
 from .._fit.selection import ChosenFit

@@ -8,7 +8,7 @@ from jaxtyping import Float, PyTree
 
 from .._data.arrays import as_array
 from .._data.rows import is_list_of_numbers, with_names
-from .._goodness.interface import WitnessedTest
+from .._inference.goodness.interface import WitnessedTest
 from .._inference.wald import Test
 from ._canvas import MOST_BINS, axes_for, pyplot, window_of
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, PyTree
 
-from .._checking import is_concrete
-from .._tracing.compile_cache import compile_for
-from .._tracing.precision import full_precision
-from .._tracing.program import trace
+from .._compiler.compile_cache import compile_for
+from .._compiler.program import trace
+from .._core.precision import full_precision
+from .._core.settings import is_concrete
 
 
 def compiled_call(

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._checking import HeldFunction, is_concrete
-from .._fit import archive
-from .._fit.archive import FilePath, Header, Mismatch, Shapes
+from .._core import archive
+from .._core.archive import FilePath, Header, Mismatch, Shapes
+from .._core.settings import HeldFunction, is_concrete
 from ._predictors.base import Predictor, State, check_predictor
 
 # Of a longer array, such as a quadrature's nodes, the header holds only the shape and the norm.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
+from .._core.types import Scalar
 from .._quadrature.floats import real
-from .._types import Scalar
 from ._laws.base import NextLaw
 
 Vector = Float[Array, " d"]

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from .._checking import HeldFunction, held, is_concrete
+from .._core.settings import HeldFunction, held, is_concrete
+from .._core.types import Scalar
 from .._quadrature.floats import nan_unless, real
-from .._types import Scalar
 from ._compiling import compiled_call
 from ._factors import inverse_root
 from ._families.base import Family, check_family

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from .._checking import is_concrete, unmasked
+from .._core.settings import is_concrete, unmasked
+from .._core.types import Flags, Numbers
 from .._data.arrays import Stored, as_array
 from .._data.labels import warn_if_indexes_disagree
 from .._data.rows import MASKED, is_list_of_numbers
 from .._domains.named import map_named
 from .._quadrature.floats import derivatives_of, nan_unless, real
 from .._quadrature.nodes import Listed
-from .._types import Flags, Numbers
 from ._learner import Learner
 
 # Names a row in a message, from its position.

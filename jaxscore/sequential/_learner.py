@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from .._types import Flags, Shape
+from .._core.types import Flags, Shape
 from ._forecasts import Past
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
+from .._core.types import Scalar
 from .._quadrature.adaptive import log_integral
 from .._quadrature.floats import by_precision, log_range, real
-from .._types import Scalar
 from ._forecasts import Forecast, Vector
 
 LOG_2PI = math.log(2 * math.pi)

@@ -5,9 +5,9 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .._checking import is_concrete
-from .._parameters import split_estimated, with_jax_arrays
-from .._types import Model
+from .._core.parameters import split_estimated, with_jax_arrays
+from .._core.settings import is_concrete
+from .._core.types import Model
 from ._families.shapes import flattened, shaped_like, size_of
 from ._forecasts import Vector
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.types import Scalar
 from .._quadrature.floats import by_precision, resolution
-from .._types import Scalar
 from ._factors import Sum, inverse_root
 from ._forecasts import Matrix, Trouble, Vector, first_trouble
 

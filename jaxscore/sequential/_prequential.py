@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._checking import check_choice, check_number, checked_count, is_concrete
+from .._core.settings import check_choice, check_number, checked_count, is_concrete
+from .._core.types import AnyRule, Flags, Scalar
+from .._core.warnings import warn
 from .._quadrature.floats import nan_unless
 from .._rules.base import held_rule, unheld
 from .._rules.logarithmic import log_score
-from .._types import AnyRule, Flags, Scalar
-from .._warnings import warn
 from ._compiling import compiled_call
 from ._forecasts import Past, Trouble, advice
 from ._inputs import Steps, at_step, read_steps, require

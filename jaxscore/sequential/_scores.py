@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .._core.types import AnyRule, Flags, Scalar
 from .._domains.base import Domain
 from .._domains.named import contains, each_domain
 from .._quadrature.floats import derivatives_of, nan_unless, resolution
 from .._rules.base import declared, unheld
 from .._rules.guards import guarded
 from .._rules.logarithmic import log_score
-from .._types import AnyRule, Flags, Scalar
 from ._compiling import skipping_non_finite
 from ._forecasts import Forecast, Past, Trouble
 from ._inputs import each_row

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._checking import scalar_valued
+from .._core.settings import scalar_valued
+from .._core.types import AnyRule, LogDensity, Numbers
 from .._domains.discrete import Naturals
 from .._domains.named import contains
 from .._quadrature.nodes import Quadrature, extent_of, gauss_legendre, product
 from .._rules.base import declared
-from .._types import AnyRule, LogDensity, Numbers
 from .law import at_each
 
 # The share of the mass beyond the bounds, and the change under a finer rule, that earn a warning.

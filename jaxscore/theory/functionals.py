@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._checking import is_concrete, scalar_valued
+from .._compiler.compile_cache import compile_for
+from .._core.precision import full_precision
+from .._core.settings import is_concrete, scalar_valued
+from .._core.types import AnyRule, Key, LogDensity, Model, Scalar
+from .._core.warnings import warn
 from .._quadrature.floats import nan_unless
 from .._quadrature.nodes import Quadrature
 from .._rules.base import without_noise
 from .._rules.guards import BadPoint, guarded
 from .._scoring.unestimated import check_unestimated
-from .._tracing.compile_cache import compile_for
-from .._tracing.precision import full_precision
-from .._types import AnyRule, Key, LogDensity, Model, Scalar
-from .._warnings import warn
 from .coverage import MassSurvey
 from .law import Law, as_vector, at_each, checked_rule, normalised
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
-from .._checking import check_key, scalar_valued
-from .._parameters import split_estimated, with_jax_arrays
+from .._core.parameters import split_estimated, with_jax_arrays
+from .._core.settings import check_key, scalar_valued
+from .._core.types import AnyRule, Key, LogDensity, Scalar
 from .._quadrature.nodes import Quadrature, check_quadrature
 from .._rules.base import declared, held_rule, without_noise
 from .._rules.guards import guarded
-from .._types import AnyRule, Key, LogDensity, Scalar
 
 # For each point. The noise averages over the points too, so a few draws go far.
 _DRAWS = 64

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._checking import as_point, scalar_valued
+from .._core.precision import full_precision
+from .._core.settings import as_point, scalar_valued
+from .._core.types import Scalar
 from .._rules.jets import Jet, alternating_sum, total_derivative
-from .._tracing.precision import full_precision
-from .._types import Scalar
 
 Operand = ArrayLike | Callable[..., ArrayLike]
 

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._checking import is_concrete, required_key
+from .._compiler.compile_cache import compile_for
+from .._core.precision import full_precision, in_best_precision
+from .._core.settings import is_concrete, required_key
+from .._core.types import AnyRule, Key, LogDensity, Model, Numbers
+from .._core.warnings import warn
 from .._quadrature.nodes import Quadrature
 from .._scoring.unestimated import check_unestimated
-from .._tracing.compile_cache import compile_for
-from .._tracing.precision import full_precision
-from .._tracing.x64 import in_best_precision
-from .._types import AnyRule, Key, LogDensity, Model, Numbers
-from .._warnings import warn
 from .coverage import VISIBLE_MASS, Coverage, MassSurvey
 from .functionals import explained
 from .law import as_vector, checked_rule, normalised

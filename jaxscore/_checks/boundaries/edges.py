@@ -12,9 +12,9 @@ import scipy.spatial
 import scipy.special
 from jaxtyping import Float
 
+from ..._core.types import Vector
+from ..._core.warnings import warn
 from ..._domains.surface import Surface
-from ..._types import Vector
-from ..._warnings import warn
 from ..periodicity import seems_periodic, turned
 from ..probe import MOST_COLUMNS, Probe
 from ..sample import ColumnFlags, Table, as_table

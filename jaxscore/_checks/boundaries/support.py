@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from ..._types import Vector
-from ..._warnings import warn
+from ..._core.types import Vector
+from ..._core.warnings import warn
 from ..probe import PerPoint, Probe
 from ..sample import Table
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..._core.warnings import warn
 from ..._domains.surface import Surface
-from ..._warnings import warn
 from ..probe import Probe
 from ..sample import Columns, Table
 

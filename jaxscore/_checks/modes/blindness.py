@@ -14,8 +14,8 @@ import numpy as np
 import scipy.spatial
 from jaxtyping import Array, Float, Int, PyTree
 
+from ..._core.types import Vector
 from ..._domains.base import Domain
-from ..._types import Vector
 from ..probe import Probe
 from ..sample import Columns, Table, as_table
 from ..ties import is_tied

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ..._checking import check_unnamed, is_concrete, scalar_valued, unmasked
-from ..._tracing.precision import full_precision
-from ..._tracing.restating.singular_points import mended
-from ..._types import Key, LogDensity, Point, Scalar
+from ..._compiler.ratios.density import DiscreteDensity, discrete_density
+from ..._compiler.rewrites.singular_points import mended
+from ..._core.precision import full_precision
+from ..._core.settings import check_unnamed, is_concrete, scalar_valued, unmasked
+from ..._core.types import Key, LogDensity, Point, Scalar
 from ..base import GuardedRule
 from ..guards import Guard
-from .ratios.density import DiscreteDensity, discrete_density
 
 
 class DiscreteRule(GuardedRule):

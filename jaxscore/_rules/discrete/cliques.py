@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
-from ..._checking import is_concrete, plain_number
+from ..._compiler.ratios.density import DiscreteDensity
+from ..._core.settings import is_concrete, plain_number
+from ..._core.types import Point, Scalar
 from ..._domains.discrete import Outcomes, is_whole_below
-from ..._types import Point, Scalar
 from ..guards import Guard
 from .base import DiscreteRule, log_ratios
 from .entropies import Entropy, checked_entropy, entropy_slopes
-from .ratios.density import DiscreteDensity
 
 # Above this, float32 cannot tell an outcome's number from the next.
 _MOST_OUTCOMES = 2**24

@@ -6,12 +6,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..._checking import plain_number
+from ..._compiler.ratios.density import DiscreteDensity
+from ..._core.settings import plain_number
+from ..._core.types import Point, Scalar
 from ..._domains.discrete import Naturals
-from ..._types import Point, Scalar
 from ..guards import Guard
 from .base import DiscreteRule, log_ratios
-from .ratios.density import DiscreteDensity
 
 
 class Counts(DiscreteRule):

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from ..._checking import is_concrete, scalar_valued
-from ..._tracing.compile_cache import compile_for
-from ..._tracing.precision import full_precision
-from .extended_range import slopes_at_exponentials
+from ..._compiler.compile_cache import compile_for
+from ..._compiler.extended_range import slopes_at_exponentials
+from ..._core.precision import full_precision
+from ..._core.settings import is_concrete, scalar_valued
 
 Entropy = Callable[[Array], ArrayLike]
 

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..._checking import scalar_valued
+from ..._compiler.ratios.density import DiscreteDensity, discrete_density
+from ..._core.settings import scalar_valued
+from ..._core.types import LogDensity, Point, Scalar
 from ..._domains.discrete import Finite
-from ..._types import LogDensity, Point, Scalar
 from ..guards import Guard
 from .base import DiscreteRule, log_ratios
 from .entropies import Entropy, checked_entropy, entropy_slopes
-from .ratios.density import DiscreteDensity, discrete_density
 
 LogRatios = Float[Array, "other_states sites"]
 

@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Float
 
-from ..._types import Iterate, Vector
-from ..._warnings import warn
+from ..._core.types import Iterate, Vector
+from ..._core.warnings import warn
 from ..function import SmoothFunction
 from ..monitor import Monitor
 from ..outcome import Cause

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.optimize
 import scipy.sparse
 
-from ..._types import Vector
+from ..._core.types import Vector
 from ..products import Mask, Move, NotPositive, conjugate_gradients
 from .groups import Groups, quotient
 from .lasso import SUSPECT_GROWTH, Lasso, NoMinimum, Position

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from ..._types import Vector
+from ..._core.types import Vector
 from ..products import Mask
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._types import Vector
+from ..._core.types import Vector
 from ..newton import NoConvergence
 from ..outcome import Cause
 from ..products import Mask, Move, NotPositive, Operator, conjugate_gradients

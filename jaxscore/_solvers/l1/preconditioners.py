@@ -10,7 +10,7 @@ import scipy.linalg
 import scipy.sparse
 from jaxtyping import Float
 
-from ..._types import Vector
+from ..._core.types import Vector
 from ..products import Mask, Operator, dense_matrix, equilibrate, fill_gaps, rescaled, row_norms
 
 # Each eigenvector saves iterations, but costs time in every one of them, and memory (256 MB).

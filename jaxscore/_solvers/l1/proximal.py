@@ -4,8 +4,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from ..._types import Iterate, Vector
-from ..._warnings import warn
+from ..._core.types import Iterate, Vector
+from ..._core.warnings import warn
 from ..curvature import FEW_PARAMETERS, PRODUCTS_PER_STEP, DenseCurvature, IterativeCurvature
 from ..function import SmoothFunction
 from ..newton import STALLS, Assessment, Newton, NoConvergence

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
+from ..._core.types import Flags, Numbers, Scalar, Shape
 from ..._domains.base import Domain
 from ..._domains.circle import Circle
 from ..._domains.discrete import Finite
 from ..._domains.interval import Interval
 from ..._quadrature.floats import nan_unless, real
 from ..._quadrature.over_domains import OfPoint, Space, outcomes_of, why_not_integrable
-from ..._types import Flags, Numbers, Scalar, Shape
 from .._compiling import compiled_call
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._laws.base import NextLaw

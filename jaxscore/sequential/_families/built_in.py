@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from ..._checking import Sign, check_number, check_numbers, is_concrete
+from ..._core.settings import Sign, check_number, check_numbers, is_concrete
+from ..._core.types import Numbers, Scalar, Shape
 from ..._domains.base import Domain
 from ..._quadrature.adaptive import MOST_DIMENSIONS
 from ..._quadrature.floats import nan_unless, real
-from ..._types import Numbers, Scalar, Shape
 from .._forecasts import Forecast, Matrix, Past, Trouble, Vector
 from .._inputs import read_covariates, read_step
 from .base import Family

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from ..._checking import checked_count
+from ..._core.settings import checked_count
+from ..._core.types import Scalar
 from ..._domains.base import Domain
 from ..._domains.discrete import Outcomes
 from ..._quadrature.floats import by_precision, log_range, nan_unless, real, resolution
 from ..._quadrature.over_domains import OfPoint
-from ..._types import Scalar
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._laws.base import NextLaw
 from .._laws.closed import Atoms

@@ -11,17 +11,17 @@ from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from ..._checking import held, is_concrete, scalar_valued
+from ..._compiler.integers import without_wrapping
+from ..._core.parameters import split_estimated
+from ..._core.settings import held, is_concrete, scalar_valued
+from ..._core.types import Flags, Model, Numbers, Scalar
 from ..._domains.base import Domain
 from ..._domains.interval import Interval
-from ..._parameters import split_estimated
 from ..._quadrature.adaptive import MOST_DIMENSIONS
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import Quadrature, check_quadrature
 from ..._quadrature.over_domains import OfPoint, Space
-from ..._rules.integers import without_wrapping
 from ..._scoring.unestimated import check_unestimated
-from ..._types import Flags, Model, Numbers, Scalar
 from .._factors import Sum, inverse_root
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector, first_trouble
 from .._laws.base import NextLaw

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._checking import is_concrete
+from ..._core.settings import is_concrete
+from ..._core.types import Flags, Numbers, Scalar
 from ..._quadrature.floats import real, resolution
 from ..._quadrature.nodes import NEAR, Extent, Quadrature, extent_of
-from ..._types import Flags, Numbers, Scalar
 from .._forecasts import Matrix, Trouble, Vector
 
 # The most that the density on an open face may be, relative to its mean over the box.

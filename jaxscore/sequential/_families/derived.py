@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._core.types import Scalar
 from ..._quadrature.floats import by_precision, nan_unless, real, resolution
 from ..._quadrature.nodes import gauss_legendre
 from ..._quadrature.over_domains import Space, scattered_points, why_not_integrable
-from ..._types import Scalar
 from .._factors import Sum, inverse_root
 from .._forecasts import Expansion, Forecast, Past, Prior, Trouble, Vector, first_trouble
 from .._log_densities import times

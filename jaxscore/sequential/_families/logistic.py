@@ -12,10 +12,10 @@ from jax.nn import log_sigmoid, sigmoid
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ..._checking import checked_count
+from ..._core.settings import checked_count
+from ..._core.types import Scalar
 from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral_near_normal
 from ..._quadrature.floats import by_precision, nan_unless, real, resolution
-from ..._types import Scalar
 from .._factors import inverse_root
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._log_densities import posterior_outcomes

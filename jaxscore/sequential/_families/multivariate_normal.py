@@ -9,11 +9,11 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, PyTree
 
-from ..._checking import checked_count
+from ..._core.settings import checked_count
+from ..._core.types import Scalar
 from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral
 from ..._quadrature.floats import nan_unless, real
 from ..._quadrature.over_domains import OfPoint
-from ..._types import Scalar
 from .._factors import Factor, Sum
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._laws.base import NextLaw

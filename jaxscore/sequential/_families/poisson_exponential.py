@@ -8,13 +8,13 @@ from jax.lax import stop_gradient
 from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array, ArrayLike, PyTree
 
+from ..._core.types import Scalar
 from ..._domains.base import Domain
 from ..._domains.discrete import Naturals
 from ..._domains.interval import Positive
 from ..._quadrature.adaptive import log_integral, log_sum_near_poisson
 from ..._quadrature.floats import log_range, nan_unless, real
 from ..._quadrature.over_domains import OfPoint, Space
-from ..._types import Scalar
 from .._factors import Sum
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._laws.base import NextLaw

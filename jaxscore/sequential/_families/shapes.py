@@ -11,10 +11,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ..._checking import checked_count, scalar_valued
+from ..._core.settings import checked_count, scalar_valued
+from ..._core.types import Shape
 from ..._domains.base import Domain
 from ..._quadrature.floats import real
-from ..._types import Shape
 from .._forecasts import Vector
 
 if TYPE_CHECKING:

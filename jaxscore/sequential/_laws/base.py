@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from ..._core.types import Point, Scalar, Shape
 from ..._quadrature.floats import nan_unless, real, resolution
-from ..._types import Point, Scalar, Shape
 
 # Each entry's own distribution function. It is a `Partial`, so that it can be stacked.
 Marginals = Callable[[Point], Point]

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from ..._core.types import Point
 from ..._quadrature.floats import nan_unless
-from ..._types import Point
 from .base import Draws, Marginals, NextLaw, chosen
 
 LogWeights = Float[Array, " parts"]

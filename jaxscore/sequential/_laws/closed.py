@@ -8,8 +8,8 @@ from jax.scipy.special import betainc, ndtr
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..._core.types import Point, Scalar
 from ..._quadrature.floats import by_precision, nan_unless, real
-from ..._types import Point, Scalar
 from .._log_densities import log_student
 from .base import Draws, Marginals, NextLaw, chosen
 

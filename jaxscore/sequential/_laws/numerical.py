@@ -8,10 +8,10 @@ from jax.lax import stop_gradient
 from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray
 
+from ..._core.types import Point, Scalar, Shape
 from ..._quadrature.cumulative import Table
 from ..._quadrature.floats import by_precision, nan_unless
 from ..._quadrature.over_domains import OfPoint, Space
-from ..._types import Point, Scalar, Shape
 from .base import Draws, Marginals, NextLaw, inverted, quantile_of, uniforms
 
 # How far the log of the total may be from 0. A density with a normaliser of its own errs by less,

@@ -10,8 +10,8 @@ from jax.scipy.stats import norm
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from ..._core.types import Point, Scalar
 from ..._quadrature.floats import nan_unless, real, resolution
-from ..._types import Point, Scalar
 from .base import Draws, Marginals, NextLaw, least_float
 
 # The normal density is 0 this far out, where a power of the distance could overflow.

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from ..._checking import is_concrete
+from ..._core.settings import is_concrete
+from ..._core.types import Scalar
 from ..._quadrature.floats import nan_unless
-from ..._types import Scalar
 from .._compiling import compiled_call
 from .._forecasts import Forecast, Past, Prior, advice
 from .._inputs import Namer, Steps, read_covariates, read_step, stacked_row

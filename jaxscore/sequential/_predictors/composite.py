@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxtyping import Array, PyTree
 
-from ..._types import Flags, Shape
+from ..._core.types import Flags, Shape
 from .._forecasts import Past
 from .._inputs import cast_covariates, each_row
 from .._learner import Learner

@@ -5,16 +5,16 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from ..._checking import check_call
+from ..._compiler.degree import polynomial_degree
+from ..._compiler.program import trace
+from ..._core.settings import check_call
+from ..._core.types import AnyRule, Flags, Model, Scalar
 from ..._data.rows import with_names
 from ..._domains.named import map_named
 from ..._quadrature.floats import nan_unless, real
 from ..._rules.base import declared, held_rule, unheld
 from ..._scoring.scoring import Scorer
 from ..._scoring.unestimated import check_unestimated
-from ..._tracing.degree import polynomial_degree
-from ..._tracing.program import trace
-from ..._types import AnyRule, Flags, Model, Scalar
 from .._families.built_in import positive_number
 from .._forecasts import Forecast, Past, Trouble, Vector
 from .._learner import Learner, check_memory

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
+from ..._core.types import AnyRule, Flags, Scalar
 from ..._quadrature.floats import nan_unless, real
 from ..._rules.base import held_rule, unheld
 from ..._rules.logarithmic import log_score
-from ..._types import AnyRule, Flags, Scalar
 from .._compiling import compiled_call, skipping_non_finite
 from .._factors import Sum
 from .._families.built_in import positive_number

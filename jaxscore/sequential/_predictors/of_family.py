@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-from ..._checking import held, scalar_valued
+from ..._core.settings import held, scalar_valued
+from ..._core.types import Numbers, Scalar
 from ..._quadrature.floats import nan_unless, real
-from ..._types import Numbers, Scalar
 from .._families.base import Family, check_family
 from .._families.built_in import signed
 from .._families.categorical import Markov, Tallied

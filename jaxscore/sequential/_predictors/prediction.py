@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from ..._checking import check_key, check_numbers, checked_count, is_concrete, required_key
+from ..._core.settings import check_key, check_numbers, checked_count, is_concrete, required_key
+from ..._core.types import Numbers, Point, Scalar, Shape
+from ..._core.warnings import warn
 from ..._quadrature.floats import nan_unless, real, resolution
-from ..._types import Numbers, Point, Scalar, Shape
-from ..._warnings import warn
 from .._compiling import compiled_call
 from .._forecasts import Forecast, Past, Trouble, advice, first_trouble
 from .._inputs import cast_covariates, whole

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from ..._checking import check_number, checked_count, is_concrete
+from ..._core.settings import check_number, checked_count, is_concrete
+from ..._core.types import Point, Scalar
+from ..._core.warnings import warn
 from ..._quadrature.floats import nan_unless, real
-from ..._types import Point, Scalar
-from ..._warnings import warn
 from .._compiling import compiled_call, skipping_non_finite
 from .._forecasts import Forecast, Past, advice
 from .._inputs import Steps, at_step, read_steps

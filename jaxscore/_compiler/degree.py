@@ -1,0 +1,107 @@
+"""Prove a function's polynomial degree from its steps alone."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .primitives import CALLS, CHECKPOINTS, LINEAR, PRODUCTS
+from .program import Program, Step
+from .rewrites.loops import carried_inputs
+
+# The "degree" of a flag that says whether values are finite. It may only choose a result of NaN.
+_GUARD = 0.5
+_LOGIC = frozenset({"and", "not", "or", "reduce_and", "reduce_or"})
+
+
+def polynomial_degree(
+    program: Program, degrees: Sequence[float], *, strict: bool = False
+) -> list[float]:
+    """Upper bounds on the outputs' degrees, given the inputs'. Infinite means not proved.
+
+    The bound holds wherever the result is not NaN, which lets the rules' guards through: they
+    turn a result into NaN if something is not finite. If `strict`, it holds everywhere.
+    """
+    known = dict(zip(program.inputs, degrees, strict=True))
+    for step in program.steps:
+        given = [known.get(slot, 0) for slot in step.inputs]
+        if not all(map(program.is_array, step.inputs)):
+            results = [math.inf] * len(step.outputs)
+        elif not any(given):
+            continue
+        elif not strict and (guarded := _guard_degree(program, step, given)) is not None:
+            results = [guarded]
+        else:
+            results = _step_degrees(program, step, given, strict)
+        for slot, degree in zip(step.outputs, results, strict=True):
+            is_flag = degree == _GUARD and program.has_kind(slot, jnp.bool)
+            is_exact = degree != _GUARD and program.has_kind(slot, jnp.inexact)
+            known[slot] = degree if is_flag or is_exact or not degree else math.inf
+    return [known.get(slot, 0) for slot in program.outputs]
+
+
+def _guard_degree(program: Program, step: Step, given: list[float]) -> float | None:
+    """The degree of a step that tests for finiteness or acts on such a test. None for others."""
+    if step.name == "is_finite":
+        # A polynomial is finite at every point or at none, overflow aside.
+        return 0 if given[0] < math.inf else _GUARD
+    if step.name == "eq" and np.isinf(program.uniform_value(step.inputs[1]) or 0):
+        return _GUARD
+    if step.name in _LOGIC and max(given) == _GUARD:
+        return _GUARD
+    if step.name == "select_n" and given[0] == _GUARD:
+        cases = zip(step.inputs[1:], given[1:], strict=True)
+        kept = [degree for slot, degree in cases if not np.isnan(program.uniform_value(slot) or 0)]
+        return kept[0] if len(kept) == 1 else math.inf
+    return None
+
+
+def _step_degrees(program: Program, step: Step, given: list[float], strict: bool) -> list[float]:
+    name, literal = step.name, program.literals.get(step.inputs[-1])
+    of_body = functools.partial(polynomial_degree, strict=strict)
+    if name in CALLS | CHECKPOINTS:
+        return of_body(next(step.subprograms()), given)
+    if name == "scan":
+        return _scan_degrees(program, step, given, strict)
+    if name == "cond" and not given[0]:
+        branches = [of_body(branch, given[1:]) for branch in step.subprograms()]
+        return [max(degrees) for degrees in zip(*branches, strict=True)]
+    if _GUARD in given and not all(program.has_kind(slot, jnp.bool) for slot in step.outputs):
+        degree = math.inf
+    elif name in LINEAR or name == "select_n":
+        degree = max(given)  # An index or predicate that varies is already infinite.
+    elif name in PRODUCTS:
+        degree = sum(given)
+    elif name == "div" and not given[1]:
+        degree = given[0]
+    elif name in ("polynomial", "triangular_solve") and not given[0]:
+        degree = max(given)  # Linear in all but their first operand.
+    elif name == "square":
+        degree = 2 * given[0]
+    elif name == "integer_pow" and step.params["y"] >= 0:
+        degree = step.params["y"] and step.params["y"] * given[0]
+    elif name == "pow" and is_natural(literal):
+        degree = int(literal) * given[0]  # pyright: ignore[reportArgumentType]
+    else:
+        degree = math.inf
+    return [degree] * len(step.outputs)
+
+
+def is_natural(value: Array | None) -> bool:
+    return value is not None and not jnp.iscomplexobj(value) and bool(value > 0 and value % 1 == 0)
+
+
+def _scan_degrees(program: Program, step: Step, given: list[float], strict: bool) -> list[float]:
+    (body,) = step.subprograms()
+    carry = carried_inputs(program, step, body)
+    count = carry.stop - carry.start
+    for _ in range(count + 2):
+        results = polynomial_degree(body, given, strict=strict)
+        raised = list(map(max, given[carry], results[:count]))
+        if raised == given[carry]:
+            return [*raised, *results[count:]]
+        given[carry] = raised
+    return [math.inf] * len(step.outputs)

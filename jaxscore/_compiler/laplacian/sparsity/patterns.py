@@ -1,0 +1,282 @@
+"""Which coordinates of x each entry of a value may depend on, worked out while tracing.
+
+A pattern may list too many coordinates, which costs time. It must never list too few.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+import scipy.sparse
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike
+
+from ...primitives import ELEMENTWISE, MOVES
+from ...program import Program, Slot
+from ..jacobians.moves import destinations, run_move
+from ..nodes import Kind, Node
+
+_ENTRYWISE = ELEMENTWISE | {"complex", "conj", "imag", "real", "sharding_constraint"}
+_REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_prod", "reduce_sum"})
+_WINDOWS = frozenset({"reduce_window_max", "reduce_window_min", "reduce_window_sum"})
+_CUMULATIVE = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"})
+_SCATTERS = frozenset({"scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-sub"})
+# Listing more coordinates than this for one value would take longer than compiling it.
+_MOST_LISTED = 2**28
+# A row of booleans for each set of coordinates.
+Sets = scipy.sparse.csr_array
+
+
+class Unknown(Exception):
+    """The pattern depends on traced values, on a step with no rule here, or is too large."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pattern:
+    """Each entry depends on the coordinates in row `ids[entry]` of `sets`. Row 0 is empty.
+
+    `ids` has length 1 along each axis where it is constant, such as a convolution's channels.
+    """
+
+    ids: np.ndarray
+    sets: Sets
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The most coordinates that one entry depends on."""
+        return int(np.diff(self.sets.indptr)[self.ids].max(initial=0))
+
+    def used_sets(self) -> Sets:
+        return self.sets[np.unique(self.ids)]
+
+
+class Patterns:
+    """The rules that carry patterns through the steps of `program`."""
+
+    def __init__(self, program: Program):
+        self._program = program
+        self._size = program.size(program.inputs[0])
+        traced = [slot for slot, value in program.constants.items() if isinstance(value, Tracer)]
+        self._traced = program.descendants([*program.inputs, *traced])
+
+    def of_point(self) -> Pattern:
+        ids = np.arange(1, self._size + 1, dtype=np.int32)
+        sets = Sets(scipy.sparse.eye_array(self._size + 1, self._size, k=-1, dtype=bool))
+        return Pattern(ids.reshape(self._program.shape(self._program.inputs[0])), sets)
+
+    def empty(self, slot: Slot) -> Pattern:
+        ids = np.zeros([1] * len(self._program.shape(slot)), np.int32)
+        return Pattern(ids, Sets((1, self._size), dtype=bool))
+
+    def unite(self, patterns: Sequence[Pattern]) -> Pattern:
+        """Entry by entry, with broadcasting."""
+        ndim = max(pattern.ids.ndim for pattern in patterns)
+        present = [pattern for pattern in dict.fromkeys(patterns) if pattern.width] or patterns[:1]
+        if len(present) == 1 and present[0].ids.ndim == ndim:
+            return present[0]
+        ids, sets = _in_one_table(present)
+        members = np.broadcast_arrays(*ids, np.zeros([1] * ndim, np.int32))[:-1]
+        return _union(np.stack(members), sets)
+
+    def listed(self, patterns: Sequence[Pattern]) -> Pattern:
+        ids, sets = _in_one_table(patterns)
+        return Pattern(np.concatenate([each.ravel() for each in ids]), sets)
+
+    def after(self, node: Node, given: Sequence[Pattern]) -> list[Pattern]:
+        """The patterns of a node's outputs, from those of its inputs."""
+        name, params = node.step.name, node.step.params
+        moves = any(pattern.width for pattern in given)
+        if not moves or not any(map(self._program.size, node.outputs)):
+            return [self.empty(slot) for slot in node.outputs]
+        if node.kind is Kind.ELEMENTWISE or name in _ENTRYWISE:
+            return [self.unite(given)]
+        if name in MOVES:
+            return self._move(node, given)
+        if name in _SCATTERS:
+            return [self._scatter(node, given)]
+        if name == "dot_general":
+            return [self._dot(node, given)]
+        if node.inputs != node.step.inputs[:1]:
+            raise Unknown
+        (pattern,), shape = given, self._program.shape(node.inputs[0])
+        if name in _REDUCTIONS:
+            merged = _merge_axes(pattern, params["axes"])
+            return [Pattern(merged.ids.squeeze(tuple(params["axes"])), merged.sets)]
+        if name in _CUMULATIVE:
+            return [_merge_axes(pattern, [params["axis"]])]
+        if name == "fft":
+            return [
+                _merge_axes(pattern, range(len(shape) - len(params["fft_lengths"]), len(shape)))
+            ]
+        if name in _WINDOWS:
+            keys = ("dimensions", "strides", "padding", "base_dilation", "window_dilation")
+            settings = [params.get(key, params.get(f"window_{key}")) for key in keys]
+            return [self._slide(node, pattern, range(len(shape)), range(len(shape)), settings)]
+        if name == "conv_general_dilated" and params["batch_group_count"] == 1:
+            return [self._convolve(node, pattern)]
+        raise Unknown
+
+    def _static(self, slot: Slot) -> Array:
+        """The value of an index array, if it is known now."""
+        if slot in self._traced:
+            raise Unknown
+        steps = tuple(step for step in self._program.steps if not step.has_effects)
+        with jax.ensure_compile_time_eval():
+            return self._program.replace(steps=steps, inputs=()).yielding([slot])()[0]
+
+    def _full(self, ids: np.ndarray, slot: Slot) -> np.ndarray:
+        return np.broadcast_to(ids, self._program.shape(slot))
+
+    def _move(self, node: Node, given: Sequence[Pattern]) -> list[Pattern]:
+        program, step = self._program, node.step
+        ids, sets = _in_one_table(given)
+        if step.name == "broadcast_in_dim":
+            axes, ndim = step.params["broadcast_dimensions"], len(step.params["shape"])
+            ordered = ids[0].transpose(np.argsort(axes).astype(int))
+            return [
+                Pattern(np.expand_dims(ordered, [a for a in range(ndim) if a not in axes]), sets)
+            ]
+        if step.name == "transpose":
+            return [Pattern(ids[0].transpose(step.params["permutation"]), sets)]
+        arrays = {slot: self._full(each, slot) for slot, each in zip(node.inputs, ids, strict=True)}
+        if step.only_reshapes:
+            moved = [arrays[node.inputs[0]].reshape(program.shape(node.outputs[0]))]
+        else:
+            held = {
+                slot: program.types[slot]
+                if program.has_kind(slot, np.inexact)
+                else self._static(slot)
+                for slot in step.inputs
+            }
+            with jax.ensure_compile_time_eval():
+                moved = run_move(node, held, arrays)
+        return [Pattern(_narrowed(_concrete(each)), sets) for each in moved]
+
+    def _scatter(self, node: Node, given: Sequence[Pattern]) -> Pattern:
+        operand, indices, updates = node.step.inputs
+        patterns = dict(zip(node.inputs, given, strict=True))
+        parts = [patterns[operand]] if operand in patterns else []
+        if updates in patterns:
+            shape, sets = self._program.shape(operand), patterns[updates].sets
+            ids, static = self._full(patterns[updates].ids, updates), self._static(indices)
+            with jax.ensure_compile_time_eval():
+                targets = _concrete(destinations(node.step, shape, static, ids.shape))
+            kept = targets >= 0
+            parts.append(_grouped(targets[kept], ids[kept], shape, sets))
+        return self.unite(parts)
+
+    def _dot(self, node: Node, given: Sequence[Pattern]) -> Pattern:
+        contracting, batch = node.step.params["dimension_numbers"]
+        patterns = dict(zip(node.inputs, given, strict=True))
+        free = [
+            [a for a in range(len(self._program.shape(slot))) if a not in (*summed, *batched)]
+            for slot, summed, batched in zip(node.step.inputs, contracting, batch, strict=True)
+        ]
+        parts = []
+        for side, slot in enumerate(node.step.inputs):
+            if slot in patterns:
+                merged = _merge_axes(patterns[slot], contracting[side])
+                ids = merged.ids.transpose(*batch[side], *free[side], *contracting[side])
+                ids = ids.reshape(ids.shape[: ids.ndim - len(contracting[side])])
+                start = len(batch[side]) + (0 if side else len(free[0]))
+                others = tuple(range(start, start + len(free[1 - side])))
+                parts.append(Pattern(np.expand_dims(ids, others), merged.sets))
+        return self.unite(parts)
+
+    def _convolve(self, node: Node, pattern: Pattern) -> Pattern:
+        params = node.step.params
+        image, kernel, result = params["dimension_numbers"]
+        kernel_shape = self._program.shape(node.step.inputs[1])
+        ids, groups = pattern.ids.transpose(image), params["feature_group_count"]
+        if ids.shape[1] > 1:
+            members = np.moveaxis(ids.reshape(len(ids), groups, -1, *ids.shape[2:]), 2, 0)
+            pattern = _union(members, pattern.sets)
+        else:
+            pattern = Pattern(ids, pattern.sets)
+        settings = [
+            [kernel_shape[axis] for axis in kernel[2:]],
+            *(params[key] for key in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
+        ]
+        pattern = self._slide(node, pattern, image[2:], result[2:], settings)
+        ids = pattern.ids
+        if ids.shape[1] > 1:
+            ids = np.repeat(ids, kernel_shape[kernel[0]] // groups, 1)
+        return Pattern(ids.transpose(np.argsort(result)), pattern.sets)
+
+    def _slide(
+        self,
+        node: Node,
+        pattern: Pattern,
+        input_axes: Sequence[int],
+        output_axes: Sequence[int],
+        settings: Sequence[Sequence],
+    ) -> Pattern:
+        """Unite over a sliding window on the last axes of `pattern`, one axis at a time."""
+        before, after = (self._program.shape(slots[0]) for slots in (node.inputs, node.outputs))
+        axes = range(pattern.ids.ndim - len(input_axes), pattern.ids.ndim)
+        for axis, old, new, *window in zip(axes, input_axes, output_axes, *settings, strict=True):
+            if pattern.ids.shape[axis] == 1:
+                continue
+            taps, stride, (padding, _), spacing, dilation = window
+            places = dilation * np.arange(taps)[:, None] + stride * np.arange(after[new]) - padding
+            sources, between = np.divmod(places, spacing)
+            inside = (between == 0) & (sources >= 0) & (sources < before[old])
+            ids = np.moveaxis(pattern.ids, axis, -1)[..., np.where(inside, sources, 0)] * inside
+            members = np.moveaxis(ids, (-2, -1), (0, axis + 1))
+            pattern = _union(members, pattern.sets)
+        return pattern
+
+
+def _concrete(array: ArrayLike) -> np.ndarray:
+    if isinstance(array, Tracer):
+        raise Unknown
+    return np.asarray(array)
+
+
+def _narrowed(ids: np.ndarray, first_axis: int = 0) -> np.ndarray:
+    for axis in range(first_axis, ids.ndim):
+        if ids.shape[axis] > 1 and np.all(ids == (first := ids.take([0], axis))):
+            ids = first
+    return ids
+
+
+def _in_one_table(patterns: Sequence[Pattern]) -> tuple[list[np.ndarray], Sets]:
+    tables = {id(pattern.sets): pattern.sets for pattern in patterns}
+    starts = np.cumsum([0, *(len(table.indptr) - 1 for table in tables.values())]).tolist()
+    offsets = dict(zip(tables, starts, strict=False))
+    ids = [np.where(p.ids > 0, p.ids + offsets[id(p.sets)], 0).astype(np.int32) for p in patterns]
+    if len(tables) == 1:
+        return ids, patterns[0].sets
+    return ids, Sets(scipy.sparse.vstack(list(tables.values())))
+
+
+def _merge_axes(pattern: Pattern, axes: Sequence[int]) -> Pattern:
+    """Unite along `axes`, which keep a length of 1."""
+    shape = [1 if axis in axes else length for axis, length in enumerate(pattern.ids.shape)]
+    members = np.moveaxis(pattern.ids, list(axes), range(len(axes)))
+    return _union(members.reshape(-1, *shape), pattern.sets)
+
+
+def _union(members: np.ndarray, sets: Sets) -> Pattern:
+    """Unite along the first axis of an array of row numbers."""
+    members = _narrowed(members, first_axis=1)
+    if np.all(members == members[0]):
+        return Pattern(np.asarray(members[0]), sets)
+    shape = members.shape[1:]
+    return _grouped(
+        np.tile(np.arange(math.prod(shape)), len(members)), members.ravel(), shape, sets
+    )
+
+
+def _grouped(targets: np.ndarray, ids: np.ndarray, shape: tuple[int, ...], sets: Sets) -> Pattern:
+    """Each entry of an array of `shape` gets the union of the rows `ids` that are sent to it."""
+    count = math.prod(shape)
+    incidence = Sets(
+        (np.ones(len(ids), bool), (targets + 1, ids)), shape=(count + 1, len(sets.indptr) - 1)
+    )
+    if np.diff(sets.indptr)[incidence.indices].sum() > _MOST_LISTED:
+        raise Unknown
+    return Pattern(np.arange(1, count + 1, dtype=np.int32).reshape(shape), incidence @ sets)

@@ -1,0 +1,249 @@
+"""A log-density on a discrete space, and how it changes when one site of the point does."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Float
+
+from ..._core.types import Numbers, Point, Scalar
+from ..blocks import map_in_blocks
+from ..degree import polynomial_degree
+from ..footprint import footprint
+from ..integers import refusing_float_indices
+from ..laplacian.derivatives import NEEDS_VALUES, derivatives
+from ..program import Program, execute, trace
+from .couplings import coupling_matrix
+from .features import feature_form
+from .lookups import lookup_tables
+from .tables import Tables
+from .updates import is_regular, updated_evaluation
+
+
+class Changes(NamedTuple):
+    """ℓ(x), and each neighbour's ℓ − ℓ(x). `defined` is false if one of them is NaN or +inf."""
+
+    value: Scalar
+    log_ratios: Float[Array, "alternatives sites"]
+    defined: Bool[Array, ""] | bool
+
+
+@dataclasses.dataclass(frozen=True)
+class DiscreteDensity:
+    """A log-density that is given floats, and passes them on in the type that its model takes.
+
+    `_program` is None for a model that cannot be traced, which is called point by point.
+    """
+
+    _function: Callable[[Array], Scalar]
+    _coding: np.dtype
+    dtype: np.dtype
+    _program: Program | None = None
+
+    def __call__(self, x: Point) -> Scalar:
+        return self._function(x.astype(self._coding)).astype(self.dtype)
+
+    @property
+    def largest_whole(self) -> float:
+        """Up to here, neighbouring whole numbers stay apart on their way through the model."""
+        kinds = (self.dtype, self._coding)
+        return min(
+            2 / float(jnp.finfo(kind).eps) for kind in kinds if jnp.issubdtype(kind, jnp.floating)
+        )
+
+    def changes(
+        self,
+        x: Point,
+        alternatives: Float[Array, "alternatives sites"],
+        states: np.ndarray | None = None,
+    ) -> Changes:
+        """The effect of putting each of `alternatives` at its site, the others held still.
+
+        If `states` are given, in order, the alternatives are each site's other ones.
+        """
+        x, alternatives = x.astype(self._coding), alternatives.astype(self._coding)
+        program, count = self._program, alternatives.size
+        # A model with side effects is evaluated at the neighbours themselves.
+        if program is not None and any(step.has_effects for step in program.steps):
+            program = None
+        takes_floats = jnp.issubdtype(self._coding, jnp.floating)
+
+        def neighbour(number: Array) -> Point:
+            here = jnp.arange(x.size) == number % x.size
+            return jnp.where(here, alternatives.ravel()[number], x.ravel()).reshape(x.shape)
+
+        if program and takes_floats and polynomial_degree(program, [1], strict=True)[0] <= 2:
+            return self._quadratic_changes(x, alternatives)
+        form = None
+        if program and x.size > 1:
+            form = feature_form(program)
+            if states is not None:
+                coded = jnp.asarray(states.astype(self._coding))
+                tables = form.tables(coded) if form else lookup_tables(program, coded)
+                if tables:
+                    return self._tabled_changes(tables, x, states)
+        if form:
+            value, ratios = form.changes(x, alternatives)
+        elif program and x.size > 1 and takes_floats and is_regular(program):
+            value, (at, entries) = self(x), updated_evaluation(program, x, alternatives)
+            ratios = map_in_blocks(lambda n: at(n, neighbour(n)), count, entries, value) - value
+        else:
+            value = self(x)
+            ratios = self.evaluate(neighbour, count, x, value) - value
+        ratios = ratios.astype(self.dtype).reshape(alternatives.shape)
+        return Changes(value.astype(self.dtype), ratios, jnp.all(ratios < jnp.inf))
+
+    def mean_fields(
+        self, states: np.ndarray, shares: Float[np.ndarray, "states sites"]
+    ) -> Float[Array, "states sites"] | None:
+        """The slopes of a pairwise ℓ in the states' indicators, where those equal `shares`."""
+        if (program := self._program) is None:
+            return None
+        coded, blend = jnp.asarray(states.astype(self._coding)), shares.astype(self.dtype)
+        if (form := feature_form(program)) and form.num_coupled == len(form.outer.inputs):
+            return jax.grad(form.by_indicators(coded)[1])(blend)
+        if (tables := lookup_tables(program, coded)) is None:
+            return None
+        couplings = jnp.where(jnp.isfinite(tables.couplings), tables.couplings, 0)
+        return tables.fields + jnp.tensordot(couplings, blend)
+
+    def _tabled_changes(self, tables: Tables, x: Point, states: np.ndarray) -> Changes:
+        value, ratios = tables.changes(x.ravel().astype(self.dtype), states)
+        # On a CPU a sum is far quicker than `all`.
+        defined = tables.are_finite or jnp.sum(ratios) < jnp.inf
+        return Changes(value.astype(self.dtype), ratios.astype(self.dtype), defined)
+
+    def _quadratic_changes(self, x: Point, alternatives: Array) -> Changes:
+        """ℓ(x + δeᵢ) − ℓ(x) = δ ∂ᵢℓ + ½ δ² ∂ᵢ²ℓ, exactly."""
+        value, grad, diagonal = self._expansion(x)
+        # XLA on a CPU is several times slower to sum across an axis of length 1.
+        steps = (alternatives[0] if len(alternatives) == 1 else alternatives) - x.ravel()
+        ratios = steps * (grad.ravel() + steps * (diagonal.ravel() / 2))
+        ratios = ratios.astype(self.dtype).reshape(alternatives.shape)
+        return Changes(value.astype(self.dtype), ratios, True)
+
+    def _expansion(self, x: Point) -> tuple[Scalar, Point, Point]:
+        """ℓ, ∇ℓ and the Hessian's diagonal.
+
+        The Hessian is taken at a fixed point, so that a batch needs it only once.
+        """
+        zeros, ones = jnp.zeros(x.shape, x.dtype), jnp.ones(x.shape, x.dtype)
+        if (hessian := coupling_matrix(self, ones)) is not None:
+            constant, fields = jax.value_and_grad(self)(zeros)
+            pull = x @ hessian
+            return constant + jnp.sum(x * (fields + pull / 2)), fields + pull, jnp.diag(hessian)
+        # The gradient of Σ wᵢ∂ᵢ²ℓ in w keeps the Laplacian's use of structure, as on a lattice.
+        diagonal = jax.grad(lambda weights: derivatives(self, ones, weights).laplacian)(ones)
+        return *jax.value_and_grad(self)(x), diagonal
+
+    def evaluate(
+        self,
+        point: Callable[[Array], Point],
+        count: int,
+        valid: Point | None = None,
+        like: Array | None = None,
+    ) -> Float[Array, " count"]:
+        """ℓ at `point(0)`, `point(1)` and so on, in bounded memory.
+
+        Derivatives need `valid`, a point where ℓ is finite. `like` is any value that depends on
+        all that the result does.
+        """
+
+        def at(number: Array) -> Scalar:
+            candidate = point(number)
+            found = jax.lax.stop_gradient(self(candidate))
+            if valid is None:
+                return found
+            # The derivatives of a log-density of −inf may be NaN, and masking its value would
+            # not remove them. So such points are found first, and never differentiated.
+            vanishes = found == -jnp.inf
+            return jnp.where(vanishes, -jnp.inf, self(jnp.where(vanishes, valid, candidate)))
+
+        if (program := self._program) is None:
+            return jnp.array([at(number) for number in jnp.arange(count)], self.dtype)
+        return map_in_blocks(at, count, footprint(program) + program.size(program.inputs[0]), like)
+
+
+def discrete_density(
+    f: Callable[[Array], Scalar], x: Numbers, *, whole: bool, boolean: bool
+) -> DiscreteDensity:
+    """Trace `f` for the first type of point that it accepts: floats, booleans, then integers.
+
+    Floats go first because their arithmetic neither wraps round, as that of small integers does,
+    nor turns sums into "or". A model that indexes or shifts bits refuses them. `whole` and
+    `boolean` say whether the states can be integers and booleans.
+    """
+    if not whole:
+        return _from_program(_trace_for_floats(f, x))
+    refusals = []
+    for attempt in (_trace_for_floats, _trace_for_booleans)[: 1 + boolean]:
+        try:
+            with refusing_float_indices():
+                return _from_program(attempt(f, x))
+        except Exception as error:
+            refusals.append(error)  # A fault of the model itself comes up again below.
+    integer = jnp.result_type(int)
+    try:
+        program = trace(f, jax.ShapeDtypeStruct(x.shape, integer))
+    except Exception as error:
+        if isinstance(error, NEEDS_VALUES) and not isinstance(x, Tracer):
+            # Python control flow and NumPy tables work at a concrete point.
+            return DiscreteDensity(f, integer, jnp.result_type(float))
+        error.add_note(f"Given a point of floats, the model raised {refusals[0]!r:.300}")
+        raise
+    if boolean:
+        refuse_inverted_integers(program)
+    return _from_program(program)
+
+
+def _trace_for_floats(f: Callable[[Array], Scalar], x: Numbers) -> Program:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return trace(f, jax.ShapeDtypeStruct(x.shape, _at_least_single(x.dtype)))
+    # Integers have no precision of their own. A weak type finds that of the parameters.
+    default = jnp.result_type(float)
+    program = trace(f, jax.ShapeDtypeStruct(x.shape, default, weak_type=True))
+    dtype = program.types[program.outputs[0]].dtype
+    if dtype == default:
+        return program
+    return trace(f, jax.ShapeDtypeStruct(x.shape, _at_least_single(dtype)))
+
+
+def _trace_for_booleans(f: Callable[[Array], Scalar], x: Numbers) -> Program:
+    return trace(f, jax.ShapeDtypeStruct(x.shape, bool))
+
+
+def _at_least_single(dtype: np.dtype) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(dtype if dtype.itemsize >= 4 else jnp.float32)
+
+
+def refuse_inverted_integers(program: Program) -> None:
+    varying = program.descendants(program.inputs)
+    inverted = (step.inputs[0] for step in program.steps if step.name == "not")
+    if any(slot in varying and program.has_kind(slot, jnp.integer) for slot in inverted):
+        raise TypeError(
+            "The model is given its point as integers, but inverts it with `~`, which turns an "
+            "integer 0 into −1. Write `1 - x`; or store booleans, and index with `x.astype(int)`."
+        )
+
+
+def _from_program(program: Program) -> DiscreteDensity:
+    (point,), (result,) = program.inputs, program.outputs
+    varying = program.descendants(program.inputs)
+    # What does not depend on the point, such as a matrix built from its triangle, is done once.
+    fixed, steps = {**program.literals, **program.constants}, []
+    for step in program.steps:
+        if step.has_effects or not varying.isdisjoint(step.outputs):
+            steps.append(step)
+        else:
+            execute(step, fixed)
+    rest = program.replace(steps=tuple(steps), constants=fixed).pruned()
+    return DiscreteDensity(
+        lambda x: jnp.asarray(rest(x)[0]),
+        program.types[point].dtype,
+        _at_least_single(program.types[result].dtype),
+        rest,
+    )

@@ -1,0 +1,113 @@
+"""Update a model's first linear layer when one site changes, instead of computing it again.
+
+If u depends on x site by site, changing site i adds (u′ᵢ − uᵢ) × row i of W to u @ W. That rounds
+differently from the product itself, so it is kept to functions with no jump and no singularity.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..._core.types import Point, Scalar
+from ..footprint import footprint
+from ..primitives import CUSTOM_JVP, ELEMENTWISE, LINEAR, PRODUCTS
+from ..program import Program, Slot, Step
+
+_POSITIVE = frozenset({"cosh", "exp", "logistic"})
+_KEEP_POSITIVE = frozenset({"add", "broadcast_in_dim", "convert_element_type", "mul", "reduce_sum"})
+_CONTINUOUS = "abs cos erf erfc expm1 max min reduce_max reduce_min sin sinh square tanh"
+_REGULAR = LINEAR | PRODUCTS | _POSITIVE | {*_CONTINUOUS.split()}
+# Stable forms such as `logaddexp` branch only on whether values are finite, as here they all are.
+_BRANCHING = frozenset({"is_finite", "select_n", "stop_gradient"})
+
+
+def is_regular(program: Program, also: frozenset[str] = frozenset()) -> bool:
+    """Whether it is provably finite and continuous in its inputs, overflow aside."""
+    varying = program.descendants(program.inputs)
+    positive = {
+        s for s, value in program.literals.items() if not jnp.iscomplexobj(value) and value > 0
+    }
+    for step in program.steps:
+        signs = [slot in positive for slot in step.inputs]
+        if step.name in _POSITIVE or (step.name in _KEEP_POSITIVE and all(signs)):
+            positive.update(step.outputs)
+        if varying.isdisjoint(step.outputs) or step.name in also:
+            continue
+        if also and step.name in ("eq", "gt", "lt", "ne") and _tests_finiteness(program, step):
+            continue
+        if step.name == CUSTOM_JVP:
+            regular = is_regular(next(step.subprograms()), _BRANCHING)
+        elif step.name in ("div", "log", "log1p"):
+            regular = signs[-1] or step.inputs[-1] not in varying
+        elif step.name == "integer_pow":
+            regular = step.params["y"] > 0
+        else:
+            regular = step.name in _REGULAR
+        slots = [slot for slot in (*step.inputs, *step.outputs) if slot in varying]
+        if not (regular and all(program.has_kind(slot, jnp.floating) for slot in slots)):
+            return False
+    return True
+
+
+def _tests_finiteness(program: Program, comparison: Step) -> bool:
+    """Any other comparison has a threshold, which rounding may cross."""
+    left, right = comparison.inputs
+    return left == right or bool(np.isinf(program.uniform_value(right) or 0))
+
+
+def updated_evaluation(
+    program: Program, x: Point, alternatives: Float[Array, "alternatives sites"]
+) -> tuple[Callable[[Array, Point], Scalar], float]:
+    """A function of a neighbour's number and point, equal to `program` there, and its footprint."""
+    (point,), varying = program.inputs, program.descendants(program.inputs)
+    sitewise, layers = {point}, []
+    for step in program.steps:
+        moving = [slot for slot in step.inputs if slot in varying]
+        if not moving or not sitewise.issuperset(moving):
+            continue
+        if (step.only_reshapes or step.name in ELEMENTWISE) and program.size(
+            step.outputs[0]
+        ) == x.size:
+            sitewise.update(step.outputs)
+        elif len(moving) == 1 and _sums_over_sites(program, step, moving[0]):
+            layers.append((step, moving[0]))
+
+    outputs = tuple(step.outputs[0] for step, _ in layers)
+    features = program.yielding(slot for _, slot in layers)
+    starts = program.yielding(outputs)(x)
+    # Every site takes its alternative at once, since the features do not mix them.
+    changed = jax.vmap(features)(alternatives.reshape(-1, *x.shape))
+    changes = [(new - old).ravel() for new, old in zip(changed, features(x), strict=True)]
+    rows = [_rows(program, step, slot) for step, slot in layers]
+    rest = program.without(outputs).replace(inputs=(point, *outputs)).pruned()
+
+    def at(number: Array, neighbour: Point) -> Scalar:
+        updated = (
+            start + (change[number] * row[number % x.size]).astype(start.dtype)
+            for start, change, row in zip(starts, changes, rows, strict=True)
+        )
+        return rest(neighbour, *updated)[0]
+
+    entries = sum(program.size(slot) for slot in rest.used() if slot in rest.inputs)
+    return at, 1 + entries + footprint(rest, rest.descendants(rest.inputs))
+
+
+def _sums_over_sites(program: Program, step: Step, features: Slot) -> bool:
+    if step.name == "reduce_sum":
+        return program.shape(step.outputs[0]) == ()
+    if step.name != "dot_general" or len(program.shape(features)) != 1:
+        return False
+    contracting, batch = step.params["dimension_numbers"]
+    return len(contracting[0]) == 1 and not batch[0]
+
+
+def _rows(program: Program, step: Step, features: Slot) -> Float[Array, "sites ..."]:
+    """What each site's feature is multiplied by."""
+    if step.name == "reduce_sum":
+        return jnp.ones(program.size(features), program.types[features].dtype)
+    side = 1 - step.inputs.index(features)
+    (axis,) = step.params["dimension_numbers"][0][side]
+    return jnp.moveaxis(program.constants[step.inputs[side]], axis, 0)

@@ -1,0 +1,141 @@
+"""Turn a function of one row into a function of a chunk of rows, with its shared work done once."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Array, Float
+
+from .footprint import footprint
+from .program import Program, Slot, Step, made_to_vary, trace, varying_axes
+from .rewrites.arithmetic import with_late_broadcasts
+from .rewrites.convolutions import with_convolutions_as_products
+from .rewrites.kernels import with_better_kernels
+from .rewrites.manual_axes import for_varying_inputs
+
+# Storing these would cost more than repeating them.
+_FREE = frozenset({"broadcast_in_dim", "iota"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """A function split into `shared` values and a program of (*shared, *row) that has no closure.
+
+    `row_entries` estimates the working memory that each row of a chunk needs.
+    """
+
+    shared: list[Array]
+    row_entries: float
+    _program: Program
+
+    @property
+    def has_reverse_mode(self) -> bool:
+        return not any(step.name == "while" or step.sealed for step in self._program.all_steps())
+
+    def varying_as(self, rows: Sequence[Array]) -> "Staged":
+        """Inside `shard_map`, with shared values whose gradients are each device's own.
+
+        JAX would add up over the devices the gradient in a value that does not vary.
+        """
+        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in (*rows, *self.shared)))
+        shared = [made_to_vary(a, axes) if eqx.is_inexact_array(a) else a for a in self.shared]
+        if all(map(operator.is_, shared, self.shared)):
+            return self
+        return Staged(shared, self.row_entries, for_varying_inputs(self._program))
+
+    def for_chunks(
+        self, chunk: Sequence[Array | jax.ShapeDtypeStruct]
+    ) -> Callable[..., Float[Array, " rows"]]:
+        """The function `(shared, rows) -> results`, for rows with the types of `chunk`."""
+
+        # Under `vmap`, `rbg` draws everything from the first key. So such steps go row by row.
+        program = self._program
+        draws = [step for step in program.steps if _uses_rbg(program, step)]
+        by_rows = any(program.has_kind(s, jnp.inexact) for step in draws for s in step.inputs)
+        if not by_rows:  # `sequential_vmap` has no reverse mode, which keys alone do not need.
+            program = program.rewritten(lambda _, s: _row_by_row(s) if s in draws else s)
+
+        def of_rows(shared: Sequence[Array], rows: Sequence[Array]) -> Array:
+            def of_row(row: Sequence[Array]) -> Array:
+                return program(*shared, *row)[0]
+
+            if len(rows[0]) == 1:  # On a CPU, an axis of length 1 slows XLA's sums.
+                return of_row([array[0] for array in rows])[None]
+            return jax.lax.map(of_row, rows) if by_rows else jax.vmap(of_row)(rows)
+
+        batched = trace(of_rows, self.shared, list(chunk))
+        batched = with_better_kernels(batched)
+        return lambda shared, rows: batched(*shared, *rows)[0]
+
+
+def _uses_rbg(program: Program, step: Step) -> bool:
+    keys = (program.types[s] for s in step.inputs if program.has_kind(s, jax.dtypes.prng_key))
+    inner = (_uses_rbg(body, each) for body in step.subprograms() for each in body.steps)
+    return any("rbg" in key.dtype.name for key in keys) or any(inner)
+
+
+def _row_by_row(step: Step) -> Step:
+    return step.replace(run=sequential_vmap(lambda *operands: step.run(*operands)))
+
+
+def stage(
+    of_row: Callable[[list[Array]], Array], row: Sequence[Array | jax.ShapeDtypeStruct]
+) -> Staged:
+    """Trace `of_row` for the types in `row`, and evaluate all that does not depend on the row.
+
+    Everything it closes over, integer tracers included, ends up in `shared`.
+    """
+    try:
+        return _stage(of_row, row)
+    except (TypeError, ValueError):
+        if not any(map(varying_axes, row)):
+            raise
+    # Inside `shard_map`. If the fault was the model's own, it comes up again.
+    staged = _stage(of_row, [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in row])
+    return dataclasses.replace(staged, _program=for_varying_inputs(staged._program))
+
+
+def _stage(
+    of_row: Callable[[list[Array]], Array], row: Sequence[Array | jax.ShapeDtypeStruct]
+) -> Staged:
+    program = trace(of_row, list(row))
+    if any(step.name == "conv_general_dilated" for step in program.steps):
+        # Traced again, so that the estimate of memory sees the patches.
+        restated = with_convolutions_as_products(program)
+        program = trace(lambda row: restated(*row), list(row))
+    program = with_late_broadcasts(program)
+    per_row = program.descendants(program.inputs)
+    once = tuple(s for s in program.steps if per_row.isdisjoint(s.outputs) and not s.has_effects)
+    stored = {*program.constants}.union(*(s.outputs for s in once if s.name not in _FREE))
+    each = program.without(stored).pruned()
+    crossing = [slot for slot in each.used() if slot in stored]
+    shared = program.replace(steps=once, inputs=()).yielding(crossing)()
+    each = each.rewritten(functools.partial(_with_row_operand_first, per_row))
+    each = each.replace(inputs=(*crossing, *program.inputs), constants={})
+    entries = footprint(each, per_row) + sum(map(program.size, program.inputs))
+    return Staged(shared, entries, each)
+
+
+def _with_row_operand_first(per_row: set[Slot], program: Program, step: Step) -> Step:
+    """Restate `matrix @ value` as `(value.T @ matrix.T).T`, in which `vmap` puts rows first."""
+    if step.name != "dot_general" or step.inputs[0] in per_row:
+        return step
+    contracting, batch = step.params["dimension_numbers"]
+    precision = step.params["precision"]
+    free = len(program.shape(step.inputs[1])) - len(contracting[1]) - len(batch[1])
+    ndim, start = len(program.shape(step.outputs[0])), len(batch[1])
+    swapped = {
+        "dimension_numbers": (contracting[::-1], batch[::-1]),
+        "precision": precision[::-1] if isinstance(precision, tuple) else precision,
+    }
+
+    def run(*operands: Array) -> list[Array]:
+        (result,) = step.run(*operands, **swapped)
+        return [jnp.moveaxis(result, range(start, start + free), range(ndim - free, ndim))]
+
+    return step.replace(inputs=step.inputs[::-1], run=run)

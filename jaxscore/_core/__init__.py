@@ -1,0 +1,1 @@
+"""What every other folder builds on: types, settings, parameters, precision, warnings, files."""

@@ -1,0 +1,67 @@
+"""A checkpoint names the part of a fit that changed, and files need little of their mount."""
+
+import errno
+import os
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxscore as js
+from jaxscore._core import archive
+
+SAMPLE = np.random.default_rng(0).normal(300, 1, 50)
+SOLVERS = [{}, {"optimizer": optax.sgd(0.5), "max_steps": 30}]
+
+
+def location(mean, x):
+    return -((x - mean) ** 2) / 2
+
+
+CALL = {"rule": js.Hyvarinen(), "logdensity": location, "params": 0.0, "data": SAMPLE}
+
+
+def refusal(number):
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return refuse
+
+
+@pytest.mark.parametrize("solver", [pytest.param(SOLVERS[0], marks=pytest.mark.slow), SOLVERS[1]])
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"penalty": lambda p: p**2 / 100}, "penalty"),
+        ({"penalty": lambda p: p**2 / 1000 + jnp.maximum(p - 200, 0) ** 2}, "penalty"),
+        ({"logdensity": lambda p, x: location(p + jnp.maximum(p - 200, 0) / 99, x)}, "model"),
+        ({"rule": js.Hyvarinen(js.Positive())}, "rule"),
+    ],
+)
+def test_the_part_that_changed_is_named(solver, change, part, tmp_path):
+    call = CALL | solver | {"penalty": lambda p: p**2 / 1000, "checkpoint": tmp_path / "a"}
+    js.fit(**call, check=False)
+    with pytest.raises(ValueError, match=rf"with another {part}\. "):
+        js.fit(**call | change, check=False)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_finished_checkpoint_opens_in_a_read_only_folder(solver, tmp_path, monkeypatch, float32):
+    first = js.fit(**CALL, **solver, checkpoint=tmp_path / "a")
+    (tmp_path / ".a.0000.partial").touch()
+    monkeypatch.setattr(archive, "write", refusal(errno.EROFS))
+    monkeypatch.setattr(os, "unlink", refusal(errno.EROFS))
+    assert js.fit(**CALL, **solver, checkpoint=tmp_path / "a").params == first.params
+
+
+@pytest.mark.parametrize(
+    ("name", "number"), [("chmod", errno.EPERM), ("fsync", errno.EINVAL), ("replace", errno.EEXIST)]
+)
+def test_saving_survives_a_limited_mount(name, number, tmp_path, monkeypatch):
+    (path := tmp_path / "a").touch(0o600)
+    monkeypatch.setattr(os, name, refusal(number))
+    js.fit(**CALL).save(path)
+    assert js.FitResult.load(path, like=0.0).params == pytest.approx(SAMPLE.mean())
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -1,0 +1,243 @@
+"""What large or repeated fits do to save time, each against a closed form or `jax.hessian`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+
+import jaxscore as js
+from jaxscore._core.parameters import Parameters
+from jaxscore._core.types import Iterate
+from jaxscore._data.rows import read_rows
+from jaxscore._scoring import objective as module
+from jaxscore._scoring import scoring
+from jaxscore._scoring.objective import Objective
+from jaxscore._scoring.problem import Problem
+from jaxscore._solvers import smooth
+from jaxscore._solvers.scaled_lbfgs import ScaledLBFGS, no_pairs
+
+RULE, RNG = js.Hyvarinen(), np.random.default_rng(0)
+DATA, WEIGHTS = RNG.gamma(3, size=(41, 6)), RNG.uniform(size=41) * (np.arange(41) % 5 > 0)
+DESIGN, LABELS = RNG.normal(size=(41, 12)), np.arange(41) % 4
+CAPPED = js.Hyvarinen(js.Positive(), weight=lambda x: jnp.minimum(x, 3))
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Every pass over the rows counts as long, and takes several blocks."""
+    monkeypatch.setattr(module, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr("jaxscore._scoring.gram.working_size", lambda: 1)
+
+
+def diagonal(p, x):
+    return p[:6] @ x - p[6:] @ x**2 / 2
+
+
+def graphical(p, x):
+    return -x @ js.symmetric(p) @ x / 2
+
+
+def regression(p, x, row):
+    return -((x[0] - p @ row) ** 2) / 2
+
+
+def by_label(p, x, label):
+    return -jnp.sum((x - p.reshape(4, 6)[label]) ** 2) / 2
+
+
+# The rule, the model, its size, its covariates, and whether the Hessian comes from one pass.
+CASES = {
+    "diagonal": (RULE, diagonal, 12, None, True),
+    "graphical": (CAPPED, graphical, 21, None, True),
+    "noisy": (js.Denoising(0.5), diagonal, 12, None, True),
+    "few terms": (js.log_score, regression, 12, DESIGN, True),
+    "each row its own parameters": (RULE, by_label, 24, LABELS, False),
+    "not quadratic": (RULE, lambda p, x: diagonal(jnp.sin(p), x), 12, None, False),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_hessian_of_many_rows_is_that_of_the_loss(case, large):
+    rule, model, size, covariates, is_formed = CASES[case]
+    at, key, penalty = np.linspace(0.5, 1, size), jax.random.key(1), lambda p: (p[0] - p[-1]) ** 2
+    rows = read_rows(rule, DATA, covariates, WEIGHTS)
+    problem = Problem(scoring.Scorer(rule, model), Parameters(at), rows, None, key, penalty)
+    objective = Objective(problem, np.float64)
+
+    def value(p):
+        return js.loss(
+            rule, model, p, DATA, covariates=covariates, weights=WEIGHTS, key=key
+        ) + penalty(p)
+
+    expected = jax.jit(jax.hessian(value))(at)
+    np.testing.assert_allclose(objective.hessian(at, slice(None)), expected, atol=1e-12)
+    np.testing.assert_allclose(objective.hessian(at, slice(2, 7)), expected[2:7, 2:7], atol=1e-12)
+    assert (objective._gram is not None) == is_formed
+
+
+def test_a_path_passes_over_the_rows_no_more_for_more_strengths(large, monkeypatch):
+    def follow(strengths):
+        passes.clear()
+        path = js.fit_path(
+            RULE, model, np.zeros(6), DATA, penalized=1, strengths=strengths, check=False
+        )
+        shrunk = np.maximum(DATA.mean(0) - np.array(strengths)[:, None], 0)
+        np.testing.assert_allclose(path.params, shrunk, atol=1e-9)
+        scores = np.sum((DATA - shrunk[:, None]) ** 2, 2) / 2 - 6
+        np.testing.assert_allclose(path.mean_score, scores.mean(1))
+        return len(passes)
+
+    passes, real, model = [], Objective._derivatives, lambda p, x: p @ x - x @ x / 2
+    monkeypatch.setattr(Objective, "_derivatives", lambda *a: passes.append(0) or real(*a))
+    assert follow([1.0]) == follow([3.0, 2.5, 2.0, 1.0, 0.5])
+
+
+def test_a_formed_hessian_keeps_both_triangles_of_a_precision_equal(large):
+    data, model = np.random.default_rng(1).normal(size=(200, 24)), lambda p, x: -x @ p @ x / 2
+    path = js.fit_path(
+        RULE, model, np.eye(24), data, penalized=1 - np.eye(24), strengths=[0.1, 0], check=False
+    )
+    np.testing.assert_array_equal(path.params, path.params.swapaxes(1, 2))
+    np.testing.assert_allclose(path.params[1] @ data.T @ data / 200, np.eye(24), atol=1e-8)
+
+
+def test_statistics_do_not_stand_for_rows_far_from_zero(large):
+    far, model = DATA + 1e7, lambda p, x: -(x - p) @ (x - p) / 2
+    path = js.fit_path(RULE, model, np.zeros(6), far, penalized=1, strengths=[0.0], check=False)
+    np.testing.assert_allclose(path.mean_score, DATA.var(0).sum() / 2 - 6, rtol=1e-7)
+
+
+def test_a_loss_outside_jit_is_traced_once_and_is_never_stale(monkeypatch):
+    def loss(rule=RULE):
+        return js.loss(rule, lambda p, x: -state["link"](state["scale"] @ (p * x**2)), 1.0, DATA)
+
+    def link(slope):
+        function = jax.custom_jvp(lambda z: z / 2)
+        function.defjvps(lambda dz, *_: slope * dz)
+        return function
+
+    def expected(scale, weight=1):
+        return np.mean(np.sum(weight * ((scale * DATA) ** 2 / 2 - scale), 1))
+
+    state, traces, real = {"scale": np.ones(6), "link": link(0.5)}, [], scoring.guarded
+    monkeypatch.setattr(scoring, "guarded", lambda *a: traces.append(0) or real(*a))
+    assert loss() == loss() == pytest.approx(expected(1))
+    assert len(traces) == 1
+    state["scale"][:] = 2
+    assert loss() == pytest.approx(expected(2))
+    state["link"] = link(1.5)
+    assert loss() == pytest.approx(expected(6))
+    weighted = js.Hyvarinen(weight=lambda x: state["weight"])
+    for state["weight"] in 2.0, 3.0:
+        assert loss(weighted) == pytest.approx(expected(6, state["weight"]))
+
+
+def test_a_remembered_loss_outlives_its_trace_and_the_arrays_it_saw():
+    def loss(centre):
+        return js.loss(RULE, lambda _, x: -(x - centre) @ (x - centre) / 2, None, DATA)
+
+    first = jnp.arange(6.0)
+    inside = jax.jit(lambda: loss(first))()
+    first.delete()
+    expected = np.sum((DATA - np.arange(6)) ** 2, 1).mean() / 2 - 6
+    np.testing.assert_allclose([inside, loss(jnp.arange(6.0))], expected)
+
+
+def test_a_new_rate_or_length_compiles_nothing_and_is_obeyed(compilations):
+    def train(rate, steps, scale=1.0):
+        optimizer = optax.sgd(optax.linear_schedule(rate, 0.0, steps))
+        model = lambda p, x: -scale * (x - p) ** 2 / 2  # noqa: E731
+        result = js.fit(
+            RULE, model, 0.0, DATA[:, 0], optimizer=optimizer, max_steps=steps, check=False
+        )
+        left = np.prod(1 - scale**2 * rate * (1 - np.arange(steps) / steps))
+        assert result.params == pytest.approx(DATA[:, 0].mean() * (1 - left))
+
+    train(0.3, 4)
+    compilations.clear()
+    train(0.2, 7)
+    assert not compilations
+    train(0.2, 7, scale=2.0)
+
+
+@pytest.fixture
+def vast(monkeypatch, large):
+    monkeypatch.setattr(smooth, "_MANY", 5)
+    monkeypatch.setattr(smooth, "_VERY_MANY", 5)
+
+
+def test_scaled_lbfgs_is_well_ahead_of_scipy_s_on_badly_scaled_parameters():
+    class Bowl:
+        curvatures = np.geomspace(1e-3, 1e3, 2000)
+
+        def evaluate(self, at):
+            return Iterate(at, at @ (self.curvatures * at) / 2, self.curvatures * at)
+
+    bowl, method = Bowl(), ScaledLBFGS(no_pairs(2000), None)
+    current = bowl.evaluate(np.ones(2000))
+    for _ in range(100):
+        current = method.step(bowl, current)
+    peer = scipy.optimize.fmin_l_bfgs_b(
+        lambda at: bowl.evaluate(at)[1:], np.ones(2000), maxiter=100
+    )
+    assert 0 <= current.value < peer[1] / 4
+
+
+def test_very_many_parameters_give_all_their_steps_to_lbfgs(vast, monkeypatch, tmp_path):
+    def fit(steps, **options):
+        model = lambda p, x: -(x - jnp.sinh(p)) @ (x - jnp.sinh(p)) / 2  # noqa: E731
+        return js.fit(RULE, model, np.zeros(6), DATA, max_steps=steps, check=False, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(js.FitError, match="moving after 3 steps"):
+        patch.delattr(Objective, "hessian")
+        fit(3, checkpoint=tmp_path / "fit")
+    resumed, whole = fit(50, checkpoint=tmp_path / "fit"), fit(50)
+    np.testing.assert_array_equal(resumed.history, whole.history)
+    np.testing.assert_allclose(whole.estimate, np.arcsinh(DATA.mean(0)), rtol=1e-10)
+
+
+FIRST, SECOND = np.triu_indices(5, 1)
+
+
+def potts_by_product(p, x):
+    letters, couplings = jax.nn.one_hot(x, 3), jnp.zeros((5, 5, 3, 3)).at[FIRST, SECOND].set(p[1])
+    return jnp.sum(p[0] * letters) + jnp.einsum("ia,ijab,jb", letters, couplings, letters)
+
+
+def potts_by_index(p, x):
+    return p[0][np.arange(5), x].sum() + p[1][np.arange(10), x[FIRST], x[SECOND]].sum()
+
+
+POTTS, FLAT = js.PseudoLikelihood(range(3)), (np.zeros((5, 3)), np.zeros((10, 3, 3)))
+LETTERS = RNG.choice(3, (200, 5), p=[0.8, 0.15, 0.05])
+
+
+@pytest.mark.parametrize("model", [potts_by_product, potts_by_index])
+def test_centring_adds_to_each_field_the_mean_pull_of_its_couplings(model, large):
+    rows, move = read_rows(POTTS, LETTERS), np.random.default_rng(1).normal(size=105)
+    problem = Problem(scoring.Scorer(POTTS, model), Parameters(FLAT), rows, None, None, None)
+    shares, pairs, pulls = np.eye(3)[LETTERS].mean(0), move[15:].reshape(10, 3, 3), np.zeros((5, 3))
+    np.add.at(pulls, FIRST, np.einsum("eab,eb->ea", pairs, shares[SECOND]))
+    np.add.at(pulls, SECOND, np.einsum("eab,ea->eb", pairs, shares[FIRST]))
+    shear, slope = Objective(problem, np.float64).shear(), move[::-1]
+    np.testing.assert_allclose(shear.times(move), np.append(pulls, np.zeros(90)))
+    assert shear.transposed(slope) @ move == pytest.approx(slope[:15] @ pulls.ravel())
+
+
+@pytest.mark.slow
+def test_a_vast_potts_model_stops_near_the_minimum_unless_every_digit_is_wanted(request):
+    def fit(**options):
+        penalty = lambda p: 1e-4 * jnp.sum(p[0] ** 2) + 0.05 * jnp.sum(p[1] ** 2)  # noqa: E731
+        return js.fit(POTTS, potts_by_product, FLAT, LETTERS, penalty=penalty, **options)
+
+    plain = fit()
+    request.getfixturevalue("vast")
+    centred = fit(dtype="float64")
+    np.testing.assert_allclose(centred.estimate, plain.estimate, atol=1e-8)
+    assert centred.history[15] - plain.history[-1] < (plain.history[15] - plain.history[-1]) / 2
+    with pytest.warns(js.FitWarning, match="stopped near its minimum.*float64"):
+        near = fit()
+    assert (near.status, near.num_steps < centred.num_steps) == (js.Status.STOPPED, True)
+    assert near.history[-1] == pytest.approx(plain.history[-1], rel=2e-4)

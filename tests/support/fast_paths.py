@@ -1,0 +1,253 @@
+"""A case for each fast path, with its definition, and the way that users would run it."""
+
+import contextlib
+import os
+import pkgutil
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxscore as js
+from tests.support.definition import hessian_score, uneven_weight
+from tests.support.densities import DENSITIES, LOOPS
+from tests.support.random_models import CURVED, POLYNOMIAL, random_model
+from tests.support.sparse_densities import ATTENTION, COLOURED, DIRECT, SHAPE, local, take
+
+STATES = (-1, 0, 2)
+# XLA chooses its kernels by size, so a few rows are repeated to make a batch of a usual size.
+ROWS, COPIES = 2, 16
+
+
+def on_the_sphere(f, x):
+    return hessian_score(lambda y: f(y / jnp.linalg.norm(y)), x)
+
+
+def on_the_simplex(f, x):
+    def flux(x):
+        covariance = jnp.diag(x) - jnp.outer(x, x) / x.sum()
+        return covariance @ covariance @ jax.grad(f)(x)
+
+    slopes = jax.jacfwd(flux)(x)
+    return jnp.trace(slopes) - slopes.sum() / x.size + jax.grad(f)(x) @ flux(x) / 2
+
+
+def with_alternate_rows_apart(f, x):
+    """Where only adjacent rows interact, two products give the Hessian's diagonal."""
+    masks = np.broadcast_to(np.tile(np.eye(2), len(x) // 2)[..., None], (2, *x.shape))
+    products = jax.vmap(lambda v: jax.jvp(jax.grad(f), (x,), (v,))[1])(masks)
+    return jnp.sum(masks * products) + jnp.sum(jax.grad(f)(x) ** 2) / 2
+
+
+def by_sites(of_conditionals):
+    def definition(f, x):
+        states, flat = np.array(STATES, float), x.ravel()
+        points = jnp.where(np.eye(x.size, dtype=bool)[:, None], states[:, None], flat)
+        logs = jax.vmap(jax.vmap(lambda y: f(y.reshape(x.shape))))(points)
+        return jnp.sum(of_conditionals(jax.nn.softmax(logs), flat[:, None] == states))
+
+    return definition
+
+
+def normal(rng, size):
+    return rng.normal(size=size) * 0.6
+
+
+def directions(rng, size):
+    return (x := rng.normal(size=size)) / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+def compositions(rng, size):
+    return rng.dirichlet(np.full(size[1], 4), size[0])
+
+
+def states(rng, size):
+    return rng.choice(STATES, size)
+
+
+# Each is (a function that makes the rule, its definition, how to draw points).
+RULES = {
+    "plain": (js.Hyvarinen, hessian_score, normal),
+    "weighted": (
+        lambda: js.Hyvarinen(weight=uneven_weight),
+        lambda f, x: hessian_score(f, x, uneven_weight),
+        normal,
+    ),
+    "field": (js.Hyvarinen, with_alternate_rows_apart, normal),
+    "sphere": (lambda: js.Hyvarinen(js.Sphere()), on_the_sphere, directions),
+    "simplex": (lambda: js.Hyvarinen(js.Simplex()), on_the_simplex, compositions),
+    "pseudo": (
+        lambda: js.PseudoLikelihood(STATES),
+        by_sites(lambda c, own: -jnp.log(c) * own),
+        states,
+    ),
+    "ratio": (
+        lambda: js.RatioMatching(STATES),
+        by_sites(lambda c, own: (c - own) ** 2 / 2),
+        states,
+    ),
+    "spherical": (
+        lambda: js.Sitewise(lambda a: -jnp.linalg.norm(a), STATES),
+        by_sites(lambda c, own: -c * own / jnp.linalg.norm(c, axis=1, keepdims=True)),
+        states,
+    ),
+}
+
+
+class Case(NamedTuple):
+    """`path` names a function that must run. With `in_blocks`, memory is made scarce."""
+
+    model: Callable
+    shape: tuple[int, ...]
+    path: str | None = None
+    rule: str = "plain"
+    in_blocks: bool = False
+    chunk_size: int | None = None
+
+    def inputs(self):
+        rng = np.random.default_rng(0)
+        params, rows = rng.normal(size=(6, 6)) * 0.4, RULES[self.rule][2](rng, (ROWS, *self.shape))
+        return np.float32(params), np.float32(rows)
+
+
+def small(name, *settings, **options):
+    return Case(DENSITIES[name], (6,), *settings, **options)
+
+
+def sparse(name, *settings, **options):
+    return Case((DIRECT | ATTENTION | COLOURED)[name], SHAPE, *settings, **options)
+
+
+def discrete(model, path, rule="pseudo", **options):
+    return Case(lambda p, x: model(take(p, 20, 20) / 4, x), (20,), path, rule, **options)
+
+
+def machine(w, x):
+    return jax.nn.softplus(x @ w).sum()
+
+
+def wide_network(p, x):
+    return local(jnp.tanh(jnp.tanh(x @ take(p, 6, 40)) @ take(p.T / 3, 40, 40)))
+
+
+def field(p, x):
+    """A large lattice, with a coupling shared by all sites."""
+    return (
+        jnp.sum(take(p, 32, 32) * jnp.sin(x) + jnp.full(x.shape, p[0, 0]) * x * jnp.roll(x, 1, 0))
+        + jnp.sum(jnp.full(x.shape, p[0, 1])) * x[0, 0] / 1024
+    )
+
+
+def pairs(p, x):
+    return jnp.sum(jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1) * take(p, 12, 12) ** 2))
+
+
+def repelling(p, x):
+    rows = jax.vmap(lambda point: take(p.T, 16, 64) @ jnp.tanh(take(p, 64, 3) @ point))(x)
+    return jnp.linalg.slogdet(rows / 16 + 3 * jnp.eye(16))[1]
+
+
+RESTATING, STEPS = "_tracing.restating.", "_laplacian.steps."
+FORMS, RATIOS = "_laplacian.jacobians.", "_rules.discrete.ratios."
+PATHS = {
+    "selections": small("gather into a product", FORMS + "products.scatter_rows"),
+    "tables": Case(wide_network, (6,), FORMS + "linear._map"),
+    "rewrites": Case(field, (32, 32), RESTATING + "arithmetic._product", "field"),
+    "short sums": Case(pairs, (12, 3), RESTATING + "kernels._plain_sum"),
+    "a product with ones": Case(repelling, (16, 3), STEPS + "matrices._trace_by_slabs"),
+    "distances": small("distances to centres", STEPS + "distances.push_sum"),
+    "a solve": small("normal with a moving covariance", STEPS + "matrices.equation_of"),
+    "a narrow": small("two quadratic forms and a skew", "_laplacian.strategy.total"),
+    "a transform": small("filter bank", FORMS + "complex_values._circulant"),
+    "a loop": Case(LOOPS["recurrence, every state"], (6,), STEPS + "nested.carried_inputs"),
+    "a branch": small("cond with two results", STEPS + "nested._as_sides"),
+    "a span": small("narrow network", FORMS + "linear._span_pays", chunk_size=12),
+    "bundles": sparse("a network on each pair", FORMS + "moves.move_terms"),
+    "convolution": sparse("filters", RESTATING + "convolutions._convolve"),
+    "cumulative sum": sparse("cumulative sum", FORMS + "linear.prefix_sums"),
+    "segment sum": sparse("messages on a graph", FORMS + "linear.segment_sums"),
+    "slabs": sparse("products within rows", STEPS + "bilinear.cross_share"),
+    "colours": sparse("two convolutions", "_laplacian.strategy._by_colours"),
+    "hubs": sparse("mean field", "_laplacian.strategy._by_hubs"),
+    "blocks": small("two branches", "_tracing.blocks.trace", "weighted", in_blocks=True),
+    "a needless loop": sparse("a running total in a scan", RESTATING + "loops._run"),
+    "mixture": small("mixture"),
+    "two sides": small("custom_jvp into a product"),
+    "one step by products": small("cumulative", STEPS + "base.interior"),
+    "a reverse rule": small("custom_vjp", STEPS + "elementwise.tangents_by_reverse_mode"),
+    "sphere": small("curved inner product", rule="sphere"),
+    "simplex": small("standardised input", rule="simplex"),
+    "couplings": discrete(lambda w, x: x @ w @ x, RATIOS + "couplings.read_jacobians"),
+    "gradient": discrete(
+        lambda w, x: w[0] @ (x * jnp.roll(x, 1)), RATIOS + "density.derivatives", "ratio"
+    ),
+    "features": discrete(
+        lambda w, x: x @ w @ (x == 2).astype(x.dtype) + w[0] @ jnp.sin(x),
+        RATIOS + "features._by_site",
+    ),
+    "updates": discrete(machine, RATIOS + "density.updated_evaluation", "spherical"),
+    "neighbours in blocks": discrete(
+        lambda w, x: jnp.sum(w * (x[:, None] + jnp.roll(x, 1) > x)),
+        "_tracing.blocks.trace",
+        in_blocks=True,
+    ),
+    "lookups": discrete(lambda w, x: jnp.sum(w * (x[:, None] == x)), RATIOS + "lookups.Tables"),
+}
+
+
+def random_case(seed):
+    rng = np.random.default_rng(seed)
+    shape, chunk_size = [(3, 4), (6, 5), (9, 8)][rng.integers(3)], [None, 12][rng.integers(2)]
+    if seed % 3 == 2:
+        layers = POLYNOMIAL + CURVED[: 4 * rng.integers(2)]
+        rule, shape, depth = ["pseudo", "ratio", "spherical"][rng.integers(3)], (3, 4), 2
+    else:
+        layers, rule, depth = POLYNOMIAL + CURVED, ["plain", "weighted"][seed % 3], 4
+    return Case(random_model(seed, layers, depth), shape, None, rule, chunk_size=chunk_size)
+
+
+CASES = PATHS | {f"random {seed}": random_case(seed) for seed in range(12)}
+
+
+def as_users_run(name, entry):
+    """The mean score, or each row's, and the gradient of the mean. For a process of its own."""
+    assert "XLA_FLAGS" not in os.environ
+    assert not jax.config.read("jax_disable_most_optimizations")
+    assert not jax.config.jax_enable_x64
+    case = CASES[name]
+    (params, rows), rule = case.inputs(), RULES[case.rule][0]()
+
+    def mean(params, data):
+        found = getattr(js, entry)(rule, case.model, params, data, chunk_size=case.chunk_size)
+        return found.mean(), found
+
+    with contextlib.ExitStack() as stack:
+        for module in ("_laplacian.strategy", "_tracing.blocks") if case.in_blocks else ():
+            stack.enter_context(mock.patch(f"jaxscore.{module}.working_size", lambda: 100))
+        if path := case.path and f"jaxscore.{case.path}":
+            spy = stack.enter_context(mock.patch(path, wraps=pkgutil.resolve_name(path)))
+        grad, found = jax.jit(jax.grad(mean, has_aux=True))(params, np.concatenate([rows] * COPIES))
+    assert not path or spy.called, f"{path} did not run"
+    return np.asarray(found), np.asarray(grad)
+
+
+def scores_as_users_run(name):
+    """With no gradient, XLA fuses other steps."""
+    case = CASES[name]
+    (params, rows), rule = case.inputs(), RULES[case.rule][0]()
+    scores = jax.jit(lambda params, data: js.score(rule, case.model, params, data))
+    return np.asarray(scores(params, np.concatenate([rows] * COPIES)))
+
+
+def definition_as_users_run():
+    """Points, and each one's Hessian trace under the user's own `jit` and `vmap`."""
+    points = np.random.default_rng(0).normal(size=(16, 32, 3)).astype(np.float32)
+
+    def potential(x):
+        return jnp.sum(jnp.exp(-jnp.sum((x[:, None] - x) ** 2, -1)))
+
+    traces = jax.jit(jax.vmap(lambda x: js.laplacian(potential, x, method="hessian")))(points)
+    return points, np.asarray(traces)
