@@ -18,7 +18,7 @@ def check_indices(probe: Probe) -> None:
     if not (lookups := unchecked_lookups(program)):
         return
     from_rows = program.descendants(program.inputs[len(probe.estimated) :])
-    varies = [not from_rows.isdisjoint(step.inputs[1:]) for step in lookups]
+    varies = [not from_rows.isdisjoint(eqn.inputs[1:]) for eqn in lookups]
     rows = np.arange(len(probe.table) if any(varies) else 1)
     given = probe.table[rows], probe.covariates(rows, probe.dtype), parameters.free_leaves()
 
@@ -31,7 +31,7 @@ def check_indices(probe: Probe) -> None:
 
     given = cast_floats(given, probe.dtype)
     found = np.asarray(compile_for(of_rows, *given)(*given))
-    for step, is_varying, table in zip(lookups, varies, found.swapaxes(0, 1), strict=True):
+    for eqn, is_varying, table in zip(lookups, varies, found.swapaxes(0, 1), strict=True):
         excess, index, length = table[np.argmax(table[:, 0])]
         if excess > 0:
             message = (
@@ -41,7 +41,7 @@ def check_indices(probe: Probe) -> None:
                 "that labels count from 0."
             )
             # An array of indices, or one that varies, may be masked afterwards.
-            if step.name == "dynamic_slice" and not is_varying:
+            if eqn.name == "dynamic_slice" and not is_varying:
                 raise ValueError(message)
             warn(message)
             return

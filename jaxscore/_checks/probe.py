@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, DTypeLike, Float, Int, PyTree
 
 from .._compiler.compile_cache import compile_for
 from .._compiler.degree import polynomial_degree
-from .._compiler.inspection import curved_units
-from .._compiler.program import Program, Slot, trace
+from .._compiler.inspection import nonlinear_units
+from .._compiler.program import Program, Var, trace
 from .._core.precision import full_precision
 from .._core.types import Vector
 from .._data.pieces import cast_floats
@@ -96,15 +96,15 @@ class Probe(Sample):
         return trace(of_arrays, types, x, self.covariates(0, self.dtype))
 
     @property
-    def estimated(self) -> Sequence[Slot]:
+    def estimated(self) -> Sequence[Var]:
         return self.program.inputs[: len(self.problem.parameters.free_arrays())]
 
-    def slots(self, columns: ColumnFlags) -> list[Slot]:
+    def slots(self, columns: ColumnFlags) -> list[Var]:
         """The inputs of `program` that hold these columns."""
         leaves = zip(self.program.inputs[len(self.estimated) :], self._starts, strict=False)
         return [slot for slot, start in leaves if columns[start]]
 
-    def degree_in(self, slots: Sequence[Slot]) -> float:
+    def degree_in(self, slots: Sequence[Var]) -> float:
         return polynomial_degree(self.program, [slot in slots for slot in self.program.inputs])[0]
 
     @property
@@ -121,13 +121,13 @@ class Probe(Sample):
         """Whether the model can put a spike on a single point, as a network can."""
         moving = self._moving
         size, width, x = self.problem.parameters.size, moving.sum(), self.slots(moving)
-        units = curved_units(self.program, x, self.estimated)
+        units = nonlinear_units(self.program, x, self.estimated)
         # One unit for each coordinate is a product of marginals, or of independent components.
         is_deep = units != width or size > 2 * width * (width + 1)
         if units >= _FEWEST_UNITS and size >= _FEWEST_PARAMETERS and is_deep:
             return True
         # A fixed basis must be far larger than the functions of pairs of coordinates would be.
-        return min(curved_units(self.program, x), size) >= max(_FEWEST_PARAMETERS, 4 * width**2)
+        return min(nonlinear_units(self.program, x), size) >= max(_FEWEST_PARAMETERS, 4 * width**2)
 
     def evaluate(
         self, at: Vector, points: Table, rows: Int[np.ndarray, " points"] | None = None

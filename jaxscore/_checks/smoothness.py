@@ -13,7 +13,7 @@ from .._compiler.compile_cache import compile_for
 from .._compiler.inspection import has_pieces, possible_breaks
 from .._compiler.precision import coarsest_resolution
 from .._compiler.program import trace
-from .._compiler.rewrites.singular_points import mended
+from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import in_best_precision
 from .._core.types import Vector
 from .._core.warnings import warn
@@ -162,7 +162,9 @@ def check_single_points(probe: Probe, at: Vector) -> None:
 
     def beside(shared: PyTree, row: Array, covariates: PyTree) -> Array:
         at, direction, offsets = shared
-        model = mended(lambda v: probe.logdensity(unravel(at), probe.point(v), covariates))
+        model = with_ties_broken(
+            lambda v: probe.logdensity(unravel(at), probe.point(v), covariates)
+        )
         # Reverse mode comes first, since a `custom_vjp` has no other.
         slope = jax.value_and_grad(lambda t: jax.grad(model)(row + t * direction) @ direction)
         return jax.vmap(lambda t: jnp.stack(slope(t)))(offsets)

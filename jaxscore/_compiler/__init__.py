@@ -1,1 +1,1 @@
-"""Traced functions as lists of steps. All that knows JAX's internals is here."""
+"""Traced functions as lists of equations. All that knows JAX's internals is here."""

@@ -2,7 +2,7 @@
 
 `jax.jit` caches on identity: a new lambda compiles again, and a mutated closure returns stale
 results. Here the function is traced on every request, what it closes over becomes an argument,
-and the cache is keyed on the steps that remain.
+and the cache is keyed on the equations that remain.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .primitives import CUSTOM_JVP, CUSTOM_VJP
-from .program import Program, Slot, Step, Values, flatten, is_jaxpr, trace, trace_with_structure
+from .program import Equation, Program, Values, Var, flatten, is_jaxpr, trace, trace_with_structure
 
 _Result = TypeVar("_Result")
 # More entries spare recompiling, but each holds an executable and its memory maps.
@@ -51,17 +51,17 @@ def _own_copy(value: Array) -> Array:
 
 def with_literals_as_constants(program: Program) -> Program:
     """The same function, which `compile_for` need not compile again when a number in it changes."""
-    used = (slot for slot in program.used() if slot in program.literals)
-    places: dict[Any, dict[bytes, list[Slot]]] = {}
-    for slot in (slot for slot in used if program.has_kind(slot, jnp.number)):
-        value = np.asarray(program.literals[slot]).astype(program.types[slot].dtype)
-        places.setdefault(value.dtype, {}).setdefault(value.tobytes(), []).append(slot)
+    used = (var for var in program.used() if var in program.literals)
+    places: dict[Any, dict[bytes, list[Var]]] = {}
+    for var in (var for var in used if program.has_kind(var, jnp.number)):
+        value = np.asarray(program.literals[var]).astype(program.types[var].dtype)
+        places.setdefault(value.dtype, {}).setdefault(value.tobytes(), []).append(var)
     literals = dict(program.literals)
     for dtype, by_value in places.items():
         # JAX writes a scalar into the program, and a vector it does not.
         vector = jnp.asarray(np.frombuffer(b"".join(by_value), dtype).copy())
-        for entry, slots in zip(jnp.unstack(vector), by_value.values(), strict=True):
-            literals |= dict.fromkeys(slots, entry)
+        for entry, variables in zip(jnp.unstack(vector), by_value.values(), strict=True):
+            literals |= dict.fromkeys(variables, entry)
     return program.replace(literals=literals)
 
 
@@ -77,54 +77,54 @@ def _kept_for(key: Hashable) -> list[Any]:
     return []
 
 
-def identify(program: Program, sources: Sequence[Slot]) -> Hashable | None:
+def identify(program: Program, sources: Sequence[Var]) -> Hashable | None:
     """A key that is equal only for programs with the same values, or None if none can be made.
 
     Their first two derivatives in `sources` are then the same too, custom ones included.
     """
-    if any(step.sealed or step.has_effects for step in program.all_steps()):
+    if any(eqn.opaque or eqn.has_effects for eqn in program.all_eqns()):
         return None
     varying, rules = program.descendants(sources), []
-    for step in program.steps:
-        moving = [s for s in step.inputs if s in varying and program.has_kind(s, jnp.inexact)]
-        inner = program.replace(steps=(step,)).all_steps()
+    for eqn in program.eqns:
+        moving = [s for s in eqn.inputs if s in varying and program.has_kind(s, jnp.inexact)]
+        inner = program.replace(eqns=(eqn,)).all_eqns()
         if moving and any(each.has_custom_derivative for each in inner):
             try:
-                derivatives = _trace_derivatives(program, step, list(dict.fromkeys(moving)))
+                derivatives = _trace_derivatives(program, eqn, list(dict.fromkeys(moving)))
             except Exception:
                 return None  # If the fit does need what failed here, it will say so itself.
             rules.append(describe_program(derivatives))
     return describe_program(program), *rules
 
 
-def _trace_derivatives(program: Program, step: Step, moving: list[Slot]) -> Program:
-    """Forward over reverse mode of one step, which spells out every rule that those use."""
-    outputs = [slot for slot in step.outputs if program.has_kind(slot, jnp.inexact)]
+def _trace_derivatives(program: Program, eqn: Equation, moving: list[Var]) -> Program:
+    """Forward over reverse mode of one equation, which spells out every rule that those use."""
+    outputs = [var for var in eqn.outputs if program.has_kind(var, jnp.inexact)]
 
     def differentiate(operands: Values, tangents: list[Array], adjoints: list[Array]) -> PyTree:
         def pulled_back(primals: list[Array], adjoints: list[Array]) -> PyTree:
-            results, pull_back = jax.vjp(step.as_function(moving, outputs, operands), *primals)
+            results, pull_back = jax.vjp(eqn.as_function(moving, outputs, operands), *primals)
             return results, pull_back(adjoints)
 
         return jax.jvp(pulled_back, ([operands[s] for s in moving], adjoints), (tangents, adjoints))
 
     types = program.types
-    operands = {slot: types[slot] for slot in step.inputs}
+    operands = {var: types[var] for var in eqn.inputs}
     return trace(differentiate, operands, [types[s] for s in moving], [types[s] for s in outputs])
 
 
 def describe_program(program: Program) -> Hashable:
     """A key that is equal only for programs with the same values."""
 
-    def settings(step: Step) -> Hashable:
-        if step.name in (CUSTOM_JVP, CUSTOM_VJP):
-            return _describe(step.params["call_jaxpr"])
-        return step.sealed, *((key, _describe(value)) for key, value in sorted(step.params.items()))
+    def settings(eqn: Equation) -> Hashable:
+        if eqn.name in (CUSTOM_JVP, CUSTOM_VJP):
+            return _describe(eqn.params["call_jaxpr"])
+        return eqn.opaque, *((key, _describe(value)) for key, value in sorted(eqn.params.items()))
 
-    steps = tuple((step.name, step.inputs, step.outputs, settings(step)) for step in program.steps)
+    eqns = tuple((eqn.name, eqn.inputs, eqn.outputs, settings(eqn)) for eqn in program.eqns)
     embedded = {**program.literals, **program.constants}
-    values = tuple((slot, describe_array(value)) for slot, value in embedded.items())
-    return steps, values, program.inputs, program.outputs, tuple(program.types)
+    values = tuple((var, describe_array(value)) for var, value in embedded.items())
+    return eqns, values, program.inputs, program.outputs, tuple(program.types)
 
 
 def _describe(value: object) -> Hashable:

@@ -1,4 +1,4 @@
-"""What a custom derivative does, learnt by tracing it and comparing the steps."""
+"""What a custom derivative does, learnt by tracing it and comparing the equations."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from .compile_cache import describe_program, remembered
 from .primitives import CUSTOM_JVP, CUSTOM_VJP
-from .program import Program, Step, trace
+from .program import Equation, Program, trace
 
 
 def trace_rule(
@@ -63,35 +63,35 @@ def calls_itself(
     """Whether a rule, as `tracer` gave it, gets its results from a call that has the same rule."""
     inputs, outputs = rule.inputs[: -len(moving)], rule.outputs[: len(rule.outputs) // 2]
     value = rule.replace(inputs=inputs).yielding(outputs)
-    if [step.name for step in value.steps] not in ([CUSTOM_JVP], [CUSTOM_VJP]):
+    if [eqn.name for eqn in value.eqns] not in ([CUSTOM_JVP], [CUSTOM_VJP]):
         return False
-    again = tracer(value, [rule.types[slot] for slot in inputs], moving)
+    again = tracer(value, [rule.types[var] for var in inputs], moving)
     return describe_program(again) == describe_program(rule)
 
 
 def is_call_of(
-    program: Program, step: Step, kind: str, candidates: Iterable[Callable[..., PyTree]]
+    program: Program, eqn: Equation, kind: str, candidates: Iterable[Callable[..., PyTree]]
 ) -> bool:
-    """Whether a `custom_jvp`'s body and rule are, step for step, those of a function of `kind`."""
-    types = tuple(program.types[slot] for slot in step.inputs)
-    moving = [i for i, slot in enumerate(step.inputs) if program.has_kind(slot, jnp.inexact)]
-    values = list(map(describe_program, step.subprograms()))
+    """Whether a `custom_jvp`'s body and rule are, equation for equation, those of a function of `kind`."""
+    types = tuple(program.types[var] for var in eqn.inputs)
+    moving = [i for i, var in enumerate(eqn.inputs) if program.has_kind(var, jnp.inexact)]
+    values = list(map(describe_program, eqn.subprograms()))
 
     def standard_rules() -> list[Hashable]:
         rules = []
         for function in candidates:
             with contextlib.suppress(TypeError, ValueError):  # The operands may not suit it.
-                (call,) = trace(function, *types).steps
+                (call,) = trace(function, *types).eqns
                 if list(map(describe_program, call.subprograms())) == values:
                     rules.append(describe_program(trace_rule(call.run, types, moving)))
         return rules
 
     rules = remembered((kind, *values), standard_rules)
-    return bool(rules) and describe_program(trace_rule(step.run, types, moving)) in rules
+    return bool(rules) and describe_program(trace_rule(eqn.run, types, moving)) in rules
 
 
 def without_normaliser_rules(program: Program) -> Program | None:
-    """The same function, to be traced again, or None if no `logsumexp` or `softmax` hides steps.
+    """The same function, to be traced again, or None if no `logsumexp` or `softmax` hides equations.
 
     Later versions of JAX give these a rule that equals the derivative of the body.
     """
@@ -99,23 +99,23 @@ def without_normaliser_rules(program: Program) -> Program | None:
     return None if opened is program else opened
 
 
-def _opened(program: Program, step: Step) -> Step:
-    if step.name != CUSTOM_JVP:
-        return step
-    (body,) = step.subprograms()
-    maxima = [inner for inner in body.steps if inner.name == "reduce_max"]
-    if len(maxima) != 1 or not _is_normaliser(program, step, body, maxima[0]):
-        return step
+def _opened(program: Program, eqn: Equation) -> Equation:
+    if eqn.name != CUSTOM_JVP:
+        return eqn
+    (body,) = eqn.subprograms()
+    maxima = [inner for inner in body.eqns if inner.name == "reduce_max"]
+    if len(maxima) != 1 or not _is_normaliser(program, eqn, body, maxima[0]):
+        return eqn
     # The maximum only guards against overflow: the result does not depend on it.
     shift = maxima[0].replace(run=lambda a: maxima[0].run(jax.lax.stop_gradient(a)))
-    return step.replace(run=body.rewritten(lambda _, inner: shift if inner is maxima[0] else inner))
+    return eqn.replace(run=body.rewritten(lambda _, inner: shift if inner is maxima[0] else inner))
 
 
-def _is_normaliser(program: Program, step: Step, body: Program, maximum: Step) -> bool:
-    types = [program.types[slot] for slot in step.inputs]
-    floats = sum(program.has_kind(slot, jnp.inexact) for slot in step.inputs)
+def _is_normaliser(program: Program, eqn: Equation, body: Program, maximum: Equation) -> bool:
+    types = [program.types[var] for var in eqn.inputs]
+    floats = sum(program.has_kind(var, jnp.inexact) for var in eqn.inputs)
     rank, axes = len(body.shape(maximum.inputs[0])), tuple(maximum.params["axes"])
-    return is_call_of(program, step, "normaliser", _normalisers(types, floats, rank, axes))
+    return is_call_of(program, eqn, "normaliser", _normalisers(types, floats, rank, axes))
 
 
 def _normalisers(

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Int
 from .._core.types import Scalar
 from .compile_cache import describe_program
 from .primitives import CALLS, CHECKPOINTS, CONSTANT_IN_PIECES, CUSTOM_JVP, MOVES
-from .program import Program, Slot, Step, trace
+from .program import Equation, Program, Var, trace
 
 _INLINED = CALLS | CHECKPOINTS
 # The scale of an exact zero, and minus that of an infinity.
@@ -65,8 +65,8 @@ def slopes_at_exponentials(
     alike: dict[Hashable, dict[int, Program]] = {}
     for number, f in enumerate(functions):
         slope = trace(lambda a, v, f=f: jax.jvp(f, (a,), (v,))[1], like, like, inline=_INLINED)
-        steps = slope.replace(literals={}, constants={})
-        alike.setdefault(describe_program(steps) if len(functions) > 1 else 0, {})[number] = slope
+        eqns = slope.replace(literals={}, constants={})
+        alike.setdefault(describe_program(eqns) if len(functions) > 1 else 0, {})[number] = slope
 
     def at(choice: Array, logs: Array, direction: Array) -> Scalar:
         logs = logs - stop_gradient(jnp.max(logs))
@@ -85,64 +85,62 @@ def slopes_at_exponentials(
 
 
 def _select(programs: Sequence[Program], index: Array) -> Program:
-    """One of several programs that have the same steps."""
+    """One of several programs that have the same equations."""
     first, picked = programs[0], {}
     tables = [{**program.literals, **program.constants} for program in programs]
-    for slot in tables[0] if len(programs) > 1 else ():
-        options = [table[slot] for table in tables]
+    for var in tables[0] if len(programs) > 1 else ():
+        options = [table[var] for table in tables]
         if any(isinstance(option, Tracer) for option in options):
-            picked[slot] = jnp.stack(options)[index]
+            picked[var] = jnp.stack(options)[index]
         elif not (np.array(options) == np.asarray(options[0])).all():
-            value = jnp.asarray(np.array(options), first.types[slot].dtype)[index]
-            picked[slot] = _constant(value) if first.has_kind(slot, jnp.floating) else value
+            value = jnp.asarray(np.array(options), first.types[var].dtype)[index]
+            picked[var] = _constant(value) if first.has_kind(var, jnp.floating) else value
     return first.replace(constants={**first.constants, **picked})
 
 
 def _run(program: Program, arguments: Sequence[_Number]) -> list[_Number]:
-    values: dict[Slot, _Number] = {**program.literals, **program.constants}
+    values: dict[Var, _Number] = {**program.literals, **program.constants}
     values.update(zip(program.inputs, arguments, strict=True))
     # A zero that may have a derivative must keep an ordinary scale, or sums would drop it.
-    given = {slot: value for slot, value in values.items() if not isinstance(value, _Scaled)}
+    given = {var: value for var, value in values.items() if not isinstance(value, _Scaled)}
     traced = program.descendants(s for s, value in given.items() if isinstance(value, Tracer))
 
-    def as_scaled(slot: Slot) -> _Number:
-        value = values[slot]
-        if isinstance(value, _Scaled) or not program.has_kind(slot, jnp.floating):
+    def as_scaled(var: Var) -> _Number:
+        value = values[var]
+        if isinstance(value, _Scaled) or not program.has_kind(var, jnp.floating):
             return value
-        value = jnp.asarray(value, program.types[slot].dtype)
-        return _plain(value) if slot in traced else _constant(value)
+        value = jnp.asarray(value, program.types[var].dtype)
+        return _plain(value) if var in traced else _constant(value)
 
-    for step in program.steps:
-        operands = [values[slot] for slot in step.inputs]
+    for eqn in program.eqns:
+        operands = [values[var] for var in eqn.inputs]
         if not any(isinstance(operand, _Scaled) for operand in operands):
-            results = step.run(*operands)
-        elif step.name == CUSTOM_JVP and _is_smooth(body := next(step.subprograms())):
+            results = eqn.run(*operands)
+        elif eqn.name == CUSTOM_JVP and _is_smooth(body := next(eqn.subprograms())):
             results = _run(body, operands)
-        elif _has_scaled_form(program, step):
-            results = _FORMS[step.name](step, *map(as_scaled, step.inputs))
+        elif _has_scaled_form(program, eqn):
+            results = _FORMS[eqn.name](eqn, *map(as_scaled, eqn.inputs))
         else:
             results = [
-                _plain(result) if program.has_kind(slot, jnp.floating) else result
-                for slot, result in zip(
-                    step.outputs, step.run(*map(_narrow, operands)), strict=True
-                )
+                _plain(result) if program.has_kind(var, jnp.floating) else result
+                for var, result in zip(eqn.outputs, eqn.run(*map(_narrow, operands)), strict=True)
             ]
-        values.update(zip(step.outputs, results, strict=True))
-    return [values[slot] for slot in program.outputs]
+        values.update(zip(eqn.outputs, results, strict=True))
+    return [values[var] for var in program.outputs]
 
 
 def _is_smooth(body: Program) -> bool:
     """Whether a function with a custom derivative, such as `xlogy`, can do without it."""
-    names = {step.name for step in body.all_steps()}
+    names = {eqn.name for eqn in body.all_eqns()}
     # The maximum in `softmax` or `logsumexp` is only a shift, which cancels.
     return names >= {"reduce_max", "exp", "reduce_sum"} or names.isdisjoint(
         CONSTANT_IN_PIECES | {"abs", "clamp", "max", "min", "reduce_max", "reduce_min"}
     )
 
 
-def _has_scaled_form(program: Program, step: Step) -> bool:
-    kind = jnp.bool_ if _FORMS.get(step.name) in (_compare, _of_mantissa_alone) else jnp.floating
-    return step.name in _FORMS and all(program.has_kind(slot, kind) for slot in step.outputs)
+def _has_scaled_form(program: Program, eqn: Equation) -> bool:
+    kind = jnp.bool_ if _FORMS.get(eqn.name) in (_compare, _of_mantissa_alone) else jnp.floating
+    return eqn.name in _FORMS and all(program.has_kind(var, kind) for var in eqn.outputs)
 
 
 def _narrow(value: _Number) -> Array:
@@ -167,7 +165,7 @@ def _log(value: _Scaled) -> Array:
     return jnp.log(value.mantissa) + value.scale
 
 
-def _log1p(step: Step, value: _Scaled) -> list[_Scaled]:
+def _log1p(eqn: Equation, value: _Scaled) -> list[_Scaled]:
     tiny, huge = value.scale < -_NEGLIGIBLE, value.scale > _NEGLIGIBLE
     moderate = _Scaled(value.mantissa, jnp.where(tiny | huge, _ZERO_SCALE, value.scale))
     large = _log(_Scaled(jnp.where(huge, value.mantissa, 1), value.scale))
@@ -187,36 +185,36 @@ def _power(
     return [_Scaled(mantissa, whole.scale + rest.scale)]
 
 
-def _fixed_power(step: Step, base: _Scaled) -> list[_Scaled]:
-    exponent = _EXPONENTS.get(step.name) or step.params["y"]
+def _fixed_power(eqn: Equation, base: _Scaled) -> list[_Scaled]:
+    exponent = _EXPONENTS.get(eqn.name) or eqn.params["y"]
     if exponent in _SAFE_EXPONENTS:
-        return [_Scaled(step.run(base.mantissa)[0], exponent * base.scale)]
-    return _power(base, exponent, step.run)
+        return [_Scaled(eqn.run(base.mantissa)[0], exponent * base.scale)]
+    return _power(base, exponent, eqn.run)
 
 
-def _pow(step: Step, base: _Scaled, exponent: _Number) -> list[_Scaled]:
+def _pow(eqn: Equation, base: _Scaled, exponent: _Number) -> list[_Scaled]:
     exponent = _narrow(exponent)
-    return _power(base, exponent, lambda mantissa: step.run(mantissa, exponent))
+    return _power(base, exponent, lambda mantissa: eqn.run(mantissa, exponent))
 
 
-def _move(step: Step, *operands: _Number) -> list[_Scaled]:
-    """A step that copies entries treats mantissas and scales alike."""
-    mantissas = step.run(*(o.mantissa if isinstance(o, _Scaled) else o for o in operands))
-    scales = step.run(*(o.scale if isinstance(o, _Scaled) else o for o in operands))
+def _move(eqn: Equation, *operands: _Number) -> list[_Scaled]:
+    """An equation that copies entries treats mantissas and scales alike."""
+    mantissas = eqn.run(*(o.mantissa if isinstance(o, _Scaled) else o for o in operands))
+    scales = eqn.run(*(o.scale if isinstance(o, _Scaled) else o for o in operands))
     return list(map(_Scaled, mantissas, scales))
 
 
-def _of_mantissa_alone(step: Step, value: _Scaled) -> Sequence[Array]:
-    return step.run(value.mantissa)
+def _of_mantissa_alone(eqn: Equation, value: _Scaled) -> Sequence[Array]:
+    return eqn.run(value.mantissa)
 
 
-def _compare(step: Step, left: _Scaled, right: _Scaled) -> Sequence[Array]:
+def _compare(eqn: Equation, left: _Scaled, right: _Scaled) -> Sequence[Array]:
     scale = jnp.maximum(left.scale, right.scale)
-    return step.run(left.relative_to(scale), right.relative_to(scale))
+    return eqn.run(left.relative_to(scale), right.relative_to(scale))
 
 
-def _add(step: Step, left: _Scaled, right: _Scaled) -> list[_Scaled]:
-    return [_Scaled(_compare(step, left, right)[0], jnp.maximum(left.scale, right.scale))]
+def _add(eqn: Equation, left: _Scaled, right: _Scaled) -> list[_Scaled]:
+    return [_Scaled(_compare(eqn, left, right)[0], jnp.maximum(left.scale, right.scale))]
 
 
 def _sum(value: _Scaled, axes: Sequence[int]) -> list[_Scaled]:
@@ -225,16 +223,16 @@ def _sum(value: _Scaled, axes: Sequence[int]) -> list[_Scaled]:
     return [_Scaled(jnp.sum(value.relative_to(scale), axes), jnp.squeeze(scale, axes))]
 
 
-def _cumsum(step: Step, value: _Scaled) -> list[_Scaled]:
+def _cumsum(eqn: Equation, value: _Scaled) -> list[_Scaled]:
     def add(left: _Scaled, right: _Scaled) -> _Scaled:
         scale = jnp.maximum(left.scale, right.scale)
         return _Scaled(left.relative_to(scale) + right.relative_to(scale), scale)
 
-    return [jax.lax.associative_scan(add, value, step.params["reverse"], step.params["axis"])]
+    return [jax.lax.associative_scan(add, value, eqn.params["reverse"], eqn.params["axis"])]
 
 
-def _dot(step: Step, left: _Scaled, right: _Scaled) -> list[_Scaled]:
-    contracting, batch = step.params["dimension_numbers"]
+def _dot(eqn: Equation, left: _Scaled, right: _Scaled) -> list[_Scaled]:
+    contracting, batch = eqn.params["dimension_numbers"]
     counts = [side.mantissa.ndim - len(contracting[0]) - len(batch[0]) for side in (left, right)]
 
     def aligned(value: _Scaled, side: int) -> _Scaled:
@@ -265,9 +263,9 @@ def _extreme(value: _Scaled, axes: Sequence[int], largest: bool) -> list[_Scaled
     return [_Scaled((jnp.max if largest else jnp.min)(entries, axes), jnp.squeeze(scale, axes))]
 
 
-def _extreme_of_two(step: Step, left: _Scaled, right: _Scaled) -> list[_Scaled]:
+def _extreme_of_two(eqn: Equation, left: _Scaled, right: _Scaled) -> list[_Scaled]:
     pairs = (jnp.stack(jnp.broadcast_arrays(*pair)) for pair in zip(left, right, strict=True))
-    return _extreme(_Scaled(*pairs), [0], step.name == "max")
+    return _extreme(_Scaled(*pairs), [0], eqn.name == "max")
 
 
 _EXPONENTS = {"sqrt": 1 / 2, "rsqrt": -1 / 2, "cbrt": 1 / 3, "square": 2}
@@ -277,22 +275,22 @@ _FORMS: dict[str, Callable[..., Sequence[_Number]]] = {
     **dict.fromkeys(["eq", "ge", "gt", "le", "lt", "ne"], _compare),
     **dict.fromkeys([*_EXPONENTS, "integer_pow"], _fixed_power),
     **dict.fromkeys(["max", "min"], _extreme_of_two),
-    "abs": lambda step, a: [_Scaled(jnp.abs(a.mantissa), a.scale)],
+    "abs": lambda eqn, a: [_Scaled(jnp.abs(a.mantissa), a.scale)],
     "cumsum": _cumsum,
-    "div": lambda step, a, b: [_Scaled(a.mantissa / b.mantissa, a.scale - b.scale).checked()],
+    "div": lambda eqn, a, b: [_Scaled(a.mantissa / b.mantissa, a.scale - b.scale).checked()],
     "dot_general": _dot,
-    "exp": lambda step, a: [_exp(a.narrowed())],
+    "exp": lambda eqn, a: [_exp(a.narrowed())],
     "is_finite": _of_mantissa_alone,
-    "log": lambda step, a: [_plain(_log(a))],
+    "log": lambda eqn, a: [_plain(_log(a))],
     "log1p": _log1p,
-    "mul": lambda step, a, b: [_Scaled(a.mantissa * b.mantissa, a.scale + b.scale).checked()],
-    "neg": lambda step, a: [_Scaled(-a.mantissa, a.scale)],
+    "mul": lambda eqn, a, b: [_Scaled(a.mantissa * b.mantissa, a.scale + b.scale).checked()],
+    "neg": lambda eqn, a: [_Scaled(-a.mantissa, a.scale)],
     "pow": _pow,
-    "reduce_max": lambda step, a: _extreme(a, step.params["axes"], True),
-    "reduce_min": lambda step, a: _extreme(a, step.params["axes"], False),
-    "reduce_prod": lambda step, a: [
-        _Scaled(step.run(a.mantissa)[0], jnp.sum(a.scale, tuple(step.params["axes"])))
+    "reduce_max": lambda eqn, a: _extreme(a, eqn.params["axes"], True),
+    "reduce_min": lambda eqn, a: _extreme(a, eqn.params["axes"], False),
+    "reduce_prod": lambda eqn, a: [
+        _Scaled(eqn.run(a.mantissa)[0], jnp.sum(a.scale, tuple(eqn.params["axes"])))
     ],
-    "reduce_sum": lambda step, a: _sum(a, step.params["axes"]),
-    "sign": lambda step, a: [_plain(jnp.sign(a.mantissa))],
+    "reduce_sum": lambda eqn, a: _sum(a, eqn.params["axes"]),
+    "sign": lambda eqn, a: [_plain(jnp.sign(a.mantissa))],
 }

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import jax
 
 from .primitives import CHECKPOINTS, ELEMENTWISE
-from .program import Program, Slot, Step
+from .program import Equation, Program, Var
 
 # XLA fuses these into their consumers, so only a share of their results is ever stored.
 _FUSED = ELEMENTWISE | {"broadcast_in_dim", "iota", "reshape", "squeeze"}
@@ -35,49 +35,49 @@ def working_size() -> int:
     return min(2 ** round(math.log2(memory / _BYTES_FOR_EACH_ENTRY)), _ACCELERATOR_ENTRIES)
 
 
-def footprint(program: Program, slots: Collection[Slot] | None = None) -> float:
-    """Roughly how many array entries a reverse pass over `program` keeps, among `slots`."""
+def footprint(program: Program, variables: Collection[Var] | None = None) -> float:
+    """Roughly how many array entries a reverse pass over `program` keeps, among `variables`."""
     total = 0.0
-    for step in program.steps:
-        outputs = [slot for slot in step.outputs if slots is None or slot in slots]
+    for eqn in program.eqns:
+        outputs = [var for var in eqn.outputs if variables is None or var in variables]
         if not outputs:
             continue
         size = sum(map(program.size, outputs))
-        if step.name in _FUSED:
+        if eqn.name in _FUSED:
             total += size * _STORED_SHARE
         else:
-            inputs = {slot for slot in step.inputs if slots is None or slot in slots}
-            total += size + sum(map(program.size, inputs)) + interior(program, step, slots)
+            inputs = {var for var in eqn.inputs if variables is None or var in variables}
+            total += size + sum(map(program.size, inputs)) + interior(program, eqn, variables)
     return total
 
 
-def interior(program: Program, step: Step, slots: Collection[Slot] | None = None) -> float:
-    """The footprint of the programs inside `step`, as far as it depends on `slots`."""
+def interior(program: Program, eqn: Equation, variables: Collection[Var] | None = None) -> float:
+    """The footprint of the programs inside `eqn`, as far as it depends on `variables`."""
     total = 0.0
-    for body in step.subprograms():
+    for body in eqn.subprograms():
         sources = body.inputs
-        if slots is not None and len(body.inputs) == len(step.inputs):
+        if variables is not None and len(body.inputs) == len(eqn.inputs):
             # A loop's carry may start as a constant and vary later, so count whatever is
             # shaped like a result too.
-            results = set(map(body.shape, body.outputs)) if step.name == "scan" else ()
+            results = set(map(body.shape, body.outputs)) if eqn.name == "scan" else ()
             sources = [
                 inner
-                for inner, outer in zip(body.inputs, step.inputs, strict=True)
-                if outer in slots or program.shape(outer) in results
+                for inner, outer in zip(body.inputs, eqn.inputs, strict=True)
+                if outer in variables or program.shape(outer) in results
             ]
         reached = body.descendants(sources)
         once = footprint(body, reached)
-        recomputed = sum(interior(body, s, reached) for s in body.steps if s.name in CHECKPOINTS)
-        total += recomputed + (once - recomputed) * step.params.get("length", 1)
+        recomputed = sum(interior(body, s, reached) for s in body.eqns if s.name in CHECKPOINTS)
+        total += recomputed + (once - recomputed) * eqn.params.get("length", 1)
     return total
 
 
-def work(program: Program, slots: Collection[Slot]) -> float:
-    """Roughly the time that computing `slots` takes, in entries written to memory."""
-    total = footprint(program, slots)
-    for step in program.steps:
-        if step.name == "dot_general" and step.outputs[0] in slots:
-            shape, summed = program.shape(step.inputs[0]), step.params["dimension_numbers"][0][0]
-            terms = program.size(step.outputs[0]) * math.prod(shape[axis] for axis in summed)
+def work(program: Program, variables: Collection[Var]) -> float:
+    """Roughly the time that computing `variables` takes, in entries written to memory."""
+    total = footprint(program, variables)
+    for eqn in program.eqns:
+        if eqn.name == "dot_general" and eqn.outputs[0] in variables:
+            shape, summed = program.shape(eqn.inputs[0]), eqn.params["dimension_numbers"][0][0]
+            terms = program.size(eqn.outputs[0]) * math.prod(shape[axis] for axis in summed)
             total += terms * _STORED_SHARE
     return total

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, DTypeLike, PyTree
 
 from .primitives import CALLS, CHECKPOINTS, MOVES
-from .program import Program, Slot, Step, execute, trace
+from .program import Equation, Program, Var, execute, trace
 
 _GROWING = {"cumprod", "dot_general", "integer_pow", "mul", "reduce_prod", "square"}
 _WRAPPING = _GROWING | {"add", "cumsum", "neg", "reduce_sum", "sub"}
@@ -54,11 +54,11 @@ def without_wrapping(fn: Callable[[PyTree], Array], given: PyTree, booleans: boo
         return call(*arrays)
     # An unsigned integer may be too large for the signed type of its width.
     signed = {
-        slot: (jnp.asarray(leaves[i], float), jnp.any(array < 0))
-        for slot, i, array in zip(program.inputs, places, arrays, strict=True)
+        var: (jnp.asarray(leaves[i], float), jnp.any(array < 0))
+        for var, i, array in zip(program.inputs, places, arrays, strict=True)
         if _kind(leaves[i]) + _kind(array) == "ui" and leaves[i].dtype.itemsize >= 4
     }
-    repeated = _steps_to_repeat(program, set(signed))
+    repeated = _eqns_to_repeat(program, set(signed))
     return _run(program, repeated, arrays, signed) if repeated else call(*arrays)
 
 
@@ -100,89 +100,89 @@ def _safest_types(
     return types
 
 
-def _overflows_out_of_sight(program: Program, source: Slot) -> bool:
-    """Whether a product is made in the body of a step, or handed to one, where `_run` is blind."""
+def _overflows_out_of_sight(program: Program, source: Var) -> bool:
+    """Whether a product is made in the body of an equation, or handed to one, where `_run` is blind."""
     reached = _integers_from(program, [source])
-    products = (s for s in program.steps if s.name in _GROWING and reached & {*s.inputs})
-    grown = _integers_from(program, [step.outputs[0] for step in products])
+    products = (s for s in program.eqns if s.name in _GROWING and reached & {*s.inputs})
+    grown = _integers_from(program, [eqn.outputs[0] for eqn in products])
     return any(
-        grown & {*step.inputs} or _makes(body, _GROWING, jnp.integer)
-        for step in program.steps
-        if reached & {*step.inputs}
-        for body in step.subprograms()
+        grown & {*eqn.inputs} or _makes(body, _GROWING, jnp.integer)
+        for eqn in program.eqns
+        if reached & {*eqn.inputs}
+        for body in eqn.subprograms()
     )
 
 
 def _makes(program: Program, names: set[str], kind: DTypeLike) -> bool:
     """Whether one of these primitives works on that type alone, at any depth."""
     return any(
-        (step.name in names and all(program.has_kind(slot, kind) for slot in step.inputs))
-        or any(_makes(body, names, kind) for body in step.subprograms())
-        for step in program.steps
+        (eqn.name in names and all(program.has_kind(var, kind) for var in eqn.inputs))
+        or any(_makes(body, names, kind) for body in eqn.subprograms())
+        for eqn in program.eqns
     )
 
 
-def _integers_from(program: Program, sources: Sequence[Slot]) -> set[Slot]:
-    reached = {slot for slot in sources if program.has_kind(slot, jnp.integer)}
-    for step in program.steps:
-        if not reached.isdisjoint(step.inputs):
-            reached.update(slot for slot in step.outputs if program.has_kind(slot, jnp.integer))
+def _integers_from(program: Program, sources: Sequence[Var]) -> set[Var]:
+    reached = {var for var in sources if program.has_kind(var, jnp.integer)}
+    for eqn in program.eqns:
+        if not reached.isdisjoint(eqn.inputs):
+            reached.update(var for var in eqn.outputs if program.has_kind(var, jnp.integer))
     return reached
 
 
-def quantities(step: Step) -> tuple[Slot, ...]:
-    """The operands of a step, less those that only say where to read or write."""
-    if step.name in ("gather", "dynamic_slice", "dynamic_update_slice"):
-        return step.inputs[: 1 + (step.name == "dynamic_update_slice")]
-    if step.name.startswith("scatter"):
-        return step.inputs[::2]
-    return step.inputs[step.name in ("select_n", "cond") :]
+def quantities(eqn: Equation) -> tuple[Var, ...]:
+    """The operands of an equation, less those that only say where to read or write."""
+    if eqn.name in ("gather", "dynamic_slice", "dynamic_update_slice"):
+        return eqn.inputs[: 1 + (eqn.name == "dynamic_update_slice")]
+    if eqn.name.startswith("scatter"):
+        return eqn.inputs[::2]
+    return eqn.inputs[eqn.name in ("select_n", "cond") :]
 
 
-def _steps_to_repeat(program: Program, doubtful: set[Slot]) -> set[Step]:
+def _eqns_to_repeat(program: Program, doubtful: set[Var]) -> set[Equation]:
     """Those that may wrap or pass on what did. There are none if it all ends in indices."""
-    reached, steps, matters = _integers_from(program, program.inputs), set(), False
-    for step in program.steps:
-        is_whole = bool(step.outputs) and step.outputs[0] in reached
-        follows = not doubtful.isdisjoint(quantities(step))
-        if is_whole and (step.name in _WRAPPING or (follows and step.name in _CARRYING)):
-            doubtful.update(step.outputs)
-            steps.add(step)
-        elif follows and step.name in {*_COMPARISONS, "convert_element_type", "dot_general", "pow"}:
+    reached, eqns, matters = _integers_from(program, program.inputs), set(), False
+    for eqn in program.eqns:
+        is_whole = bool(eqn.outputs) and eqn.outputs[0] in reached
+        follows = not doubtful.isdisjoint(quantities(eqn))
+        if is_whole and (eqn.name in _WRAPPING or (follows and eqn.name in _CARRYING)):
+            doubtful.update(eqn.outputs)
+            eqns.add(eqn)
+        elif follows and eqn.name in {*_COMPARISONS, "convert_element_type", "dot_general", "pow"}:
             matters = True
-            steps.add(step)
-    return steps if matters else set()
+            eqns.add(eqn)
+    return eqns if matters else set()
 
 
 def _run(
     program: Program,
-    repeated: set[Step],
+    repeated: set[Equation],
     arrays: Sequence[Array],
-    doubts: dict[Slot, tuple[Array, Array]],
+    doubts: dict[Var, tuple[Array, Array]],
 ) -> Array:
-    """`doubts` has the value in floats of a slot that may have wrapped, and whether it has."""
+    """`doubts` has the value in floats of a variable that may have wrapped, and whether it has."""
     values, real = program.initial_values(*arrays), jnp.result_type(float)
-    for step in program.steps:
-        execute(step, values)
-        if step not in repeated:
+    for eqn in program.eqns:
+        execute(eqn, values)
+        if eqn not in repeated:
             continue
         operands = {
             s: doubts[s][0] if s in doubts else jnp.asarray(values[s], real)
-            for s in quantities(step)
+            for s in quantities(eqn)
         }
         # These primitives name the type of their result.
-        typed = dict.fromkeys({"new_dtype", "preferred_element_type"} & {*step.params}, real)
-        results = step.run(*(operands.get(slot, values[slot]) for slot in step.inputs), **typed)
-        flags = (doubts[slot][1] for slot in operands if slot in doubts)
+        typed = dict.fromkeys({"new_dtype", "preferred_element_type"} & {*eqn.params}, real)
+        results = eqn.run(*(operands.get(var, values[var]) for var in eqn.inputs), **typed)
+        flags = (doubts[var][1] for var in operands if var in doubts)
         flag = functools.reduce(jnp.logical_or, flags, jnp.bool_(False))
-        for slot, result in zip(step.outputs, results, strict=True):
-            exact = values[slot]
-            if not program.has_kind(slot, jnp.integer):
-                values[slot] = jnp.where(flag, result.astype(exact.dtype), exact)
+        for var, result in zip(eqn.outputs, results, strict=True):
+            exact = values[var]
+            if not program.has_kind(var, jnp.integer):
+                values[var] = jnp.where(flag, result.astype(exact.dtype), exact)
                 continue
-            result = jnp.trunc(result) if step.name == "div" else result
+            result = jnp.trunc(result) if eqn.name == "div" else result
             # Wrapping moves a value by the type's whole range, and rounding by far less.
             gap = jnp.abs(result - exact.astype(real))
             wrapped = flag | jnp.any(gap > jnp.iinfo(exact.dtype).max / 2)
-            doubts[slot] = jnp.where(wrapped, result, exact.astype(real)), wrapped
+            doubts[var] = jnp.where(wrapped, result, exact.astype(real)), wrapped
     return values[program.outputs[0]]

@@ -1,4 +1,4 @@
-"""Which steps are determinants and solves, and the equations that those solve."""
+"""Which equations are determinants and solves, and the equations that those solve."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,53 +9,55 @@ from jaxtyping import Array
 
 from .custom_rules import is_call_of
 from .primitives import CUSTOM_JVP
-from .program import Program, Slot, Step, flatten, trace
+from .program import Equation, Program, Var, flatten, trace
 
 _KEEP_ZERO = frozenset({"abs", "integer_pow", "mul", "neg", "sqrt", "square"})
 
 
-def is_determinant(program: Program, step: Step, function: Callable) -> bool:
-    """Whether `step` is JAX's `det` or `slogdet` of real matrices, perhaps under `vmap`."""
-    if step.name != CUSTOM_JVP or len(step.inputs) != 1:
+def is_determinant(program: Program, eqn: Equation, function: Callable) -> bool:
+    """Whether `eqn` is JAX's `det` or `slogdet` of real matrices, perhaps under `vmap`."""
+    if eqn.name != CUSTOM_JVP or len(eqn.inputs) != 1:
         return False
-    (body,), (matrix,) = step.subprograms(), step.inputs
-    names = {inner.name for inner in body.all_steps()}
+    (body,), (matrix,) = eqn.subprograms(), eqn.inputs
+    names = {inner.name for inner in body.all_eqns()}
     if not program.has_kind(matrix, jnp.floating) or "lu" not in names:
         return False
     candidates = [function]
     for _ in program.shape(matrix)[:-2]:
         candidates.append(jax.vmap(candidates[-1]))
-    return is_call_of(program, step, function.__name__, candidates)
+    return is_call_of(program, eqn, function.__name__, candidates)
 
 
-def only_logged(program: Program, slot: Slot) -> bool:
+def only_logged(program: Program, var: Var) -> bool:
     """Whether a value is used only in logarithms of multiples of its modulus or its powers."""
-    users = [step for step in program.steps if slot in step.inputs]
-    return slot not in program.outputs and all(
-        step.name == "log" or (step.name in _KEEP_ZERO and only_logged(program, step.outputs[0]))
-        for step in users
+    users = [eqn for eqn in program.eqns if var in eqn.inputs]
+    return var not in program.outputs and all(
+        eqn.name == "log" or (eqn.name in _KEEP_ZERO and only_logged(program, eqn.outputs[0]))
+        for eqn in users
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class Equation:
-    """A step's results y solve `operator(*a, *y) = b`, for its operands at these positions."""
+class LinearSystem:
+    """An equation's results y solve `operator(*a, *y) = b`, for its operands at these positions."""
 
     operator: Program
     a: Sequence[int]
     b: Sequence[int]
 
 
-def equation_of(program: Program, step: Step) -> Equation | None:
-    """None unless `step` is a linear solve, with no other results than the solution."""
-    if step.name == "custom_linear_solve":
-        lengths = step.params["const_lengths"]
-        b = range(sum(lengths), len(step.inputs))
-        operator = flatten(step.params["jaxprs"].matvec)
-        return Equation(operator, range(lengths.matvec), b) if len(b) == len(step.outputs) else None
-    if step.name != "triangular_solve":
+def linear_system(program: Program, eqn: Equation) -> LinearSystem | None:
+    """None unless `eqn` is a linear solve, with no other results than the solution."""
+    if eqn.name == "custom_linear_solve":
+        lengths = eqn.params["const_lengths"]
+        b = range(sum(lengths), len(eqn.inputs))
+        operator = flatten(eqn.params["jaxprs"].matvec)
+        return (
+            LinearSystem(operator, range(lengths.matvec), b) if len(b) == len(eqn.outputs) else None
+        )
+    if eqn.name != "triangular_solve":
         return None
-    settings = step.params
+    settings = eqn.params
 
     def multiply(matrix: Array, y: Array) -> Array:
         skipped = int(settings["unit_diagonal"])
@@ -65,4 +67,4 @@ def equation_of(program: Program, step: Step) -> Equation | None:
         product = matrix @ y if settings["left_side"] else y @ matrix
         return product + y if skipped else product
 
-    return Equation(trace(multiply, *(program.types[slot] for slot in step.inputs)), [0], [1])
+    return LinearSystem(trace(multiply, *(program.types[var] for var in eqn.inputs)), [0], [1])

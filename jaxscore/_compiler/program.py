@@ -1,4 +1,4 @@
-"""A traced function as a flat list of steps. All that depends on a jaxpr's layout is here."""
+"""A traced function as a flat list of equations. All that depends on a jaxpr's layout is here."""
 
 import dataclasses
 import functools
@@ -17,51 +17,51 @@ from .._core.precision import keep_widths_apart
 from .primitives import CALLS, CHECKPOINTS, CUSTOM_JVP, CUSTOM_VJP, STANDARD
 
 # Values are numbered, because one jaxpr's variables may be inlined many times.
-Slot = int
-Values = dict[Slot, Array]
+Var = int
+Values = dict[Var, Array]
 
 _REPEATS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary"})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class Equation:
     """One primitive. `run` maps the values of `inputs` to the list of values of `outputs`."""
 
     name: str
     params: Mapping[str, Any]
-    inputs: tuple[Slot, ...]
-    outputs: tuple[Slot, ...]
+    inputs: tuple[Var, ...]
+    outputs: tuple[Var, ...]
     run: Callable[..., Sequence[Array]]
     has_effects: bool = False
     # A primitive that is not one of JAX's standard ones. It may hide any function and any rule.
-    sealed: Primitive | None = None
+    opaque: Primitive | None = None
 
     @property
     def has_custom_derivative(self) -> bool:
-        return self.name in (CUSTOM_JVP, CUSTOM_VJP) or self.sealed is not None
+        return self.name in (CUSTOM_JVP, CUSTOM_VJP) or self.opaque is not None
 
     @property
     def only_reshapes(self) -> bool:
         """Whether it keeps every entry, in the same order."""
         return self.name == "squeeze" or (self.name == "reshape" and not self.params["dimensions"])
 
-    def replace(self, **changes: object) -> "Step":
+    def replace(self, **changes: object) -> "Equation":
         return dataclasses.replace(self, **changes)
 
     def as_function(
-        self, inputs: Sequence[Slot], outputs: Sequence[Slot], values: Values
+        self, inputs: Sequence[Var], outputs: Sequence[Var], values: Values
     ) -> Callable[..., list[Array]]:
         """From `inputs` to `outputs`, with its other operands held at `values`."""
 
         def run(*args: Array) -> list[Array]:
             given = dict(zip(inputs, args, strict=True))
             results = self.run(*(given[s] if s in given else values[s] for s in self.inputs))
-            return [results[self.outputs.index(slot)] for slot in outputs]
+            return [results[self.outputs.index(var)] for var in outputs]
 
         return run
 
     def linearised(
-        self, inputs: Sequence[Slot], outputs: Sequence[Slot], values: Values
+        self, inputs: Sequence[Var], outputs: Sequence[Var], values: Values
     ) -> Callable[..., list[Array]]:
         """From the tangents of `inputs` to those of `outputs`."""
         function, primals = self.as_function(inputs, outputs, values), [values[s] for s in inputs]
@@ -77,20 +77,20 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """Steps in order. `constants` are closed-over arrays and tracers; `literals` are scalars."""
+    """Equations in order. `constants` are closed-over arrays and tracers; `literals` are scalars."""
 
-    steps: tuple[Step, ...]
-    inputs: tuple[Slot, ...]
-    outputs: tuple[Slot, ...]
-    constants: Mapping[Slot, Array]
-    literals: Mapping[Slot, Array]
+    eqns: tuple[Equation, ...]
+    inputs: tuple[Var, ...]
+    outputs: tuple[Var, ...]
+    constants: Mapping[Var, Array]
+    literals: Mapping[Var, Array]
     types: Sequence[ShapedArray]
 
     def __call__(self, *args: Array) -> list[Array]:
         values = self.initial_values(*args)
-        for step in self.steps:
-            execute(step, values)
-        return [values[slot] for slot in self.outputs]
+        for eqn in self.eqns:
+            execute(eqn, values)
+        return [values[var] for var in self.outputs]
 
     def initial_values(self, *args: Array) -> Values:
         return {**self.literals, **self.constants, **dict(zip(self.inputs, args, strict=True))}
@@ -98,108 +98,106 @@ class Program:
     def replace(self, **changes: object) -> "Program":
         return dataclasses.replace(self, **changes)
 
-    def rewritten(self, rewrite: Callable[["Program", Step], Step]) -> "Program":
-        """Each step replaced by what `rewrite` makes of it. If none changes, this very program."""
-        steps = tuple(rewrite(self, step) for step in self.steps)
-        return self if steps == self.steps else self.replace(steps=steps)
+    def rewritten(self, rewrite: Callable[["Program", Equation], Equation]) -> "Program":
+        """Each equation replaced by what `rewrite` makes of it. If none changes, this very program."""
+        eqns = tuple(rewrite(self, eqn) for eqn in self.eqns)
+        return self if eqns == self.eqns else self.replace(eqns=eqns)
 
-    def rewritten_throughout(self, rewrite: Callable[["Program", Step], Step]) -> "Program":
+    def rewritten_throughout(self, rewrite: Callable[["Program", Equation], Equation]) -> "Program":
         """The same, in the bodies of scans and checkpoints too. Their types must not change."""
 
-        def of_step(program: Program, step: Step) -> Step:
-            if step.name not in ("scan", *CHECKPOINTS) or step.has_effects:
-                return rewrite(program, step)
-            old = step.params["jaxpr"]
+        def of_eqn(program: Program, eqn: Equation) -> Equation:
+            if eqn.name not in ("scan", *CHECKPOINTS) or eqn.has_effects:
+                return rewrite(program, eqn)
+            old = eqn.params["jaxpr"]
             body = flatten(old)
             if (new := body.rewritten_throughout(rewrite)) is body:
-                return step
-            traced = jax.make_jaxpr(new)(*(body.types[slot] for slot in body.inputs))
+                return eqn
+            traced = jax.make_jaxpr(new)(*(body.types[var] for var in body.inputs))
             if traced.consts or tuple(traced.out_avals) != tuple(
                 body.types[s] for s in body.outputs
             ):
-                return step
+                return eqn
             jaxpr = traced if isinstance(old, ClosedJaxpr) else traced.jaxpr
-            return step.replace(run=functools.partial(step.run, jaxpr=jaxpr))
+            return eqn.replace(run=functools.partial(eqn.run, jaxpr=jaxpr))
 
-        return self.rewritten(of_step)
+        return self.rewritten(of_eqn)
 
     def pruned(self) -> "Program":
-        """The same function without the steps and constants that nothing uses."""
+        """The same function without the equations and constants that nothing uses."""
         used, kept = set(self.outputs), []
-        for step in reversed(self.steps):
-            if step.has_effects or not used.isdisjoint(step.outputs):
-                kept.append(step)
-                used.update(step.inputs)
-        constants = {slot: value for slot, value in self.constants.items() if slot in used}
-        return self.replace(steps=tuple(reversed(kept)), constants=constants)
+        for eqn in reversed(self.eqns):
+            if eqn.has_effects or not used.isdisjoint(eqn.outputs):
+                kept.append(eqn)
+                used.update(eqn.inputs)
+        constants = {var: value for var, value in self.constants.items() if var in used}
+        return self.replace(eqns=tuple(reversed(kept)), constants=constants)
 
-    def yielding(self, outputs: Iterable[Slot]) -> "Program":
+    def yielding(self, outputs: Iterable[Var]) -> "Program":
         return self.replace(outputs=tuple(outputs)).pruned()
 
-    def without(self, slots: Iterable[Slot]) -> "Program":
-        """What is left to do once `slots` are given."""
-        given = set(slots)
-        return self.replace(steps=tuple(s for s in self.steps if given.isdisjoint(s.outputs)))
+    def without(self, variables: Iterable[Var]) -> "Program":
+        """What is left to do once `variables` are given."""
+        given = set(variables)
+        return self.replace(eqns=tuple(s for s in self.eqns if given.isdisjoint(s.outputs)))
 
-    def used(self) -> list[Slot]:
-        """The slots that a step reads or the program returns, each once."""
-        return list(
-            dict.fromkeys([*(s for step in self.steps for s in step.inputs), *self.outputs])
-        )
+    def used(self) -> list[Var]:
+        """The variables that an equation reads or the program returns, each once."""
+        return list(dict.fromkeys([*(s for eqn in self.eqns for s in eqn.inputs), *self.outputs]))
 
     def with_constants_as_inputs(self) -> "Program":
         return self.replace(inputs=(*self.constants, *self.inputs), constants={})
 
-    def descendants(self, sources: Iterable[Slot]) -> set[Slot]:
-        """The slots whose values may change with `sources`, or with the program's state."""
+    def descendants(self, sources: Iterable[Var]) -> set[Var]:
+        """The variables whose values may change with `sources`, or with the program's state."""
         reached = set(sources)
-        for step in self.steps:
-            stateful = step.has_effects or not all(map(self.is_array, step.outputs))
-            if stateful or not reached.isdisjoint(step.inputs):
-                reached.update(step.outputs)
+        for eqn in self.eqns:
+            stateful = eqn.has_effects or not all(map(self.is_array, eqn.outputs))
+            if stateful or not reached.isdisjoint(eqn.inputs):
+                reached.update(eqn.outputs)
         return reached
 
-    def all_steps(self) -> Iterator[Step]:
-        """Every step, those inside other steps included."""
-        for step in self.steps:
-            yield step
-            for inner in step.subprograms():
-                yield from inner.all_steps()
+    def all_eqns(self) -> Iterator[Equation]:
+        """Every equation, those inside other equations included."""
+        for eqn in self.eqns:
+            yield eqn
+            for inner in eqn.subprograms():
+                yield from inner.all_eqns()
 
     def may_lack_forward_mode(self) -> bool:
-        return any(step.name == CUSTOM_VJP or step.sealed for step in self.all_steps())
+        return any(eqn.name == CUSTOM_VJP or eqn.opaque for eqn in self.all_eqns())
 
-    def origin(self, slot: Slot) -> Slot:
-        """The value that `slot` holds, before any broadcast or change of float type."""
-        step = self.makers.get(slot)
-        if step and step.name in _REPEATS and self.has_kind(slot, jnp.floating):
-            return self.origin(step.inputs[0])
-        return slot
+    def origin(self, var: Var) -> Var:
+        """The value that `var` holds, before any broadcast or change of float type."""
+        eqn = self.makers.get(var)
+        if eqn and eqn.name in _REPEATS and self.has_kind(var, jnp.floating):
+            return self.origin(eqn.inputs[0])
+        return var
 
-    def uniform_value(self, slot: Slot) -> Array | None:
-        """The literal that fills `slot`, if one does."""
-        return self.literals.get(self.origin(slot))
+    def uniform_value(self, var: Var) -> Array | None:
+        """The literal that fills `var`, if one does."""
+        return self.literals.get(self.origin(var))
 
     @functools.cached_property
-    def makers(self) -> dict[Slot, Step]:
-        return {slot: step for step in self.steps for slot in step.outputs}
+    def makers(self) -> dict[Var, Equation]:
+        return {var: eqn for eqn in self.eqns for var in eqn.outputs}
 
-    def is_array(self, slot: Slot) -> bool:
-        return isinstance(self.types[slot], ShapedArray)
+    def is_array(self, var: Var) -> bool:
+        return isinstance(self.types[var], ShapedArray)
 
-    def has_kind(self, slot: Slot, kind: DTypeLike) -> bool:
-        return self.is_array(slot) and jnp.issubdtype(self.types[slot].dtype, kind)
+    def has_kind(self, var: Var, kind: DTypeLike) -> bool:
+        return self.is_array(var) and jnp.issubdtype(self.types[var].dtype, kind)
 
-    def shape(self, slot: Slot) -> tuple[int, ...]:
-        return getattr(self.types[slot], "shape", ())
+    def shape(self, var: Var) -> tuple[int, ...]:
+        return getattr(self.types[var], "shape", ())
 
-    def size(self, slot: Slot) -> int:
-        return math.prod(self.shape(slot))
+    def size(self, var: Var) -> int:
+        return math.prod(self.shape(var))
 
 
-def execute(step: Step, values: Values) -> None:
-    results = step.run(*(values[slot] for slot in step.inputs))
-    values.update(zip(step.outputs, results, strict=True))
+def execute(eqn: Equation, values: Values) -> None:
+    results = eqn.run(*(values[var] for var in eqn.inputs))
+    values.update(zip(eqn.outputs, results, strict=True))
 
 
 def is_jaxpr(value: object) -> bool:
@@ -235,46 +233,46 @@ def trace_with_structure(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Prog
 
 def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
     """Convert a jaxpr, open or closed, splicing in the bodies of the calls named by `inline`."""
-    steps: list[Step] = []
+    eqns: list[Equation] = []
     types: list[ShapedArray] = []
     constants: Values = {}
     literals: Values = {}
 
-    def new_slot(variable: Any) -> Slot:
+    def new_var(variable: Any) -> Var:
         types.append(variable.aval)
         return len(types) - 1
 
-    def splice(closed: Any, arguments: Sequence[Slot]) -> tuple[Slot, ...]:
+    def splice(closed: Any, arguments: Sequence[Var]) -> tuple[Var, ...]:
         body = getattr(closed, "jaxpr", closed)
-        slots = dict(zip(body.invars, arguments, strict=True))
+        variables = dict(zip(body.invars, arguments, strict=True))
         for variable, value in zip(body.constvars, getattr(closed, "consts", ()), strict=True):
-            slots[variable] = new_slot(variable)
-            constants[slots[variable]] = value
+            variables[variable] = new_var(variable)
+            constants[variables[variable]] = value
 
-        def read(atom: Any) -> Slot:
+        def read(atom: Any) -> Var:
             if not isinstance(atom, Literal):
-                return slots[atom]
-            slot = new_slot(atom)
-            (constants if np.ndim(atom.val) else literals)[slot] = atom.val
-            return slot
+                return variables[atom]
+            var = new_var(atom)
+            (constants if np.ndim(atom.val) else literals)[var] = atom.val
+            return var
 
         for eqn in body.eqns:
             name, inputs = eqn.primitive.name, tuple(map(read, eqn.invars))
             if name in inline:
                 outputs = splice(eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), inputs)
             else:
-                outputs = tuple(map(new_slot, eqn.outvars))
+                outputs = tuple(map(new_var, eqn.outvars))
                 run, effects = functools.partial(_bind, eqn), bool(eqn.effects)
-                sealed = None if name in STANDARD else eqn.primitive
+                opaque = None if name in STANDARD else eqn.primitive
                 if name == "scatter" and eqn.params["update_jaxpr"] is not None:
                     name = "scatter-apply"  # `.at[].apply(f)` is no more linear than f is.
-                steps.append(Step(name, eqn.params, inputs, outputs, run, effects, sealed))
-            slots.update(zip(eqn.outvars, outputs, strict=True))
+                eqns.append(Equation(name, eqn.params, inputs, outputs, run, effects, opaque))
+            variables.update(zip(eqn.outvars, outputs, strict=True))
         return tuple(map(read, body.outvars))
 
-    inputs = tuple(map(new_slot, getattr(jaxpr, "jaxpr", jaxpr).invars))
+    inputs = tuple(map(new_var, getattr(jaxpr, "jaxpr", jaxpr).invars))
     outputs = splice(jaxpr, inputs)
-    return Program(tuple(steps), inputs, outputs, constants, literals, types)
+    return Program(tuple(eqns), inputs, outputs, constants, literals, types)
 
 
 def _bind(eqn: JaxprEqn, *args: Array, **overrides: object) -> Sequence[Array]:

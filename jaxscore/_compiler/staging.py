@@ -12,7 +12,7 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from .footprint import footprint
-from .program import Program, Slot, Step, made_to_vary, trace, varying_axes
+from .program import Equation, Program, Var, made_to_vary, trace, varying_axes
 from .rewrites.arithmetic import with_late_broadcasts
 from .rewrites.convolutions import with_convolutions_as_products
 from .rewrites.kernels import with_better_kernels
@@ -35,7 +35,7 @@ class Staged:
 
     @property
     def has_reverse_mode(self) -> bool:
-        return not any(step.name == "while" or step.sealed for step in self._program.all_steps())
+        return not any(eqn.name == "while" or eqn.opaque for eqn in self._program.all_eqns())
 
     def varying_as(self, rows: Sequence[Array]) -> "Staged":
         """Inside `shard_map`, with shared values whose gradients are each device's own.
@@ -53,10 +53,10 @@ class Staged:
     ) -> Callable[..., Float[Array, " rows"]]:
         """The function `(shared, rows) -> results`, for rows with the types of `chunk`."""
 
-        # Under `vmap`, `rbg` draws everything from the first key. So such steps go row by row.
+        # Under `vmap`, `rbg` draws everything from the first key. So such equations go row by row.
         program = self._program
-        draws = [step for step in program.steps if _uses_rbg(program, step)]
-        by_rows = any(program.has_kind(s, jnp.inexact) for step in draws for s in step.inputs)
+        draws = [eqn for eqn in program.eqns if _uses_rbg(program, eqn)]
+        by_rows = any(program.has_kind(s, jnp.inexact) for eqn in draws for s in eqn.inputs)
         if not by_rows:  # `sequential_vmap` has no reverse mode, which keys alone do not need.
             program = program.rewritten(lambda _, s: _row_by_row(s) if s in draws else s)
 
@@ -73,14 +73,14 @@ class Staged:
         return lambda shared, rows: batched(*shared, *rows)[0]
 
 
-def _uses_rbg(program: Program, step: Step) -> bool:
-    keys = (program.types[s] for s in step.inputs if program.has_kind(s, jax.dtypes.prng_key))
-    inner = (_uses_rbg(body, each) for body in step.subprograms() for each in body.steps)
+def _uses_rbg(program: Program, eqn: Equation) -> bool:
+    keys = (program.types[s] for s in eqn.inputs if program.has_kind(s, jax.dtypes.prng_key))
+    inner = (_uses_rbg(body, each) for body in eqn.subprograms() for each in body.eqns)
     return any("rbg" in key.dtype.name for key in keys) or any(inner)
 
 
-def _row_by_row(step: Step) -> Step:
-    return step.replace(run=sequential_vmap(lambda *operands: step.run(*operands)))
+def _row_by_row(eqn: Equation) -> Equation:
+    return eqn.replace(run=sequential_vmap(lambda *operands: eqn.run(*operands)))
 
 
 def stage(
@@ -104,38 +104,38 @@ def _stage(
     of_row: Callable[[list[Array]], Array], row: Sequence[Array | jax.ShapeDtypeStruct]
 ) -> Staged:
     program = trace(of_row, list(row))
-    if any(step.name == "conv_general_dilated" for step in program.steps):
+    if any(eqn.name == "conv_general_dilated" for eqn in program.eqns):
         # Traced again, so that the estimate of memory sees the patches.
         restated = with_convolutions_as_products(program)
         program = trace(lambda row: restated(*row), list(row))
     program = with_late_broadcasts(program)
     per_row = program.descendants(program.inputs)
-    once = tuple(s for s in program.steps if per_row.isdisjoint(s.outputs) and not s.has_effects)
+    once = tuple(s for s in program.eqns if per_row.isdisjoint(s.outputs) and not s.has_effects)
     stored = {*program.constants}.union(*(s.outputs for s in once if s.name not in _FREE))
     each = program.without(stored).pruned()
-    crossing = [slot for slot in each.used() if slot in stored]
-    shared = program.replace(steps=once, inputs=()).yielding(crossing)()
+    crossing = [var for var in each.used() if var in stored]
+    shared = program.replace(eqns=once, inputs=()).yielding(crossing)()
     each = each.rewritten(functools.partial(_with_row_operand_first, per_row))
     each = each.replace(inputs=(*crossing, *program.inputs), constants={})
     entries = footprint(each, per_row) + sum(map(program.size, program.inputs))
     return Staged(shared, entries, each)
 
 
-def _with_row_operand_first(per_row: set[Slot], program: Program, step: Step) -> Step:
+def _with_row_operand_first(per_row: set[Var], program: Program, eqn: Equation) -> Equation:
     """Restate `matrix @ value` as `(value.T @ matrix.T).T`, in which `vmap` puts rows first."""
-    if step.name != "dot_general" or step.inputs[0] in per_row:
-        return step
-    contracting, batch = step.params["dimension_numbers"]
-    precision = step.params["precision"]
-    free = len(program.shape(step.inputs[1])) - len(contracting[1]) - len(batch[1])
-    ndim, start = len(program.shape(step.outputs[0])), len(batch[1])
+    if eqn.name != "dot_general" or eqn.inputs[0] in per_row:
+        return eqn
+    contracting, batch = eqn.params["dimension_numbers"]
+    precision = eqn.params["precision"]
+    free = len(program.shape(eqn.inputs[1])) - len(contracting[1]) - len(batch[1])
+    ndim, start = len(program.shape(eqn.outputs[0])), len(batch[1])
     swapped = {
         "dimension_numbers": (contracting[::-1], batch[::-1]),
         "precision": precision[::-1] if isinstance(precision, tuple) else precision,
     }
 
     def run(*operands: Array) -> list[Array]:
-        (result,) = step.run(*operands, **swapped)
+        (result,) = eqn.run(*operands, **swapped)
         return [jnp.moveaxis(result, range(start, start + free), range(ndim - free, ndim))]
 
-    return step.replace(inputs=step.inputs[::-1], run=run)
+    return eqn.replace(inputs=eqn.inputs[::-1], run=run)

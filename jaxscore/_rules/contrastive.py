@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._compiler.integers import without_wrapping
 from .._compiler.program import trace
-from .._compiler.rewrites.singular_points import mended
+from .._compiler.rewrites.singular_points import with_ties_broken
 from .._compiler.staging import stage
 from .._core.precision import full_precision
 from .._core.settings import (
@@ -110,7 +110,9 @@ class Contrastive(GuardedRule):
 
         draw, repeats = functools.partial(self._line_up, domain, x), self.num_repeats
         line_ups = draw(key)[None] if repeats == 1 else jax.vmap(draw)(jr.split(key, repeats))
-        return guard.finish(_score_of_guesses(mended(height, in_x=False), line_ups, guard))
+        return guard.finish(
+            _score_of_guesses(with_ties_broken(height, in_x=False), line_ups, guard)
+        )
 
     @property
     def _is_discrete(self) -> bool:
@@ -170,7 +172,7 @@ def _heights(height: Callable[[Point], Scalar], points: Array) -> Float[Array, "
 def _may_vanish(height: Callable[[Point], Scalar], x: Point) -> bool:
     """Whether the model has a branch of −inf. Only then is a second pass worth its cost."""
     program = trace(height, x)
-    branches = (slot for s in program.steps if s.name == "select_n" for slot in s.inputs[1:])
+    branches = (slot for s in program.eqns if s.name == "select_n" for slot in s.inputs[1:])
     return any(np.isneginf(program.uniform_value(slot) or 0) for slot in branches)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
 from .._compiler.laplacian.derivatives import acts_on_each_entry, derivatives, divergence
-from .._compiler.rewrites.singular_points import mended
+from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
 from .._core.settings import as_point, check_number, checked_count, held, is_concrete, scalar_valued
 from .._core.types import Key, LogDensity, Point, Scalar
@@ -51,7 +51,7 @@ class SecondOrder(GuardedRule):
     @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
-            x, logdensity = as_point(x), mended(scalar_valued(logdensity))
+            x, logdensity = as_point(x), with_ties_broken(scalar_valued(logdensity))
             guard, slope = Guard(x), jax.grad(self._generator, 1)
             value, grad = jax.value_and_grad(logdensity)(x)
             guard.require_density(value)
@@ -115,7 +115,7 @@ class Generated(GuardedRule):
         return not np.asarray(weight) if is_concrete(weight) else None
 
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
-        x, logdensity = as_point(x), mended(scalar_valued(logdensity))
+        x, logdensity = as_point(x), with_ties_broken(scalar_valued(logdensity))
         if x.size != 1:
             raise ValueError(
                 f"`Generated` scores points on the line, got shape {x.shape}. Use `SecondOrder` "

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from .._compiler.integers import without_wrapping
-from .._compiler.rewrites.singular_points import mended
+from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.settings import as_one_array, as_point, is_concrete, scalar_valued
 from .._core.types import AnyRule, Flags, Key, LogDensity, Scalar
 from .._domains.named import Domains, check_names, each_part, map_named
@@ -66,7 +66,7 @@ def guarded(rule: AnyRule, logdensity: LogDensity, x: PyTree, key: Key) -> Scala
     if getattr(rule, "_guards_its_point", False):
         return rule(logdensity, x, key=key)
     found, logdensity = declared(rule), scalar_valued(logdensity)
-    logdensity = mended(logdensity, in_x=found.order != 0)
+    logdensity = with_ties_broken(logdensity, in_x=found.order != 0)
     x = map_named(as_one_array, x)
     if isinstance(found.domain, dict):
         check_names(found.domain, x)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._compiler.laplacian.derivatives import derivatives, weight_drift
-from .._compiler.rewrites.singular_points import mended
+from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
 from .._core.settings import as_point, check_choice, held, scalar_valued
 from .._core.types import Key, LogDensity, Method, Point, Scalar
@@ -76,7 +76,11 @@ class Hyvarinen(GuardedRule):
             vector, unravel = ravel_point(x)
             return self._for_vector(unravel)(lambda v: logdensity(unravel(v)), vector)
         with full_precision():
-            x, domain, logdensity = as_point(x), self.domain, mended(scalar_valued(logdensity))
+            x, domain, logdensity = (
+                as_point(x),
+                self.domain,
+                with_ties_broken(scalar_valued(logdensity)),
+            )
             guard, weights = Guard(x), None
             guard.require_inside(domain, x)
             default = domain and domain._default_weight

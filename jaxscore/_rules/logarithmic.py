@@ -3,7 +3,7 @@
 from jaxtyping import PyTree
 
 from .._compiler.integers import without_wrapping
-from .._compiler.rewrites.singular_points import mended
+from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
 from .._core.settings import as_one_array, scalar_valued
 from .._core.types import Key, LogDensity, Scalar
@@ -22,7 +22,7 @@ def log_score(logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
     x = map_named(as_one_array, x)
     guard = Guard(x)
     with full_precision():
-        value = without_wrapping(mended(scalar_valued(logdensity), in_x=False), x)
+        value = without_wrapping(with_ties_broken(scalar_valued(logdensity), in_x=False), x)
     guard.require_density(value, may_vanish=True)
     return guard.finish(-value)
 

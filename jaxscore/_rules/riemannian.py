@@ -10,7 +10,7 @@ import jax.scipy.linalg
 from jaxtyping import Array, ArrayLike
 
 from .._compiler.laplacian.derivatives import derivatives, divergence, weight_drift
-from .._compiler.rewrites.singular_points import mended
+from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
 from .._core.settings import as_point, check_choice, held, scalar_valued
 from .._core.types import Key, LogDensity, Point, Scalar
@@ -60,7 +60,7 @@ class Riemannian(GuardedRule):
     @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
-            x, logdensity = as_point(x), mended(scalar_valued(logdensity))
+            x, logdensity = as_point(x), with_ties_broken(scalar_valued(logdensity))
             guard, metric = Guard(x), self._metric(x)
             if metric.shape == x.shape:
                 guard.require((metric > 0) & jnp.isfinite(metric), _NOT_A_METRIC)

@@ -12,7 +12,7 @@ import scipy.special
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .._compiler.program import varying_like
-from .._compiler.rewrites.singular_points import mended
+from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
 from .._core.settings import (
     as_point,
@@ -193,7 +193,7 @@ def _on_one_array(
     logdensity: LogDensity, x: PyTree, *, noisy: bool = False
 ) -> tuple[Callable[[Array], Scalar], Point]:
     """`noisy` points never lie on a tie."""
-    logdensity = mended(scalar_valued(logdensity), in_x=not noisy)
+    logdensity = with_ties_broken(scalar_valued(logdensity), in_x=not noisy)
     if not isinstance(x, dict):
         return logdensity, as_point(x)
     vector, unravel = ravel_point(x)

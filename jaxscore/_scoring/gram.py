@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from .._compiler.degree import polynomial_degree
 from .._compiler.footprint import working_size
 from .._compiler.laplacian.sparsity.colouring import _colour_greedily
-from .._compiler.program import Program, Step
+from .._compiler.program import Equation, Program
 from .._core.precision import full_precision
 from .._core.types import Vector
 from .._data.pieces import Pieces
@@ -83,7 +83,7 @@ class SquaredTerms:
     """
 
     program: Program
-    products: tuple[Step, ...]
+    products: tuple[Equation, ...]
     is_everywhere: bool
 
     @property
@@ -116,40 +116,40 @@ class SquaredTerms:
         return jnp.einsum("ecn,edn->ecd", left * weights[:, None], right)
 
     def _factors(self, at: Array, row: Sequence[Array]) -> tuple[Array, Array]:
-        slots = [slot for step in self.products for slot in _operands(step)]
-        values = self.program.yielding(slots)(at, *row)
+        variables = [var for eqn in self.products for var in _operands(eqn)]
+        values = self.program.yielding(variables)(at, *row)
         pairs = list(map(_aligned, self.products, values[::2], values[1::2]))
         left, right = (jnp.concatenate([pair[side].ravel() for pair in pairs]) for side in (0, 1))
         return left, right
 
     def _weights(self, at: Array, row: Sequence[Array]) -> Float[Array, " terms"]:
-        program, slots = self.program, [step.outputs[0] for step in self.products]
-        rest = program.without(slots).replace(inputs=(*slots, *program.inputs))
-        values = program.yielding(slots)(at, *row)
+        program, variables = self.program, [eqn.outputs[0] for eqn in self.products]
+        rest = program.without(variables).replace(inputs=(*variables, *program.inputs))
+        values = program.yielding(variables)(at, *row)
         slopes = jax.grad(lambda values: rest(*values, at, *row)[0])(values)
         repeats = (
-            max(program.size(step.inputs[0]) // slope.size, 1)
-            for step, slope in zip(self.products, slopes, strict=True)
+            max(program.size(eqn.inputs[0]) // slope.size, 1)
+            for eqn, slope in zip(self.products, slopes, strict=True)
         )
         return jnp.concatenate(list(map(jnp.repeat, slopes, repeats)))
 
 
 def squared_terms(program: Program) -> SquaredTerms | None:
     """None if a product is not one of matching entries, or there are too many of them."""
-    slots = [program.inputs[0], *(slot for step in program.steps for slot in step.outputs)]
+    variables = [program.inputs[0], *(var for eqn in program.eqns for var in eqn.outputs)]
     given = [1] + [0] * (len(program.inputs) - 1)
     degrees = dict(
-        zip(slots, polynomial_degree(program.replace(outputs=slots), given), strict=True)
+        zip(variables, polynomial_degree(program.replace(outputs=variables), given), strict=True)
     )
     # What only a guard reads, such as the log-density itself, is not part of the sum.
     wanted, products = set(program.outputs), []
-    for step in reversed(program.steps):
-        if not any(slot in wanted and degrees[slot] == 2 for slot in step.outputs):
+    for eqn in reversed(program.eqns):
+        if not any(var in wanted and degrees[var] == 2 for var in eqn.outputs):
             continue
-        wanted.update(step.inputs)
-        if all(degrees.get(slot, 0) < 2 for slot in step.inputs):
-            products.append(step)
-    if not products or not all(_is_entrywise(program, step) for step in products):
+        wanted.update(eqn.inputs)
+        if all(degrees.get(var, 0) < 2 for var in eqn.inputs):
+            products.append(eqn)
+    if not products or not all(_is_entrywise(program, eqn) for eqn in products):
         return None
     terms = SquaredTerms(program, tuple(products), max(degrees.values()) < math.inf)
     return terms if 0 < terms.count * terms.size <= _MOST_ENTRIES else None
@@ -183,21 +183,21 @@ def form_gram(
     return _assembled(total, pattern, seeds)
 
 
-def _is_entrywise(program: Program, step: Step) -> bool:
-    if step.name != "dot_general":
-        return step.name in ("mul", "square", "integer_pow", "pow")
-    summed, batch = step.params["dimension_numbers"]
-    return all(len(program.shape(step.inputs[i])) == len(summed[i] + batch[i]) for i in (0, 1))
+def _is_entrywise(program: Program, eqn: Equation) -> bool:
+    if eqn.name != "dot_general":
+        return eqn.name in ("mul", "square", "integer_pow", "pow")
+    summed, batch = eqn.params["dimension_numbers"]
+    return all(len(program.shape(eqn.inputs[i])) == len(summed[i] + batch[i]) for i in (0, 1))
 
 
-def _operands(step: Step) -> tuple[int, ...]:
-    return step.inputs if step.name in ("mul", "dot_general") else step.inputs[:1] * 2
+def _operands(eqn: Equation) -> tuple[int, ...]:
+    return eqn.inputs if eqn.name in ("mul", "dot_general") else eqn.inputs[:1] * 2
 
 
-def _aligned(step: Step, *pair: Array) -> list[Array]:
-    if step.name != "dot_general":
+def _aligned(eqn: Equation, *pair: Array) -> list[Array]:
+    if eqn.name != "dot_general":
         return jnp.broadcast_arrays(*pair)
-    summed, batch = step.params["dimension_numbers"]
+    summed, batch = eqn.params["dimension_numbers"]
     return [pair[side].transpose(batch[side] + summed[side]) for side in (0, 1)]
 
 

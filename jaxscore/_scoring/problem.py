@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from .._compiler.compile_cache import identify
-from .._compiler.program import Program, Slot, trace
+from .._compiler.program import Program, Var, trace
 from .._core.parameters import Parameters
 from .._core.precision import full_precision
 from .._core.settings import scalar_valued
@@ -41,7 +41,7 @@ class Problem:
         with full_precision():
             return 0 if self.penalty is None else scalar_valued(self.penalty, "`penalty`")(params)
 
-    def identity(self, program: Program, estimated: Sequence[Slot]) -> Hashable | None:
+    def identity(self, program: Program, estimated: Sequence[Var]) -> Hashable | None:
         """With the frozen values and the key, one row's trace determines all that is compiled."""
         return (found := identify(program, estimated)) and (
             found,

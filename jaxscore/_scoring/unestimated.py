@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from .._compiler.integers import quantities
-from .._compiler.program import Program, Slot, trace
+from .._compiler.program import Program, Var, trace
 from .._core.parameters import has_state, inestimable, with_jax_arrays
 from .._core.settings import is_concrete, scalar_valued
 from .._core.warnings import warn
@@ -33,8 +33,8 @@ def check_unestimated(
         program = trace(of_suspects, {place: leaves[place] for place in suspects})
     except (TypeError, IndexError):
         return  # The model needs their values, as it would for a shape.
-    for slot, (place, name) in zip(program.inputs, suspects.items(), strict=True):
-        if any(_carried(program, {slot}, _masking_steps(leaves[place]))):
+    for var, (place, name) in zip(program.inputs, suspects.items(), strict=True):
+        if any(_carried(program, {var}, _masking_eqns(leaves[place]))):
             kind, remedy = (
                 ("complex", "Give its real and imaginary parts as two float arrays")
                 if jnp.iscomplexobj(leaves[place])
@@ -47,7 +47,7 @@ def check_unestimated(
             )
 
 
-def _masking_steps(leaf: PyTree) -> set[str]:
+def _masking_eqns(leaf: PyTree) -> set[str]:
     """The products in which this leaf is a mask or a graph. A start is more often 0, 1 or I."""
     if jnp.iscomplexobj(leaf):
         return set()
@@ -58,18 +58,18 @@ def _masking_steps(leaf: PyTree) -> set[str]:
     return {"mul", "dot_general"} if leaf.ndim > 1 else {"mul"}
 
 
-def _carried(program: Program, sources: set[Slot], stops: set[str]) -> list[bool]:
+def _carried(program: Program, sources: set[Var], stops: set[str]) -> list[bool]:
     """Which outputs the sources reach as numbers: not as indices, conditions or keys."""
     reached = set(sources)
-    for step in program.steps:
-        if step.name in stops or reached.isdisjoint(quantities(step)):
+    for eqn in program.eqns:
+        if eqn.name in stops or reached.isdisjoint(quantities(eqn)):
             continue
-        bodies = [] if step.name.startswith("scatter") else list(step.subprograms())
-        outputs = [] if bodies else list(step.outputs)
+        bodies = [] if eqn.name.startswith("scatter") else list(eqn.subprograms())
+        outputs = [] if bodies else list(eqn.outputs)
         for body in bodies:
-            # A body's inputs are the last of its step's operands.
-            pairs = zip(body.inputs[::-1], step.inputs[::-1], strict=False)
+            # A body's inputs are the last of its equation's operands.
+            pairs = zip(body.inputs[::-1], eqn.inputs[::-1], strict=False)
             found = _carried(body, {inner for inner, outer in pairs if outer in reached}, stops)
-            outputs += [slot for slot, flag in zip(step.outputs, found, strict=False) if flag]
-        reached.update(slot for slot in outputs if program.has_kind(slot, jnp.number))
-    return [slot in reached for slot in program.outputs]
+            outputs += [var for var, flag in zip(eqn.outputs, found, strict=False) if flag]
+        reached.update(var for var in outputs if program.has_kind(var, jnp.number))
+    return [var in reached for var in program.outputs]

@@ -11,7 +11,7 @@ from jax.scipy.special import betaln, gammaln
 from scipy.special import polygamma
 
 import jaxscore as js
-from jaxscore._compiler.rewrites.singular_points import mended
+from jaxscore._compiler.rewrites.singular_points import with_ties_broken
 
 H, KEY = js.Hyvarinen(), jax.random.key(0)
 
@@ -87,7 +87,7 @@ def test_a_jump_keeps_its_value():
     def f(x):
         return jnp.where(x > 0, 1.0, 3.0) + jnp.sign(x) * (2 + x) + jnp.maximum(x, 0)
 
-    assert mended(f)(0.0) == 3
+    assert with_ties_broken(f)(0.0) == 3
 
 
 @pytest.mark.slow
@@ -114,7 +114,7 @@ def test_a_function_that_jax_gets_right_is_left_alone(f):
         return f(x).sum() + jax.nn.logsumexp(-x)
 
     x = jnp.ones(3)
-    assert str(jax.make_jaxpr(mended(total))(x)) == str(jax.make_jaxpr(total)(x))
+    assert str(jax.make_jaxpr(with_ties_broken(total))(x)) == str(jax.make_jaxpr(total)(x))
 
 
 def test_rows_that_cannot_be_mended_are_named():

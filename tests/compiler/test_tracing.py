@@ -14,7 +14,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 import jaxscore as js
-from jaxscore._compiler import footprint, inspection, linear_algebra, primitives, staging
+from jaxscore._compiler import (
+    extended_range,
+    footprint,
+    inspection,
+    linear_algebra,
+    primitives,
+    staging,
+)
 from jaxscore._compiler.compile_cache import compile_for, identify
 from jaxscore._compiler.custom_rules import without_normaliser_rules
 from jaxscore._compiler.degree import polynomial_degree
@@ -27,7 +34,6 @@ from jaxscore._compiler.program import trace
 from jaxscore._compiler.ratios import couplings, updates
 from jaxscore._compiler.rewrites import arithmetic, kernels, loops
 from jaxscore._core.precision import keep_widths_apart, using_x64
-from jaxscore._rules.discrete import extended_range
 from tests import ROOT
 from tests.support.definition import assert_matches_definition
 from tests.support.densities import bend
@@ -58,7 +64,7 @@ def test_the_unexported_primitives_keep_their_names():
         x = lax.platform_dependent(jax.pure_callback(np.sin, x, x), cpu=jnp.sin, default=jnp.cos)
         return on_a_mesh(x) + jax.random.normal(key)
 
-    assert [step.name for step in trace(f, X).all_steps() if step.sealed] == []
+    assert [step.name for step in trace(f, X).all_eqns() if step.opaque] == []
 
 
 @pytest.mark.parametrize("inside", ["jit", "scan", "custom_jvp"])
@@ -137,7 +143,7 @@ NORMALISERS = {
 def test_the_rules_of_softmax_and_logsumexp_are_recognised(name):
     program = trace(NORMALISERS[name], P)
     opened = trace(without_normaliser_rules(program) or program, P)
-    assert not any(step.has_custom_derivative for step in opened.all_steps())
+    assert not any(step.has_custom_derivative for step in opened.all_eqns())
 
 
 def test_a_copy_of_softmax_keeps_its_own_rule():

@@ -107,12 +107,8 @@ def test_a_large_mapped_array_is_never_copied_whole(tmp_path, float32):
 
 def run_together(*commands, **environment):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, *command], cwd=ROOT, env=os.environ | environment, **options
-        )
-        for command in commands
-    ]
+    options |= {"cwd": ROOT, "env": os.environ | environment}
+    processes = [subprocess.Popen([sys.executable, *command], **options) for command in commands]
     try:
         outputs = [process.communicate(timeout=400)[0] for process in processes]
     finally:

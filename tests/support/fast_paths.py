@@ -150,8 +150,8 @@ def repelling(p, x):
     return jnp.linalg.slogdet(rows / 16 + 3 * jnp.eye(16))[1]
 
 
-RESTATING, STEPS = "_tracing.restating.", "_laplacian.steps."
-FORMS, RATIOS = "_laplacian.jacobians.", "_rules.discrete.ratios."
+RESTATING, STEPS = "_compiler.rewrites.", "_compiler.laplacian.eqns."
+FORMS, RATIOS = "_compiler.laplacian.jacobians.", "_compiler.ratios."
 PATHS = {
     "selections": small("gather into a product", FORMS + "products.scatter_rows"),
     "tables": Case(wide_network, (6,), FORMS + "linear._map"),
@@ -159,8 +159,8 @@ PATHS = {
     "short sums": Case(pairs, (12, 3), RESTATING + "kernels._plain_sum"),
     "a product with ones": Case(repelling, (16, 3), STEPS + "matrices._trace_by_slabs"),
     "distances": small("distances to centres", STEPS + "distances.push_sum"),
-    "a solve": small("normal with a moving covariance", STEPS + "matrices.equation_of"),
-    "a narrow": small("two quadratic forms and a skew", "_laplacian.strategy.total"),
+    "a solve": small("normal with a moving covariance", STEPS + "matrices.linear_system"),
+    "a narrow": small("two quadratic forms and a skew", "_compiler.laplacian.strategy.total"),
     "a transform": small("filter bank", FORMS + "complex_values._circulant"),
     "a loop": Case(LOOPS["recurrence, every state"], (6,), STEPS + "nested.carried_inputs"),
     "a branch": small("cond with two results", STEPS + "nested._as_sides"),
@@ -170,9 +170,9 @@ PATHS = {
     "cumulative sum": sparse("cumulative sum", FORMS + "linear.prefix_sums"),
     "segment sum": sparse("messages on a graph", FORMS + "linear.segment_sums"),
     "slabs": sparse("products within rows", STEPS + "bilinear.cross_share"),
-    "colours": sparse("two convolutions", "_laplacian.strategy._by_colours"),
-    "hubs": sparse("mean field", "_laplacian.strategy._by_hubs"),
-    "blocks": small("two branches", "_tracing.blocks.trace", "weighted", in_blocks=True),
+    "colours": sparse("two convolutions", "_compiler.laplacian.strategy._by_colours"),
+    "hubs": sparse("mean field", "_compiler.laplacian.strategy._by_hubs"),
+    "blocks": small("two branches", "_compiler.blocks.trace", "weighted", in_blocks=True),
     "a needless loop": sparse("a running total in a scan", RESTATING + "loops._run"),
     "mixture": small("mixture"),
     "two sides": small("custom_jvp into a product"),
@@ -191,7 +191,7 @@ PATHS = {
     "updates": discrete(machine, RATIOS + "density.updated_evaluation", "spherical"),
     "neighbours in blocks": discrete(
         lambda w, x: jnp.sum(w * (x[:, None] + jnp.roll(x, 1) > x)),
-        "_tracing.blocks.trace",
+        "_compiler.blocks.trace",
         in_blocks=True,
     ),
     "lookups": discrete(lambda w, x: jnp.sum(w * (x[:, None] == x)), RATIOS + "lookups.Tables"),
@@ -225,7 +225,9 @@ def as_users_run(name, entry):
         return found.mean(), found
 
     with contextlib.ExitStack() as stack:
-        for module in ("_laplacian.strategy", "_tracing.blocks") if case.in_blocks else ():
+        for module in (
+            ("_compiler.laplacian.strategy", "_compiler.blocks") if case.in_blocks else ()
+        ):
             stack.enter_context(mock.patch(f"jaxscore.{module}.working_size", lambda: 100))
         if path := case.path and f"jaxscore.{case.path}":
             spy = stack.enter_context(mock.patch(path, wraps=pkgutil.resolve_name(path)))

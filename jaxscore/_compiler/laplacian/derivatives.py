@@ -16,7 +16,7 @@ from ..rewrites.kernels import (
     with_safe_products,
     with_safe_products_and_sums,
 )
-from ..rewrites.singular_points import mended
+from ..rewrites.singular_points import with_ties_broken
 from .plan import INLINED, Unsupported, is_elementwise, make_plan
 from .strategy import structured_derivatives, weighted_trace
 
@@ -45,7 +45,9 @@ def laplacian(f: LogDensity, x: ArrayLike, *, method: Method = "auto") -> Scalar
     18.0
     """
     check_choice(method, "method", get_args(Method))
-    return derivatives(mended(scalar_valued(f, "`f`")), as_point(x), method=method).laplacian
+    return derivatives(
+        with_ties_broken(scalar_valued(f, "`f`")), as_point(x), method=method
+    ).laplacian
 
 
 @full_precision()
@@ -77,7 +79,7 @@ def derivatives(
 
     if plan is None:
         return run_restated(with_safe_products_and_sums, at, x)
-    has_products = any(step.name in _PRODUCTS for step in program.all_steps())
+    has_products = any(eqn.name in _PRODUCTS for eqn in program.all_eqns())
     return run_restated(with_safe_products, at, x) if has_products else at(x)
 
 

@@ -1,4 +1,4 @@
-"""A plan: the steps that derivatives in x pass through, and what is known about each."""
+"""A plan: the equations that derivatives in x pass through, and what is known about each."""
 
 import dataclasses
 import enum
@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from jaxtyping import Array
 
-from ..program import Program, Slot, Step, Values
+from ..program import Equation, Program, Values, Var
 
 
 class Kind(enum.Enum):
@@ -25,39 +25,39 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """A step that derivatives in x pass through. `inputs` and `outputs` are those that carry them.
+    """An equation that derivatives in x pass through. `inputs` and `outputs` are those that carry them.
 
-    `curved`: it has second derivatives. `fixed`: its first derivatives do not depend on x.
+    `nonlinear`: it has second derivatives. `fixed`: its first derivatives do not depend on x.
     `two_sided`: it has a custom derivative that may differ from the derivative of its value.
     `reverse_only`: that is a `custom_vjp`.
     `selects`: it chooses between branches, of which the unused one may hold anything.
     `added`: the inputs in which its slope is exactly 1. `bodies`: the plans of what it runs.
     """
 
-    step: Step
+    eqn: Equation
     kind: Kind
-    inputs: tuple[Slot, ...]
-    outputs: tuple[Slot, ...]
-    curved: bool = True
+    inputs: tuple[Var, ...]
+    outputs: tuple[Var, ...]
+    nonlinear: bool = True
     fixed: bool = False
     two_sided: bool = False
     reverse_only: bool = False
     selects: bool = False
-    added: tuple[Slot, ...] = ()
+    added: tuple[Var, ...] = ()
     bodies: tuple["Plan", ...] = ()
 
     def replace(self, **changes: object) -> "Node":
         return dataclasses.replace(self, **changes)
 
     def function(self, values: Values) -> Callable[..., list[Array]]:
-        return self.step.as_function(self.inputs, self.outputs, values)
+        return self.eqn.as_function(self.inputs, self.outputs, values)
 
     def linear_in(self, positions: Sequence[int], values: Values) -> tuple["Node", Values]:
-        """The step as a map of the operands at `positions`, even if others are the same values."""
-        step = self.step.replace(inputs=tuple(-1 - i for i in range(len(self.step.inputs))))
-        own = dict(zip(step.inputs, map(values.__getitem__, self.step.inputs), strict=True))
-        node = Node(step, Kind.LINEAR, tuple(-1 - i for i in positions), self.outputs, False)
-        return node, own | {slot: values[slot] for slot in self.outputs if slot in values}
+        """The equation as a map of the operands at `positions`, even if others are the same values."""
+        eqn = self.eqn.replace(inputs=tuple(-1 - i for i in range(len(self.eqn.inputs))))
+        own = dict(zip(eqn.inputs, map(values.__getitem__, self.eqn.inputs), strict=True))
+        node = Node(eqn, Kind.LINEAR, tuple(-1 - i for i in positions), self.outputs, False)
+        return node, own | {var: values[var] for var in self.outputs if var in values}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,21 +66,21 @@ class Plan:
     entries which do not depend on x at all."""
 
     program: Program
-    sources: tuple[Slot, ...]
+    sources: tuple[Var, ...]
     nodes: tuple[Node, ...]
-    gaps: frozenset[Slot]
+    gaps: frozenset[Var]
 
     @property
-    def curved(self) -> set[Node]:
-        return {node for node in self.nodes if node.curved}
+    def nonlinear(self) -> set[Node]:
+        return {node for node in self.nodes if node.nonlinear}
 
     @property
-    def active(self) -> set[Slot]:
+    def active(self) -> set[Var]:
         return {*self.sources}.union(*(node.outputs for node in self.nodes))
 
     def needed(
-        self, counted: Collection[Node], given: Collection[Slot] = (), wanted: Collection[Slot] = ()
-    ) -> set[Slot]:
+        self, counted: Collection[Node], given: Collection[Var] = (), wanted: Collection[Var] = ()
+    ) -> set[Var]:
         """The values whose Jacobians reach the nodes `counted` or the values `wanted`, back as far
         as those `given`."""
         needed = set(wanted)
@@ -93,7 +93,7 @@ class Plan:
         """Whether a node is a sum of products of corresponding entries of two arrays."""
         if node.kind is not Kind.BILINEAR:
             return False
-        contracting, batch = node.step.params["dimension_numbers"]
-        left, right = map(self.program.shape, node.step.inputs)
+        contracting, batch = node.eqn.params["dimension_numbers"]
+        left, right = map(self.program.shape, node.eqn.inputs)
         orders = {(*batch[side], *contracting[side]) for side in (0, 1)}
         return left == right and orders == {tuple(range(len(left)))}

@@ -1,4 +1,4 @@
-"""Decide, before any arithmetic, how the Laplacian will treat each step of a function."""
+"""Decide, before any arithmetic, how the Laplacian will treat each equation of a function."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -12,9 +12,9 @@ from ..custom_rules import (
     trace_rule,
     without_normaliser_rules,
 )
-from ..linear_algebra import equation_of, is_determinant, only_logged
+from ..linear_algebra import is_determinant, linear_system, only_logged
 from ..primitives import CALLS, CHECKPOINTS, CUSTOM_JVP, CUSTOM_VJP
-from ..program import Program, Slot, Step, trace
+from ..program import Equation, Program, Var, trace
 from ..rewrites.convolutions import with_convolutions_as_products
 from ..rewrites.loops import carried_inputs, without_needless_loops, without_short_loops
 from ..rewrites.moduli import with_real_moduli
@@ -37,76 +37,76 @@ class Unsupported(Exception):
 def make_plan(program: Program, moving: Sequence[bool] = (True,), gaps: bool = False) -> Plan:
     """Plan for the inputs marked as `moving`. With `gaps`, some of their entries may not move."""
     program = with_convolutions_as_products(_simplified(program))
-    if not all(program.is_array(slot) for step in program.steps for slot in step.inputs):
+    if not all(program.is_array(var) for eqn in program.eqns for var in eqn.inputs):
         raise Unsupported  # Mutable references carry derivatives out of sight.
-    split = (part for step in program.steps for part in _split_outputs(program, step))
-    program = program.replace(steps=tuple(split))
+    split = (part for eqn in program.eqns for part in _split_outputs(program, eqn))
+    program = program.replace(eqns=tuple(split))
     sources = tuple(itertools.compress(program.inputs, moving))
     nodes = _find_nodes(program, sources)
     if len(sources) == 1 and not gaps:  # Then the source is x, and not the operand of a body.
         nodes = fuse_distances(program, nodes, sources[0])
     nodes = fuse_elementwise(program, nodes)
-    steps = tuple(nodes[step].step if step in nodes else step for step in program.steps)
+    eqns = tuple(nodes[eqn].eqn if eqn in nodes else eqn for eqn in program.eqns)
 
     reaching, kept = set(program.outputs), []
     for node in reversed(nodes.values()):
-        if outputs := tuple(slot for slot in node.outputs if slot in reaching):
+        if outputs := tuple(var for var in node.outputs if var in reaching):
             kept.append(node.replace(outputs=outputs))
             reaching.update(node.inputs)
     kept.reverse()
-    program = program.replace(steps=steps).pruned()
+    program = program.replace(eqns=eqns).pruned()
     return Plan(program, sources, tuple(kept), _gaps(kept, sources if gaps else ()))
 
 
 def _simplified(program: Program) -> Program:
-    types = [program.types[slot] for slot in program.inputs]
-    if any(step.name in INLINED for step in program.steps):
+    types = [program.types[var] for var in program.inputs]
+    if any(eqn.name in INLINED for eqn in program.eqns):
         program = trace(program, *types, inline=INLINED)
     while plainer := next(filter(None, (simplify(program) for simplify in _SIMPLIFIERS)), None):
         program = trace(plainer, *types, inline=INLINED)
     return program
 
 
-def _split_outputs(program: Program, step: Step) -> list[Step]:
-    """An elementwise `custom_jvp` with several results, as one step for each."""
-    if step.name != CUSTOM_JVP or len(step.outputs) < 2:
-        return [step]
-    (body,), shape = step.subprograms(), program.shape(step.outputs[0])
-    alike = [slot for slot in body.inputs if body.shape(slot) == shape]
+def _split_outputs(program: Program, eqn: Equation) -> list[Equation]:
+    """An elementwise `custom_jvp` with several results, as one equation for each."""
+    if eqn.name != CUSTOM_JVP or len(eqn.outputs) < 2:
+        return [eqn]
+    (body,), shape = eqn.subprograms(), program.shape(eqn.outputs[0])
+    alike = [var for var in body.inputs if body.shape(var) == shape]
     if not alike or not is_elementwise(body, alike):
-        return [step]
+        return [eqn]
     return [
-        step.replace(outputs=(slot,), run=lambda *args, i=i: [step.run(*args)[i]])
-        for i, slot in enumerate(step.outputs)
+        eqn.replace(outputs=(var,), run=lambda *args, i=i: [eqn.run(*args)[i]])
+        for i, var in enumerate(eqn.outputs)
     ]
 
 
-def _find_nodes(program: Program, sources: Sequence[Slot]) -> dict[Step, Node]:
+def _find_nodes(program: Program, sources: Sequence[Var]) -> dict[Equation, Node]:
     varying = program.descendants(program.inputs)
     active, nodes = set(sources), {}
-    for step in program.steps:
-        inputs = tuple(dict.fromkeys(slot for slot in step.inputs if slot in active))
-        outputs = tuple(slot for slot in step.outputs if program.has_kind(slot, jnp.inexact))
-        if inputs and outputs and step.name not in primitives.CONSTANT_IN_PIECES:
-            nodes[step] = _classify(program, Node(step, Kind.OPAQUE, inputs, outputs), varying)
-            active.update(nodes[step].outputs)
+    for eqn in program.eqns:
+        inputs = tuple(dict.fromkeys(var for var in eqn.inputs if var in active))
+        outputs = tuple(var for var in eqn.outputs if program.has_kind(var, jnp.inexact))
+        if inputs and outputs and eqn.name not in primitives.CONSTANT_IN_PIECES:
+            nodes[eqn] = _classify(program, Node(eqn, Kind.OPAQUE, inputs, outputs), varying)
+            active.update(nodes[eqn].outputs)
     return nodes
 
 
-def _classify(program: Program, node: Node, varying: set[Slot]) -> Node:
-    step, name = node.step, node.step.name
-    inside = list(program.replace(steps=(step,)).all_steps())
-    if any(inner.sealed for inner in inside):
+def _classify(program: Program, node: Node, varying: set[Var]) -> Node:
+    eqn, name = node.eqn, node.eqn.name
+    inside = list(program.replace(eqns=(eqn,)).all_eqns())
+    if any(inner.opaque for inner in inside):
         raise Unsupported
-    moving = [slot in node.inputs for slot in step.inputs]
-    held_still = varying.isdisjoint(slot for slot in step.inputs if slot not in node.inputs)
-    if name in ("scan", "cond") and not step.has_effects:
+    moving = [var in node.inputs for var in eqn.inputs]
+    held_still = varying.isdisjoint(var for var in eqn.inputs if var not in node.inputs)
+    if name in ("scan", "cond") and not eqn.has_effects:
         return _classify_nested(program, node, moving, held_still)
     if any(inner.has_custom_derivative for inner in inside):
         return _classify_custom(program, node)
-    if equation := equation_of(program, step):
+    if equation := linear_system(program, eqn):
         if not any(moving[i] for i in equation.a):
-            return node.replace(kind=Kind.LINEAR, curved=False, fixed=held_still)
+            return node.replace(kind=Kind.LINEAR, nonlinear=False, fixed=held_still)
         operands = [*(moving[i] for i in equation.a), *(True for _ in equation.b)]
         return node.replace(kind=Kind.SOLVE, bodies=(make_plan(equation.operator, operands),))
 
@@ -116,27 +116,27 @@ def _classify(program: Program, node: Node, varying: set[Slot]) -> Node:
     fixed = affine and (name in primitives.SUMS or held_still)
     if plain and name in primitives.ELEMENTWISE:
         kind, affine = Kind.ELEMENTWISE, affine or name in primitives.PIECEWISE_LINEAR
-        addends = step.inputs[: {"add": 2, "add_any": 2, "sub": 1, "copy": 1}.get(name, 0)]
-        node = node.replace(added=tuple(s for s in addends if step.inputs.count(s) == 1))
+        addends = eqn.inputs[: {"add": 2, "add_any": 2, "sub": 1, "copy": 1}.get(name, 0)]
+        node = node.replace(added=tuple(s for s in addends if eqn.inputs.count(s) == 1))
     elif affine or (real and name in primitives.EXTREMES):
         kind, affine = Kind.LINEAR, True
     elif plain and name == "dot_general":
         kind = Kind.BILINEAR
     else:
         kind = Kind.CHOLESKY if real and name == "cholesky" else Kind.OPAQUE
-    return node.replace(kind=kind, curved=not affine, fixed=fixed, selects=name == "select_n")
+    return node.replace(kind=kind, nonlinear=not affine, fixed=fixed, selects=name == "select_n")
 
 
 def _has_kind(program: Program, node: Node, kind: type) -> bool:
-    return all(program.has_kind(slot, kind) for slot in (*node.inputs, *node.outputs))
+    return all(program.has_kind(var, kind) for var in (*node.inputs, *node.outputs))
 
 
 def _classify_nested(program: Program, node: Node, moving: list[bool], held_still: bool) -> Node:
-    step, bodies = node.step, list(node.step.subprograms())
-    if step.name == "cond":
+    eqn, bodies = node.eqn, list(node.eqn.subprograms())
+    if eqn.name == "cond":
         kind, plans = Kind.BRANCHES, [make_plan(body, moving[1:], gaps=True) for body in bodies]
     else:
-        carried, flags = carried_inputs(program, step, bodies[0]), list(moving)
+        carried, flags = carried_inputs(program, eqn, bodies[0]), list(moving)
         body = _simplified(bodies[0])
         # A carry that starts as a constant moves once anything that moves has been put into it.
         while True:
@@ -150,63 +150,63 @@ def _classify_nested(program: Program, node: Node, moving: list[bool], held_stil
             flags[carried] = grown
         kind, plans = Kind.LOOP, [make_plan(body, flags, gaps=True)]
     inner = [each for plan in plans for each in plan.nodes]
-    if not any(each.curved for each in inner):
-        return node.replace(kind=Kind.LINEAR, curved=False, fixed=held_still)
+    if not any(each.nonlinear for each in inner):
+        return node.replace(kind=Kind.LINEAR, nonlinear=False, fixed=held_still)
     two_sided = any(each.two_sided for each in inner)
     return node.replace(kind=kind, bodies=tuple(plans), two_sided=two_sided)
 
 
 def _classify_custom(program: Program, node: Node) -> Node:
     """Read a custom derivative by tracing it. The call stays whole, to keep its stable form."""
-    step = node.step
-    if is_determinant(program, step, jnp.linalg.slogdet):
-        return node.replace(kind=Kind.LOG_DETERMINANT, outputs=step.outputs[1:])
+    eqn = node.eqn
+    if is_determinant(program, eqn, jnp.linalg.slogdet):
+        return node.replace(kind=Kind.LOG_DETERMINANT, outputs=eqn.outputs[1:])
     # The rule needs an inverse. JAX's own holds at a singular matrix too, but no logarithm does.
-    if only_logged(program, step.outputs[0]) and is_determinant(program, step, jnp.linalg.det):
+    if only_logged(program, eqn.outputs[0]) and is_determinant(program, eqn, jnp.linalg.det):
         return node.replace(kind=Kind.DETERMINANT)
-    types = [program.types[slot] for slot in step.inputs]
-    positions = [i for i, slot in enumerate(step.inputs) if slot in node.inputs]
-    if any(inner.name == CUSTOM_VJP for inner in program.replace(steps=(step,)).all_steps()):
+    types = [program.types[var] for var in eqn.inputs]
+    positions = [i for i, var in enumerate(eqn.inputs) if var in node.inputs]
+    if any(inner.name == CUSTOM_VJP for inner in program.replace(eqns=(eqn,)).all_eqns()):
         node, tracer = node.replace(reverse_only=True), trace_reverse_rule
         try:
-            rule = tracer(step.run, types, positions)
+            rule = tracer(eqn.run, types, positions)
             tracer(rule, [*types, *(types[i] for i in positions)], positions)
         except Exception as error:
             raise Unsupported from error  # A backward rule may loop, and have only forward mode.
     else:
-        tracer, rule = trace_rule, trace_rule(step.run, types, positions)
+        tracer, rule = trace_rule, trace_rule(eqn.run, types, positions)
         if rule.may_lack_forward_mode():
             raise Unsupported
 
     # A rule that gets its value by calling the function again applies to that value too.
     node = node.replace(two_sided=not calls_itself(rule, positions, tracer))
     moving = [*(rule.inputs[i] for i in positions), *rule.inputs[len(types) :]]
-    single = len(step.outputs) == 1 and _has_kind(program, node, jnp.floating)
+    single = len(eqn.outputs) == 1 and _has_kind(program, node, jnp.floating)
     return node.replace(kind=Kind.ELEMENTWISE) if single and is_elementwise(rule, moving) else node
 
 
-def is_elementwise(program: Program, sources: Sequence[Slot]) -> bool:
+def is_elementwise(program: Program, sources: Sequence[Var]) -> bool:
     """Whether each entry of each output depends on `sources` only through the same entry."""
     reached = program.descendants(sources)
-    shapes = {program.shape(slot) for slot in (*reached, *program.outputs)}
-    for step in program.steps:
-        if reached.isdisjoint(step.outputs) or step.name in primitives.ELEMENTWISE:
+    shapes = {program.shape(var) for var in (*reached, *program.outputs)}
+    for eqn in program.eqns:
+        if reached.isdisjoint(eqn.outputs) or eqn.name in primitives.ELEMENTWISE:
             continue
-        if step.name not in (CUSTOM_JVP, CUSTOM_VJP):
+        if eqn.name not in (CUSTOM_JVP, CUSTOM_VJP):
             return False
-        (body,) = step.subprograms()
-        pairs = zip(body.inputs, step.inputs, strict=True)
+        (body,) = eqn.subprograms()
+        pairs = zip(body.inputs, eqn.inputs, strict=True)
         if not is_elementwise(body, [inner for inner, outer in pairs if outer in reached]):
             return False
     return len(shapes) == 1
 
 
-def _gaps(nodes: Sequence[Node], given: Collection[Slot]) -> frozenset[Slot]:
+def _gaps(nodes: Sequence[Node], given: Collection[Var]) -> frozenset[Var]:
     gaps = set(given)
     for node in nodes:
-        if node.step.name in ("dot_general", "conv_general_dilated"):
+        if node.eqn.name in ("dot_general", "conv_general_dilated"):
             continue
-        fills = node.kind is Kind.LINEAR and not set(node.step.inputs) <= set(node.inputs)
+        fills = node.kind is Kind.LINEAR and not set(node.eqn.inputs) <= set(node.inputs)
         if fills or node.selects or node.bodies or not gaps.isdisjoint(node.inputs):
             gaps.update(node.outputs)
     return frozenset(gaps)

@@ -1,9 +1,9 @@
-"""Choose the directions along which each curved step's share of the Laplacian is taken.
+"""Choose the directions along which each nonlinear equation's share of the Laplacian is taken.
 
 The shares are independent, so each may use any directions that give its own sum correctly:
 
 - the coordinates of x, with factored Jacobians. This is tried first.
-- colours. If no entry of a step depends on two coordinates of one colour, all the coordinates of a
+- colours. If no entry of an equation depends on two coordinates of one colour, all the coordinates of a
   colour can move at once. A stack of convolutions then needs as many rows as its receptive field.
 - hubs. A few values that depend on much of x, such as a mean, would give every coordinate its own
   colour. They are held still for the colours, and make up the difference with one row each.
@@ -21,7 +21,8 @@ from jaxtyping import Array, Float
 from ..._core.types import Point, Scalar
 from ..blocks import for_each_block, map_in_blocks
 from ..footprint import footprint, working_size
-from ..program import Program, Slot, varying_like
+from ..program import Program, Var, varying_like
+from .eqns.base import Sides, same
 from .jacobians.factored import (
     Dense,
     Directions,
@@ -35,11 +36,10 @@ from .jacobians.factored import (
 from .narrows import find_narrows
 from .nodes import Node, Plan
 from .sparsity.colouring import Colouring, find_colouring
-from .steps.base import Sides, same
 from .sweep import Sweep, add_up
 
 # The Jacobians that start a sweep, for all its rows or for a block of combinations of them.
-Seeding = Callable[[Array | None], dict[Slot, Sides]]
+Seeding = Callable[[Array | None], dict[Var, Sides]]
 BlockSum = Callable[[Float[Array, "block *shape"], Float[Array, " block"] | None], Scalar]
 
 
@@ -48,7 +48,7 @@ def structured_derivatives(
 ) -> tuple[Scalar, Point, Scalar]:
     """The value, the gradient and Σᵢ wᵢ ∂ᵢ²f."""
     sweep = _AtPoint(plan, x)
-    laplacian = _by_coordinates(sweep, plan.curved, weights, may_colour=True)
+    laplacian = _by_coordinates(sweep, plan.nonlinear, weights, may_colour=True)
     return sweep.results[0], sweep.grad, laplacian.astype(x.dtype)
 
 
@@ -61,17 +61,17 @@ class _AtPoint(Sweep):
         adjoints = self.settle([jnp.ones_like(self.results[0])])
         self.grad, self._adjoints = adjoints.get(self.point, jnp.zeros_like(x)), adjoints
 
-    def take_gradient_from(self, jacobians: dict[Slot, Sides]) -> None:
+    def take_gradient_from(self, jacobians: dict[Var, Sides]) -> None:
         """Read ∇f off the Jacobians of narrow values, where the Laplacian has written those out.
 
         The reverse pass through the products and solves before them is then never run.
         """
         x, parts, spared = self.x, [], set()
-        for slot, before in find_narrows(self.plan):
-            inner, outer = jacobians.get(slot, ((), ()))
+        for var, before in find_narrows(self.plan):
+            inner, outer = jacobians.get(var, ((), ()))
             if inner and inner is outer and all(map(_is_written_out, inner)):
-                table = Directions(x.size, None).table(inner, self.values[slot])
-                part = jnp.sum(table * self._adjoints[slot], range(1, table.ndim))
+                table = Directions(x.size, None).table(inner, self.values[var])
+                part = jnp.sum(table * self._adjoints[var], range(1, table.ndim))
                 parts.append(part.reshape(x.shape).astype(x.dtype))
                 spared |= before
         if not parts:
@@ -103,7 +103,7 @@ def _by_coordinates(
 
     def on_waste() -> None:
         if colouring() is not None:
-            raise TooLarge  # The remaining steps are cheaper by colours.
+            raise TooLarge  # The remaining equations are cheaper by colours.
 
     index = jnp.arange(x.size).reshape(x.shape)
     seeds = {sweep.point: same((Term(Selection(index, True, distinct=True, in_order=True)),))}
@@ -135,7 +135,7 @@ def _by_coordinates(
 def _by_colours(sweep: _AtPoint, found: Colouring, weights: Point | None) -> Scalar:
     colours = jnp.asarray(found.colours)
 
-    def seeds(block: Array | None) -> dict[Slot, Sides]:
+    def seeds(block: Array | None) -> dict[Var, Sides]:
         basis = Selection(colours, True) if block is None else Dense(block[:, colours], True)
         plain = (Term(basis),)
         # Coordinates of one colour differ in weight, so one of the two sides carries it.
@@ -152,11 +152,11 @@ def _by_hubs(sweep: _AtPoint, found: Colouring, weights: Point | None) -> Scalar
     gradients. The whole Jacobian is L + GᵀU. For a symmetric form H and Γ = GWGᵀ, the sum over
     coordinates exceeds the colours' by Σₖ H[Uₖ, 2 (GWL)ₖ + (ΓU)ₖ].
     """
-    likes = [sweep.values[slot] for slot in found.hubs]
+    likes = [sweep.values[var] for var in found.hubs]
     ends = np.cumsum([like.size for like in likes])
     count, dtype = int(ends[-1]), sweep.x.dtype
 
-    def each_hub(array: Float[Array, "*rows hubs"]) -> dict[Slot, Array]:
+    def each_hub(array: Float[Array, "*rows hubs"]) -> dict[Var, Array]:
         parts = zip(found.hubs, jnp.split(array, ends[:-1], -1), likes, strict=True)
         return {s: a.reshape(*a.shape[:-1], *like.shape).astype(like.dtype) for s, a, like in parts}
 
@@ -170,7 +170,7 @@ def _by_hubs(sweep: _AtPoint, found: Colouring, weights: Point | None) -> Scalar
     weighted = product(grads, weights)
     gram = weighted.reshape(count, -1) @ grads.reshape(count, -1).T
 
-    def seeds(block: Array | None) -> dict[Slot, Sides]:
+    def seeds(block: Array | None) -> dict[Var, Sides]:
         def pick(rows: Array) -> Array:
             return rows if block is None else jnp.tensordot(block, rows, 1)
 

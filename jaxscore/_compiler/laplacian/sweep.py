@@ -1,10 +1,10 @@
 """The structured Laplacian of a planned function.
 
-    Δf = Σ over steps g of  ⟨∂f/∂g, Σᵢ wᵢ D²g[Jᵢ, Jᵢ]⟩,
+    Δf = Σ over equations g of  ⟨∂f/∂g, Σᵢ wᵢ D²g[Jᵢ, Jᵢ]⟩,
 
-where Jᵢ is the derivative of the step's inputs along direction i. This is the forward Laplacian
+where Jᵢ is the derivative of the equation's inputs along direction i. This is the forward Laplacian
 recursion with its linear part transposed: the reverse pass for ∇f already yields every ∂f/∂g, so
-only Jacobians travel forward, and only as far as the last curved step.
+only Jacobians travel forward, and only as far as the last nonlinear equation.
 """
 
 import itertools
@@ -15,15 +15,15 @@ from jaxtyping import Array
 
 from ..._core.types import Scalar
 from ..footprint import interior
-from ..program import Slot, execute
+from ..program import Var, execute
+from .eqns.base import Linear, Opaque, Request, Sides, same
+from .eqns.bilinear import Bilinear
+from .eqns.distances import Distance
+from .eqns.elementwise import Elementwise
+from .eqns.matrices import Cholesky, Determinant, LogDeterminant, Solve
+from .eqns.nested import Branches, Loop
 from .jacobians.factored import Directions, total
 from .nodes import Kind, Node, Plan
-from .steps.base import Linear, Opaque, Request, Sides, same
-from .steps.bilinear import Bilinear
-from .steps.distances import Distance
-from .steps.elementwise import Elementwise
-from .steps.matrices import Cholesky, Determinant, LogDeterminant, Solve
-from .steps.nested import Branches, Loop
 
 _RULES: dict[Kind, type[Linear]] = {
     Kind.ELEMENTWISE: Elementwise,
@@ -47,34 +47,32 @@ class Sweep:
         self.plan = plan
         self.values = values = plan.program.initial_values(*operands)
         self._rules: dict[Node, Linear] = {}
-        # What each step gives its inputs in the reverse pass for the function's own gradient.
+        # What each equation gives its inputs in the reverse pass for the function's own gradient.
         self.settled: dict[Node, Sequence[Array]] = {}
-        nodes = {node.step: node for node in plan.nodes}
-        for step in plan.program.steps:
-            node = nodes.get(step)
-            if node is None or node.outputs != step.outputs:
-                execute(step, values)
+        nodes = {node.eqn: node for node in plan.nodes}
+        for eqn in plan.program.eqns:
+            node = nodes.get(eqn)
+            if node is None or node.outputs != eqn.outputs:
+                execute(eqn, values)
             if node is not None:
                 rule = self._rules[node] = _RULES[node.kind](node, self)
                 values.update(zip(node.outputs, rule.results, strict=True))
-        self.results = [jnp.asarray(values[slot]) for slot in plan.program.outputs]
+        self.results = [jnp.asarray(values[var]) for var in plan.program.outputs]
 
     def inside(self, body: Plan, operands: Sequence[Array]) -> "Sweep":
-        """The sweep of a function that one of the steps runs."""
+        """The sweep of a function that one of the equations runs."""
         return Sweep(body, operands)
 
-    def settle(self, adjoints: Sequence[Array | None]) -> dict[Slot, Array]:
+    def settle(self, adjoints: Sequence[Array | None]) -> dict[Var, Array]:
         """Pull back the adjoints of the results, to which all later shares refer."""
         cotangents, active = {}, self.plan.active
-        for slot, adjoint in zip(self.plan.program.outputs, adjoints, strict=True):
-            if slot in active:
-                given = jnp.zeros_like(self.values[slot]) if adjoint is None else adjoint
-                _accumulate(cotangents, slot, given)
+        for var, adjoint in zip(self.plan.program.outputs, adjoints, strict=True):
+            if var in active:
+                given = jnp.zeros_like(self.values[var]) if adjoint is None else adjoint
+                _accumulate(cotangents, var, given)
         return self.pull_back(cotangents, settle=True)
 
-    def pull_back(
-        self, cotangents: Mapping[Slot, Array], settle: bool = False
-    ) -> dict[Slot, Array]:
+    def pull_back(self, cotangents: Mapping[Var, Array], settle: bool = False) -> dict[Var, Array]:
         """The gradient of Σ ⟨cotangent, its value⟩ in every value that it depends on."""
         adjoints = dict(cotangents)
         for node, rule in reversed(self._rules.items()):
@@ -88,22 +86,22 @@ class Sweep:
                 pulled = self.settled[node] = rule.settle(given)
             else:
                 pulled = rule.pull_back(given)
-            for slot, cotangent in zip(node.inputs, pulled, strict=True):
-                _accumulate(adjoints, slot, cotangent)
+            for var, cotangent in zip(node.inputs, pulled, strict=True):
+                _accumulate(adjoints, var, cotangent)
         return adjoints
 
-    def entries_per_direction(self, counted: Collection[Node], given: Collection[Slot]) -> float:
+    def entries_per_direction(self, counted: Collection[Node], given: Collection[Var]) -> float:
         program, needed = self.plan.program, self.plan.needed(counted, given)
         visited = [node for node in self.plan.nodes if needed.issuperset(node.inputs)]
-        inside = sum(interior(program, node.step, node.inputs) for node in visited)
+        inside = sum(interior(program, node.eqn, node.inputs) for node in visited)
         return inside + sum(map(program.size, needed))
 
     def shares(
         self,
         counted: Collection[Node],
-        jacobians: dict[Slot, Sides],
+        jacobians: dict[Var, Sides],
         directions: Directions,
-        wanted: Collection[Slot] = (),
+        wanted: Collection[Var] = (),
     ) -> Iterator[tuple[Node, list[Array]]]:
         """Each counted node, with arrays that sum to its share of the Laplacian.
 
@@ -114,10 +112,10 @@ class Sweep:
         carried = [node for node in self._rules if not needed.isdisjoint(node.outputs)]
         products_left = sum(map(_is_matrix_product, carried))
         for node, rule in self._rules.items():
-            flags = [slot in needed for slot in node.outputs]
+            flags = [var in needed for var in node.outputs]
             if node not in counted and not any(flags):
                 continue
-            sides = [jacobians[slot] for slot in node.inputs]
+            sides = [jacobians[var] for var in node.inputs]
             share, outputs = [], [same(())] * len(node.outputs)
             if any(map(any, sides)):
                 left = max(products_left, 1)
@@ -125,8 +123,8 @@ class Sweep:
                     Request(sides, directions, node in counted, flags, left)
                 )
             products_left -= any(flags) and _is_matrix_product(node)
-            for slot, pair in zip(node.outputs, outputs, strict=False):
-                jacobians.setdefault(slot, pair)
+            for var, pair in zip(node.outputs, outputs, strict=False):
+                jacobians.setdefault(var, pair)
             if node in counted:
                 yield node, share
 
@@ -136,11 +134,11 @@ class Sweep:
         """From the Jacobians of all the inputs, the whole share and those of the results."""
         program = self.plan.program
         jacobians = dict(zip(program.inputs, sides, strict=True))
-        slots = list(itertools.compress(program.outputs, wanted))
+        variables = list(itertools.compress(program.outputs, wanted))
         share = add_up(
-            self.shares(self.plan.curved if counted else (), jacobians, directions, slots)
+            self.shares(self.plan.nonlinear if counted else (), jacobians, directions, variables)
         )
-        return share, [jacobians.get(slot, same(())) for slot in program.outputs]
+        return share, [jacobians.get(var, same(())) for var in program.outputs]
 
 
 def add_up(shares: Iterable[tuple[Node, list[Array]]]) -> Scalar:
@@ -151,9 +149,9 @@ def add_up(shares: Iterable[tuple[Node, list[Array]]]) -> Scalar:
     return total(sums) if arrays else jnp.asarray(0.0)
 
 
-def _accumulate(sums: dict[Slot, Array], slot: Slot, array: Array) -> None:
-    sums[slot] = sums[slot] + array if slot in sums else array
+def _accumulate(sums: dict[Var, Array], var: Var, array: Array) -> None:
+    sums[var] = sums[var] + array if var in sums else array
 
 
 def _is_matrix_product(node: Node) -> bool:
-    return node.kind is Kind.LINEAR and node.step.name in ("dot_general", "conv_general_dilated")
+    return node.kind is Kind.LINEAR and node.eqn.name in ("dot_general", "conv_general_dilated")

@@ -68,7 +68,7 @@ class DiscreteDensity:
         x, alternatives = x.astype(self._coding), alternatives.astype(self._coding)
         program, count = self._program, alternatives.size
         # A model with side effects is evaluated at the neighbours themselves.
-        if program is not None and any(step.has_effects for step in program.steps):
+        if program is not None and any(eqn.has_effects for eqn in program.eqns):
             program = None
         takes_floats = jnp.issubdtype(self._coding, jnp.floating)
 
@@ -121,8 +121,8 @@ class DiscreteDensity:
         """ℓ(x + δeᵢ) − ℓ(x) = δ ∂ᵢℓ + ½ δ² ∂ᵢ²ℓ, exactly."""
         value, grad, diagonal = self._expansion(x)
         # XLA on a CPU is several times slower to sum across an axis of length 1.
-        steps = (alternatives[0] if len(alternatives) == 1 else alternatives) - x.ravel()
-        ratios = steps * (grad.ravel() + steps * (diagonal.ravel() / 2))
+        eqns = (alternatives[0] if len(alternatives) == 1 else alternatives) - x.ravel()
+        ratios = eqns * (grad.ravel() + eqns * (diagonal.ravel() / 2))
         ratios = ratios.astype(self.dtype).reshape(alternatives.shape)
         return Changes(value.astype(self.dtype), ratios, True)
 
@@ -222,8 +222,8 @@ def _at_least_single(dtype: np.dtype) -> np.dtype:
 
 def refuse_inverted_integers(program: Program) -> None:
     varying = program.descendants(program.inputs)
-    inverted = (step.inputs[0] for step in program.steps if step.name == "not")
-    if any(slot in varying and program.has_kind(slot, jnp.integer) for slot in inverted):
+    inverted = (eqn.inputs[0] for eqn in program.eqns if eqn.name == "not")
+    if any(var in varying and program.has_kind(var, jnp.integer) for var in inverted):
         raise TypeError(
             "The model is given its point as integers, but inverts it with `~`, which turns an "
             "integer 0 into −1. Write `1 - x`; or store booleans, and index with `x.astype(int)`."
@@ -234,13 +234,13 @@ def _from_program(program: Program) -> DiscreteDensity:
     (point,), (result,) = program.inputs, program.outputs
     varying = program.descendants(program.inputs)
     # What does not depend on the point, such as a matrix built from its triangle, is done once.
-    fixed, steps = {**program.literals, **program.constants}, []
-    for step in program.steps:
-        if step.has_effects or not varying.isdisjoint(step.outputs):
-            steps.append(step)
+    fixed, eqns = {**program.literals, **program.constants}, []
+    for eqn in program.eqns:
+        if eqn.has_effects or not varying.isdisjoint(eqn.outputs):
+            eqns.append(eqn)
         else:
-            execute(step, fixed)
-    rest = program.replace(steps=tuple(steps), constants=fixed).pruned()
+            execute(eqn, fixed)
+    rest = program.replace(eqns=tuple(eqns), constants=fixed).pruned()
     return DiscreteDensity(
         lambda x: jnp.asarray(rest(x)[0]),
         program.types[point].dtype,

@@ -19,7 +19,7 @@ from ..blocks import map_in_blocks
 from ..degree import polynomial_degree
 from ..footprint import footprint
 from ..primitives import ELEMENTWISE
-from ..program import Program, Slot, Step, trace
+from ..program import Equation, Program, Var, trace
 from .couplings import read_jacobians
 from .tables import Tables
 
@@ -46,10 +46,10 @@ class FeatureForm:
 
         def change(states: Float[Array, " sites"]) -> Float[Array, " sites"]:
             # Every site takes its alternative at once, since the features do not mix them.
-            steps = _by_site(self.features(states.reshape(x.shape)), x.size) - start
-            result = jnp.sum(grad * steps, 1)
+            eqns = _by_site(self.features(states.reshape(x.shape)), x.size) - start
+            result = jnp.sum(grad * eqns, 1)
             if blocks is not None:
-                coupled = steps[:, : blocks.shape[1]]
+                coupled = eqns[:, : blocks.shape[1]]
                 result += jnp.sum(coupled * jnp.einsum("if,ifg->ig", coupled, blocks), 1) / 2
             return result
 
@@ -105,7 +105,7 @@ class FeatureForm:
     def _read_couplings(self, codes: list[Float[Array, "states sites features"]]) -> Array | None:
         """From the model's own matrices, if it is written with some."""
         outer, blocks = self.outer, []
-        zeros = [jnp.zeros(outer.shape(slot), outer.types[slot].dtype) for slot in outer.inputs]
+        zeros = [jnp.zeros(outer.shape(var), outer.types[var].dtype) for var in outer.inputs]
         gradient = jax.grad(lambda features: outer(*features)[0])
         for place, code in enumerate(codes):
             program = trace(
@@ -122,7 +122,7 @@ class FeatureForm:
     def _diagonal_blocks(self, sites: int) -> Float[Array, "sites coupled coupled"]:
         """Hᵢᵢ for every site. It is taken at a fixed point, so a batch needs it only once."""
         outer, count = self.outer, self.num_coupled
-        ones = [jnp.ones(outer.shape(slot), outer.types[slot].dtype) for slot in outer.inputs]
+        ones = [jnp.ones(outer.shape(var), outer.types[var].dtype) for var in outer.inputs]
         widths = [feature.size // sites for feature in ones[:count]]
 
         def of_coupled(table: Float[Array, "sites coupled"]) -> Scalar:
@@ -155,27 +155,27 @@ def _recoded(code: Float[Array, "states sites features"], matrix: Array) -> Arra
 
 
 def feature_form(program: Program) -> FeatureForm | None:
-    """Split `program` after its last non-polynomial sitewise steps, if the rest is quadratic."""
+    """Split `program` after its last non-polynomial sitewise equations, if the rest is quadratic."""
     (point,), varying = program.inputs, program.descendants(program.inputs)
     sitewise, linear = {point}, []
     coupled = [point] if program.has_kind(point, jnp.floating) else []
-    for step in program.steps:
-        moving = [slot for slot in step.inputs if slot in varying]
-        if not (moving and sitewise.issuperset(moving) and _keeps_sites(program, step, point)):
+    for eqn in program.eqns:
+        moving = [var for var in eqn.inputs if var in varying]
+        if not (moving and sitewise.issuperset(moving) and _keeps_sites(program, eqn, point)):
             continue
-        sitewise.add(output := step.outputs[0])
+        sitewise.add(output := eqn.outputs[0])
         if not program.has_kind(output, jnp.floating):
             continue
-        if not all(program.has_kind(slot, jnp.floating) for slot in moving):
-            (coupled if step.name == "convert_element_type" else linear).append(output)
-        elif _degree(program.replace(steps=(step,), outputs=step.outputs), moving, []) == math.inf:
+        if not all(program.has_kind(var, jnp.floating) for var in moving):
+            (coupled if eqn.name == "convert_element_type" else linear).append(output)
+        elif _degree(program.replace(eqns=(eqn,), outputs=eqn.outputs), moving, []) == math.inf:
             linear.append(output)
 
     outer = program.without(coupled + linear).pruned()
     used = set(outer.used())
-    if not all(program.has_kind(slot, jnp.floating) for slot in used & varying):
+    if not all(program.has_kind(var, jnp.floating) for var in used & varying):
         return None
-    coupled, linear = ([slot for slot in slots if slot in used] for slots in (coupled, linear))
+    coupled, linear = ([var for var in variables if var in used] for variables in (coupled, linear))
     if not (inputs := (*coupled, *linear)) or _degree(outer, coupled, linear) > 2:
         return None
     if _degree(outer, coupled, []) < 2:
@@ -183,16 +183,16 @@ def feature_form(program: Program) -> FeatureForm | None:
     return FeatureForm(program.yielding(inputs), outer.replace(inputs=inputs), len(coupled))
 
 
-def _degree(program: Program, once: list[Slot], twice: list[Slot]) -> float:
+def _degree(program: Program, once: list[Var], twice: list[Var]) -> float:
     degrees = [1] * len(once) + [2] * len(twice)
     return polynomial_degree(program.replace(inputs=(*once, *twice)), degrees, strict=True)[0]
 
 
-def _keeps_sites(program: Program, step: Step, point: Slot) -> bool:
+def _keeps_sites(program: Program, eqn: Equation, point: Var) -> bool:
     """Whether the result's leading axes are those of x, each site depending on itself alone."""
     shape = program.shape(point)
-    if len(step.outputs) != 1 or program.shape(step.outputs[0])[: len(shape)] != shape:
+    if len(eqn.outputs) != 1 or program.shape(eqn.outputs[0])[: len(shape)] != shape:
         return False
-    if step.name == "broadcast_in_dim":
-        return tuple(step.params["broadcast_dimensions"][: len(shape)]) == (*range(len(shape)),)
-    return step.name in ELEMENTWISE or step.only_reshapes
+    if eqn.name == "broadcast_in_dim":
+        return tuple(eqn.params["broadcast_dimensions"][: len(shape)]) == (*range(len(shape)),)
+    return eqn.name in ELEMENTWISE or eqn.only_reshapes

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from ..degree import polynomial_degree
 from ..integers import quantities
 from ..primitives import ELEMENTWISE, MOVES
-from ..program import Program, Slot, Step
+from ..program import Equation, Program, Var
 from .tables import Tables
 
 # The couplings may be this many times the terms' own tables, or else have this many entries.
@@ -42,14 +42,14 @@ def lookup_tables(program: Program, states: Shaped[Array, " states"]) -> Tables 
     if (count * sites) ** 2 > max(_MOST_PADDING * paired, _SMALL_TABLE):
         return None
 
-    zeros = [jnp.zeros(program.shape(slot), program.types[slot].dtype) for slot in terms]
+    zeros = [jnp.zeros(program.shape(var), program.types[var].dtype) for var in terms]
     constant, pull_back = jax.vjp(lambda *terms: rest(*terms)[0], *zeros)
     # A NaN comes back through a product with 0, and not through a `where` that drops the entry.
     reached = jax.lax.stop_gradient(pull_back(jnp.full_like(constant, jnp.nan)))
     fields = jnp.zeros((sites, count), jnp.promote_types(constant.dtype, jnp.float32))
     couplings = jnp.zeros((sites, sites, count, count), fields.dtype)
-    for slot, weight, trace in zip(terms, pull_back(jnp.ones_like(constant)), reached, strict=True):
-        table, places = reader.table(slot, states), tuple(a.ravel() for a in reader.sites(slot))
+    for var, weight, trace in zip(terms, pull_back(jnp.ones_like(constant)), reached, strict=True):
+        table, places = reader.table(var, states), tuple(a.ravel() for a in reader.sites(var))
         weight, trace = (a.reshape(-1, *[1] * len(places)) for a in (weight, trace))
         is_finite = jnp.isfinite(table)
         beyond = jax.lax.stop_gradient(jnp.where(is_finite | (trace == 0), 0, weight * table))
@@ -74,113 +74,113 @@ class _Reader:
             program.descendants(program.inputs),
             {**program.literals, **program.constants},
         )
-        self.roles: dict[Slot, Roles] = {self._point: (None,)}
-        self.terms: set[Slot] = set()
+        self.roles: dict[Var, Roles] = {self._point: (None,)}
+        self.terms: set[Var] = set()
         self.sites = functools.cache(self._sites)
-        for step in program.steps:
-            moving = {*self._moving(step)}
-            if not moving or len(step.outputs) != 1 or moving & self.terms:
+        for eqn in program.eqns:
+            moving = {*self._moving(eqn)}
+            if not moving or len(eqn.outputs) != 1 or moving & self.terms:
                 continue
-            is_known = step.name == "gather" or moving <= self.roles.keys()
-            is_known = is_known and {*self._columns(step)} <= self.roles.keys() - self.terms
-            if is_known and 0 < len(found := self._after(step)) < 3:
-                self.roles[output := step.outputs[0]] = found
-                if program.has_kind(output, jnp.inexact) and not self._is_move(step):
+            is_known = eqn.name == "gather" or moving <= self.roles.keys()
+            is_known = is_known and {*self._columns(eqn)} <= self.roles.keys() - self.terms
+            if is_known and 0 < len(found := self._after(eqn)) < 3:
+                self.roles[output := eqn.outputs[0]] = found
+                if program.has_kind(output, jnp.inexact) and not self._is_move(eqn):
                     self.terms.add(output)
 
-    def _moving(self, step: Step) -> list[Slot]:
-        return [slot for slot in step.inputs if slot in self._varying]
+    def _moving(self, eqn: Equation) -> list[Var]:
+        return [var for var in eqn.inputs if var in self._varying]
 
-    def _is_move(self, step: Step) -> bool:
-        return step.name in MOVES and set(self._moving(step)) <= set(quantities(step))
+    def _is_move(self, eqn: Equation) -> bool:
+        return eqn.name in MOVES and set(self._moving(eqn)) <= set(quantities(eqn))
 
-    def _columns(self, step: Step) -> list[Slot]:
-        """What each entry of a step that is not a move reads at its own place."""
-        maker = self._program.makers.get(step.inputs[-1])
-        if step.name != "gather" or self._is_move(step) or not maker or maker.name != "concatenate":
-            return self._moving(step)
-        last = len(self._program.shape(step.inputs[-1])) - 1
-        return self._moving(maker if maker.params["dimension"] == last else step)
+    def _columns(self, eqn: Equation) -> list[Var]:
+        """What each entry of an equation that is not a move reads at its own place."""
+        maker = self._program.makers.get(eqn.inputs[-1])
+        if eqn.name != "gather" or self._is_move(eqn) or not maker or maker.name != "concatenate":
+            return self._moving(eqn)
+        last = len(self._program.shape(eqn.inputs[-1])) - 1
+        return self._moving(maker if maker.params["dimension"] == last else eqn)
 
-    def _after(self, step: Step) -> Roles:
-        program, (output,), moving = self._program, step.outputs, self._moving(step)
-        if self._is_move(step):
-            counts = [len(self.roles[slot]) for slot in moving]
+    def _after(self, eqn: Equation) -> Roles:
+        program, (output,), moving = self._program, eqn.outputs, self._moving(eqn)
+        if self._is_move(eqn):
+            counts = [len(self.roles[var]) for var in moving]
             # The sites' numbers take the same move, in the same type.
             holds_numbers = program.types[output].dtype.itemsize >= 4
             is_clear = holds_numbers and (len(counts) == 1 or max(counts) == 1)
             return tuple((output, number) for number in range(counts[0] * is_clear))
-        columns = self._columns(step)
-        if step.name == "gather":
-            is_clear = step.inputs[0] not in moving and all(
-                program.shape(slot)[-1] == 1 and program.size(slot) == program.size(output)
-                for slot in columns
+        columns = self._columns(eqn)
+        if eqn.name == "gather":
+            is_clear = eqn.inputs[0] not in moving and all(
+                program.shape(var)[-1] == 1 and program.size(var) == program.size(output)
+                for var in columns
             )
         else:
             # Any other float might not have a derivative at a state of zero density.
-            is_exact = step.name == "convert_element_type" or not program.has_kind(
+            is_exact = eqn.name == "convert_element_type" or not program.has_kind(
                 output, jnp.inexact
             )
-            is_clear = step.name in ELEMENTWISE and is_exact
+            is_clear = eqn.name in ELEMENTWISE and is_exact
         is_real = not program.has_kind(output, jnp.complexfloating)
-        roles = (role for slot in columns for role in self.roles[slot])
+        roles = (role for var in columns for role in self.roles[var])
         return tuple(dict.fromkeys(roles)) if is_clear and is_real else ()
 
-    def _sites(self, slot: Slot) -> list[Int[Array, "..."]]:
+    def _sites(self, var: Var) -> list[Int[Array, "..."]]:
         """For each role, the site of each entry. An entry that depends on none may have any."""
         program, shape, total = (
             self._program,
-            self._program.shape(slot),
+            self._program.shape(var),
             self._program.size(self._point),
         )
-        if slot == self._point:
+        if var == self._point:
             return [jnp.arange(total).reshape(shape)]
-        step = program.makers[slot]
-        if not self._is_move(step):
-            spread = jnp.reshape if step.name == "gather" else jnp.broadcast_to
+        eqn = program.makers[var]
+        if not self._is_move(eqn):
+            spread = jnp.reshape if eqn.name == "gather" else jnp.broadcast_to
             found = {
                 r: a
-                for s in self._columns(step)
+                for s in self._columns(eqn)
                 for r, a in zip(self.roles[s], self.sites(s), strict=True)
             }
-            return [spread(found[role], shape) for role in self.roles[slot]]
+            return [spread(found[role], shape) for role in self.roles[var]]
 
         def moved(number: int) -> Array:
             given = {
-                s: self.sites(s)[number].astype(program.types[s].dtype) for s in self._moving(step)
+                s: self.sites(s)[number].astype(program.types[s].dtype) for s in self._moving(eqn)
             }
-            (numbers,) = step.run(*((self._fixed | given)[s] for s in step.inputs))
+            (numbers,) = eqn.run(*((self._fixed | given)[s] for s in eqn.inputs))
             return jnp.clip(numbers.astype(int), 0, total - 1)
 
-        return list(map(moved, range(len(self.roles[slot]))))
+        return list(map(moved, range(len(self.roles[var]))))
 
-    def table(self, slot: Slot, states: Shaped[Array, " states"]) -> Float[Array, "entries ..."]:
+    def table(self, var: Var, states: Shaped[Array, " states"]) -> Float[Array, "entries ..."]:
         """Its entries, with a further axis for the state of each role."""
 
         def at(*given: Array) -> Array:
-            return self._value(slot, given, {}).ravel()
+            return self._value(var, given, {}).ravel()
 
-        if len(self.roles[slot]) == 1:
+        if len(self.roles[var]) == 1:
             return jax.vmap(at, 0, 1)(states)
         return jax.vmap(jax.vmap(at, (None, 0), 1), (0, None), 1)(states, states)
 
-    def _value(self, slot: Slot, states: Sequence[Array], known: dict[Hashable, Array]) -> Array:
+    def _value(self, var: Var, states: Sequence[Array], known: dict[Hashable, Array]) -> Array:
         """With the sites of each role in its one of `states`."""
-        if slot == self._point:
-            return jnp.full(self._program.shape(slot), states[0])
-        if (key := (slot, *map(id, states))) in known:
+        if var == self._point:
+            return jnp.full(self._program.shape(var), states[0])
+        if (key := (var, *map(id, states))) in known:
             return known[key]
-        step, by_role = self._program.makers[slot], dict(zip(self.roles[slot], states, strict=True))
+        eqn, by_role = self._program.makers[var], dict(zip(self.roles[var], states, strict=True))
 
-        def operand(slot: Slot) -> Array:
-            if slot not in self._varying:
-                return self._fixed[slot]
-            if self._is_move(step):
-                return self._value(slot, states, known)
-            if slot in self._columns(step):
-                return self._value(slot, [by_role[role] for role in self.roles[slot]], known)
-            joining = self._program.makers[slot]
+        def operand(var: Var) -> Array:
+            if var not in self._varying:
+                return self._fixed[var]
+            if self._is_move(eqn):
+                return self._value(var, states, known)
+            if var in self._columns(eqn):
+                return self._value(var, [by_role[role] for role in self.roles[var]], known)
+            joining = self._program.makers[var]
             return joining.run(*map(operand, joining.inputs))[0]
 
-        (known[key],) = step.run(*map(operand, step.inputs))
+        (known[key],) = eqn.run(*map(operand, eqn.inputs))
         return known[key]

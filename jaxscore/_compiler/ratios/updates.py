@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from ..._core.types import Point, Scalar
 from ..footprint import footprint
 from ..primitives import CUSTOM_JVP, ELEMENTWISE, LINEAR, PRODUCTS
-from ..program import Program, Slot, Step
+from ..program import Equation, Program, Var
 
 _POSITIVE = frozenset({"cosh", "exp", "logistic"})
 _KEEP_POSITIVE = frozenset({"add", "broadcast_in_dim", "convert_element_type", "mul", "reduce_sum"})
@@ -30,29 +30,29 @@ def is_regular(program: Program, also: frozenset[str] = frozenset()) -> bool:
     positive = {
         s for s, value in program.literals.items() if not jnp.iscomplexobj(value) and value > 0
     }
-    for step in program.steps:
-        signs = [slot in positive for slot in step.inputs]
-        if step.name in _POSITIVE or (step.name in _KEEP_POSITIVE and all(signs)):
-            positive.update(step.outputs)
-        if varying.isdisjoint(step.outputs) or step.name in also:
+    for eqn in program.eqns:
+        signs = [var in positive for var in eqn.inputs]
+        if eqn.name in _POSITIVE or (eqn.name in _KEEP_POSITIVE and all(signs)):
+            positive.update(eqn.outputs)
+        if varying.isdisjoint(eqn.outputs) or eqn.name in also:
             continue
-        if also and step.name in ("eq", "gt", "lt", "ne") and _tests_finiteness(program, step):
+        if also and eqn.name in ("eq", "gt", "lt", "ne") and _tests_finiteness(program, eqn):
             continue
-        if step.name == CUSTOM_JVP:
-            regular = is_regular(next(step.subprograms()), _BRANCHING)
-        elif step.name in ("div", "log", "log1p"):
-            regular = signs[-1] or step.inputs[-1] not in varying
-        elif step.name == "integer_pow":
-            regular = step.params["y"] > 0
+        if eqn.name == CUSTOM_JVP:
+            regular = is_regular(next(eqn.subprograms()), _BRANCHING)
+        elif eqn.name in ("div", "log", "log1p"):
+            regular = signs[-1] or eqn.inputs[-1] not in varying
+        elif eqn.name == "integer_pow":
+            regular = eqn.params["y"] > 0
         else:
-            regular = step.name in _REGULAR
-        slots = [slot for slot in (*step.inputs, *step.outputs) if slot in varying]
-        if not (regular and all(program.has_kind(slot, jnp.floating) for slot in slots)):
+            regular = eqn.name in _REGULAR
+        variables = [var for var in (*eqn.inputs, *eqn.outputs) if var in varying]
+        if not (regular and all(program.has_kind(var, jnp.floating) for var in variables)):
             return False
     return True
 
 
-def _tests_finiteness(program: Program, comparison: Step) -> bool:
+def _tests_finiteness(program: Program, comparison: Equation) -> bool:
     """Any other comparison has a threshold, which rounding may cross."""
     left, right = comparison.inputs
     return left == right or bool(np.isinf(program.uniform_value(right) or 0))
@@ -64,24 +64,24 @@ def updated_evaluation(
     """A function of a neighbour's number and point, equal to `program` there, and its footprint."""
     (point,), varying = program.inputs, program.descendants(program.inputs)
     sitewise, layers = {point}, []
-    for step in program.steps:
-        moving = [slot for slot in step.inputs if slot in varying]
+    for eqn in program.eqns:
+        moving = [var for var in eqn.inputs if var in varying]
         if not moving or not sitewise.issuperset(moving):
             continue
-        if (step.only_reshapes or step.name in ELEMENTWISE) and program.size(
-            step.outputs[0]
+        if (eqn.only_reshapes or eqn.name in ELEMENTWISE) and program.size(
+            eqn.outputs[0]
         ) == x.size:
-            sitewise.update(step.outputs)
-        elif len(moving) == 1 and _sums_over_sites(program, step, moving[0]):
-            layers.append((step, moving[0]))
+            sitewise.update(eqn.outputs)
+        elif len(moving) == 1 and _sums_over_sites(program, eqn, moving[0]):
+            layers.append((eqn, moving[0]))
 
-    outputs = tuple(step.outputs[0] for step, _ in layers)
-    features = program.yielding(slot for _, slot in layers)
+    outputs = tuple(eqn.outputs[0] for eqn, _ in layers)
+    features = program.yielding(var for _, var in layers)
     starts = program.yielding(outputs)(x)
     # Every site takes its alternative at once, since the features do not mix them.
     changed = jax.vmap(features)(alternatives.reshape(-1, *x.shape))
     changes = [(new - old).ravel() for new, old in zip(changed, features(x), strict=True)]
-    rows = [_rows(program, step, slot) for step, slot in layers]
+    rows = [_rows(program, eqn, var) for eqn, var in layers]
     rest = program.without(outputs).replace(inputs=(point, *outputs)).pruned()
 
     def at(number: Array, neighbour: Point) -> Scalar:
@@ -91,23 +91,23 @@ def updated_evaluation(
         )
         return rest(neighbour, *updated)[0]
 
-    entries = sum(program.size(slot) for slot in rest.used() if slot in rest.inputs)
+    entries = sum(program.size(var) for var in rest.used() if var in rest.inputs)
     return at, 1 + entries + footprint(rest, rest.descendants(rest.inputs))
 
 
-def _sums_over_sites(program: Program, step: Step, features: Slot) -> bool:
-    if step.name == "reduce_sum":
-        return program.shape(step.outputs[0]) == ()
-    if step.name != "dot_general" or len(program.shape(features)) != 1:
+def _sums_over_sites(program: Program, eqn: Equation, features: Var) -> bool:
+    if eqn.name == "reduce_sum":
+        return program.shape(eqn.outputs[0]) == ()
+    if eqn.name != "dot_general" or len(program.shape(features)) != 1:
         return False
-    contracting, batch = step.params["dimension_numbers"]
+    contracting, batch = eqn.params["dimension_numbers"]
     return len(contracting[0]) == 1 and not batch[0]
 
 
-def _rows(program: Program, step: Step, features: Slot) -> Float[Array, "sites ..."]:
+def _rows(program: Program, eqn: Equation, features: Var) -> Float[Array, "sites ..."]:
     """What each site's feature is multiplied by."""
-    if step.name == "reduce_sum":
+    if eqn.name == "reduce_sum":
         return jnp.ones(program.size(features), program.types[features].dtype)
-    side = 1 - step.inputs.index(features)
-    (axis,) = step.params["dimension_numbers"][0][side]
-    return jnp.moveaxis(program.constants[step.inputs[side]], axis, 0)
+    side = 1 - eqn.inputs.index(features)
+    (axis,) = eqn.params["dimension_numbers"][0][side]
+    return jnp.moveaxis(program.constants[eqn.inputs[side]], axis, 0)

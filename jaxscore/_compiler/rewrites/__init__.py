@@ -1,1 +1,1 @@
-"""The same function in other steps: ones that are faster, plainer, or right at more points."""
+"""The same function in other equations: ones that are faster, plainer, or right at more points."""

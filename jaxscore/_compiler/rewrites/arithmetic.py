@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jaxtyping import Array
 
-from ..program import Program, Slot, Step
+from ..program import Equation, Program, Var
 
 # These take operands that are scalars, or that have length 1 along some axes.
 _BROADCASTING = frozenset({"add", "add_any", "div", "mul", "sub"})
@@ -22,21 +22,21 @@ def with_late_broadcasts(program: Program) -> Program:
 
     A coupling that every site of a lattice shares then stays one number, and so does its gradient.
     """
-    types, steps = list(program.types), []
-    narrow: dict[Slot, Slot] = {}
-    factors: dict[Slot, tuple[Slot, ...]] = {}
+    types, eqns = list(program.types), []
+    narrow: dict[Var, Var] = {}
+    factors: dict[Var, tuple[Var, ...]] = {}
 
-    def emit(step: Step, like: Slot, shape: Sequence[int]) -> Slot:
+    def emit(eqn: Equation, like: Var, shape: Sequence[int]) -> Var:
         types.append(ShapedArray(tuple(shape), types[like].dtype))
-        steps.append(step.replace(outputs=(len(types) - 1,)))
+        eqns.append(eqn.replace(outputs=(len(types) - 1,)))
         return len(types) - 1
 
-    def summed_early(step: Step) -> Step:
+    def summed_early(eqn: Equation) -> Equation:
         """A sum that adds up no copies, and takes out the factors that all its terms share."""
-        (operand,), axes = step.inputs, tuple(step.params["axes"])
+        (operand,), axes = eqn.inputs, tuple(eqn.params["axes"])
         whole, shared, parts = types[operand].shape, [], [operand]
         if not math.prod(whole) or types[operand].dtype.itemsize < 4:
-            return step
+            return eqn
         while pair := factors.get(parts[0]):
             steady = [s for s in pair if all(_length(types[s].shape, a) == 1 for a in axes)]
             if len(steady) != 1:
@@ -44,45 +44,45 @@ def with_late_broadcasts(program: Program) -> Program:
             shared, parts = [*shared, *steady], [s for s in pair if s not in steady]
         rest = narrow.get(parts[0], parts[0])
         if rest == operand:
-            return step
-        kept = types[step.outputs[0]].shape
+            return eqn
+        kept = types[eqn.outputs[0]].shape
         copies = math.prod(whole[axis] // _length(types[rest].shape, axis) for axis in axes)
         shape = tuple(1 if a in axes else n for a, n in enumerate(types[rest].shape))
         run = functools.partial(_sum_of_copies, axes=axes, copies=copies)
-        total = emit(step.replace(inputs=(rest,), run=run), operand, shape)
+        total = emit(eqn.replace(inputs=(rest,), run=run), operand, shape)
         run = functools.partial(_product, axes=axes, shape=kept)
-        return Step("mul", {}, (total, *shared), step.outputs, run)
+        return Equation("mul", {}, (total, *shared), eqn.outputs, run)
 
-    for step in program.steps:
-        if step.name == "mul" and is_plain(program, step):
-            factors[step.outputs[0]] = tuple(narrow.get(slot, slot) for slot in step.inputs)
-        if step.name == "broadcast_in_dim" and is_plain(program, step):
-            source, shape = narrow.get(step.inputs[0], step.inputs[0]), step.params["shape"]
+    for eqn in program.eqns:
+        if eqn.name == "mul" and is_plain(program, eqn):
+            factors[eqn.outputs[0]] = tuple(narrow.get(var, var) for var in eqn.inputs)
+        if eqn.name == "broadcast_in_dim" and is_plain(program, eqn):
+            source, shape = narrow.get(eqn.inputs[0], eqn.inputs[0]), eqn.params["shape"]
             if types[source].shape:
-                axes = step.params["broadcast_dimensions"]
+                axes = eqn.params["broadcast_dimensions"]
                 lengths = dict(zip(axes, types[source].shape, strict=True))
                 shape = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
-                run = functools.partial(step.run, shape=shape)
-                source = emit(step.replace(inputs=(source,), run=run), source, shape)
-            narrow[step.outputs[0]] = source
-        elif step.name == "reduce_sum" and is_plain(program, step):
-            step = summed_early(step)
+                run = functools.partial(eqn.run, shape=shape)
+                source = emit(eqn.replace(inputs=(source,), run=run), source, shape)
+            narrow[eqn.outputs[0]] = source
+        elif eqn.name == "reduce_sum" and is_plain(program, eqn):
+            eqn = summed_early(eqn)
         elif (
-            step.name in _BROADCASTING | _UNARY
-            and not narrow.keys().isdisjoint(step.inputs)
-            and is_plain(program, step)
+            eqn.name in _BROADCASTING | _UNARY
+            and not narrow.keys().isdisjoint(eqn.inputs)
+            and is_plain(program, eqn)
         ):
-            (output,), inputs = step.outputs, tuple(narrow.get(s, s) for s in step.inputs)
-            run = step.run if step.name != "add_any" else lambda a, b: [jax.lax.add(a, b)]
-            step = step.replace(inputs=inputs, run=run)
+            (output,), inputs = eqn.outputs, tuple(narrow.get(s, s) for s in eqn.inputs)
+            run = eqn.run if eqn.name != "add_any" else lambda a, b: [jax.lax.add(a, b)]
+            eqn = eqn.replace(inputs=inputs, run=run)
             shape = np.broadcast_shapes(*(types[s].shape for s in inputs))
             if shape != (whole := types[output].shape):
-                narrow[output] = emit(step, output, shape)
+                narrow[output] = emit(eqn, output, shape)
                 spread = functools.partial(_spread, shape=whole)
                 params = {"shape": whole, "broadcast_dimensions": tuple(range(len(shape)))}
-                step = Step("broadcast_in_dim", params, (narrow[output],), (output,), spread)
-        steps.append(step)
-    return program.replace(steps=tuple(steps), types=types).pruned()
+                eqn = Equation("broadcast_in_dim", params, (narrow[output],), (output,), spread)
+        eqns.append(eqn)
+    return program.replace(eqns=tuple(eqns), types=types).pruned()
 
 
 def _spread(array: Array, shape: tuple[int, ...]) -> list[Array]:
@@ -103,8 +103,8 @@ def _product(*arrays: Array, axes: Sequence[int], shape: Sequence[int]) -> list[
     return [jnp.broadcast_to(functools.reduce(jax.lax.mul, squeezed), shape)]
 
 
-def is_plain(program: Program, step: Step) -> bool:
+def is_plain(program: Program, eqn: Equation) -> bool:
     """Whether its result is floating-point, and not split between devices."""
-    (output,) = step.outputs
-    split = any(any(program.types[slot].sharding.spec) for slot in (*step.inputs, output))
+    (output,) = eqn.outputs
+    split = any(any(program.types[var].sharding.spec) for var in (*eqn.inputs, output))
     return program.has_kind(output, jnp.floating) and not split

@@ -12,29 +12,29 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..program import Program, Step
+from ..program import Equation, Program
 
 # Each tap along an axis is a slice to compile, so a wider window stays a convolution.
 _MOST_TAPS = 32
 
 
 def with_convolutions_as_products(program: Program) -> Program:
-    """The same steps, with the same names and settings, run another way where that is faster."""
+    """The same equations, with the same names and settings, run another way where that is faster."""
     return program.rewritten(_as_product) if jax.default_backend() == "cpu" else program
 
 
-def _as_product(program: Program, step: Step) -> Step:
-    if step.name != "conv_general_dilated" or step.params["batch_group_count"] > 1:
-        return step
-    shape = program.shape(step.inputs[1])
-    taps = sum(shape[axis] for axis in step.params["dimension_numbers"].rhs_spec[2:])
-    filled = all(map(program.size, (*step.inputs, *step.outputs)))
-    suits = filled and taps <= _MOST_TAPS and step.params.get("out_sharding") is None
-    return step.replace(run=functools.partial(_convolve, step)) if suits else step
+def _as_product(program: Program, eqn: Equation) -> Equation:
+    if eqn.name != "conv_general_dilated" or eqn.params["batch_group_count"] > 1:
+        return eqn
+    shape = program.shape(eqn.inputs[1])
+    taps = sum(shape[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[2:])
+    filled = all(map(program.size, (*eqn.inputs, *eqn.outputs)))
+    suits = filled and taps <= _MOST_TAPS and eqn.params.get("out_sharding") is None
+    return eqn.replace(run=functools.partial(_convolve, eqn)) if suits else eqn
 
 
-def _convolve(step: Step, image: Array, kernel: Array) -> list[Array]:
-    params = step.params
+def _convolve(eqn: Equation, image: Array, kernel: Array) -> list[Array]:
+    params = eqn.params
     layouts, groups = params["dimension_numbers"], params["feature_group_count"]
     (batch, channel, *space), (produced, consumed, *window) = layouts[:2]
     kernel = jnp.transpose(kernel, (*window[::-1], consumed, produced))

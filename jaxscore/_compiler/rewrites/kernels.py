@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..primitives import ELEMENTWISE
-from ..program import Program, Slot, Step, trace_with_structure
+from ..program import Equation, Program, Var, trace_with_structure
 from .arithmetic import is_plain
 
 _LARGE_SUM, _LARGE_SUM_OF_ROW = 4096, 64
@@ -34,9 +34,9 @@ def with_safe_products_and_sums(program: Program) -> Program:
     return _rewritten(program, _without_uniform_operand, as_plain_sum)
 
 
-def _rewritten(program: Program, *rewrites: Callable[[Program, Step], Step]) -> Program:
-    def first(program: Program, step: Step) -> Step:
-        return next((new for each in rewrites if (new := each(program, step)) is not step), step)
+def _rewritten(program: Program, *rewrites: Callable[[Program, Equation], Equation]) -> Program:
+    def first(program: Program, eqn: Equation) -> Equation:
+        return next((new for each in rewrites if (new := each(program, eqn)) is not eqn), eqn)
 
     return program.rewritten_throughout(first)
 
@@ -49,87 +49,87 @@ def run_restated(
     return jax.tree.unflatten(structure, restate(program)(*jax.tree.leaves(args)))
 
 
-def _without_uniform_operand(program: Program, step: Step) -> Step:
+def _without_uniform_operand(program: Program, eqn: Equation) -> Equation:
     """Restate a product with an array of equal entries as a sum.
 
     In JAX 0.10.2, XLA may count such an entry only once if a large sum follows.
     """
-    if step.name != "dot_general" or not _is_on_cpu(program, step):
-        return step
-    summed = step.params["dimension_numbers"][0]
-    side = next((i for i in (0, 1) if _is_uniform(program, step.inputs[i])), None)
-    if side is None or math.prod(program.shape(step.inputs[side])[a] for a in summed[side]) < 2:
-        return step
+    if eqn.name != "dot_general" or not _is_on_cpu(program, eqn):
+        return eqn
+    summed = eqn.params["dimension_numbers"][0]
+    side = next((i for i in (0, 1) if _is_uniform(program, eqn.inputs[i])), None)
+    if side is None or math.prod(program.shape(eqn.inputs[side])[a] for a in summed[side]) < 2:
+        return eqn
 
     def run(*operands: Array) -> list[Array]:
-        dtype = program.types[step.outputs[0]].dtype
+        dtype = program.types[eqn.outputs[0]].dtype
         first = tuple(slice(1 if a in summed[side] else None) for a in range(operands[side].ndim))
         total = jnp.sum(operands[1 - side], summed[1 - side], dtype, keepdims=True)
         pair = operands[side][first].astype(dtype), total
-        return list(step.run(*(pair[::-1] if side else pair)))
+        return list(eqn.run(*(pair[::-1] if side else pair)))
 
-    return step.replace(run=run)
-
-
-def _is_on_cpu(program: Program, step: Step) -> bool:
-    return jax.default_backend() == "cpu" and is_plain(program, step)
+    return eqn.replace(run=run)
 
 
-def _is_uniform(program: Program, slot: Slot) -> bool:
-    pending, seen = [slot], set()
+def _is_on_cpu(program: Program, eqn: Equation) -> bool:
+    return jax.default_backend() == "cpu" and is_plain(program, eqn)
+
+
+def _is_uniform(program: Program, var: Var) -> bool:
+    pending, seen = [var], set()
     while pending:
-        if (slot := pending.pop()) in seen or program.size(slot) == 1:
+        if (var := pending.pop()) in seen or program.size(var) == 1:
             continue
-        seen.add(slot)
-        if (maker := program.makers.get(slot)) is None or maker.name not in _KEEP_UNIFORM:
+        seen.add(var)
+        if (maker := program.makers.get(var)) is None or maker.name not in _KEEP_UNIFORM:
             return False
         pending += maker.inputs
     return True
 
 
-def _as_matrix_product(program: Program, step: Step) -> Step:
+def _as_matrix_product(program: Program, eqn: Equation) -> Equation:
     """Restate a product of (rows, directions, width) by a matrix as a two-dimensional one.
 
     Otherwise XLA copies the large operand, transposed, to form the matrix's gradient.
     """
-    if step.name != "dot_general" or step.params.get("out_sharding") is not None:
-        return step
-    (contracting, other), batch = step.params["dimension_numbers"]
-    shape = program.shape(step.inputs[0])
+    if eqn.name != "dot_general" or eqn.params.get("out_sharding") is not None:
+        return eqn
+    (contracting, other), batch = eqn.params["dimension_numbers"]
+    shape = program.shape(eqn.inputs[0])
     if any(batch) or len(shape) < 3 or tuple(contracting) != (len(shape) - 1,):
-        return step
-    multiply = functools.partial(step.run, dimension_numbers=(((1,), other), batch))
+        return eqn
+    multiply = functools.partial(eqn.run, dimension_numbers=(((1,), other), batch))
 
     def run(left: Array, right: Array) -> list[Array]:
         (result,) = multiply(left.reshape(math.prod(shape[:-1]), shape[-1]), right)
-        return [result.reshape(program.shape(step.outputs[0]))]
+        return [result.reshape(program.shape(eqn.outputs[0]))]
 
-    return step.replace(run=run)
+    return eqn.replace(run=run)
 
 
-def _as_plain_sum(program: Program, step: Step, smallest: int = _LARGE_SUM) -> Step:
+def _as_plain_sum(program: Program, eqn: Equation, smallest: int = _LARGE_SUM) -> Equation:
     """On a CPU, XLA hands large sums to a library. That takes 4 times as long as a plain loop if
     the last axes are short, and 15 times as long on a product that has an axis of length 1.
     In JAX 0.10.2 it can crash on seven axes."""
-    if step.name != "reduce_sum" or not _is_on_cpu(program, step):
-        return step
-    (operand,), axes = step.inputs, tuple(step.params["axes"])
+    if eqn.name != "reduce_sum" or not _is_on_cpu(program, eqn):
+        return eqn
+    (operand,), axes = eqn.inputs, tuple(eqn.params["axes"])
     if program.size(operand) < smallest or program.types[operand].dtype.itemsize < 4:
-        return step
+        return eqn
     shape = program.shape(operand)
     long = [(axis in axes, length) for axis, length in enumerate(shape) if length > 1]
     last = itertools.takewhile(lambda each: each[0] == long[-1][0], reversed(long))
     is_short = math.prod(length for _, length in last) <= _SHORT_RUN
     if is_short or len(shape) > _MOST_AXES or (1 in shape and _is_product(program, operand)):
-        return step.replace(run=lambda array: [_plain_sum(array, axes)])
+        return eqn.replace(run=lambda array: [_plain_sum(array, axes)])
     if shape[-1] <= _SHORT_RUN and (final := len(shape) - 1) in axes:
         others = tuple(axis for axis in axes if axis != final)
-        return step.replace(run=lambda array: [jnp.sum(_plain_sum(array, (final,)), others)])
-    return step
+        return eqn.replace(run=lambda array: [jnp.sum(_plain_sum(array, (final,)), others)])
+    return eqn
 
 
-def _is_product(program: Program, slot: Slot) -> bool:
-    maker = program.makers.get(slot)
+def _is_product(program: Program, var: Var) -> bool:
+    maker = program.makers.get(var)
     if maker and maker.only_reshapes:
         return _is_product(program, maker.inputs[0])
     return maker is not None and maker.name in ("integer_pow", "mul", "square")

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..program import Program, Slot, Step
+from ..program import Equation, Program, Var
 
 # Under `vmap` these would run branches that are not taken, whose derivatives may be NaN.
 _BRANCHING = frozenset({"cond", "while"})
-# Unrolling shows a loop's structure, but every step that it adds has to be compiled.
+# Unrolling shows a loop's structure, but every equation that it adds has to be compiled.
 _MOST_UNROLLED_STEPS = 96
 
 
@@ -29,14 +29,14 @@ def without_short_loops(program: Program) -> Program | None:
     """The same function, to be traced again, with its short loops on the path from x unrolled."""
     varying = program.descendants(program.inputs)
 
-    def unrolled(program: Program, step: Step) -> Step:
-        if step.name != "scan" or varying.isdisjoint(step.inputs) or step.has_effects:
-            return step
-        (body,), length = step.subprograms(), step.params["length"]
+    def unrolled(program: Program, eqn: Equation) -> Equation:
+        if eqn.name != "scan" or varying.isdisjoint(eqn.inputs) or eqn.has_effects:
+            return eqn
+        (body,), length = eqn.subprograms(), eqn.params["length"]
         if not 0 < length * max(_unrolled_size(body), 1) <= _MOST_UNROLLED_STEPS:
-            return step
-        settings = carried_inputs(program, step, body), length, step.params["reverse"]
-        return step.replace(run=functools.partial(_unroll, body, *settings))
+            return eqn
+        settings = carried_inputs(program, eqn, body), length, eqn.params["reverse"]
+        return eqn.replace(run=functools.partial(_unroll, body, *settings))
 
     plainer = program.rewritten(unrolled)
     return None if plainer is program else plainer
@@ -45,9 +45,9 @@ def without_short_loops(program: Program) -> Program | None:
 def _unrolled_size(program: Program) -> int:
     return sum(
         1
-        if step.has_custom_derivative
-        else max(1, step.params.get("length", 1) * sum(map(_unrolled_size, step.subprograms())))
-        for step in program.steps
+        if eqn.has_custom_derivative
+        else max(1, eqn.params.get("length", 1) * sum(map(_unrolled_size, eqn.subprograms())))
+        for eqn in program.eqns
     )
 
 
@@ -62,44 +62,44 @@ def _unroll(
     return [*carry, *map(jnp.stack, zip(*map(stacked.__getitem__, range(length)), strict=True))]
 
 
-def carried_inputs(program: Program, step: Step, body: Program) -> slice:
+def carried_inputs(program: Program, eqn: Equation, body: Program) -> slice:
     """Where a scan's carry lies among its inputs. It is also the start of its outputs."""
 
     def unstacked(outer: Sequence[int], inner: Sequence[int]) -> int:
         return sum(program.shape(a) == body.shape(b) for a, b in zip(outer, inner, strict=True))
 
-    # Shapes tell this in every JAX version; the step's parameters do not.
-    count, stop = unstacked(step.outputs, body.outputs), unstacked(step.inputs, body.inputs)
+    # Shapes tell this in every JAX version; the equation's parameters do not.
+    count, stop = unstacked(eqn.outputs, body.outputs), unstacked(eqn.inputs, body.inputs)
     return slice(stop - count, stop)
 
 
-def _unlooped(varying: set[Slot], program: Program, step: Step) -> Step:
-    if step.name != "scan" or varying.isdisjoint(step.inputs):
-        return step
-    (body,) = step.subprograms()
-    branches = any(inner.name in _BRANCHING or inner.sealed for inner in body.all_steps())
-    plain = all(body.has_kind(slot, jnp.number) for slot in body.outputs)
-    if step.has_effects or branches or not plain or not step.params["length"]:
-        return step
-    carried = carried_inputs(program, step, body)
+def _unlooped(varying: set[Var], program: Program, eqn: Equation) -> Equation:
+    if eqn.name != "scan" or varying.isdisjoint(eqn.inputs):
+        return eqn
+    (body,) = eqn.subprograms()
+    branches = any(inner.name in _BRANCHING or inner.opaque for inner in body.all_eqns())
+    plain = all(body.has_kind(var, jnp.number) for var in body.outputs)
+    if eqn.has_effects or branches or not plain or not eqn.params["length"]:
+        return eqn
+    carried = carried_inputs(program, eqn, body)
     waiting, order = dict(enumerate(body.inputs[carried])), {}
     while waiting:
         unknown = body.descendants(waiting.values())
         # For each carry that can be worked out now, whether it is a running total.
         ready = {
             at: body.outputs[at] in unknown
-            for at, slot in waiting.items()
-            if _is_resolved(body, body.outputs[at], slot, unknown)
+            for at, var in waiting.items()
+            if _is_resolved(body, body.outputs[at], var, unknown)
         }
         if not ready:
-            return step
+            return eqn
         order |= ready
-        waiting = {at: slot for at, slot in waiting.items() if at not in ready}
-    settings = step.params["length"], step.params["reverse"]
-    return step.replace(run=functools.partial(_run, body, carried, order, *settings))
+        waiting = {at: var for at, var in waiting.items() if at not in ready}
+    settings = eqn.params["length"], eqn.params["reverse"]
+    return eqn.replace(run=functools.partial(_run, body, carried, order, *settings))
 
 
-def _is_resolved(body: Program, result: Slot, own: Slot, unknown: set[Slot]) -> bool:
+def _is_resolved(body: Program, result: Var, own: Var, unknown: set[Var]) -> bool:
     """Whether a carry's next value is known, or is its `own` with something known added to it."""
     if result not in unknown:
         return True
@@ -108,7 +108,7 @@ def _is_resolved(body: Program, result: Slot, own: Slot, unknown: set[Slot]) -> 
         # A conversion here can only drop a weak type, since every value on the way has one dtype.
         if last is None or last.name not in ("add", "convert_element_type", "sub"):
             return False
-        result, *others = (slot for slot in last.inputs if slot in unknown)
+        result, *others = (var for var in last.inputs if var in unknown)
         negated = last.name == "sub" and result != last.inputs[0]
         if others or negated or body.types[result].dtype != body.types[own].dtype:
             return False
@@ -129,15 +129,15 @@ def _run(
     seen = [jnp.zeros((length, *start.shape), start.dtype) for start in starts]
     sliced, finals = [flip(array) for array in operands[carried.stop :]], list(starts)
 
-    def at_every_step(outputs: Sequence[Slot]) -> list[Array]:
+    def at_every_eqn(outputs: Sequence[Var]) -> list[Array]:
         part = functools.partial(body.yielding(outputs), *shared)
         return jax.vmap(part, axis_size=length)(*seen, *sliced)
 
     for position, is_total in order.items():
-        start, (values,) = starts[position], at_every_step([body.outputs[position]])
+        start, (values,) = starts[position], at_every_eqn([body.outputs[position]])
         values, finals[position] = values.astype(start.dtype), values[-1].astype(start.dtype)
         if is_total:
             finals[position] = start + jnp.sum(values, 0, start.dtype)
             values = start + jnp.cumsum(values, 0, start.dtype)
         seen[position] = jnp.concatenate([start[None], values[:-1]])
-    return [*finals, *map(flip, at_every_step(body.outputs[len(starts) :]))]
+    return [*finals, *map(flip, at_every_eqn(body.outputs[len(starts) :]))]

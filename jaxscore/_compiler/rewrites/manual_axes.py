@@ -1,7 +1,7 @@
 """Inside `shard_map`, run on varying rows what was traced for rows that do not vary.
 
 JAX wants a loop's carry, the branches of a `cond` and a tangent to vary just as their partners do,
-which a model that starts its recurrence from 0.0 does not arrange. Plain steps adapt as they run.
+which a model that starts its recurrence from 0.0 does not arrange. Plain equations adapt as they run.
 Those with a body are built again here.
 """
 
@@ -14,10 +14,10 @@ from jaxtyping import Array, PyTree
 
 from ..custom_rules import trace_rule
 from ..primitives import CHECKPOINTS, CUSTOM_JVP
-from ..program import Program, Step, flatten, made_to_vary, varying_axes
+from ..program import Equation, Program, flatten, made_to_vary, varying_axes
 from .loops import carried_inputs
 
-# A body, whose results vary as all its step's operands do.
+# A body, whose results vary as all its equation's operands do.
 _Opener = Callable[[Program], Callable[..., list[Array]]]
 
 
@@ -25,9 +25,9 @@ def for_varying_inputs(program: Program) -> Program:
     return program.rewritten(_rebuilt)
 
 
-def _rebuilt(program: Program, step: Step) -> Step:
-    if (build := _BUILDERS.get(step.name)) is None:
-        return step
+def _rebuilt(program: Program, eqn: Equation) -> Equation:
+    if (build := _BUILDERS.get(eqn.name)) is None:
+        return eqn
 
     def run(*operands: Array) -> Sequence[Array]:
         axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in operands))
@@ -35,28 +35,28 @@ def _rebuilt(program: Program, step: Step) -> Step:
         def opened(body: Program) -> Callable[..., list[Array]]:
             return lambda *args: [made_to_vary(a, axes) for a in for_varying_inputs(body)(*args)]
 
-        return build(program, step, opened, [made_to_vary(a, axes) for a in operands])
+        return build(program, eqn, opened, [made_to_vary(a, axes) for a in operands])
 
-    return step.replace(run=run)
+    return eqn.replace(run=run)
 
 
-def _scan(program: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
-    (body,) = step.subprograms()
-    carried = carried_inputs(program, step, body)
+def _scan(program: Program, eqn: Equation, opened: _Opener, operands: list[Array]) -> list[Array]:
+    (body,) = eqn.subprograms()
+    carried = carried_inputs(program, eqn, body)
 
     def advance(carry: list[Array], sliced: list[Array]) -> PyTree:
         results = opened(body)(*operands[: carried.start], *carry, *sliced)
         return results[: len(carry)], results[len(carry) :]
 
-    settings = step.params["length"], step.params["reverse"]
+    settings = eqn.params["length"], eqn.params["reverse"]
     finals, stacked = jax.lax.scan(advance, operands[carried], operands[carried.stop :], *settings)
     return [*finals, *stacked]
 
 
-def _while(_: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
-    test, body = (opened(flatten(step.params[key])) for key in ("cond_jaxpr", "body_jaxpr"))
-    first = step.params["cond_nconsts"]
-    last = first + step.params["body_nconsts"]
+def _while(_: Program, eqn: Equation, opened: _Opener, operands: list[Array]) -> list[Array]:
+    test, body = (opened(flatten(eqn.params[key])) for key in ("cond_jaxpr", "body_jaxpr"))
+    first = eqn.params["cond_nconsts"]
+    last = first + eqn.params["body_nconsts"]
     return jax.lax.while_loop(
         lambda carry: test(*operands[:first], *carry)[0],
         lambda carry: body(*operands[first:last], *carry),
@@ -64,16 +64,16 @@ def _while(_: Program, step: Step, opened: _Opener, operands: list[Array]) -> li
     )
 
 
-def _cond(_: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
-    return jax.lax.switch(operands[0], list(map(opened, step.subprograms())), *operands[1:])
+def _cond(_: Program, eqn: Equation, opened: _Opener, operands: list[Array]) -> list[Array]:
+    return jax.lax.switch(operands[0], list(map(opened, eqn.subprograms())), *operands[1:])
 
 
-def _checkpoint(_: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
-    return jax.checkpoint(opened(*step.subprograms()))(*operands)  # pyright: ignore[reportPrivateImportUsage]
+def _checkpoint(_: Program, eqn: Equation, opened: _Opener, operands: list[Array]) -> list[Array]:
+    return jax.checkpoint(opened(*eqn.subprograms()))(*operands)  # pyright: ignore[reportPrivateImportUsage]
 
 
-def _custom(program: Program, step: Step, opened: _Opener, operands: list[Array]) -> list[Array]:
-    call = jax.custom_jvp(opened(*step.subprograms()))
+def _custom(program: Program, eqn: Equation, opened: _Opener, operands: list[Array]) -> list[Array]:
+    call = jax.custom_jvp(opened(*eqn.subprograms()))
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
     def _(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
@@ -82,9 +82,9 @@ def _custom(program: Program, step: Step, opened: _Opener, operands: list[Array]
             for i, t in enumerate(tangents)
             if isinstance(t, jax.Array) and jnp.issubdtype(t.dtype, jnp.inexact)
         ]
-        rule = trace_rule(step.run, [program.types[slot] for slot in step.inputs], moving)
+        rule = trace_rule(eqn.run, [program.types[var] for var in eqn.inputs], moving)
         results = opened(rule)(*primals, *(tangents[i] for i in moving))
-        return results[: len(step.outputs)], results[len(step.outputs) :]
+        return results[: len(eqn.outputs)], results[len(eqn.outputs) :]
 
     return call(*operands)
 

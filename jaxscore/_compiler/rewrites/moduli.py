@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..program import Program, Step
+from ..program import Equation, Program
 
 
 def with_real_moduli(program: Program) -> Program | None:
@@ -13,18 +13,18 @@ def with_real_moduli(program: Program) -> Program | None:
     return None if restated is program else restated
 
 
-def _restated(program: Program, step: Step) -> Step:
-    if _is_modulus(program, step):
-        return step.replace(run=lambda z: [_modulus(z.real, z.imag)])
-    squares = step.name == "square" or (step.name == "integer_pow" and step.params["y"] == 2)
-    if squares and (maker := program.makers.get(step.inputs[0])) and _is_modulus(program, maker):
+def _restated(program: Program, eqn: Equation) -> Equation:
+    if _is_modulus(program, eqn):
+        return eqn.replace(run=lambda z: [_modulus(z.real, z.imag)])
+    squares = eqn.name == "square" or (eqn.name == "integer_pow" and eqn.params["y"] == 2)
+    if squares and (maker := program.makers.get(eqn.inputs[0])) and _is_modulus(program, maker):
         # This is also smooth at 0, where JAX would give |z|² no curvature.
-        return step.replace(inputs=maker.inputs, run=lambda z: [z.real**2 + z.imag**2])
-    return step
+        return eqn.replace(inputs=maker.inputs, run=lambda z: [z.real**2 + z.imag**2])
+    return eqn
 
 
-def _is_modulus(program: Program, step: Step) -> bool:
-    return step.name == "abs" and program.has_kind(step.inputs[0], jnp.complexfloating)
+def _is_modulus(program: Program, eqn: Equation) -> bool:
+    return eqn.name == "abs" and program.has_kind(eqn.inputs[0], jnp.complexfloating)
 
 
 @jax.custom_jvp

@@ -18,7 +18,7 @@ from ..compile_cache import describe_program
 from ..custom_rules import trace_rule
 from ..degree import is_natural
 from ..primitives import CONSTANT_IN_PIECES, CUSTOM_JVP
-from ..program import Program, Slot, Step, Values, trace
+from ..program import Equation, Program, Values, Var, trace
 
 _Run = Callable[..., Sequence[Array]]
 _ORDERINGS = frozenset({"ge", "gt", "le", "lt"})
@@ -27,7 +27,9 @@ _KEEP_SIGN = frozenset({"broadcast_in_dim", "convert_element_type", "reduce_sum"
 _LOW_POWERS = range(4)
 
 
-def mended(f: Callable[[PyTree], Array], *, in_x: bool = True) -> Callable[[PyTree], Array]:
+def with_ties_broken(
+    f: Callable[[PyTree], Array], *, in_x: bool = True
+) -> Callable[[PyTree], Array]:
     """`f` with the same values. Ties in x are settled only if `in_x`."""
     sound: set[Hashable] = set()
 
@@ -51,38 +53,38 @@ def mended(f: Callable[[PyTree], Array], *, in_x: bool = True) -> Callable[[PyTr
 
 
 def _restated(program: Program, in_x: bool) -> Program:
-    """With the steps replaced that are wrong in the parameters as well as in x."""
-    if not any(step.name in ("min", "pow") for step in program.steps):
+    """With the equations replaced that are wrong in the parameters as well as in x."""
+    if not any(eqn.name in ("min", "pow") for eqn in program.eqns):
         return program
     traced = program.descendants(s for s, c in program.constants.items() if isinstance(c, Tracer))
     moving = traced | program.descendants(program.inputs) if in_x else traced
     pairs = {
-        name: {tuple(map(program.origin, s.inputs)) for s in program.steps if s.name == name}
+        name: {tuple(map(program.origin, s.inputs)) for s in program.eqns if s.name == name}
         for name in ("min", "max")
     }
     ordered = pairs["min"] & pairs["max"]
 
-    def restate(program: Program, step: Step) -> Step:
-        if moving.isdisjoint(step.inputs) or not program.has_kind(step.inputs[0], jnp.floating):
-            return step
-        if step.name in pairs and tuple(map(program.origin, step.inputs)) in ordered:
+    def restate(program: Program, eqn: Equation) -> Equation:
+        if moving.isdisjoint(eqn.inputs) or not program.has_kind(eqn.inputs[0], jnp.floating):
+            return eqn
+        if eqn.name in pairs and tuple(map(program.origin, eqn.inputs)) in ordered:
             # `betaln` sorts its arguments so. At a tie, each result must be one of them.
-            side = int(step.name == "max")
-            run = lambda *ab: [jnp.where(ab[0] == ab[1], ab[side], *step.run(*ab))]  # noqa: E731
-            return step.replace(run=run)
-        if step.name != "pow" or step.inputs[0] not in moving:
-            return step
-        exponent = step.inputs[1]
+            side = int(eqn.name == "max")
+            run = lambda *ab: [jnp.where(ab[0] == ab[1], ab[side], *eqn.run(*ab))]  # noqa: E731
+            return eqn.replace(run=run)
+        if eqn.name != "pow" or eqn.inputs[0] not in moving:
+            return eqn
+        exponent = eqn.inputs[1]
         if (literal := program.literals.get(exponent)) is not None:
             is_low = is_natural(literal + 1) and int(literal) in _LOW_POWERS
-            return step.replace(run=lambda x, _: [x ** int(literal)]) if is_low else step
+            return eqn.replace(run=lambda x, _: [x ** int(literal)]) if is_low else eqn
         # A single exponent that may be estimated is whole only in passing.
         is_fitted = exponent in traced and program.has_kind(program.origin(exponent), jnp.floating)
         if is_fitted and program.size(program.origin(exponent)) == 1:
-            return step
-        return step.replace(run=functools.partial(_power, step.run))
+            return eqn
+        return eqn.replace(run=functools.partial(_power, eqn.run))
 
-    return program.rewritten(lambda p, step: restate(p, step) if step.inputs else step)
+    return program.rewritten(lambda p, eqn: restate(p, eqn) if eqn.inputs else eqn)
 
 
 def _power(power: _Run, x: Array, y: Array) -> list[Array]:
@@ -93,109 +95,109 @@ def _power(power: _Run, x: Array, y: Array) -> list[Array]:
     return [result]
 
 
-def _ties(program: Program) -> dict[Step, tuple[Slot, ...]]:
-    """The steps to settle, each with the values that it compares. Empty if JAX is consistent."""
-    if not any(step.name in ("abs", "clamp", "max", "min", "sign") for step in program.steps):
+def _ties(program: Program) -> dict[Equation, tuple[Var, ...]]:
+    """The equations to settle, each with the values that it compares. Empty if JAX is consistent."""
+    if not any(eqn.name in ("abs", "clamp", "max", "min", "sign") for eqn in program.eqns):
         return {}
     active, ties = _differentiated(program), {}
-    for step in program.steps:
-        if not active.isdisjoint(step.outputs):
-            compared = _compared(program, step)
+    for eqn in program.eqns:
+        if not active.isdisjoint(eqn.outputs):
+            compared = _compared(program, eqn)
             if not active.isdisjoint(compared):
-                ties[step] = compared
-    names = [step.name for step in ties]
+                ties[eqn] = compared
+    names = [eqn.name for eqn in ties]
     if names == ["abs"] or {*names} <= {"select_n"} or {*names} == {CUSTOM_JVP}:
         return {}
-    has_effects = any(step.has_effects for step in program.steps)
+    has_effects = any(eqn.has_effects for eqn in program.eqns)
     return {} if has_effects or program.may_lack_forward_mode() else ties
 
 
-def _differentiated(program: Program) -> set[Slot]:
+def _differentiated(program: Program) -> set[Var]:
     """The values through which derivatives pass from x to the result, or to a comparison."""
     active, reaching = set(program.inputs), set(program.outputs)
-    steps = [step for step in program.steps if step.name not in CONSTANT_IN_PIECES]
-    for step in steps:
-        if not active.isdisjoint(step.inputs):
-            active.update(step.outputs)
-        active -= {s for s in step.outputs if not program.has_kind(s, jnp.inexact)}
-    for step in reversed(program.steps):
-        if step.name not in ("is_finite", "stop_gradient") and reaching & {*step.outputs}:
-            reaching.update(step.inputs)
-    return {slot for slot in active & reaching if program.has_kind(slot, jnp.inexact)}
+    eqns = [eqn for eqn in program.eqns if eqn.name not in CONSTANT_IN_PIECES]
+    for eqn in eqns:
+        if not active.isdisjoint(eqn.inputs):
+            active.update(eqn.outputs)
+        active -= {s for s in eqn.outputs if not program.has_kind(s, jnp.inexact)}
+    for eqn in reversed(program.eqns):
+        if eqn.name not in ("is_finite", "stop_gradient") and reaching & {*eqn.outputs}:
+            reaching.update(eqn.inputs)
+    return {var for var in active & reaching if program.has_kind(var, jnp.inexact)}
 
 
-def _compared(program: Program, step: Step) -> tuple[Slot, ...]:
-    if not all(program.has_kind(slot, jnp.floating) for slot in step.outputs):
+def _compared(program: Program, eqn: Equation) -> tuple[Var, ...]:
+    if not all(program.has_kind(var, jnp.floating) for var in eqn.outputs):
         return ()
-    if step.name == "abs":
-        (slot,) = step.inputs
-        is_real = program.has_kind(slot, jnp.floating)
-        return step.inputs if is_real and not _is_exponential(program, slot) else ()
-    if step.name in ("clamp", "max", "min") or _is_relu(program, step):
-        return step.inputs
-    if step.name == "mul":
-        signs = (program.makers.get(slot) for slot in step.inputs)
+    if eqn.name == "abs":
+        (var,) = eqn.inputs
+        is_real = program.has_kind(var, jnp.floating)
+        return eqn.inputs if is_real and not _is_exponential(program, var) else ()
+    if eqn.name in ("clamp", "max", "min") or _is_relu(program, eqn):
+        return eqn.inputs
+    if eqn.name == "mul":
+        signs = (program.makers.get(var) for var in eqn.inputs)
         return next((sign.inputs for sign in signs if sign and sign.name == "sign"), ())
-    test = program.makers.get(step.inputs[0]) if step.name == "select_n" else None
+    test = program.makers.get(eqn.inputs[0]) if eqn.name == "select_n" else None
     # A branch of −inf marks the end of the support, where no pieces meet.
     if test and test.name in _ORDERINGS:
-        meet = all(np.isfinite(program.uniform_value(slot) or 0) for slot in step.inputs[1:])
+        meet = all(np.isfinite(program.uniform_value(var) or 0) for var in eqn.inputs[1:])
         return test.inputs if meet else ()
     return ()
 
 
-def _is_exponential(program: Program, slot: Slot) -> bool:
+def _is_exponential(program: Program, var: Var) -> bool:
     """Whether it is a sum of exponentials, of which `logsumexp` takes the absolute value."""
-    while (step := program.makers.get(slot)) and step.name in _KEEP_SIGN:
-        slot = step.inputs[0]
-    return step is not None and step.name == "exp"
+    while (eqn := program.makers.get(var)) and eqn.name in _KEEP_SIGN:
+        var = eqn.inputs[0]
+    return eqn is not None and eqn.name == "exp"
 
 
-def _is_relu(program: Program, step: Step) -> bool:
-    if step.name != CUSTOM_JVP or len(step.inputs) != 1:
+def _is_relu(program: Program, eqn: Equation) -> bool:
+    if eqn.name != CUSTOM_JVP or len(eqn.inputs) != 1:
         return False
-    if [inner.name for inner in next(step.subprograms()).steps] != ["max"]:
+    if [inner.name for inner in next(eqn.subprograms()).eqns] != ["max"]:
         return False
-    types = [program.types[step.inputs[0]]]
-    rules = (trace_rule(run, types, [0]) for run in (step.run, lambda a: [jax.nn.relu(a)]))
+    types = [program.types[eqn.inputs[0]]]
+    rules = (trace_rule(run, types, [0]) for run in (eqn.run, lambda a: [jax.nn.relu(a)]))
     return len({*map(describe_program, rules)}) == 1
 
 
 def _from_one_side(
-    program: Program, ties: Mapping[Step, tuple[Slot, ...]], leaves: Sequence[Array]
+    program: Program, ties: Mapping[Equation, tuple[Var, ...]], leaves: Sequence[Array]
 ) -> Array:
     """Run `program`, along with the slopes in one direction of whatever its ties compare."""
     values, rng = program.initial_values(*leaves), np.random.default_rng(0)
-    compared = program.yielding(slot for slots in ties.values() for slot in slots)
+    compared = program.yielding(var for variables in ties.values() for var in variables)
     needed = _differentiated(compared)
     # Unequal entries, so that ties between coordinates are broken too.
     slopes: Values = {
-        slot: jnp.zeros_like(values[slot]) + rng.uniform(1, 2, program.shape(slot)).astype(kind)
-        for slot in program.inputs
-        if slot in needed and (kind := program.types[slot].dtype)
+        var: jnp.zeros_like(values[var]) + rng.uniform(1, 2, program.shape(var)).astype(kind)
+        for var in program.inputs
+        if var in needed and (kind := program.types[var].dtype)
     }
-    for step in program.steps:
-        if step in ties:
-            step = step.replace(run=_settled(program, step, ties[step], values, slopes))
-        results = step.run(*(values[slot] for slot in step.inputs))
-        values.update(zip(step.outputs, results, strict=True))
-        if outputs := [slot for slot in step.outputs if slot in needed]:
-            moving = [slot for slot in dict.fromkeys(step.inputs) if slot in slopes]
-            held = {slot: jax.lax.stop_gradient(values[slot]) for slot in step.inputs}
-            found = step.linearised(moving, outputs, held)(*(slopes[slot] for slot in moving))
+    for eqn in program.eqns:
+        if eqn in ties:
+            eqn = eqn.replace(run=_settled(program, eqn, ties[eqn], values, slopes))
+        results = eqn.run(*(values[var] for var in eqn.inputs))
+        values.update(zip(eqn.outputs, results, strict=True))
+        if outputs := [var for var in eqn.outputs if var in needed]:
+            moving = [var for var in dict.fromkeys(eqn.inputs) if var in slopes]
+            held = {var: jax.lax.stop_gradient(values[var]) for var in eqn.inputs}
+            found = eqn.linearised(moving, outputs, held)(*(slopes[var] for var in moving))
             slopes.update(zip(outputs, found, strict=True))
     return values[program.outputs[0]]
 
 
 def _settled(
-    program: Program, step: Step, compared: Sequence[Slot], values: Values, slopes: Values
+    program: Program, eqn: Equation, compared: Sequence[Var], values: Values, slopes: Values
 ) -> _Run:
-    """The step, taking at an exact tie the branch that holds just beyond it."""
+    """The equation, taking at an exact tie the branch that holds just beyond it."""
 
-    def passes(a: Slot | None, b: Slot | None) -> Array:
+    def passes(a: Var | None, b: Var | None) -> Array:
         """Whether a equals b here, and exceeds it just beyond. None stands for zero."""
         (here_a, slope_a), (here_b, slope_b) = (
-            (0, 0) if slot is None else (values[slot], slopes.get(slot, 0)) for slot in (a, b)
+            (0, 0) if var is None else (values[var], slopes.get(var, 0)) for var in (a, b)
         )
         return jnp.logical_and(here_a == here_b, slope_a > slope_b)
 
@@ -204,26 +206,26 @@ def _settled(
 
     def branches(*operands: Array) -> list[tuple[Array, Array]]:
         a, b = operands[0], operands[-1]
-        if step.name == "abs":
+        if eqn.name == "abs":
             return [(rises, a), (falls, -a)]
-        if step.name == CUSTOM_JVP:
+        if eqn.name == CUSTOM_JVP:
             return [(rises, a)]
-        if step.name in ("max", "min"):
-            return [(rises, a), (falls, b)] if step.name == "max" else [(rises, b), (falls, a)]
-        if step.name == "clamp":
+        if eqn.name in ("max", "min"):
+            return [(rises, a), (falls, b)] if eqn.name == "max" else [(rises, b), (falls, a)]
+        if eqn.name == "clamp":
             x, (_, middle, top) = operands[1], compared
             return [(rises, a), (falls, x), (passes(middle, top), b), (passes(top, middle), x)]
-        if step.name == "mul":
-            sign = program.makers.get(step.inputs[0])
+        if eqn.name == "mul":
+            sign = program.makers.get(eqn.inputs[0])
             other = b if sign and sign.name == "sign" else a
             return [(rises & (other == 0), other), (falls & (other == 0), -other)]
         # Where the branches of a `where` do not meet, its value must stand.
-        is_greater = program.makers[step.inputs[0]].name in ("ge", "gt")
+        is_greater = program.makers[eqn.inputs[0]].name in ("ge", "gt")
         above, below = (b, operands[1]) if is_greater else (operands[1], b)
         return [(rises & (above == below), above), (falls & (above == below), below)]
 
     def run(*operands: Array) -> list[Array]:
-        (result,) = step.run(*operands)
+        (result,) = eqn.run(*operands)
         for condition, branch in branches(*operands):
             result = jnp.where(condition, branch, result)
         return [result]

@@ -1,1 +1,1 @@
-"""Jacobians in factored form, and their passage through linear steps."""
+"""Jacobians in factored form, and their passage through linear equations."""

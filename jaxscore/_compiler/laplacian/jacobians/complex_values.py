@@ -1,6 +1,6 @@
 """Jacobians of complex values, and of Fourier transforms.
 
-Inner products take no conjugates, so holomorphic steps need nothing new. Other steps see each
+Inner products take no conjugates, so holomorphic equations need nothing new. Other equations see each
 basis as its real part plus i times its imaginary part, and then change only the scales.
 """
 
@@ -78,16 +78,16 @@ def push_parts(
     node: Node, values: Values, jacobians: Sequence[Jacobian], directions: Directions
 ) -> Jacobian:
     """Take a part or the conjugate of a value, or make a complex value."""
-    name, result = node.step.name, values[node.outputs[0]]
+    name, result = node.eqn.name, values[node.outputs[0]]
     if name in ("imag", "conj") or not jnp.iscomplexobj(result):
         take = {"imag": jnp.imag, "conj": jnp.conj}.get(name, jnp.real)
         return _taken(take, jacobians[0], result.shape, directions)
     terms: list[Term] = []
-    for slot, unit in zip(node.step.inputs, (None, jnp.full_like(result, 1j)), strict=False):
-        if slot in node.inputs:
-            old = jnp.shape(values[slot])
+    for var, unit in zip(node.eqn.inputs, (None, jnp.full_like(result, 1j)), strict=False):
+        if var in node.inputs:
+            old = jnp.shape(values[var])
             spread = broadcast(
-                jacobians[node.inputs.index(slot)], old, result.shape, range(len(old))
+                jacobians[node.inputs.index(var)], old, result.shape, range(len(old))
             )
             terms += [Term(t.basis, product(t.scale, unit), t.fixed) for t in spread]
     return directions.add(terms, result.shape)
@@ -127,7 +127,7 @@ def push_fourier(
     write_out: Callable[[Jacobian], Jacobian],
 ) -> Jacobian:
     operand, result = values[node.inputs[0]], values[node.outputs[0]]
-    kind, lengths = node.step.params["fft_type"], tuple(node.step.params["fft_lengths"])
+    kind, lengths = node.eqn.params["fft_type"], tuple(node.eqn.params["fft_lengths"])
     terms, rest = [], []
     for term in jacobian:
         later = functools.cache(functools.partial(write_out, (term,)))

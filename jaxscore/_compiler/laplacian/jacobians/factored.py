@@ -1,7 +1,7 @@
 """Jacobians in factored form, and their inner products.
 
 The Jacobian of a value has one row for each direction in x. It is held as a sum of terms, each
-`scale * basis`. Elementwise steps change only the scale, which is the size of the value. A basis
+`scale * basis`. Elementwise equations change only the scale, which is the size of the value. A basis
 has length 1 along each axis where the value was broadcast.
 
 Nothing here sees a batch. Under `vmap`, whatever does not depend on the point is computed once
@@ -23,7 +23,7 @@ from jaxtyping import Array, Float, Inexact, Int
 Shape = tuple[int, ...]
 # Copies entries to new places, and fills the rest with zeros. It takes any dtype.
 Move = Callable[[Array], Array]
-# Where a step sends each axis that it keeps whole, and None for the others. Empty if unknown.
+# Where an equation sends each axis that it keeps whole, and None for the others. Empty if unknown.
 Places = Sequence[int | None]
 
 
@@ -166,7 +166,7 @@ class Directions:
         self.count = count
         self.weights = weights
         self._allowance = allowance
-        # Several steps ask for the same product or the same multiplied-out sum.
+        # Several equations ask for the same product or the same multiplied-out sum.
         self._basis_inner = functools.cache(self._basis_inner)
         self._gram = functools.cache(self._gram)
         self.collapse = functools.cache(self.collapse)

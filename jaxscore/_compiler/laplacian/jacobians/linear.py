@@ -1,4 +1,4 @@
-"""Carry a factored Jacobian through a linear step, keeping as much of its form as possible."""
+"""Carry a factored Jacobian through a linear equation, keeping as much of its form as possible."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ...primitives import MOVES
-from ...program import Step, Values
+from ...program import Equation, Values
 from ..nodes import Kind, Node
 from .complex_values import PART_STEPS, push_fourier, push_parts
 from .factored import (
@@ -43,8 +43,8 @@ def push_linear(
     directions: Directions,
     products_left: int = 1,
 ) -> list[Jacobian]:
-    """The Jacobians of any step's outputs. `products_left` counts matrix products from here on."""
-    name, params, operand = node.step.name, node.step.params, values[node.inputs[0]]
+    """The Jacobians of any equation's outputs. `products_left` counts matrix products from here on."""
+    name, params, operand = node.eqn.name, node.eqn.params, values[node.inputs[0]]
     if not any(jacobians):
         return [()] * len(node.outputs)
     if node.kind is not Kind.LINEAR:
@@ -64,15 +64,15 @@ def push_linear(
 
 
 def push_sum(jacobian: Jacobian, operand: Array, axes: Shape, directions: Directions) -> Jacobian:
-    """The Jacobian of a sum that is only a part of some step."""
-    step = Step("reduce_sum", {"axes": axes}, (0,), (1,), lambda a: [jnp.sum(a, axes)])
-    node = Node(step, Kind.LINEAR, (0,), (1,), curved=False, fixed=True)
+    """The Jacobian of a sum that is only a part of some equation."""
+    eqn = Equation("reduce_sum", {"axes": axes}, (0,), (1,), lambda a: [jnp.sum(a, axes)])
+    node = Node(eqn, Kind.LINEAR, (0,), (1,), nonlinear=False, fixed=True)
     return push_linear(node, {0: operand, 1: jnp.sum(operand, axes)}, [jacobian], directions)[0]
 
 
 def _push_tables(node: Node, values: Values, tables: Sequence[Array]) -> list[Array]:
-    """The chain rule for any step, one row at a time."""
-    return jax.vmap(node.step.linearised(node.inputs, node.outputs, values))(*tables)
+    """The chain rule for any equation, one row at a time."""
+    return jax.vmap(node.eqn.linearised(node.inputs, node.outputs, values))(*tables)
 
 
 def _through_tables(
@@ -95,7 +95,7 @@ def _is_shared(jacobian: Jacobian) -> bool:
 def _segment_sum(
     node: Node, values: Values, jacobians: Sequence[Jacobian], directions: Directions
 ) -> Jacobian | None:
-    operand, _, updates = node.step.inputs
+    operand, _, updates = node.eqn.inputs
     given = dict(zip(node.inputs, jacobians, strict=True))
     terms = unbundled(given.get(updates, ()), values[updates].shape)
     if operand == updates or not terms or not _are_selections(terms):
@@ -105,7 +105,7 @@ def _segment_sum(
 
     def write_out() -> Jacobian:
         directions.on_waste()
-        only = [terms if slot == updates else () for slot in node.inputs]
+        only = [terms if var == updates else () for var in node.inputs]
         return _through_tables(node, values, only, directions)[0]
 
     sums = Term(segment_sums(node, values, terms, directions, write_out))
@@ -114,7 +114,7 @@ def _segment_sum(
 
 def _is_real(node: Node, values: Values) -> bool:
     """Whether all its operands and results are real, and none is empty."""
-    arrays = [jnp.asarray(values[slot]) for slot in (*node.step.inputs, *node.outputs)]
+    arrays = [jnp.asarray(values[var]) for var in (*node.eqn.inputs, *node.outputs)]
     return all(array.size and not jnp.iscomplexobj(array) for array in arrays)
 
 
@@ -122,12 +122,12 @@ def _keep_form(
     node: Node, values: Values, jacobian: Jacobian, directions: Directions, products_left: int
 ) -> Jacobian:
     """A map of one operand. Only the terms for which nothing better is known are written out."""
-    name, operand, result = node.step.name, values[node.inputs[0]], values[node.outputs[0]]
+    name, operand, result = node.eqn.name, values[node.inputs[0]], values[node.outputs[0]]
 
     def write_out(jacobian: Jacobian) -> Jacobian:
         jacobian = directions.explicit(jacobian, operand.shape)
         if name == "reduce_sum":
-            return _sum(jacobian, operand, tuple(node.step.params["axes"]), directions)
+            return _sum(jacobian, operand, tuple(node.eqn.params["axes"]), directions)
         if jnp.iscomplexobj(operand):  # The map need not commute with a complex scale.
             return _through_tables(node, values, [jacobian], directions)[0]
         return (Term(_map(node, values, jacobian, directions, products_left)),)
@@ -139,7 +139,7 @@ def _keep_form(
     dot = Dot(node, values) if name == "dot_general" else None
     places = dot.places if dot else ()
     if name == "reduce_sum":
-        kept = [axis for axis in range(operand.ndim) if axis not in node.step.params["axes"]]
+        kept = [axis for axis in range(operand.ndim) if axis not in node.eqn.params["axes"]]
         places = [kept.index(axis) if axis in kept else None for axis in range(operand.ndim)]
 
     tables, others = gather_slabs(jacobian, operand) if places else ({}, jacobian)
@@ -194,7 +194,7 @@ def _keep_form(
 
 
 def _is_constant_where_summed(term: Term, places: Places) -> bool:
-    """Then the step maps only the term's scale."""
+    """Then the equation maps only the term's scale."""
     return bool(places) and all(term.basis.shape[a] == 1 for a, p in enumerate(places) if p is None)
 
 
@@ -249,7 +249,7 @@ def _map(
 ) -> Dense:
     """A linear map of one operand: a matrix product, a convolution, a cumulative sum."""
     operand, result = values[node.inputs[0]], values[node.outputs[0]]
-    dot = Dot(node, values) if node.step.name == "dot_general" else None
+    dot = Dot(node, values) if node.eqn.name == "dot_general" else None
     apply: Callable[[Array], Array] = dot or (
         lambda rows: _push_tables(node, values, [rows.astype(operand.dtype)])[0]
     )

@@ -1,4 +1,4 @@
-"""Carry a factored Jacobian through steps that only copy entries: slices, gathers, broadcasts."""
+"""Carry a factored Jacobian through equations that only copy entries: slices, gathers, broadcasts."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
-from ...program import Slot, Step, Values
+from ...program import Equation, Values, Var
 from ..nodes import Node
 from .factored import (
     Basis,
@@ -121,22 +121,20 @@ def broadcast(jacobian: Jacobian, old: Shape, shape: Shape, axes: Sequence[int])
     )
 
 
-def run_move(
-    node: Node, values: Mapping[Slot, Any], arrays: Mapping[Slot, ArrayLike]
-) -> list[Array]:
+def run_move(node: Node, values: Mapping[Var, Any], arrays: Mapping[Var, ArrayLike]) -> list[Array]:
     """Apply a move to `arrays`, with zeros for every other floating-point operand."""
-    step, dtype = node.step, jnp.result_type(*arrays.values())
+    eqn, dtype = node.eqn, jnp.result_type(*arrays.values())
 
-    def operand(slot: Slot) -> Array:
-        value = values[slot]
-        if slot in arrays:
-            return jnp.broadcast_to(arrays[slot], value.shape).astype(dtype)
+    def operand(var: Var) -> Array:
+        value = values[var]
+        if var in arrays:
+            return jnp.broadcast_to(arrays[var], value.shape).astype(dtype)
         inexact = jnp.issubdtype(jnp.result_type(value), jnp.inexact)
         return jnp.zeros(getattr(value, "shape", ()), dtype) if inexact else value
 
-    overrides = {"fill_value": 0} if step.name == "gather" else {}
-    results = step.run(*map(operand, step.inputs), **overrides)
-    return [results[step.outputs.index(slot)] for slot in node.outputs]
+    overrides = {"fill_value": 0} if eqn.name == "gather" else {}
+    results = eqn.run(*map(operand, eqn.inputs), **overrides)
+    return [results[eqn.outputs.index(var)] for var in node.outputs]
 
 
 def push_move(
@@ -145,7 +143,7 @@ def push_move(
     """A move acts on scales and bases separately."""
     outputs: list[list[Term]] = [[] for _ in node.outputs]
     for group in _alike_terms(dict(zip(node.inputs, jacobians, strict=True))):
-        bases = {slot: term.basis for slot, term in group.items()}
+        bases = {var: term.basis for var, term in group.items()}
         moved = _move_bases(node, values, bases, directions)
         scales: Sequence[Array | None] = [None] * len(moved)
         if any(term.scale is not None for term in group.values()):
@@ -153,75 +151,75 @@ def push_move(
         fixed = node.fixed and all(term.fixed for term in group.values())
         for terms, basis, scale in zip(outputs, moved, scales, strict=True):
             terms.append(Term(basis, scale, fixed))
-    shapes = [values[slot].shape for slot in node.outputs]
+    shapes = [values[var].shape for var in node.outputs]
     return [directions.add(terms, shape) for terms, shape in zip(outputs, shapes, strict=True)]
 
 
 def _move_bases(
-    node: Node, values: Values, bases: dict[Slot, Any], directions: Directions
+    node: Node, values: Values, bases: dict[Var, Any], directions: Directions
 ) -> list[Basis]:
-    step, (slot, first) = node.step, next(iter(bases.items()))
+    eqn, (var, first) = node.eqn, next(iter(bases.items()))
     shared = node.fixed and all(basis.shared for basis in bases.values())
     if isinstance(first, Implicit):
         return [
             first.moved(
-                lambda array, i=i: run_move(node, values, {slot: array})[i],
-                _whole_axes(step, values[slot].shape, values[output].shape),
+                lambda array, i=i: run_move(node, values, {var: array})[i],
+                _whole_axes(eqn, values[var].shape, values[output].shape),
             )
             for i, output in enumerate(node.outputs)
         ]
     if isinstance(first, Dense):
-        if first.size < values[slot].size:
+        if first.size < values[var].size:
             directions.on_waste()
         directions.reserve(len(first.rows) * sum(values[s].size for s in node.outputs), shared)
-        rows = {slot: basis.rows for slot, basis in bases.items()}
+        rows = {var: basis.rows for var, basis in bases.items()}
         tables = jax.vmap(lambda rows: run_move(node, values, rows))(rows)
         return [first.with_rows(table, shared) for table in tables]
-    whole = first.shape == values[slot].shape
-    once = step.name in _ONE_TO_ONE or (step.name == "pad" and tuple(bases) == step.inputs[:1])
-    distinct = first.distinct and whole and once and step.inputs.count(slot) == 1
-    # Shifted by one, so that the zeros which a step fills in mean "no direction".
-    indices = run_move(node, values, {slot: basis.index + 1 for slot, basis in bases.items()})
+    whole = first.shape == values[var].shape
+    once = eqn.name in _ONE_TO_ONE or (eqn.name == "pad" and tuple(bases) == eqn.inputs[:1])
+    distinct = first.distinct and whole and once and eqn.inputs.count(var) == 1
+    # Shifted by one, so that the zeros which an equation fills in mean "no direction".
+    indices = run_move(node, values, {var: basis.index + 1 for var, basis in bases.items()})
     return [
-        Selection(i - 1, shared, distinct, first.in_order and whole and step.only_reshapes)
+        Selection(i - 1, shared, distinct, first.in_order and whole and eqn.only_reshapes)
         for i in indices
     ]
 
 
-def _whole_axes(step: Step, old: Shape, new: Shape) -> Places:
-    """Where each axis goes, if the step neither cuts it, joins it to another nor reorders it."""
-    if step.name == "transpose":
-        return [list(step.params["permutation"]).index(axis) for axis in range(len(old))]
-    if step.name in ("slice", "split", "concatenate"):
+def _whole_axes(eqn: Equation, old: Shape, new: Shape) -> Places:
+    """Where each axis goes, if the equation neither cuts it, joins it to another nor reorders it."""
+    if eqn.name == "transpose":
+        return [list(eqn.params["permutation"]).index(axis) for axis in range(len(old))]
+    if eqn.name in ("slice", "split", "concatenate"):
         return [axis if length == new[axis] else None for axis, length in enumerate(old)]
-    if not step.only_reshapes:
+    if not eqn.only_reshapes:
         return [None] * len(old)
     places = {(math.prod(new[:axis]), length): axis for axis, length in enumerate(new)}
     return [places.get((math.prod(old[:axis]), length)) for axis, length in enumerate(old)]
 
 
-def _alike_terms(jacobians: dict[Slot, Jacobian]) -> list[dict[Slot, Term]]:
+def _alike_terms(jacobians: dict[Var, Jacobian]) -> list[dict[Var, Term]]:
     """Group terms that can share one output term, taking at most one from each operand."""
-    groups: dict[Hashable, dict[Slot, Term]] = {}
-    for slot, jacobian in jacobians.items():
+    groups: dict[Hashable, dict[Var, Term]] = {}
+    for var, jacobian in jacobians.items():
         for term in jacobian:
             basis = term.basis
-            form: Hashable = (slot, basis) if isinstance(basis, Implicit) else None
+            form: Hashable = (var, basis) if isinstance(basis, Implicit) else None
             if isinstance(basis, Dense):
                 form = basis.span, id(basis.stretch)
-            free = next(n for n in itertools.count() if slot not in groups.get((form, n), ()))
-            groups.setdefault((form, free), {})[slot] = term
+            free = next(n for n in itertools.count() if var not in groups.get((form, n), ()))
+            groups.setdefault((form, free), {})[var] = term
     return list(groups.values())
 
 
 def destinations(
-    step: Step, shape: Shape, indices: Array, updates: Shape
+    eqn: Equation, shape: Shape, indices: Array, updates: Shape
 ) -> Int[Array, "*updates"]:
     """The flat position in an array of `shape` to which a scatter sends each update, or -1."""
-    numbers = step.params["dimension_numbers"]
+    numbers = eqn.params["dimension_numbers"]
     thin = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     window = (updates[axis] for axis in numbers.update_window_dims)
-    clips = step.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    clips = eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP
     return jax.lax.gather(
         jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape),
         indices,

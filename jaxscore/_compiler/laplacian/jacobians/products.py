@@ -23,12 +23,12 @@ class Dot:
     """A matrix product, as a map of one operand's Jacobian."""
 
     def __init__(self, node: Node, values: Values):
-        side = node.step.inputs.index(node.inputs[0])
-        contracting, batch = node.step.params["dimension_numbers"]
+        side = node.eqn.inputs.index(node.inputs[0])
+        contracting, batch = node.eqn.params["dimension_numbers"]
         self._operand = values[node.inputs[0]]
-        self._matrix = jnp.asarray(values[node.step.inputs[1 - side]])
+        self._matrix = jnp.asarray(values[node.eqn.inputs[1 - side]])
         self._dtype = values[node.outputs[0]].dtype
-        self._precision = node.step.params["precision"]
+        self._precision = node.eqn.params["precision"]
         self._axes = _Axes(self._operand.ndim, contracting[side], batch[side])
         self._matrix_axes = _Axes(self._matrix.ndim, contracting[1 - side], batch[1 - side])
         self._swapped = side == 1

@@ -141,8 +141,8 @@ def cross_share(
     node: Node, values: Values, adjoint: Array, pair: Sequence[Jacobian], directions: Directions
 ) -> Array | None:
     """Σᵢ wᵢ ⟨adjoint, aᵢ · bᵢ⟩ for a product of two values, if slabs allow it with no table."""
-    operands = [values[slot] for slot in node.step.inputs]
-    contracting, batch = node.step.params["dimension_numbers"]
+    operands = [values[var] for var in node.eqn.inputs]
+    contracting, batch = node.eqn.params["dimension_numbers"]
     paired = [[*contracting[side], *batch[side]] for side in (0, 1)]
     found = []
     for side in (0, 1):
@@ -158,7 +158,7 @@ def cross_share(
 
         def transposed(row: Array, side: int = side) -> Array:
             def multiply(other: Array) -> Array:
-                return node.step.run(*((other, row) if side else (row, other)))[0]
+                return node.eqn.run(*((other, row) if side else (row, other)))[0]
 
             return jax.vjp(multiply, operands[1 - side])[1](adjoint)[0]
 
@@ -168,5 +168,5 @@ def cross_share(
     if len(found) < 2 or len(found[0][0]) != len(found[1][0]):
         return None
     (left, axis, left_positions), (right, _, right_positions) = found
-    products = jax.vmap(node.step.run)(weighted_rows(left, axis, directions), right)[0]
+    products = jax.vmap(node.eqn.run)(weighted_rows(left, axis, directions), right)[0]
     return jnp.sum(jnp.where(left_positions == right_positions, jnp.sum(products, 0) * adjoint, 0))

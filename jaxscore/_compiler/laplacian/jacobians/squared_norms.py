@@ -74,8 +74,8 @@ def squared_map(
     """The squared norms after a sum, or after a product or convolution with a constant."""
     operand, dtype = values[node.inputs[0]], values[node.outputs[0]].dtype
     # The constant may be of a type, such as int8, that cannot hold its squares.
-    constants = (slot for slot in node.step.inputs if slot not in node.inputs)
-    held = {slot: jnp.asarray(values[slot]).astype(dtype) ** 2 for slot in constants}
+    constants = (var for var in node.eqn.inputs if var not in node.inputs)
+    held = {var: jnp.asarray(values[var]).astype(dtype) ** 2 for var in constants}
     assert isinstance(term.basis, Selection)
     squares = product(jnp.square(scale_of(term, operand)), directions.weights_of(term.basis))
     if not term.basis.in_order:
@@ -90,7 +90,7 @@ def segment_sums(
 
     The cost follows the number of edges, whatever the degrees, and the edges may be traced.
     """
-    operand, indices, updates = (values[slot] for slot in node.step.inputs)
+    operand, indices, updates = (values[var] for var in node.eqn.inputs)
     size, dtype = math.prod(operand.shape), values[node.outputs[0]].dtype
 
     def joined(arrays: Iterable[Array]) -> Array:
@@ -99,7 +99,7 @@ def segment_sums(
     index = joined(term.basis.index for term in jacobian)  # pyright: ignore[reportAttributeAccessIssue]
     entries = joined(scale_of(term, updates).astype(dtype) for term in jacobian)
     targets = joined(
-        [destinations(node.step, operand.shape, indices, updates.shape)] * len(jacobian)
+        [destinations(node.eqn, operand.shape, indices, updates.shape)] * len(jacobian)
     )
     targets = jnp.where((targets >= 0) & (index >= 0), targets, size)
     weighted = directions.weights_of(Selection(index, shared=False))
@@ -128,7 +128,7 @@ def segment_sums(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Summands:
-    """What a cumulative sum adds up, as (lane, step) in the order of summation."""
+    """What a cumulative sum adds up, as (lane, equation) in the order of summation."""
 
     selection: Selection
     layout: tuple[Shape, int, bool]
@@ -141,8 +141,8 @@ class _Summands:
         return jnp.full(count, -1).at[index].set(jnp.arange(index.size), mode="drop")
 
     def reaches(self, place: Array, end: Array) -> Array:
-        steps = self.index.shape[1]
-        return (place >= 0) & (place <= end) & (place // steps == end // steps)
+        eqns = self.index.shape[1]
+        return (place >= 0) & (place <= end) & (place // eqns == end // eqns)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -167,25 +167,25 @@ class PrefixSums(KnownNorms):
             return None
         weights = directions.weights_of(Selection(run.index, shared=False))
         if other.run.selection is run.selection:
-            steps = jnp.where(run.index < 0, 0, product(run.scale, other.run.scale, weights))
+            eqns = jnp.where(run.index < 0, 0, product(run.scale, other.run.scale, weights))
         elif self.moves or other.moves:
             return None
         else:
-            # A direction counts from the later of the two steps at which it enters.
+            # A direction counts from the later of the two equations at which it enters.
             own = jnp.arange(run.index.size).reshape(run.index.shape)
             place = jnp.where(run.index < 0, -1, other.run.places(directions.count)[run.index])
             later = jnp.maximum(own, place)
             entries = product(run.scale, other.run.scale.ravel()[place], weights)
             entries = jnp.where(run.reaches(place, later) & run.reaches(own, later), entries, 0)
-            steps = jnp.zeros(own.size, entries.dtype).at[later].add(entries).reshape(own.shape)
+            eqns = jnp.zeros(own.size, entries.dtype).at[later].add(entries).reshape(own.shape)
         first, last = jnp.minimum(self.end, other.end), jnp.maximum(self.end, other.end)
-        return jnp.where(run.reaches(first, last), jnp.cumsum(steps, 1).ravel()[first], 0)
+        return jnp.where(run.reaches(first, last), jnp.cumsum(eqns, 1).ravel()[first], 0)
 
 
 def prefix_sums(
     node: Node, values: Values, term: Term, directions: Directions, write_out: WriteOut
 ) -> PrefixSums:
-    operand, axis, reverse = values[node.inputs[0]], *map(node.step.params.get, ("axis", "reverse"))
+    operand, axis, reverse = values[node.inputs[0]], *map(node.eqn.params.get, ("axis", "reverse"))
     assert isinstance(term.basis, Selection) and axis is not None
 
     def as_lanes(array: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Colour the coordinates of x, so that no entry of a curved step depends on two of one colour."""
+"""Colour the coordinates of x, so that no entry of a nonlinear equation depends on two of one colour."""
 
 import dataclasses
 import hashlib
@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from ...compile_cache import remembered
-from ...program import Slot
+from ...program import Var
 from ..nodes import Node, Plan
 from .patterns import Pattern, Patterns, Unknown
 
@@ -25,7 +25,7 @@ _MIXED_HUB_COST = 3
 
 @dataclasses.dataclass(frozen=True)
 class Colouring:
-    """`count` colours that serve the curved `nodes`, while the values `hubs` are held still.
+    """`count` colours that serve the nonlinear `nodes`, while the values `hubs` are held still.
 
     `after_hubs` are those of the nodes that a hub reaches. `mixed` says that x reaches one of
     these by another way too.
@@ -34,7 +34,7 @@ class Colouring:
     colours: np.ndarray
     count: int
     nodes: frozenset[Node]
-    hubs: tuple[Slot, ...]
+    hubs: tuple[Var, ...]
     after_hubs: frozenset[Node]
     mixed: bool
 
@@ -52,7 +52,7 @@ def find_colouring(plan: Plan, counted: Collection[Node]) -> Colouring | None:
     tabled = plan.needed([node for node in counted if node not in interactions]) - {point}
     nodes = frozenset(node for node in interactions if not tabled.issuperset(node.inputs))
     needed = plan.needed(nodes, hubs)
-    hubs = tuple(slot for slot in hubs if slot in needed)
+    hubs = tuple(var for var in hubs if var in needed)
     reached = set(hubs)
     for node in plan.nodes:
         if not reached.isdisjoint(node.inputs):
@@ -73,7 +73,7 @@ def find_colouring(plan: Plan, counted: Collection[Node]) -> Colouring | None:
 
 def _find_interactions(
     plan: Plan, counted: Collection[Node], widest: float
-) -> tuple[dict[Node, Pattern], list[Slot]]:
+) -> tuple[dict[Node, Pattern], list[Var]]:
     """For each sparse node, the sets of coordinates that its second derivatives may couple."""
     program, patterns = plan.program, Patterns(plan.program)
     needed, known = plan.needed(counted), {program.inputs[0]: patterns.of_point()}
@@ -84,7 +84,7 @@ def _find_interactions(
         wanted = not needed.isdisjoint(node.outputs)
         if not (wanted or node in counted) or not known.keys() >= set(node.inputs):
             continue
-        given, aligned = [known[slot] for slot in node.inputs], plan.is_aligned(node)
+        given, aligned = [known[var] for var in node.inputs], plan.is_aligned(node)
         try:
             outputs = patterns.after(node, given) if wanted or not aligned else []
             # Each entry of the result has its own Hessian, within the coordinates it depends on.
@@ -93,13 +93,13 @@ def _find_interactions(
             continue
         if node in counted and max(pattern.width for pattern in coupled) <= widest:
             interactions[node] = coupled[0] if len(coupled) == 1 else patterns.listed(coupled)
-        for slot, pattern in zip(node.outputs, outputs, strict=False):
-            narrow = 0 < _HUB_RATIO * program.size(slot) <= pattern.width
-            if allow_hubs and narrow and program.has_kind(slot, jnp.floating):
-                hubs.append(slot)
-                known[slot] = patterns.empty(slot)
+        for var, pattern in zip(node.outputs, outputs, strict=False):
+            narrow = 0 < _HUB_RATIO * program.size(var) <= pattern.width
+            if allow_hubs and narrow and program.has_kind(var, jnp.floating):
+                hubs.append(var)
+                known[var] = patterns.empty(var)
             elif pattern.width <= widest:
-                known[slot] = pattern
+                known[var] = pattern
     return interactions, hubs
 
 

@@ -15,7 +15,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike
 
 from ...primitives import ELEMENTWISE, MOVES
-from ...program import Program, Slot
+from ...program import Program, Var
 from ..jacobians.moves import destinations, run_move
 from ..nodes import Kind, Node
 
@@ -31,7 +31,7 @@ Sets = scipy.sparse.csr_array
 
 
 class Unknown(Exception):
-    """The pattern depends on traced values, on a step with no rule here, or is too large."""
+    """The pattern depends on traced values, on an equation with no rule here, or is too large."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,12 +54,12 @@ class Pattern:
 
 
 class Patterns:
-    """The rules that carry patterns through the steps of `program`."""
+    """The rules that carry patterns through the equations of `program`."""
 
     def __init__(self, program: Program):
         self._program = program
         self._size = program.size(program.inputs[0])
-        traced = [slot for slot, value in program.constants.items() if isinstance(value, Tracer)]
+        traced = [var for var, value in program.constants.items() if isinstance(value, Tracer)]
         self._traced = program.descendants([*program.inputs, *traced])
 
     def of_point(self) -> Pattern:
@@ -67,8 +67,8 @@ class Patterns:
         sets = Sets(scipy.sparse.eye_array(self._size + 1, self._size, k=-1, dtype=bool))
         return Pattern(ids.reshape(self._program.shape(self._program.inputs[0])), sets)
 
-    def empty(self, slot: Slot) -> Pattern:
-        ids = np.zeros([1] * len(self._program.shape(slot)), np.int32)
+    def empty(self, var: Var) -> Pattern:
+        ids = np.zeros([1] * len(self._program.shape(var)), np.int32)
         return Pattern(ids, Sets((1, self._size), dtype=bool))
 
     def unite(self, patterns: Sequence[Pattern]) -> Pattern:
@@ -87,10 +87,10 @@ class Patterns:
 
     def after(self, node: Node, given: Sequence[Pattern]) -> list[Pattern]:
         """The patterns of a node's outputs, from those of its inputs."""
-        name, params = node.step.name, node.step.params
+        name, params = node.eqn.name, node.eqn.params
         moves = any(pattern.width for pattern in given)
         if not moves or not any(map(self._program.size, node.outputs)):
-            return [self.empty(slot) for slot in node.outputs]
+            return [self.empty(var) for var in node.outputs]
         if node.kind is Kind.ELEMENTWISE or name in _ENTRYWISE:
             return [self.unite(given)]
         if name in MOVES:
@@ -99,7 +99,7 @@ class Patterns:
             return [self._scatter(node, given)]
         if name == "dot_general":
             return [self._dot(node, given)]
-        if node.inputs != node.step.inputs[:1]:
+        if node.inputs != node.eqn.inputs[:1]:
             raise Unknown
         (pattern,), shape = given, self._program.shape(node.inputs[0])
         if name in _REDUCTIONS:
@@ -119,66 +119,64 @@ class Patterns:
             return [self._convolve(node, pattern)]
         raise Unknown
 
-    def _static(self, slot: Slot) -> Array:
+    def _static(self, var: Var) -> Array:
         """The value of an index array, if it is known now."""
-        if slot in self._traced:
+        if var in self._traced:
             raise Unknown
-        steps = tuple(step for step in self._program.steps if not step.has_effects)
+        eqns = tuple(eqn for eqn in self._program.eqns if not eqn.has_effects)
         with jax.ensure_compile_time_eval():
-            return self._program.replace(steps=steps, inputs=()).yielding([slot])()[0]
+            return self._program.replace(eqns=eqns, inputs=()).yielding([var])()[0]
 
-    def _full(self, ids: np.ndarray, slot: Slot) -> np.ndarray:
-        return np.broadcast_to(ids, self._program.shape(slot))
+    def _full(self, ids: np.ndarray, var: Var) -> np.ndarray:
+        return np.broadcast_to(ids, self._program.shape(var))
 
     def _move(self, node: Node, given: Sequence[Pattern]) -> list[Pattern]:
-        program, step = self._program, node.step
+        program, eqn = self._program, node.eqn
         ids, sets = _in_one_table(given)
-        if step.name == "broadcast_in_dim":
-            axes, ndim = step.params["broadcast_dimensions"], len(step.params["shape"])
+        if eqn.name == "broadcast_in_dim":
+            axes, ndim = eqn.params["broadcast_dimensions"], len(eqn.params["shape"])
             ordered = ids[0].transpose(np.argsort(axes).astype(int))
             return [
                 Pattern(np.expand_dims(ordered, [a for a in range(ndim) if a not in axes]), sets)
             ]
-        if step.name == "transpose":
-            return [Pattern(ids[0].transpose(step.params["permutation"]), sets)]
-        arrays = {slot: self._full(each, slot) for slot, each in zip(node.inputs, ids, strict=True)}
-        if step.only_reshapes:
+        if eqn.name == "transpose":
+            return [Pattern(ids[0].transpose(eqn.params["permutation"]), sets)]
+        arrays = {var: self._full(each, var) for var, each in zip(node.inputs, ids, strict=True)}
+        if eqn.only_reshapes:
             moved = [arrays[node.inputs[0]].reshape(program.shape(node.outputs[0]))]
         else:
             held = {
-                slot: program.types[slot]
-                if program.has_kind(slot, np.inexact)
-                else self._static(slot)
-                for slot in step.inputs
+                var: program.types[var] if program.has_kind(var, np.inexact) else self._static(var)
+                for var in eqn.inputs
             }
             with jax.ensure_compile_time_eval():
                 moved = run_move(node, held, arrays)
         return [Pattern(_narrowed(_concrete(each)), sets) for each in moved]
 
     def _scatter(self, node: Node, given: Sequence[Pattern]) -> Pattern:
-        operand, indices, updates = node.step.inputs
+        operand, indices, updates = node.eqn.inputs
         patterns = dict(zip(node.inputs, given, strict=True))
         parts = [patterns[operand]] if operand in patterns else []
         if updates in patterns:
             shape, sets = self._program.shape(operand), patterns[updates].sets
             ids, static = self._full(patterns[updates].ids, updates), self._static(indices)
             with jax.ensure_compile_time_eval():
-                targets = _concrete(destinations(node.step, shape, static, ids.shape))
+                targets = _concrete(destinations(node.eqn, shape, static, ids.shape))
             kept = targets >= 0
             parts.append(_grouped(targets[kept], ids[kept], shape, sets))
         return self.unite(parts)
 
     def _dot(self, node: Node, given: Sequence[Pattern]) -> Pattern:
-        contracting, batch = node.step.params["dimension_numbers"]
+        contracting, batch = node.eqn.params["dimension_numbers"]
         patterns = dict(zip(node.inputs, given, strict=True))
         free = [
-            [a for a in range(len(self._program.shape(slot))) if a not in (*summed, *batched)]
-            for slot, summed, batched in zip(node.step.inputs, contracting, batch, strict=True)
+            [a for a in range(len(self._program.shape(var))) if a not in (*summed, *batched)]
+            for var, summed, batched in zip(node.eqn.inputs, contracting, batch, strict=True)
         ]
         parts = []
-        for side, slot in enumerate(node.step.inputs):
-            if slot in patterns:
-                merged = _merge_axes(patterns[slot], contracting[side])
+        for side, var in enumerate(node.eqn.inputs):
+            if var in patterns:
+                merged = _merge_axes(patterns[var], contracting[side])
                 ids = merged.ids.transpose(*batch[side], *free[side], *contracting[side])
                 ids = ids.reshape(ids.shape[: ids.ndim - len(contracting[side])])
                 start = len(batch[side]) + (0 if side else len(free[0]))
@@ -187,9 +185,9 @@ class Patterns:
         return self.unite(parts)
 
     def _convolve(self, node: Node, pattern: Pattern) -> Pattern:
-        params = node.step.params
+        params = node.eqn.params
         image, kernel, result = params["dimension_numbers"]
-        kernel_shape = self._program.shape(node.step.inputs[1])
+        kernel_shape = self._program.shape(node.eqn.inputs[1])
         ids, groups = pattern.ids.transpose(image), params["feature_group_count"]
         if ids.shape[1] > 1:
             members = np.moveaxis(ids.reshape(len(ids), groups, -1, *ids.shape[2:]), 2, 0)
@@ -215,7 +213,9 @@ class Patterns:
         settings: Sequence[Sequence],
     ) -> Pattern:
         """Unite over a sliding window on the last axes of `pattern`, one axis at a time."""
-        before, after = (self._program.shape(slots[0]) for slots in (node.inputs, node.outputs))
+        before, after = (
+            self._program.shape(variables[0]) for variables in (node.inputs, node.outputs)
+        )
         axes = range(pattern.ids.ndim - len(input_axes), pattern.ids.ndim)
         for axis, old, new, *window in zip(axes, input_axes, output_axes, *settings, strict=True):
             if pattern.ids.shape[axis] == 1:

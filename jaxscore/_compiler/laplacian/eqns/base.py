@@ -1,4 +1,4 @@
-"""What the sweep asks of a step, and the answers that need no knowledge of it."""
+"""What the sweep asks of an equation, and the answers that need no knowledge of it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 # `jax.hessian` is a derivative of a derivative. The two passes see the same Jacobian, and the pair
 # holds one object twice, except after a custom rule that may disagree with its function.
 Sides = tuple[Jacobian, Jacobian]
-# Arrays whose real parts sum to a step's share of the Laplacian, and its outputs' Jacobians.
+# Arrays whose real parts sum to an equation's share of the Laplacian, and its outputs' Jacobians.
 Answer = tuple[list[Array], list[Sides]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The Jacobians of a step's inputs, whether its share is `counted`, and which of its outputs'
+    """The Jacobians of an equation's inputs, whether its share is `counted`, and which of its outputs'
     Jacobians are `wanted`. `products_left` counts the matrix products from here on."""
 
     sides: list[Sides]
@@ -36,13 +36,13 @@ class Request:
 
 
 class Linear:
-    """A step at one point. This one has no curvature; its subclasses add their shares."""
+    """An equation at one point. This one has no curvature; its subclasses add their shares."""
 
     results: Sequence[Array]
 
     def __init__(self, node: Node, sweep: "Sweep"):
         self.node, self.sweep, self.values = node, sweep, sweep.values
-        self.primals = [self.values[slot] for slot in node.inputs]
+        self.primals = [self.values[var] for var in node.inputs]
         self.evaluate()
 
     def evaluate(self) -> None:
@@ -79,13 +79,13 @@ class Linear:
 
 
 class Opaque(Linear):
-    """Hessian-vector products of this step alone, which work for any primitive and any rule."""
+    """Hessian-vector products of this equation alone, which work for any primitive and any rule."""
 
     def visit(self, request: Request) -> Answer:
         node, directions = self.node, request.directions
         if not (request.counted or node.two_sided or node.reverse_only):
             return super().visit(request)
-        inside = interior(self.sweep.plan.program, node.step, node.inputs)
+        inside = interior(self.sweep.plan.program, node.eqn, node.inputs)
         entries = inside + sum(array.size for array in (*self.primals, *self.adjoints))
         directions.reserve(directions.count * entries, shared=False)
 

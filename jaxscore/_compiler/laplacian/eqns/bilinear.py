@@ -15,14 +15,14 @@ from .base import Linear, Request, is_one_sided
 class Bilinear(Linear):
     def shares(self, request: Request) -> list[Array]:
         node, directions = self.node, request.directions
-        a, b = (request.sides[node.inputs.index(slot)] for slot in node.step.inputs)
+        a, b = (request.sides[node.inputs.index(var)] for var in node.eqn.inputs)
         if is_one_sided([a, b]):
             return [2 * self._cross(a[0], b[0], directions)]
         return [self._cross(a[0], b[1], directions), self._cross(a[1], b[0], directions)]
 
     def _cross(self, left: Jacobian, right: Jacobian, directions: Directions) -> Array:
         node, (adjoint,) = self.node, self.adjoints
-        operands = [self.values[slot] for slot in node.step.inputs]
+        operands = [self.values[var] for var in node.eqn.inputs]
         if not left or not right:
             return jnp.zeros((), adjoint.dtype)
         if self.sweep.plan.is_aligned(node):
@@ -34,17 +34,17 @@ class Bilinear(Linear):
             return share
         # The directions are one more axis to contract: one large product, for many small ones.
         first, second = map(directions.table, (left, right), operands)
-        summed, batch = jax.tree.map(lambda a: a + 1, node.step.params["dimension_numbers"])
+        summed, batch = jax.tree.map(lambda a: a + 1, node.eqn.params["dimension_numbers"])
         numbers = tuple((0, *axes) for axes in summed), batch
         first = directions.weighted(first).astype(first.dtype)
-        (products,) = node.step.run(first, second, dimension_numbers=numbers)
+        (products,) = node.eqn.run(first, second, dimension_numbers=numbers)
         return jnp.sum(products * adjoint)
 
     def push(self, jacobians: Sequence[Jacobian], request: Request) -> list[Jacobian]:
         """The product rule: a linear map of each operand, with the other held still."""
         node, terms = self.node, []
-        for side, slot in enumerate(node.step.inputs):
-            jacobian = jacobians[node.inputs.index(slot)]
+        for side, var in enumerate(node.eqn.inputs):
+            jacobian = jacobians[node.inputs.index(var)]
             terms += push_linear(
                 *node.linear_in([side], self.values), [jacobian], request.directions
             )[0]

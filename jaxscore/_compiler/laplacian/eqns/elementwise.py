@@ -1,4 +1,4 @@
-"""An elementwise step, whose derivatives are arrays shaped like its value."""
+"""An elementwise equation, whose derivatives are arrays shaped like its value."""
 
 import itertools
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Elementwise(Linear):
         # And a `custom_vjp` need not be linear in its adjoint.
         self._needs_adjoint = node.selects or node.reverse_only
         self._second = None
-        if node.curved and not self._needs_adjoint:
+        if node.nonlinear and not self._needs_adjoint:
             self._second = self._second_order(None)
             value, self._slopes = self._second[0]
         else:
@@ -47,7 +47,7 @@ class Elementwise(Linear):
         node, directions = self.node, request.directions
         sides = list(map(self._spread, request.sides, map(jnp.shape, self.primals)))
         slopes, outer_slopes, shares = self._slopes, self._slopes, []
-        if node.curved:
+        if node.nonlinear:
             slopes, outer_slopes, curvatures = self._derivatives()
             if not self.sweep.plan.gaps.isdisjoint(node.inputs):
                 # The root of a padded zero has infinite slope, but x cannot move it. Reverse
@@ -71,8 +71,8 @@ class Elementwise(Linear):
 
         def push(jacobians: Sequence[Jacobian], slopes: Sequence[Array]) -> Jacobian:
             parts = (
-                jacobian if slot in node.added else scaled(jacobian, slope, node.fixed)
-                for slot, jacobian, slope in zip(node.inputs, jacobians, slopes, strict=True)
+                jacobian if var in node.added else scaled(jacobian, slope, node.fixed)
+                for var, jacobian, slope in zip(node.inputs, jacobians, slopes, strict=True)
             )
             return directions.add(itertools.chain.from_iterable(parts), self._shape)
 
@@ -122,7 +122,7 @@ class Elementwise(Linear):
                 first, (slope, changes) = jax.jvp(first_order, *at)
             slopes.append(slope)
             for a, change in enumerate(changes):
-                if len(changes) == 1 or (self.node.step.name, a, b) not in _NO_CURVATURE:
+                if len(changes) == 1 or (self.node.eqn.name, a, b) not in _NO_CURVATURE:
                     curvatures[a, b] = change
         assert first is not None
         return first, slopes, curvatures

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ...linear_algebra import equation_of
+from ...linear_algebra import linear_system
 from ..jacobians.factored import Directions, Jacobian, scaled, total
 from ..jacobians.linear import push_linear, push_sum
 from ..jacobians.slabs import gather_slabs, weighted_rows
@@ -109,56 +109,58 @@ class Solve(Linear):
 
         ẏ = solve(ḃ − ∂ₐF ȧ),   and a share of −⟨∂f/∂b, D²F[(ȧ, ẏ), (ȧ, ẏ)]⟩,
 
-    so F's own steps, which are often one matrix product, do all the curved work.
+    so F's own equations, which are often one matrix product, do all the nonlinear work.
     """
 
     def evaluate(self) -> None:
-        step = self.node.step
-        equation = equation_of(self.sweep.plan.program, step)
+        eqn = self.node.eqn
+        equation = linear_system(self.sweep.plan.program, eqn)
         assert equation is not None
-        self._a, self._b = ([step.inputs[i] for i in each] for each in (equation.a, equation.b))
+        self._a, self._b = ([eqn.inputs[i] for i in each] for each in (equation.a, equation.b))
         # The right-hand side's cotangent is needed even if it does not move.
         self._positions = [
             *equation.b,
-            *(i for i in equation.a if step.inputs[i] in self.node.inputs),
+            *(i for i in equation.a if eqn.inputs[i] in self.node.inputs),
         ]
-        whole, values = self.node.replace(outputs=step.outputs).linear_in(
+        whole, values = self.node.replace(outputs=eqn.outputs).linear_in(
             self._positions, self.values
         )
-        primals = [values[slot] for slot in whole.inputs]
+        primals = [values[var] for var in whole.inputs]
         self._solution, self._pull_back = jax.vjp(whole.function(values), *primals)
         self.results = self._own(self._solution)
 
     def _own(self, outputs: Sequence[_Item]) -> list[_Item]:
-        return [outputs[self.node.step.outputs.index(slot)] for slot in self.node.outputs]
+        return [outputs[self.node.eqn.outputs.index(var)] for var in self.node.outputs]
 
     def _cotangents(self, adjoints: list[Array]) -> Sequence[Array]:
         given = dict(zip(self.node.outputs, adjoints, strict=True))
-        pairs = zip(self.node.step.outputs, self._solution, strict=True)
-        return self._pull_back([given.get(slot, jnp.zeros_like(y)) for slot, y in pairs])
+        pairs = zip(self.node.eqn.outputs, self._solution, strict=True)
+        return self._pull_back([given.get(var, jnp.zeros_like(y)) for var, y in pairs])
 
     def pull_back(self, adjoints: list[Array]) -> Sequence[Array]:
         pairs = list(zip(self._positions, self._cotangents(adjoints), strict=True))
         return [
             total(
-                [jnp.zeros_like(primal), *(c for i, c in pairs if self.node.step.inputs[i] == slot)]
+                [jnp.zeros_like(primal), *(c for i, c in pairs if self.node.eqn.inputs[i] == var)]
             )
-            for slot, primal in zip(self.node.inputs, self.primals, strict=True)
+            for var, primal in zip(self.node.inputs, self.primals, strict=True)
         ]
 
     def visit(self, request: Request) -> Answer:
         node, directions, count = self.node, request.directions, len(self._b)
         given = dict(zip(node.inputs, request.sides, strict=True))
-        of_a, of_b = ([given.get(s, same(())) for s in slots] for slots in (self._a, self._b))
-        operands = [*(self.values[slot] for slot in self._a), *self._solution]
+        of_a, of_b = (
+            [given.get(s, same(())) for s in variables] for variables in (self._a, self._b)
+        )
+        operands = [*(self.values[var] for var in self._a), *self._solution]
         operator = self.sweep.inside(node.bodies[0], operands)
         operator.settle([-each for each in self._cotangents(self.adjoints)[:count]])
         _, changes = operator.through(
             [*of_a, *[same(())] * count], directions, False, [True] * count
         )
 
-        values = self.values | dict(zip(node.step.outputs, self._solution, strict=True))
-        solve = node.replace(outputs=node.step.outputs).linear_in(self._positions[:count], values)
+        values = self.values | dict(zip(node.eqn.outputs, self._solution, strict=True))
+        solve = node.replace(outputs=node.eqn.outputs).linear_in(self._positions[:count], values)
 
         def solved(jacobians: Sequence[Jacobian]) -> list[Jacobian]:
             residuals = [

@@ -1,4 +1,4 @@
-"""Steps that run other functions: each body is swept like a function of its own."""
+"""Equations that run other functions: each body is swept like a function of its own."""
 
 import functools
 import itertools
@@ -20,16 +20,16 @@ Tables = tuple[Array, ...]
 
 class Nested(Linear):
     def _operands(self) -> list[Array]:
-        return [jnp.asarray(self.values[slot]) for slot in self.node.step.inputs]
+        return [jnp.asarray(self.values[var]) for var in self.node.eqn.inputs]
 
     def _by_output(self, items: Sequence, default: object) -> list:
-        """One item for each of the step's outputs, from one for each of the node's."""
+        """One item for each of the equation's outputs, from one for each of the node's."""
         given = dict(zip(self.node.outputs, items, strict=True))
-        return [given.get(slot, default) for slot in self.node.step.outputs]
+        return [given.get(var, default) for var in self.node.eqn.outputs]
 
     def _by_operand(self, request: Request) -> list[Sides]:
         given = dict(zip(self.node.inputs, request.sides, strict=True))
-        return [given.get(slot, same(())) for slot in self.node.step.inputs]
+        return [given.get(var, same(())) for var in self.node.eqn.inputs]
 
     def _tables(self, request: Request, pair: Sides, like: Array, directions: Directions) -> Tables:
         passes = 1 if is_one_sided(request.sides) and not self.node.two_sided else 2
@@ -41,7 +41,7 @@ class Nested(Linear):
         return jax.tree.map(lambda array: made_to_vary(array, axes), tree)
 
     def _answer(self, share: Array, tables: Sequence[Tables]) -> Answer:
-        positions = map(self.node.step.outputs.index, self.node.outputs)
+        positions = map(self.node.eqn.outputs.index, self.node.outputs)
         return [share], [_as_sides(tables[position]) for position in positions]
 
 
@@ -84,17 +84,17 @@ class Loop(Nested):
     """A `scan` with a true recurrence, which carries the Jacobians beside its own values."""
 
     def evaluate(self) -> None:
-        step, (plan,) = self.node.step, self.node.bodies
-        (body,) = step.subprograms()
-        self._carried = carried = carried_inputs(self.sweep.plan.program, step, body)
+        eqn, (plan,) = self.node.eqn, self.node.bodies
+        (body,) = eqn.subprograms()
+        self._carried = carried = carried_inputs(self.sweep.plan.program, eqn, body)
         self._scan = functools.partial(
-            jax.lax.scan, length=step.params["length"], reverse=step.params["reverse"]
+            jax.lax.scan, length=eqn.params["length"], reverse=eqn.params["reverse"]
         )
 
         # The gradient in a zero that is added to a carry is that carry's adjoint at each turn.
         def run(primals: list[Array], zeros: list[Array | None]) -> tuple[list[Array], list[Array]]:
             given = dict(zip(self.node.inputs, primals, strict=True))
-            operands = list(map(given.get, step.inputs, self._operands()))
+            operands = list(map(given.get, eqn.inputs, self._operands()))
 
             def advance(carry: list[Array], sliced: PyTree) -> PyTree:
                 results = body(*operands[: carried.start], *carry, *sliced[0])
@@ -106,14 +106,14 @@ class Loop(Nested):
 
             start = self._varying(operands[carried])
             finals, (stacked, seen) = self._scan(advance, start, (operands[carried.stop :], zeros))
-            outputs = dict(zip(step.outputs, [*finals, *stacked], strict=True))
-            return [outputs[slot] for slot in self.node.outputs], seen
+            outputs = dict(zip(eqn.outputs, [*finals, *stacked], strict=True))
+            return [outputs[var] for var in self.node.outputs], seen
 
         zeros = [
-            jnp.zeros((step.params["length"], *start.shape), start.dtype)
-            if slot in plan.sources
+            jnp.zeros((eqn.params["length"], *start.shape), start.dtype)
+            if var in plan.sources
             else None
-            for start, slot in zip(
+            for start, var in zip(
                 self._operands()[carried], plan.program.inputs[carried], strict=True
             )
         ]
@@ -135,13 +135,13 @@ class Loop(Nested):
         sides = self._by_operand(request)
         shared = [all(term.shared for term in (*pair[0], *pair[1])) for pair in sides]
         tables = [
-            self._tables(request, pair, operand, outer) if slot in needed else ()
-            for pair, operand, slot in zip(sides, operands, plan.program.inputs, strict=True)
+            self._tables(request, pair, operand, outer) if var in needed else ()
+            for pair, operand, var in zip(sides, operands, plan.program.inputs, strict=True)
         ]
 
         def advance(carry: list[Tables], sliced: PyTree) -> PyTree:
             values, adjoints, of_slices = sliced
-            directions = outer.nested(self.node.step.params["length"])
+            directions = outer.nested(self.node.eqn.params["length"])
             sweep = self.sweep.inside(plan, [*operands[: carried.start], *values])
             sweep.settle(adjoints)
             given = [
@@ -170,10 +170,12 @@ class Loop(Nested):
         (plan,), wanted = self.node.bodies, self._by_output(request.wanted, False)
         carries, active = plan.program.inputs[self._carried], plan.active
         while True:
-            slots = list(itertools.compress(plan.program.outputs, wanted))
-            needed = plan.needed(plan.curved if request.counted else (), wanted=slots) & active
+            variables = list(itertools.compress(plan.program.outputs, wanted))
+            needed = (
+                plan.needed(plan.nonlinear if request.counted else (), wanted=variables) & active
+            )
             needed.update(itertools.compress(carries, wanted))
-            grown = [slot in needed for slot in carries]
+            grown = [var in needed for var in carries]
             if grown == wanted[: len(carries)]:
                 return wanted, needed
             wanted[: len(carries)] = grown

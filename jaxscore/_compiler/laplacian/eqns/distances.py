@@ -16,7 +16,7 @@ class Distance(Linear):
     """If every uₐ has a Jacobian of squared norm n, that of the distance is 4n times its value."""
 
     def shares(self, request: Request) -> list[Array]:
-        ((inner, outer),), axes = request.sides, self.node.step.params["axes"]
+        ((inner, outer),), axes = request.sides, self.node.eqn.params["axes"]
         shape = self.primals[0].shape
         if request.directions.are_coordinates:
             width = math.prod(shape[axis] for axis in axes)
@@ -27,7 +27,7 @@ class Distance(Linear):
     def push(self, jacobians: Sequence[Jacobian], request: Request) -> list[Jacobian]:
         (jacobian,), (u,), directions = jacobians, self.primals, request.directions
         of_squares = scaled(jacobian, 2 * u, fixed=False)
-        terms = push_sum(of_squares, u, self.node.step.params["axes"], directions)
+        terms = push_sum(of_squares, u, self.node.eqn.params["axes"], directions)
         if not directions.are_coordinates or not terms:
             return [terms]
         squares = 4 * self._norm(jacobian, directions) * self.results[0]
@@ -35,4 +35,4 @@ class Distance(Linear):
 
     def _norm(self, jacobian: Jacobian, directions: Directions) -> Array:
         norms = jnp.broadcast_to(directions.inner(jacobian, jacobian), self.primals[0].shape)
-        return norms[..., *[0] * len(self.node.step.params["axes"])].astype(self.results[0].dtype)
+        return norms[..., *[0] * len(self.node.eqn.params["axes"])].astype(self.results[0].dtype)
