@@ -72,7 +72,7 @@ def calls_itself(
 def is_call_of(
     program: Program, eqn: Equation, kind: str, candidates: Iterable[Callable[..., PyTree]]
 ) -> bool:
-    """Whether a `custom_jvp`'s body and rule are, equation for equation, those of a function of `kind`."""
+    """Whether a `custom_jvp` has the body and the rule of one of `candidates`, named `kind`."""
     types = tuple(program.types[var] for var in eqn.inputs)
     moving = [i for i, var in enumerate(eqn.inputs) if program.has_kind(var, jnp.inexact)]
     values = list(map(describe_program, eqn.subprograms()))
@@ -91,7 +91,7 @@ def is_call_of(
 
 
 def without_normaliser_rules(program: Program) -> Program | None:
-    """The same function, to be traced again, or None if no `logsumexp` or `softmax` hides equations.
+    """The same function, to be traced again, or None if it has no `logsumexp` or `softmax`.
 
     Later versions of JAX give these a rule that equals the derivative of the body.
     """

@@ -44,7 +44,7 @@ def polynomial_degree(
 
 
 def _guard_degree(program: Program, eqn: Equation, given: list[float]) -> float | None:
-    """The degree of an equation that tests for finiteness or acts on such a test. None for others."""
+    """The degree of a test for finiteness, or of what acts on one. None for other equations."""
     if eqn.name == "is_finite":
         # A polynomial is finite at every point or at none, overflow aside.
         return 0 if given[0] < math.inf else _GUARD

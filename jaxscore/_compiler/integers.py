@@ -101,7 +101,7 @@ def _safest_types(
 
 
 def _overflows_out_of_sight(program: Program, source: Var) -> bool:
-    """Whether a product is made in the body of an equation, or handed to one, where `_run` is blind."""
+    """Whether a product is made in a loop or a branch, or handed to one, where `_run` is blind."""
     reached = _integers_from(program, [source])
     products = (s for s in program.eqns if s.name in _GROWING and reached & {*s.inputs})
     grown = _integers_from(program, [eqn.outputs[0] for eqn in products])

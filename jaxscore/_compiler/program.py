@@ -77,7 +77,7 @@ class Equation:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """Equations in order. `constants` are closed-over arrays and tracers; `literals` are scalars."""
+    """A flat jaxpr. `constants` are closed-over arrays and tracers, and `literals` are scalars."""
 
     eqns: tuple[Equation, ...]
     inputs: tuple[Var, ...]
@@ -99,7 +99,7 @@ class Program:
         return dataclasses.replace(self, **changes)
 
     def rewritten(self, rewrite: Callable[["Program", Equation], Equation]) -> "Program":
-        """Each equation replaced by what `rewrite` makes of it. If none changes, this very program."""
+        """With `rewrite` applied to each equation. If none changes, this very program."""
         eqns = tuple(rewrite(self, eqn) for eqn in self.eqns)
         return self if eqns == self.eqns else self.replace(eqns=eqns)
 

@@ -122,7 +122,7 @@ def _stage(
 
 
 def _with_row_operand_first(per_row: set[Var], program: Program, eqn: Equation) -> Equation:
-    """Restate `matrix @ value` as `(value.T @ matrix.T).T`, in which `vmap` puts rows first."""
+    """Rewrite `matrix @ value` as `(value.T @ matrix.T).T`, in which `vmap` puts rows first."""
     if eqn.name != "dot_general" or eqn.inputs[0] in per_row:
         return eqn
     contracting, batch = eqn.params["dimension_numbers"]

@@ -172,8 +172,8 @@ def _heights(height: Callable[[Point], Scalar], points: Array) -> Float[Array, "
 def _may_vanish(height: Callable[[Point], Scalar], x: Point) -> bool:
     """Whether the model has a branch of −inf. Only then is a second pass worth its cost."""
     program = trace(height, x)
-    branches = (slot for s in program.eqns if s.name == "select_n" for slot in s.inputs[1:])
-    return any(np.isneginf(program.uniform_value(slot) or 0) for slot in branches)
+    branches = (var for s in program.eqns if s.name == "select_n" for var in s.inputs[1:])
+    return any(np.isneginf(program.uniform_value(var) or 0) for var in branches)
 
 
 def _on_own_types(rule: Declared, logdensity: LogDensity, x: PyTree) -> Callable[[PyTree], Scalar]:

@@ -76,7 +76,7 @@ def from_gradient(field: Callable[..., PyTree]) -> Model:
 
         def zero(x: PyTree, arrays: PyTree) -> Scalar:
             # Through this product the guards see a field that is not finite, and the checks of
-            # `fit` see its steps. `vmap` needs it to depend on x even if the field does not.
+            # `fit` see its equations. `vmap` needs it to depend on x even if the field does not.
             return _total(jax.tree.map(lambda part, x: 0 * (part + x), slope(x, arrays), x))
 
         def differentiate(primals: PyTree, tangents: PyTree) -> PyTree:

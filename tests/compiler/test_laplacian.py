@@ -45,13 +45,13 @@ def test_score_and_two_parameter_derivatives(name):
 
 @pytest.mark.parametrize("name", slow_after(2, LOOPS))
 def test_loops_that_carry_their_jacobians(name, monkeypatch):
-    monkeypatch.setattr(loops, "_MOST_UNROLLED_STEPS", 0)
+    monkeypatch.setattr(loops, "_MOST_UNROLLED_EQNS", 0)
     assert_matches_definition(LOOPS[name], jnp.array(PARAMS), jnp.array(X), uneven_weight)
 
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_loops_that_are_unrolled(name, monkeypatch):
-    monkeypatch.setattr(loops, "_MOST_UNROLLED_STEPS", 200)
+    monkeypatch.setattr(loops, "_MOST_UNROLLED_EQNS", 200)
     assert_matches_definition(LOOPS[name], jnp.array(PARAMS), jnp.array(X), order=0)
 
 

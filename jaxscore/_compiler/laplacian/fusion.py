@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..program import Equation, Program, Var
 from .nodes import Kind, Node
 
-# Every value restates its chain, so an unrolled loop would cost its length squared to trace.
+# Every value repeats its chain, so an unrolled loop would cost its length squared to trace.
 _LONGEST_CHAIN = 32
 _SCALINGS = frozenset(
     {"add", "add_any", "convert_element_type", "copy", "div", "mul", "neg", "sub"}
@@ -17,7 +17,7 @@ _SCALINGS = frozenset(
 
 
 def fuse_elementwise(program: Program, nodes: dict[Equation, Node]) -> dict[Equation, Node]:
-    """Restate each elementwise value as one function of the array that it grew from.
+    """Rewrite each elementwise value as one function of the array that it grew from.
 
     A composite activation such as GELU then costs one slope and one curvature, like a primitive.
     """
@@ -58,7 +58,7 @@ def _compose(program: Program, chain: Sequence[Node], root: Var) -> Node:
 
 
 def fuse_distances(program: Program, nodes: dict[Equation, Node], x: Var) -> dict[Equation, Node]:
-    """Restate each squared distance between points, taken over the last axes, as one equation."""
+    """Rewrite each squared distance between points, taken over the last axes, as one equation."""
     makers = {var: node for node in nodes.values() for var in node.outputs}
 
     @functools.cache
@@ -105,7 +105,7 @@ def _sum_of_squares(
 
 
 def _keeps_runs(program: Program, node: Node, width: int) -> bool:
-    """Whether an equation treats all the entries of each run of `width` alike, and keeps their order."""
+    """Whether a node treats the entries of each run of `width` alike, and keeps their order."""
     eqn, params, shape = node.eqn, node.eqn.params, program.shape(node.outputs[0])
     if eqn.only_reshapes:
         return True

@@ -25,7 +25,7 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """An equation that derivatives in x pass through. `inputs` and `outputs` are those that carry them.
+    """An equation that derivatives in x pass through, by way of these `inputs` and `outputs`.
 
     `nonlinear`: it has second derivatives. `fixed`: its first derivatives do not depend on x.
     `two_sided`: it has a custom derivative that may differ from the derivative of its value.
@@ -53,7 +53,7 @@ class Node:
         return self.eqn.as_function(self.inputs, self.outputs, values)
 
     def linear_in(self, positions: Sequence[int], values: Values) -> tuple["Node", Values]:
-        """The equation as a map of the operands at `positions`, even if others are the same values."""
+        """The equation as a map of the operands at `positions`, even if others equal them."""
         eqn = self.eqn.replace(inputs=tuple(-1 - i for i in range(len(self.eqn.inputs))))
         own = dict(zip(eqn.inputs, map(values.__getitem__, self.eqn.inputs), strict=True))
         node = Node(eqn, Kind.LINEAR, tuple(-1 - i for i in positions), self.outputs, False)

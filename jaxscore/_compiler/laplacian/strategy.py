@@ -3,8 +3,8 @@
 The shares are independent, so each may use any directions that give its own sum correctly:
 
 - the coordinates of x, with factored Jacobians. This is tried first.
-- colours. If no entry of an equation depends on two coordinates of one colour, all the coordinates of a
-  colour can move at once. A stack of convolutions then needs as many rows as its receptive field.
+- colours. If no entry of an equation depends on two coordinates of one colour, they can all move
+  at once. A stack of convolutions then needs as many rows as its receptive field.
 - hubs. A few values that depend on much of x, such as a mean, would give every coordinate its own
   colour. They are held still for the colours, and make up the difference with one row each.
 """
@@ -22,6 +22,7 @@ from ..._core.types import Point, Scalar
 from ..blocks import for_each_block, map_in_blocks
 from ..footprint import footprint, working_size
 from ..program import Program, Var, varying_like
+from .bottlenecks import find_bottlenecks
 from .eqns.base import Sides, same
 from .jacobians.factored import (
     Dense,
@@ -33,7 +34,6 @@ from .jacobians.factored import (
     product,
     total,
 )
-from .narrows import find_narrows
 from .nodes import Node, Plan
 from .sparsity.colouring import Colouring, find_colouring
 from .sweep import Sweep, add_up
@@ -62,12 +62,12 @@ class _AtPoint(Sweep):
         self.grad, self._adjoints = adjoints.get(self.point, jnp.zeros_like(x)), adjoints
 
     def take_gradient_from(self, jacobians: dict[Var, Sides]) -> None:
-        """Read ∇f off the Jacobians of narrow values, where the Laplacian has written those out.
+        """Read ∇f off the Jacobians of bottlenecks, where the Laplacian has written those out.
 
         The reverse pass through the products and solves before them is then never run.
         """
         x, parts, spared = self.x, [], set()
-        for var, before in find_narrows(self.plan):
+        for var, before in find_bottlenecks(self.plan):
             inner, outer = jacobians.get(var, ((), ()))
             if inner and inner is outer and all(map(_is_written_out, inner)):
                 table = Directions(x.size, None).table(inner, self.values[var])

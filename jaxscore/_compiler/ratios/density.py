@@ -121,8 +121,8 @@ class DiscreteDensity:
         """ℓ(x + δeᵢ) − ℓ(x) = δ ∂ᵢℓ + ½ δ² ∂ᵢ²ℓ, exactly."""
         value, grad, diagonal = self._expansion(x)
         # XLA on a CPU is several times slower to sum across an axis of length 1.
-        eqns = (alternatives[0] if len(alternatives) == 1 else alternatives) - x.ravel()
-        ratios = eqns * (grad.ravel() + eqns * (diagonal.ravel() / 2))
+        deltas = (alternatives[0] if len(alternatives) == 1 else alternatives) - x.ravel()
+        ratios = deltas * (grad.ravel() + deltas * (diagonal.ravel() / 2))
         ratios = ratios.astype(self.dtype).reshape(alternatives.shape)
         return Changes(value.astype(self.dtype), ratios, True)
 

@@ -46,10 +46,10 @@ class FeatureForm:
 
         def change(states: Float[Array, " sites"]) -> Float[Array, " sites"]:
             # Every site takes its alternative at once, since the features do not mix them.
-            eqns = _by_site(self.features(states.reshape(x.shape)), x.size) - start
-            result = jnp.sum(grad * eqns, 1)
+            deltas = _by_site(self.features(states.reshape(x.shape)), x.size) - start
+            result = jnp.sum(grad * deltas, 1)
             if blocks is not None:
-                coupled = eqns[:, : blocks.shape[1]]
+                coupled = deltas[:, : blocks.shape[1]]
                 result += jnp.sum(coupled * jnp.einsum("if,ifg->ig", coupled, blocks), 1) / 2
             return result
 
@@ -155,7 +155,7 @@ def _recoded(code: Float[Array, "states sites features"], matrix: Array) -> Arra
 
 
 def feature_form(program: Program) -> FeatureForm | None:
-    """Split `program` after its last non-polynomial sitewise equations, if the rest is quadratic."""
+    """Split `program` after its non-polynomial sitewise equations, if the rest is quadratic."""
     (point,), varying = program.inputs, program.descendants(program.inputs)
     sitewise, linear = {point}, []
     coupled = [point] if program.has_kind(point, jnp.floating) else []

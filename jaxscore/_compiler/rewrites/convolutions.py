@@ -1,4 +1,4 @@
-"""Restate convolutions as matrix products on a CPU.
+"""Rewrite convolutions as matrix products on a CPU.
 
 XLA's CPU backend has a fast convolution only for one layout, and converts to it only outside
 loops. The derivatives of a convolution are in other layouts, so inside a loop over chunks they
@@ -19,7 +19,7 @@ _MOST_TAPS = 32
 
 
 def with_convolutions_as_products(program: Program) -> Program:
-    """The same equations, with the same names and settings, run another way where that is faster."""
+    """The same equations, with the same names and settings, run as products if that is faster."""
     return program.rewritten(_as_product) if jax.default_backend() == "cpu" else program
 
 
@@ -58,8 +58,8 @@ def _convolve(eqn: Equation, image: Array, kernel: Array) -> list[Array]:
     # One axis at a time takes as many slices as the window's sides add up to, not multiply to.
     # The first axis can wait until after the product, if the values are narrower there.
     strides, produced = params["window_strides"], kernel.shape[-1]
-    narrows = groups == 1 and strides[:1] == (1,) and produced**2 * kernel.shape[-3] < kernel.size
-    for axis in range(1 + narrows, 1 + len(strides)):
+    deferred = groups == 1 and strides[:1] == (1,) and produced**2 * kernel.shape[-3] < kernel.size
+    for axis in range(1 + deferred, 1 + len(strides)):
         patches = jnp.concatenate(shifts(patches, axis), -1)
 
     options = {key: params[key] for key in ("precision", "preferred_element_type")}
@@ -68,13 +68,13 @@ def _convolve(eqn: Equation, image: Array, kernel: Array) -> list[Array]:
         result = jnp.einsum("...gi,igo->...go", patches, matrix, **options)
         result = result.reshape(*result.shape[:-2], -1)
     else:
-        matrix = (jnp.swapaxes(kernel, -3, -2) if narrows else kernel).reshape(
+        matrix = (jnp.swapaxes(kernel, -3, -2) if deferred else kernel).reshape(
             patches.shape[-1], -1
         )
         result = jax.lax.dot_general(
             patches, matrix, (((patches.ndim - 1,), (0,)), ((), ())), **options
         )
-    if narrows:
+    if deferred:
         parts = (a[..., i * produced : (i + 1) * produced] for i, a in enumerate(shifts(result, 1)))
         result = functools.reduce(jax.lax.add, parts)
     batch, channel, *space = layouts[2]

@@ -50,7 +50,7 @@ def run_restated(
 
 
 def _without_uniform_operand(program: Program, eqn: Equation) -> Equation:
-    """Restate a product with an array of equal entries as a sum.
+    """Rewrite a product with an array of equal entries as a sum.
 
     In JAX 0.10.2, XLA may count such an entry only once if a large sum follows.
     """
@@ -88,7 +88,7 @@ def _is_uniform(program: Program, var: Var) -> bool:
 
 
 def _as_matrix_product(program: Program, eqn: Equation) -> Equation:
-    """Restate a product of (rows, directions, width) by a matrix as a two-dimensional one.
+    """Rewrite a product of (rows, directions, width) by a matrix as a two-dimensional one.
 
     Otherwise XLA copies the large operand, transposed, to form the matrix's gradient.
     """

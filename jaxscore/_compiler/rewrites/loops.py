@@ -16,7 +16,7 @@ from ..program import Equation, Program, Var
 # Under `vmap` these would run branches that are not taken, whose derivatives may be NaN.
 _BRANCHING = frozenset({"cond", "while"})
 # Unrolling shows a loop's structure, but every equation that it adds has to be compiled.
-_MOST_UNROLLED_STEPS = 96
+_MOST_UNROLLED_EQNS = 96
 
 
 def without_needless_loops(program: Program) -> Program | None:
@@ -33,7 +33,7 @@ def without_short_loops(program: Program) -> Program | None:
         if eqn.name != "scan" or varying.isdisjoint(eqn.inputs) or eqn.has_effects:
             return eqn
         (body,), length = eqn.subprograms(), eqn.params["length"]
-        if not 0 < length * max(_unrolled_size(body), 1) <= _MOST_UNROLLED_STEPS:
+        if not 0 < length * max(_unrolled_size(body), 1) <= _MOST_UNROLLED_EQNS:
             return eqn
         settings = carried_inputs(program, eqn, body), length, eqn.params["reverse"]
         return eqn.replace(run=functools.partial(_unroll, body, *settings))

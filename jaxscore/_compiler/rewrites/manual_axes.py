@@ -1,8 +1,8 @@
 """Inside `shard_map`, run on varying rows what was traced for rows that do not vary.
 
 JAX wants a loop's carry, the branches of a `cond` and a tangent to vary just as their partners do,
-which a model that starts its recurrence from 0.0 does not arrange. Plain equations adapt as they run.
-Those with a body are built again here.
+which a model that starts its recurrence from 0.0 does not arrange. Plain equations adapt as they
+run. Those with a body are built again here.
 """
 
 import functools

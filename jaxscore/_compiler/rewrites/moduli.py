@@ -1,4 +1,4 @@
-"""Restate the modulus of a complex value as a function of its two real parts."""
+"""Rewrite the modulus of a complex value as a function of its two real parts."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Restate a function so that JAX gets its derivatives right at ties, and at powers of zero.
+"""Rewrite a function so that JAX gets its derivatives right at ties, and at powers of zero.
 
 JAX settles each tie for itself: `max` takes the mean of two slopes, `abs` the slope on the right,
 `where(x > 0)` that on the left. A smooth function made of such pieces then gets a derivative that
@@ -96,7 +96,7 @@ def _power(power: _Run, x: Array, y: Array) -> list[Array]:
 
 
 def _ties(program: Program) -> dict[Equation, tuple[Var, ...]]:
-    """The equations to settle, each with the values that it compares. Empty if JAX is consistent."""
+    """The equations with ties to break, and what each compares. Empty if JAX is consistent."""
     if not any(eqn.name in ("abs", "clamp", "max", "min", "sign") for eqn in program.eqns):
         return {}
     active, ties = _differentiated(program), {}

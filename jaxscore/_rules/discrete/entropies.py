@@ -73,5 +73,5 @@ def entropy_slopes(
     functions = [scalar_valued(entropy, "`entropy`") for entropy in entropies]
     slopes = functools.partial(slopes_at_exponentials, functions)
     arguments = choices, log_weights, observed.astype(log_weights.dtype)
-    # Outside `jit`, its hundreds of small steps would each be compiled alone.
+    # Outside `jit`, its hundreds of small operations would each be compiled alone.
     return (compile_for(slopes, *arguments) if is_concrete(arguments) else slopes)(*arguments)

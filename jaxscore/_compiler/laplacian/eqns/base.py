@@ -25,8 +25,10 @@ Answer = tuple[list[Array], list[Sides]]
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The Jacobians of an equation's inputs, whether its share is `counted`, and which of its outputs'
-    Jacobians are `wanted`. `products_left` counts the matrix products from here on."""
+    """What the sweep asks of an equation: its share if `counted`, and the `wanted` Jacobians.
+
+    `sides` are the Jacobians of its inputs. `products_left` counts matrix products from here on.
+    """
 
     sides: list[Sides]
     directions: Directions

@@ -1,6 +1,6 @@
 """Jacobians of complex values, and of Fourier transforms.
 
-Inner products take no conjugates, so holomorphic equations need nothing new. Other equations see each
+Inner products take no conjugates, so holomorphic equations need nothing new. The others see each
 basis as its real part plus i times its imaginary part, and then change only the scales.
 """
 
@@ -32,7 +32,7 @@ from .factored import (
 from .moves import broadcast, unbundled
 from .squared_norms import KnownNorms, is_distinct
 
-PART_STEPS = frozenset({"complex", "conj", "convert_element_type", "imag", "real"})
+PART_PRIMITIVES = frozenset({"complex", "conj", "convert_element_type", "imag", "real"})
 _Type = jax.lax.FftType
 _INVERSES = {_Type.FFT: _Type.IFFT, _Type.RFFT: _Type.IRFFT}
 

@@ -1,8 +1,8 @@
 """Jacobians in factored form, and their inner products.
 
 The Jacobian of a value has one row for each direction in x. It is held as a sum of terms, each
-`scale * basis`. Elementwise equations change only the scale, which is the size of the value. A basis
-has length 1 along each axis where the value was broadcast.
+`scale * basis`. Elementwise equations change only the scale, which is the size of the value. A
+basis has length 1 along each axis where the value was broadcast.
 
 Nothing here sees a batch. Under `vmap`, whatever does not depend on the point is computed once
 for all points. The `shared` flags predict that; a wrong one costs time, not accuracy.

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from ...primitives import MOVES
 from ...program import Equation, Values
 from ..nodes import Kind, Node
-from .complex_values import PART_STEPS, push_fourier, push_parts
+from .complex_values import PART_PRIMITIVES, push_fourier, push_parts
 from .factored import (
     MOST_TERMS,
     Dense,
@@ -43,13 +43,13 @@ def push_linear(
     directions: Directions,
     products_left: int = 1,
 ) -> list[Jacobian]:
-    """The Jacobians of any equation's outputs. `products_left` counts matrix products from here on."""
+    """The Jacobians of any node's outputs. `products_left` counts matrix products from here on."""
     name, params, operand = node.eqn.name, node.eqn.params, values[node.inputs[0]]
     if not any(jacobians):
         return [()] * len(node.outputs)
     if node.kind is not Kind.LINEAR:
         return _through_tables(node, values, jacobians, directions)
-    if name in PART_STEPS:
+    if name in PART_PRIMITIVES:
         return [push_parts(node, values, jacobians, directions)]
     if name == "broadcast_in_dim":
         axes = params["broadcast_dimensions"]

@@ -1,4 +1,4 @@
-"""Carry a factored Jacobian through equations that only copy entries: slices, gathers, broadcasts."""
+"""Carry a factored Jacobian through moves, which only copy entries: slices, gathers, broadcasts."""
 
 import dataclasses
 import itertools
@@ -187,7 +187,7 @@ def _move_bases(
 
 
 def _whole_axes(eqn: Equation, old: Shape, new: Shape) -> Places:
-    """Where each axis goes, if the equation neither cuts it, joins it to another nor reorders it."""
+    """Where each axis goes, if the move neither cuts it, joins it to another nor reorders it."""
     if eqn.name == "transpose":
         return [list(eqn.params["permutation"]).index(axis) for axis in range(len(old))]
     if eqn.name in ("slice", "split", "concatenate"):

@@ -128,7 +128,7 @@ def segment_sums(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Summands:
-    """What a cumulative sum adds up, as (lane, equation) in the order of summation."""
+    """What a cumulative sum adds up, as (lane, step) in the order of summation."""
 
     selection: Selection
     layout: tuple[Shape, int, bool]
@@ -141,8 +141,8 @@ class _Summands:
         return jnp.full(count, -1).at[index].set(jnp.arange(index.size), mode="drop")
 
     def reaches(self, place: Array, end: Array) -> Array:
-        eqns = self.index.shape[1]
-        return (place >= 0) & (place <= end) & (place // eqns == end // eqns)
+        steps = self.index.shape[1]
+        return (place >= 0) & (place <= end) & (place // steps == end // steps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -167,19 +167,19 @@ class PrefixSums(KnownNorms):
             return None
         weights = directions.weights_of(Selection(run.index, shared=False))
         if other.run.selection is run.selection:
-            eqns = jnp.where(run.index < 0, 0, product(run.scale, other.run.scale, weights))
+            steps = jnp.where(run.index < 0, 0, product(run.scale, other.run.scale, weights))
         elif self.moves or other.moves:
             return None
         else:
-            # A direction counts from the later of the two equations at which it enters.
+            # A direction counts from the later of the two steps at which it enters.
             own = jnp.arange(run.index.size).reshape(run.index.shape)
             place = jnp.where(run.index < 0, -1, other.run.places(directions.count)[run.index])
             later = jnp.maximum(own, place)
             entries = product(run.scale, other.run.scale.ravel()[place], weights)
             entries = jnp.where(run.reaches(place, later) & run.reaches(own, later), entries, 0)
-            eqns = jnp.zeros(own.size, entries.dtype).at[later].add(entries).reshape(own.shape)
+            steps = jnp.zeros(own.size, entries.dtype).at[later].add(entries).reshape(own.shape)
         first, last = jnp.minimum(self.end, other.end), jnp.maximum(self.end, other.end)
-        return jnp.where(run.reaches(first, last), jnp.cumsum(eqns, 1).ravel()[first], 0)
+        return jnp.where(run.reaches(first, last), jnp.cumsum(steps, 1).ravel()[first], 0)
 
 
 def prefix_sums(

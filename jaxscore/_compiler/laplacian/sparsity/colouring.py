@@ -1,4 +1,4 @@
-"""Colour the coordinates of x, so that no entry of a nonlinear equation depends on two of one colour."""
+"""Colour the coordinates of x, so that no nonlinear entry depends on two of one colour."""
 
 import dataclasses
 import hashlib

@@ -1,4 +1,4 @@
-"""Narrow values, such as quadratic forms, whose Jacobians can stand in for a reverse pass."""
+"""Bottlenecks: small values, such as quadratic forms, whose Jacobians replace a reverse pass."""
 
 import collections
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ from .nodes import Node, Plan
 _COSTLY = frozenset({"custom_linear_solve", "dot_general", "triangular_solve"})
 
 
-def find_narrows(plan: Plan) -> Iterator[tuple[Var, set[Node]]]:
-    """Each first narrow value after a product or a solve, with the equations that lead to it.
+def find_bottlenecks(plan: Plan) -> Iterator[tuple[Var, set[Node]]]:
+    """Each first bottleneck after a product or a solve, with the nodes that lead only to it.
 
-    Those equations serve nothing else. A value is narrow if it is a scalar, or if its Jacobian is no
-    larger than that product's result.
+    A value is a bottleneck if it is a scalar, or if its Jacobian is no larger than that product's
+    result.
     """
     (x,), program = plan.sources, plan.program
     users = collections.defaultdict(set)
@@ -23,9 +23,9 @@ def find_narrows(plan: Plan) -> Iterator[tuple[Var, set[Node]]]:
         for var in node.inputs:
             users[var].add(node)
     makers = {var: node for node in plan.nodes for var in node.outputs}
-    bent = program.descendants(var for node in plan.nonlinear for var in node.outputs)
+    nonlinear = program.descendants(var for node in plan.nonlinear for var in node.outputs)
 
-    # For each value, the largest result of a product before it. It ends at a narrow value.
+    # For each value, the largest result of a product before it. It ends at a bottleneck.
     widest: dict[Var, int] = {x: 0}
     for node in plan.nodes:
         # A reverse rule, here or in a body, need not be the transpose of any Jacobian.
@@ -34,7 +34,7 @@ def find_narrows(plan: Plan) -> Iterator[tuple[Var, set[Node]]]:
         width = max(widest[var] for var in node.inputs)
         for var in node.outputs:
             size = program.size(var)
-            if var not in bent:
+            if var not in nonlinear:
                 widest[var] = max(width, size * (node.eqn.name in _COSTLY))
             elif size >= width or (size > 1 and size * program.size(x) > width):
                 widest[var] = width
