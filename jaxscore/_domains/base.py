@@ -56,6 +56,9 @@ class Domain(eqx.Module):
     _is_discrete: ClassVar[bool] = False
     _is_whole: ClassVar[bool] = False
     _is_periodic: ClassVar[bool] = False
+    # Whether it is all of the box that `_bounds` gives, and whether it has no volume.
+    _is_box: ClassVar[bool] = False
+    _is_surface: ClassVar[bool] = False
     _remedy: ClassVar[str] = "Drop or correct it, or choose a domain that holds it."
 
     @abc.abstractmethod
@@ -83,6 +86,11 @@ class Domain(eqx.Module):
     def _bounds(self, shape: Shape) -> tuple[ArrayLike, ArrayLike]:
         """A box around the domain, whose bounds broadcast to a point."""
         return -np.inf, np.inf
+
+    @property
+    def _states(self) -> np.ndarray | None:
+        """The values that an entry can take, in order, if there are finitely many."""
+        return None
 
     def _takes_booleans(self, dtype: np.dtype) -> bool:
         """Whether a model may be given booleans, for data of this type."""

@@ -73,6 +73,10 @@ class Finite(_Discrete):
         return all(state % 1 == 0 for state in self.states)
 
     @property
+    def _states(self) -> np.ndarray:
+        return np.sort(np.array(self.states, float))
+
+    @property
     def _refusal(self) -> str:
         shown = np.array2string(np.array(self.states), separator=", ", threshold=12)
         return (
@@ -96,7 +100,7 @@ class Finite(_Discrete):
         return is_logical and len(self.states) == 2 and set(self.states) == {0, 1}
 
     def _changed(self, key: PRNGKeyArray, x: Array) -> Array:
-        states = np.sort(np.array(self.states, float))
+        states = self._states
         places = jnp.searchsorted((states[:-1] + states[1:]) / 2, x.astype(float))
         places = (places + jr.randint(key, x.shape, 1, len(states))) % len(states)
         fits = np.allclose(states.astype(x.dtype), states)

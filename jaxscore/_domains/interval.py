@@ -18,6 +18,8 @@ class Positive(PlainDomain, SolidDomain):
     6.0
     """
 
+    _is_box = True
+
     def _inside(self, points: Numbers, point_shape: Shape) -> Flags:
         return points >= 0
 
@@ -40,6 +42,7 @@ class Interval(PlainDomain, SolidDomain):
 
     lower: ArrayLike
     upper: ArrayLike
+    _is_box = True
 
     def __init__(self, lower: ArrayLike, upper: ArrayLike):
         self.lower, self.upper = _as_bound(lower, "lower"), _as_bound(upper, "upper")

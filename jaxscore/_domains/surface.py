@@ -22,6 +22,7 @@ _TOLERANCE = 1e-4
 class Surface(PlainDomain):
     """The points at which one function of all the entries is 1."""
 
+    _is_surface = True
     _too_short: ClassVar[str]
 
     @abc.abstractmethod

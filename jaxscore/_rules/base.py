@@ -146,9 +146,21 @@ class Wrapper(GuardedRule):
     is_homogeneous = _Declaration(lambda rule: rule._declared().is_homogeneous)  # pyright: ignore[reportAssignmentType]
 
 
-def declared(rule: AnyRule) -> Declared:
+def declared(rule: AnyRule | Declared) -> Declared:
+    if isinstance(rule, Declared):
+        return rule
     rule = unheld(rule)
     return rule._declared() if isinstance(rule, Rule) else _from_attributes(rule)
+
+
+def on_domain(domain: Domains) -> Declared:
+    """What is known of a point from its domain alone, where there is no rule."""
+    if not _is_domain(domain):
+        raise TypeError(
+            "`domain` must be a `Domain`, such as `Positive()` or `Finite(states)`, a dict of "
+            f"them, or None, got {domain!r}."
+        )
+    return _on_domain(Declared(order=1), domain)
 
 
 def without_noise(rule: AnyRule) -> AnyRule:

@@ -32,6 +32,7 @@ from .._rules.gradient_models import derivatives_only
 from .._rules.guards import BadPoint, guarded
 from .chunks import RowFunction, average_rows, map_rows
 from .identity import score_identity
+from .model import call_model
 
 # Folded into a row's key to give the model's. No rule splits that key into so many.
 _FOR_THE_MODEL = 2**31 - 1
@@ -109,18 +110,7 @@ class Scorer:
         optional_count(self.chunk_size, "chunk_size")
 
     def model(self, params: PyTree, x: PyTree, covariates: PyTree, **keywords: PyTree) -> Scalar:
-        """A check gives no `keywords`, and sees the model at its finest scale and one fixed key."""
-        rule = declared(self.rule)
-        if rule.finest_scale is not None and "noise_scale" not in keywords:
-            keywords["noise_scale"] = jnp.asarray(rule.finest_scale)
-        if "key" not in keywords and requires_keyword(self.logdensity, "key"):
-            keywords["key"] = jax.random.key(0)
-
-        def given(extra: PyTree) -> Scalar:
-            return scalar_valued(lambda x: self.logdensity(params, x, *extra, **keywords))(x)
-
-        with derivatives_only(rule.needs_only_derivatives):
-            return without_wrapping(given, () if covariates is None else (covariates,))
+        return call_model(self.logdensity, declared(self.rule), params, x, covariates, **keywords)
 
     def identity(self, arrays: PyTree, settings: PyTree, rows: Rows) -> Hashable | None:
         """It is equal only for the same function of `arrays`, the rows and a key."""
