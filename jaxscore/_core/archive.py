@@ -1,7 +1,6 @@
 """The file format of results and checkpoints: a checksummed `.npz`, written atomically."""
 
 import contextlib
-import errno
 import hashlib
 import json
 import math
@@ -22,30 +21,28 @@ from .parameters import leaf_name
 
 VERSION = 1
 _HEADER, _DIGEST_LENGTH = "header.json", 64
-# How a mount says that it has no such operation, as opposed to having lost the data.
-_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
-# How one refuses to rename onto a file that exists.
-_NO_OVERWRITE = {errno.EEXIST, errno.EPERM, errno.EACCES, *_UNSUPPORTED}
 
 Header = dict[str, Any]
+Arrays = dict[str, np.ndarray]
 Shapes = dict[str, tuple[int, ...]]
 FilePath = str | os.PathLike[str]
 
 
 class Mismatch(ValueError):
-    """A sound file that does not belong to this request."""
+    """The file is undamaged, but of another kind, version or model than was asked for."""
 
 
 def write(path: FilePath, kind: str, header: Header, arrays: Mapping[str, np.ndarray]) -> None:
-    """Replace `path` in one step, so that a failure leaves the old file whole."""
+    """Write a temporary file and rename it to `path`, so that a failure leaves the old file."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: make the folder {target.parent} first.")
-    scratch = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-    # A private file stays private, even where `chmod` is refused.
+    partial = target.with_name(_partial_name(target, secrets.token_hex(4)))
+    # A private file is private from its first byte, even where `chmod` is refused.
     mode = target.stat().st_mode & 0o666 | 0o600 if target.exists() else 0o666
+    partial.touch(mode, exist_ok=False)
     try:
-        with open(scratch, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(partial, "r+b") as file:
             with zipfile.ZipFile(file, "w") as archive:
                 identity = {"format": "jaxscore", "version": VERSION, "kind": kind}
                 archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(identity | header))
@@ -55,50 +52,29 @@ def write(path: FilePath, kind: str, header: Header, arrays: Mapping[str, np.nda
                 archive.comment = bytes(_DIGEST_LENGTH)
             file.write(_digest(file))
             file.flush()
-            try:
-                os.fsync(file.fileno())
-            except OSError as error:
-                if error.errno not in _UNSUPPORTED:
-                    raise
+            os.fsync(file.fileno())
         with contextlib.suppress(OSError):  # There is no earlier file, or the mount has no modes.
-            shutil.copymode(target, scratch)
-        _replace(scratch, target)
+            shutil.copymode(target, partial)
+        os.replace(partial, target)
     finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+        partial.unlink(missing_ok=True)
 
 
-def _replace(scratch: Path, target: Path) -> None:
-    """Some network mounts rename only to a free name. The old file then steps aside first."""
-    try:
-        os.replace(scratch, target)
-    except OSError as error:
-        if error.errno not in _NO_OVERWRITE or not target.is_file():
-            raise
-        aside = scratch.with_suffix(".previous")
-        os.rename(target, aside)
-        try:
-            os.rename(scratch, target)
-        except BaseException:
-            os.rename(aside, target)
-            raise
-        with contextlib.suppress(OSError):
-            aside.unlink()
+def _partial_name(target: Path, token: str) -> str:
+    # The target's own name may already be as long as a name can be.
+    return f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.{token}.partial"
 
 
 def remove_partial_files(path: FilePath) -> None:
     """Clear up after a process that was killed while it wrote `path`, if the folder allows."""
     target = Path(path).resolve()
-    for other in target.parent.glob(".*.partial"):
-        if other.name.rsplit(".", 2)[0] == f".{target.name}":
-            with contextlib.suppress(OSError):
-                other.unlink()
+    for partial in target.parent.glob(_partial_name(target, "*")):
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
-def read(
-    path: FilePath, kind: str, expect: Callable[[Header], Shapes]
-) -> tuple[Header, dict[str, np.ndarray]]:
-    """`expect` gives the shape of every array. None is read unless the file declares just those."""
+def read(path: FilePath, kind: str, expect: Callable[[Header], Shapes]) -> tuple[Header, Arrays]:
+    """The header and arrays of a file, if its arrays have the shapes that `expect` gives."""
     with open(path, "rb") as file, _damage_reported(path), zipfile.ZipFile(file) as archive:
         members, length = archive.infolist(), os.fstat(file.fileno()).st_size
         if sum(member.file_size for member in members) > length:
@@ -177,7 +153,7 @@ def _digest(file: IO[bytes]) -> bytes:
     return state.hexdigest().encode()
 
 
-def pack(tree: PyTree, group: str) -> tuple[list[Header], dict[str, np.ndarray]]:
+def pack(tree: PyTree, group: str) -> tuple[list[Header], Arrays]:
     """A description of each leaf for the header, and the arrays among them."""
     entries, arrays = [], {}
     for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(tree)):
@@ -222,7 +198,7 @@ def shapes_like(
     return shapes
 
 
-def unpack(entries: list[Header], arrays: PyTree, like: PyTree, group: str) -> PyTree:
+def unpack(entries: list[Header], arrays: Arrays, like: PyTree, group: str) -> PyTree:
     """The saved tree, as NumPy arrays and keys, with the settings of `like`."""
     leaves, tree = jax.tree.flatten(like)
     for number, entry in enumerate(entries):
