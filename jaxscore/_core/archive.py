@@ -205,8 +205,9 @@ def unpack(entries: list[Header], arrays: Arrays, like: PyTree, group: str) -> P
         if "setting" not in entry:
             array = arrays[f"{group}/{number}"]
             array = array.astype(array.dtype.newbyteorder("=")).view(jnp.dtype(entry["dtype"]))
-            is_key = "key" in entry
-            leaves[number] = jax.random.wrap_key_data(array, impl=entry["key"]) if is_key else array
+            if "key" in entry:
+                array = jax.random.wrap_key_data(jnp.asarray(array), impl=entry["key"])
+            leaves[number] = array
     return jax.tree.unflatten(tree, leaves)
 
 

@@ -1,19 +1,22 @@
 """Turn what a user passes into one array: in memory or, if it is large, left where it is."""
 
-import copy
+import dataclasses
 import math
 import numbers
-from typing import Self
+from typing import Any, Self, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, DTypeLike, Int, PyTree
+from jaxtyping import Array, DTypeLike, Int
 
 from .._compiler.footprint import accelerator_memory
 from .._core.settings import is_concrete, overflows, unmasked
+from . import frames
+from .sharding import gather_rows, in_any_process
 
 Index = int | slice | Int[np.ndarray, "..."]
+RowNumbers = Int[np.ndarray, " rows"]
 
 # A CPU works on an array in place, but converting a larger one would double too much memory.
 _MOST_BYTES_ON_CPU = 2**30
@@ -21,40 +24,62 @@ _MOST_BYTES_ON_CPU = 2**30
 _SHARE_OF_MEMORY = 1 / 8
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Stored:
-    """A host array that is read and converted only a piece at a time."""
+    """A host array whose rows are converted to `dtype` only as they are read.
 
-    is_large = True
+    Row i is `array[places[i]]`, or just `array[i]`. With `owners` it is distributed: row i is in
+    the `array` of process `owners[i]`, and only that process can index it. `is_large` says that
+    the devices cannot hold all the rows at once.
+    """
 
-    def __init__(self, array: np.ndarray, dtype: DTypeLike):
-        self._array, self.dtype, self.shape = array, np.dtype(dtype), array.shape
-        self._index: Int[np.ndarray, " n"] | None = None
+    array: np.ndarray
+    dtype: np.dtype
+    places: RowNumbers | None = None
+    owners: RowNumbers | None = None
+    is_large: bool = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.array.shape[1:]
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return self.array.ndim
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self.array if self.places is None else self.places)
 
     def __getitem__(self, index: Index) -> np.ndarray:
-        return narrowed(np.asarray(self._array[self._source_rows(index)]), self.dtype)
+        places = index if self.places is None else self.places[index]
+        return _narrowed(np.asarray(self.array[places]), self.dtype)
 
-    def select(self, index: Int[np.ndarray, " n"]) -> Self:
-        other = copy.copy(self)
-        other._index = np.asarray(self._source_rows(index))
-        other.shape = (len(index), *self.shape[1:])
-        return other
-
-    def _source_rows(self, index: Index) -> Index:
-        return index if self._index is None else self._index[index]
+    def select(self, index: RowNumbers) -> Self:
+        """Some of the rows, without reading them."""
+        places = index if self.places is None else self.places[index]
+        owners = None if self.owners is None else self.owners[index]
+        return dataclasses.replace(self, places=places, owners=owners)
 
 
 AnyArray = Array | np.ndarray | Stored
+
+
+def is_distributed(array: object) -> TypeGuard[Stored]:
+    return isinstance(array, Stored) and array.owners is not None
+
+
+def take(array: AnyArray, index: Index) -> Array | np.ndarray:
+    """`array[index]`. If the array is distributed, every process must ask for the same rows."""
+    if not isinstance(array, Stored) or array.owners is None:
+        return array[index]
+    wanted = np.arange(*index.indices(len(array))) if isinstance(index, slice) else index
+    owners = array.owners[np.ravel(wanted)]
+    own = array[np.ravel(wanted)[owners == jax.process_index()]]
+    return gather_rows(own, owners).reshape((*np.shape(wanted), *own.shape[1:]))
 
 
 def piece_bytes() -> int:
@@ -70,7 +95,11 @@ def _stays_on_host(array: np.ndarray, is_mapped: bool) -> bool:
     return array.nbytes > memory * _SHARE_OF_MEMORY
 
 
-def as_array(value: PyTree, name: str) -> AnyArray:
+def as_array(value: Any, name: str) -> AnyArray:
+    """An array, list, frame or series as rows of numbers, in JAX's current precision."""
+    if is_distributed(value):
+        dtype = float if in_any_process(overflows(value.array)) else value.dtype
+        return dataclasses.replace(value, dtype=jax.dtypes.canonicalize_dtype(dtype))
     if not isinstance(value, jax.Array):
         value = _from_host(value, name) if is_on_host(value) else jnp.asarray(value)
     if value.ndim == 0:
@@ -78,26 +107,27 @@ def as_array(value: PyTree, name: str) -> AnyArray:
     return value
 
 
-def is_on_host(value: PyTree) -> bool:
+def is_on_host(value: object) -> bool:
     if isinstance(value, list | tuple):
         return is_concrete(value)
     return not isinstance(value, jax.Array)
 
 
-def _from_host(value: PyTree, name: str) -> np.ndarray | Stored:
+def _from_host(value: Any, name: str) -> np.ndarray | Stored:
     value = unmasked(value)
-    for part in value if isinstance(value, list | tuple) else [value]:
-        if not isinstance(part, float | int | list):
-            _check_container(part, name)
+    if isinstance(value, list | tuple):
+        parts = [_to_numpy(part, name) for part in value]
+    else:
+        parts = _to_numpy(value, name)
     try:
-        array = np.asarray(value)
+        array = np.asarray(parts)
     except ValueError:
         raise ValueError(
             f"The rows of {name} differ in shape. Give them all one shape."
             + " A tuple is read as rows: pass columns as a dict." * isinstance(value, tuple)
         ) from None
     if array.dtype == object and array.ndim:
-        array = _from_objects(value, array, name)
+        array = _from_objects(array, name, frames.frame_columns(value))
     if not (array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.floating)):
         raise TypeError(
             f"{name} must hold numbers, but is a {type(value).__name__} of {array.dtype}. "
@@ -113,36 +143,24 @@ def _from_host(value: PyTree, name: str) -> np.ndarray | Stored:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if _stays_on_host(array, _is_mapped(array)):
         return Stored(array, dtype)
-    return narrowed(array, dtype)
+    return _narrowed(array, dtype)
 
 
-def _check_container(value: PyTree, name: str) -> None:
-    """Refuse what NumPy would misread: beside a column of numbers, a date becomes one."""
+def _to_numpy(value: Any, name: str) -> Any:
+    """Something that `np.asarray` reads rightly, or an error."""
+    if isinstance(value, float | int | list | tuple):
+        return value
+    if not isinstance(value, np.ndarray | np.generic) and frames.is_frame_or_series(value):
+        return frames.to_numpy(value, name)
     if hasattr(value, "todense"):
         raise TypeError(
             f"{name} is a sparse matrix. Make it dense with `.toarray()` or `.todense()`, a batch "
             "of rows at a time if it is large."
         )
-    is_frame = hasattr(value, "columns") and not hasattr(value, "collect")
-    columns = zip(value.columns, getattr(value, "dtypes", ()), strict=False) if is_frame else ()
-    for column, dtype in columns or [(None, getattr(value, "dtype", None))]:
-        if remedy := _remedy_for(dtype):
-            where = f"Column {column!r} of {name}" if is_frame else name
-            raise TypeError(f"{where} must hold numbers, but holds {dtype}. {remedy}.")
-
-
-def _remedy_for(dtype: PyTree) -> str:
-    """What to do with a column of this NumPy, pandas or polars type, unless it holds numbers."""
-    kind = type(dtype).__name__
-    if getattr(dtype, "kind", "") in ("m", "M") or kind in ("Date", "Datetime", "Duration", "Time"):
-        return "Leave it out, or convert it to a unit of your choice, such as days since the first"
-    if kind in ("Categorical", "Enum"):
-        return "Leave it out, or encode it with `.to_physical()` or `.to_dummies()`"
-    if kind == "List":
-        return "Pass `np.array(column.to_list())`, or convert it with `.list.to_array(width)`"
-    if kind == "Struct":
-        return next(filter(None, (_remedy_for(field.dtype) for field in dtype.fields)), "")
-    return _remedy_for(dtype.inner) if kind == "Array" else ""
+    if getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M"):
+        remedy = frames.REMEDY_FOR_TIMES
+        raise TypeError(f"{name} must hold numbers, but holds {value.dtype}. {remedy}.")
+    return value
 
 
 def _is_mapped(array: object) -> bool:
@@ -151,7 +169,7 @@ def _is_mapped(array: object) -> bool:
     return isinstance(array, np.memmap)
 
 
-def narrowed(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+def _narrowed(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     with np.errstate(over="ignore"):
         return array.astype(dtype, copy=False)
 
@@ -161,16 +179,21 @@ def _is_number(item: object) -> bool:
     return isinstance(item, numbers.Number | np.bool_) and not isinstance(item, np.timedelta64)
 
 
-def _from_objects(value: PyTree, array: np.ndarray, name: str) -> np.ndarray:
-    """Mixed or nullable columns. Missing values become NaN, to be reported by row."""
-    missing = np.asarray(value.isna()) if hasattr(value, "isna") else np.equal(array, None)  # pyright: ignore
-    numeric = np.frompyfunc(_is_number, 1, 1)
-    wrong = np.argwhere(~(missing | np.asarray(numeric(array), bool)))
-    if len(wrong):
-        position, columns = tuple(wrong[0]), getattr(value, "columns", None)
-        column = "" if columns is None else f", column {columns[int(position[1])]!r},"
-        raise TypeError(
-            f"Row {position[0]}{column} of {name} holds {array[position]!r}, which is not a "
-            "number. Select the numeric columns, or encode this one."
-        )
-    return np.where(missing, np.nan, array).astype(float)
+def is_missing(item: object) -> bool:
+    """Whether one value is None, NaN, masked, or pandas' NA."""
+    equal = item == item  # NA answers a comparison with NA.
+    return item is None or not (isinstance(equal, bool | np.bool_) and equal)
+
+
+def _from_objects(array: np.ndarray, name: str, columns: list[Any] | None) -> np.ndarray:
+    """Mixed or nullable columns as floats. Missing values become NaN, to be reported by row."""
+    is_number = np.asarray(np.frompyfunc(_is_number, 1, 1)(array), bool)
+    for position in map(tuple, np.argwhere(~is_number)):
+        if isinstance(item := array[position], np.ndarray) or not is_missing(item):
+            column = "" if columns is None else f", column {columns[position[1]]!r},"
+            raise TypeError(
+                f"Row {position[0]}{column} of {name} holds {item!r}, which is not a number. "
+                "Select the numeric columns, or encode this one, as `get_dummies` or "
+                "`to_dummies` does."
+            )
+    return np.where(is_number, array, np.nan).astype(float)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from .arrays import piece_bytes
+from .arrays import RowNumbers, piece_bytes
 from .pieces import Devices, Piece, Pieces
 from .rows import Rows
 
@@ -16,16 +16,19 @@ _MOST_STEPS_PER_CALL = 200
 
 
 def shuffler(key: PRNGKeyArray | None, *purpose: int) -> np.random.Generator:
-    """Random numbers for choosing rows, from `key` or else from a fixed seed."""
+    """NumPy's random numbers for choosing rows, from `key` or else from a fixed seed.
+
+    A checkpoint resumes on the same split and minibatches only as long as this seeding stays.
+    """
     words = [] if key is None else np.asarray(jax.random.key_data(key)).ravel().tolist()
     return np.random.default_rng([*purpose, *words])
 
 
 class Batches:
-    """`supply` sends a block of `most` steps from the host. `pick` takes one step's rows from it.
+    """The minibatches of a data set, sent to the devices for `most` steps at a time.
 
-    Batches of one size are cut from a run of shuffled epochs, so every row counts equally. No
-    rows are read for steps from `end` on.
+    They have one `size`, or None for all the rows, and are cut from a run of shuffled epochs, so
+    every row counts equally. No rows are read for steps from `end` on.
     """
 
     def __init__(
@@ -48,7 +51,7 @@ class Batches:
         self._block = functools.lru_cache(1)(self._send)
 
     def supply(self, step: int) -> PyTree:
-        """The block that holds this step. It is kept, so each batch is sent once."""
+        """On the devices, the batches of the `most` steps that this one is among."""
         return self._pieces.first if self.size is None else self._block(step // self.most)
 
     def _send(self, block: int) -> PyTree:
@@ -56,30 +59,23 @@ class Batches:
         devices, size, first = self._devices, self.size, block * self.most
         stop = min(first + self.most, self._end)
         index = self._numbers(first * size, stop * size).reshape(-1, size)
-        width = devices.rounded_up(size)
+        width = devices.share_of(size) * devices.count
         index = np.pad(index, ((0, 0), (0, width - size)), "edge")
         if self._is_indexed:
             index = index if self._pieces.places is None else self._pieces.places[index]
             index = np.resize(index, (self.most, width)).astype(np.int32)
             return self._pieces.first, jax.device_put(index) if devices.mesh is None else index
-
-        reader = self._pieces.reader(index)
-
-        def read(part: slice) -> PyTree:
-            rows = reader(part)._replace(weights=self._pieces.shares(index[:, part]))
-            if len(index) == self.most:
-                return rows
-            return jax.tree.map(lambda a: np.resize(a, (self.most, *a.shape[1:])), rows)
-
-        return devices.split(read, width, axis=1)
+        shards = [part.ravel() for part in np.split(index, devices.count, axis=1)]
+        return self._pieces.load(shards, self.most * width // devices.count, weighted=True).rows
 
     def pick(self, supply: PyTree, position: Int[Array, ""]) -> Piece:
+        """Under a trace, the batch at `position` in what `supply` gave."""
         if self.size is None:
             return supply
         if self._is_indexed:
             rows = self._devices.kept_split(supply[0].rows.take(supply[1][position]))
         else:
-            rows = supply.take(position)
+            rows = self._devices.batch_of(supply, position, self.most)
         if rows.weights is None and rows.size == self.size:
             return Piece(rows)
         # Dividing by the batch's own total weight would bias the gradient.
@@ -90,7 +86,7 @@ class Batches:
             shares = jnp.where(jnp.arange(rows.size) < self.size, shares, 0)
         return Piece(rows._replace(weights=shares))
 
-    def _numbers(self, start: int, stop: int) -> Int[np.ndarray, " rows"]:
+    def _numbers(self, start: int, stop: int) -> RowNumbers:
         length = len(self._used)
         parts = [
             self._shuffled(epoch)[max(start - epoch * length, 0) : stop - epoch * length]
@@ -98,6 +94,6 @@ class Batches:
         ]
         return np.concatenate(parts)
 
-    def _shuffle(self, epoch: int) -> Int[np.ndarray, " rows"]:
+    def _shuffle(self, epoch: int) -> RowNumbers:
         # Each epoch has its own seed, so a resumed run need not replay those before it.
         return shuffler(self._key, 0, epoch).permutation(self._used)

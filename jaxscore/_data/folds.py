@@ -28,7 +28,7 @@ def read_folds(
 
 
 def only(rows: Rows, kept: Bool[np.ndarray, " rows"]) -> Rows:
-    """The other rows get weight 0. The shapes stay, so every fold runs the same programs."""
+    """`rows` with weight 0 for all but the `kept`, so that every fold has the same shapes."""
     weights = kept * (1.0 if rows.weights is None else rows.weights)
     if not weights.all():
         rows = rows.select(np.where(weights > 0, np.arange(rows.size), np.argmax(weights)))

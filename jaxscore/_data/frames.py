@@ -1,8 +1,94 @@
-"""Data frames and series."""
+"""Data frames and series of pandas, Polars and Arrow. No other module asks which it was given."""
+
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals.stable.v2 import dependencies
+
+REMEDY_FOR_TIMES = (
+    "Leave it out, or convert it to a unit of your choice, such as days since the first"
+)
 
 
-def column_names(data: object) -> list[object] | None:
-    """The names of a frame's columns, or that of a series, for messages."""
-    name = getattr(data, "name", None)
-    names = getattr(data, "columns", [name] if isinstance(name, str) else None)
-    return None if names is None else list(names)
+def is_frame(value: object) -> bool:
+    return dependencies.is_into_dataframe(value) or _is_arrow_frame(value)
+
+
+def is_frame_or_series(value: object) -> bool:
+    return is_frame(value) or dependencies.is_into_series(value)
+
+
+def frame_columns(data: Any) -> list[Any] | None:
+    """The names of a frame's columns, which may be of any type and may repeat. Otherwise None."""
+    if not is_frame(data):
+        return None
+    return list(data.column_names if _is_arrow_frame(data) else data.columns)
+
+
+def column_names(data: Any) -> list[Any] | None:
+    """For messages: a frame's columns, or a series' name if it has one. Otherwise None."""
+    if not dependencies.is_into_series(data):
+        return frame_columns(data)
+    name = nw.from_native(data, series_only=True).name
+    return [name] if isinstance(name, str) and name else None
+
+
+def select_columns(frame: Any, names: list[Any]) -> Any:
+    """A frame of the same kind with these columns, in this order."""
+    return frame.select(names) if _is_arrow_frame(frame) else frame[names]
+
+
+def pandas_index(value: Any) -> Any:
+    """The row labels of a pandas frame or series. Otherwise None."""
+    return nw.maybe_get_index(_in_narwhals(value)) if is_frame_or_series(value) else None
+
+
+def to_numpy(value: Any, name: str) -> np.ndarray:
+    """The values of a frame or series, unless a column is of a type that NumPy would misread.
+
+    Beside a column of numbers, for example, a date would become one.
+    """
+    columns, frame = frame_columns(value), _in_narwhals(value)
+    dtypes = frame.schema.dtypes()
+    for place, dtype in enumerate(dtypes):
+        if remedy := _remedy_for(dtype):
+            where = name if columns is None else f"Column {columns[place]!r} of {name}"
+            raise TypeError(f"{where} must hold numbers, but holds {dtype}. {remedy}.")
+    array = np.asarray(value)
+    if nw.Categorical in dtypes:  # Arrow turns a missing category into one of the others.
+        missing = np.column_stack([column.is_null() for column in frame.iter_columns()])
+        if missing.any():
+            array = np.where(missing.reshape(array.shape), np.array(None), array)
+    # Arrow gives a column of vectors as an array of arrays.
+    is_nested = columns is None and dtypes[0] == nw.Array and array.dtype == object
+    return np.array(array.tolist()) if is_nested and not frame["values"].null_count() else array
+
+
+def _is_arrow_frame(value: object) -> bool:
+    # Narwhals does not know the record batch, which is what Arrow's readers yield.
+    arrow = dependencies.get_pyarrow()
+    return arrow is not None and isinstance(value, arrow.Table | arrow.RecordBatch)
+
+
+def _in_narwhals(value: Any) -> nw.DataFrame[Any]:
+    """A frame with its columns numbered where their names may repeat, which narwhals refuses."""
+    value = nw.to_native(value, pass_through=True)
+    if (names := frame_columns(value)) is None:
+        return nw.from_native(value, series_only=True).alias("values").to_frame()
+    if _is_arrow_frame(value):
+        value = dependencies.get_pyarrow().table(value.columns, list(map(str, range(len(names)))))
+    elif len(set(names)) < len(names):
+        value = value.set_axis(range(len(names)), axis=1)
+    return nw.from_native(value, eager_only=True)
+
+
+def _remedy_for(dtype: Any) -> str:
+    """What to do with a column of this type. Nothing, if it may hold numbers."""
+    if dtype.is_temporal():
+        return REMEDY_FOR_TIMES
+    if dtype == nw.List:
+        return "Pass `np.array(column.to_list())`, or convert it to arrays of a fixed width"
+    if dtype == nw.Struct:
+        return next(filter(None, (_remedy_for(field.dtype) for field in dtype.fields)), "")
+    return _remedy_for(dtype.inner) if dtype == nw.Array else ""

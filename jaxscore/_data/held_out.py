@@ -2,28 +2,29 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray
 
 from .._core.types import AnyRule
+from .arrays import RowNumbers
 from .batches import shuffler
 from .labels import with_columns_of
 from .rows import Rows, read_rows, with_names
 
 
 class Split(NamedTuple):
-    """`kept` numbers the training rows among those given, unless they are all of them."""
+    """Training and held-out rows. `kept` numbers the former among those given, if not all."""
 
     training: Rows
     held_out: Rows | None
-    kept: Int[np.ndarray, " rows"] | None = None
+    kept: RowNumbers | None = None
 
 
-def named_validation(rule: AnyRule, validation: PyTree, data: PyTree, covariates: PyTree) -> PyTree:
-    """None, a fraction, or a dict of `data` and perhaps `covariates` and `weights`."""
+def named_validation(rule: AnyRule, validation: object, data: object, covariates: object) -> Any:
+    """`validation` as None, a fraction, or a dict of `data`, `covariates` and `weights`."""
     if validation is None or isinstance(validation, numbers.Real):
         return validation
     is_wrapper = isinstance(validation, Mapping) and (
@@ -33,8 +34,8 @@ def named_validation(rule: AnyRule, validation: PyTree, data: PyTree, covariates
 
 
 def named_rows(
-    rule: AnyRule, rows: PyTree, is_wrapper: bool, data: PyTree, covariates: PyTree, role: str
-) -> dict[str, PyTree]:
+    rule: AnyRule, rows: Any, is_wrapper: bool, data: object, covariates: object, role: str
+) -> dict[str, Any]:
     """More rows, as such a dict, with their columns in the order of `data` and `covariates`."""
     given = dict(rows) if is_wrapper else {"data": rows}
     if "data" not in given or not set(given) <= {"data", "covariates", "weights"}:
@@ -47,7 +48,8 @@ def named_rows(
     return {name: with_columns_of(training.get(name), given[name], name, role) for name in given}
 
 
-def split_rows(rule: AnyRule, rows: Rows, validation: PyTree, key: PRNGKeyArray | None) -> Split:
+def split_rows(rule: AnyRule, rows: Rows, validation: Any, key: PRNGKeyArray | None) -> Split:
+    """Hold out a random fraction of `rows`, or read the other rows that `validation` gives."""
     if validation is None:
         return Split(rows, None)
     if isinstance(validation, numbers.Real):

@@ -1,8 +1,9 @@
 """Move rows to the devices: once if they fit, and otherwise a piece at a time for each pass."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,16 +15,17 @@ from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PyTree
 from .._compiler.blocks import even_split
 from .._compiler.compile_cache import compile_for, remembered
 from .._core.types import Numbers
-from .arrays import piece_bytes
-from .dealing import deal
+from .arrays import Index, RowNumbers, piece_bytes
 from .rows import Rows
-from .scattered import scattered_in
+
+# The numbers of the rows for one device. A range is read without a copy.
+Shard = range | RowNumbers
 
 
 class Piece(NamedTuple):
-    """Rows from number `first` on, or those with the `numbers`.
+    """Rows on the devices: those from number `first` on, or those with the `numbers`.
 
-    Their weights are shares of the whole; None means equal.
+    Their weights are shares of the whole data set's; None means equal.
     """
 
     rows: Rows
@@ -32,7 +34,7 @@ class Piece(NamedTuple):
 
 
 class Block(NamedTuple):
-    """On the devices, some rows' data, covariates and numbers. Only those at `real` count."""
+    """Data, covariates and row numbers on the devices. The rows `numbers` are at places `real`."""
 
     numbers: Int[np.ndarray, " real"]
     real: Int[np.ndarray, " real"] | slice
@@ -46,27 +48,35 @@ class Devices:
         self.mesh = mesh
         self.count = 1 if mesh is None else mesh.size
         self.spans_processes = mesh is not None and mesh.is_multi_process
+        self.processes = np.array([] if mesh is None else [d.process_index for d in mesh.devices])
 
-    def rounded_up(self, size: int) -> int:
-        return math.ceil(size / self.count) * self.count
+    def share_of(self, size: int) -> int:
+        """How many of `size` rows each device gets, padding included."""
+        return math.ceil(size / self.count)
 
-    def split(self, read: Callable[[slice], PyTree], size: int, axis: int = 0) -> PyTree:
-        """The `size` rows that `read` gives along `axis`. A process reads only its own."""
+    def put(self, read: Callable[[int], PyTree]) -> PyTree:
+        """Global arrays in which device i holds the rows `read(i)`, read by its own process."""
         if self.mesh is None:
-            return jax.device_put(read(slice(0, size)))
-        sharding = NamedSharding(self.mesh, jax.P(*[None] * axis, *self.mesh.axis_names))
-        each = size // self.count
-        parts = [
-            jax.device_put(read(slice(place * each, (place + 1) * each)), device)
-            for place, device in enumerate(self.mesh.devices)
-            if device.process_index == jax.process_index()
-        ]
+            return jax.device_put(read(0))
+        sharding = NamedSharding(self.mesh, jax.P(*self.mesh.axis_names))
+        own = np.flatnonzero(self.processes == jax.process_index()).tolist()
+        parts = [jax.device_put(read(place), self.mesh.devices[place]) for place in own]
 
         def assemble(*shards: Array) -> Array:
-            shape = (*shards[0].shape[:axis], size, *shards[0].shape[axis + 1 :])
+            shape = (self.count * len(shards[0]), *shards[0].shape[1:])
             return jax.make_array_from_single_device_arrays(shape, sharding, list(shards))
 
         return jax.tree.map(assemble, *parts)
+
+    def batch_of(self, rows: Rows, position: Int[Array, ""], steps: int) -> Rows:
+        """One step's rows, where each device holds its share of so many `steps` in turn."""
+
+        def pick(array: Array) -> Array:
+            size, point = len(array) // steps, array.shape[1:]
+            by_step = array.reshape(self.count, steps, size // self.count, *point)
+            return by_step[:, position].reshape(size, *point)
+
+        return self.kept_split(jax.tree.map(pick, rows))
 
     def kept_split(self, rows: PyTree) -> PyTree:
         """Traced rows, of which each device is to work on its share."""
@@ -105,31 +115,34 @@ class Devices:
 
 
 class Pieces:
-    """Equal pieces that cover `rows`, filled up with real rows of share 0.
+    """A pass over `rows` in `count` pieces of one size, padded with real rows of share 0.
 
-    Rows that are scattered over processes go to the devices of their own.
+    There is one piece if the devices can hold all the rows, and it stays on them. Distributed rows
+    go to the devices of their own process, so that a pass moves none between hosts.
     """
 
     def __init__(self, rows: Rows, devices: Devices | None = None, dtype: DTypeLike | None = None):
         self._rows, self.devices, self._dtype = rows, devices or Devices(), dtype
-        self._deal = deal(rows, self.devices.mesh)
-        length = self._deal.size if self._deal else rows.size
-        is_split = rows.is_large if self._deal else rows.is_stored
-        most = piece_bytes() * self.devices.count / rows.bytes_each if is_split else math.inf
-        self.size = self.devices.rounded_up(even_split(length, min(most, length))[1])
-        self.count = math.ceil(length / self.size)
         self._total = rows.size if rows.weights is None else np.sum(rows.weights, dtype=float)
-        self.first = self._load(0)
+        self._by_device = _own_rows_by_device(rows, self.devices)
+        # A device with no rows is padded with the first, which its process may not hold.
+        self._padding = rows if rows.owners is None else rows.take(slice(1))
+        fits = not (rows.is_large if self._by_device else rows.is_stored)
+        most = math.inf if fits else piece_bytes() * self.devices.count / rows.bytes_each
+        self._pieces, self._each = self._cut(None, most)
+        self.count = len(self._pieces)
+        self.first = self._piece(0)
 
     def __iter__(self) -> Iterator[Piece]:
         yield self.first
-        yield from map(self._load, range(self.size, self.count * self.size, self.size))
+        yield from map(self._piece, range(1, self.count))
 
-    def read(self, index: int | slice | Int[np.ndarray, "..."]) -> Rows:
+    def read(self, index: Index) -> Rows:
         """Some rows on the host, in the working precision."""
         return cast_floats(self._rows.take(index), self._dtype)
 
-    def shares(self, index: Int[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
+    def shares(self, index: RowNumbers) -> Float[np.ndarray, " rows"]:
+        """The weights of some rows, over the total of all."""
         given = self._rows.weights
         weights = np.ones(index.shape) if given is None else np.asarray(given[index], float)
         return (weights / self._total).astype(self._dtype or jax.dtypes.canonicalize_dtype(float))
@@ -141,76 +154,70 @@ class Pieces:
         return *self.read(index)[:2], index.astype(np.int32)
 
     @functools.cached_property
-    def places(self) -> Int[np.ndarray, " rows"] | None:
+    def places(self) -> RowNumbers | None:
         """Where each row is in the only piece, unless that is its own number."""
-        return self._deal.places() if self._deal else None
+        if self._by_device is None:
+            return None
+        places = np.zeros(self._rows.size, np.int32)
+        places[_joined(self._by_device)] = _real_places(self._by_device, self._each)
+        return places
 
-    def reader(self, index: Int[np.ndarray, "... width"]) -> Callable[[slice], Rows]:
-        """For `Devices.split`: the rows of one part of the last axis."""
-        if scattered_in(self._rows) is not None:  # All the processes must ask for the same rows.
-            whole = self.read(index)
-            return lambda part: whole.take((*[slice(None)] * (index.ndim - 1), part))  # pyright: ignore[reportArgumentType]
-
-        def read(part: slice) -> Rows:
-            own = index[..., part]
-            is_run = own.ndim == 1 and np.all(np.diff(own) == 1)
-            return self.read(slice(own[0], own[-1] + 1) if is_run else own)
-
-        return read
-
-    def blocks(self, order: Int[np.ndarray, " rows"] | None, most: float) -> Iterator[Block]:
+    def blocks(self, order: RowNumbers | None, most: float) -> Iterator[Block]:
         """The rows in `order`, or in any, in blocks of one size: about `most` rows or fewer."""
-        dealt = self._deal if order is None else None
-        length = dealt.size if dealt else self._rows.size
-        most = min(most, piece_bytes() / self._rows.bytes_each)
-        size = self.devices.rounded_up(even_split(length, most)[1])
+        blocks, each = self._cut(order, min(most, piece_bytes() / self._rows.bytes_each))
+        for shards in blocks:
+            piece, numbers = self.load(shards, each, numbered=True), _joined(shards)
+            real = _real_places(shards, each) if self._by_device else slice(len(numbers))
+            yield Block(numbers, real, (*piece.rows[:2], piece.numbers))
 
-        def part_of(read: Callable[[slice], Rows], index: np.ndarray, part: slice) -> PyTree:
-            return *read(part)[:2], np.maximum(index[part], 0).astype(np.int32)
+    def load(
+        self, shards: Sequence[Shard], size: int, *, weighted: bool = False, numbered: bool = False
+    ) -> Piece:
+        """Put each device's shard of rows on it, padded to `size`, perhaps with their shares."""
+        rows, places = self._rows._replace(weights=None), shards
+        if (owners := rows.owners) is not None and not self._are_at_home(shards, owners):
+            rows, ends = rows.take(_joined(shards)), itertools.accumulate(map(len, shards))
+            places = [range(end - len(s), end) for s, end in zip(shards, ends, strict=True)]
 
-        for first in range(0, length, size):
-            if dealt:
-                index = dealt.numbers(first, size)
-                read, real = functools.partial(self._read_dealt, index), np.flatnonzero(index >= 0)
-            else:
-                index = np.minimum(np.arange(first, first + size), length - 1)
-                index = index if order is None else order[index]
-                read, real = self.reader(index), slice(length - first)
-            rows = self.devices.split(functools.partial(part_of, read, index), size)
-            yield Block(index[real], real, rows)
-
-    def _read_dealt(self, index: Int[np.ndarray, " size"], part: slice) -> Rows:
-        assert self._deal
-        return cast_floats(self._deal.read(index[part]), self._dtype)
-
-    def _load(self, first: int) -> Piece:
-        if self._deal:
-            return self._load_dealt(self._deal.numbers(first, self.size))
-        length = self._rows.size
-
-        def read(part: slice) -> Rows:
-            start, stop = first + part.start, first + part.stop
-            if self._rows.weights is None and self.size == length:
-                return self.read(slice(start, stop))
-            index = np.minimum(np.arange(start, stop), length - 1)
-            rows, shares = (
-                self.read(slice(start, stop) if stop <= length else index),
-                self.shares(index),
+        def read(device: int) -> Piece:
+            shard = shards[device]
+            found = (rows if len(shard) else self._padding).take_own(padded(places[device], size))
+            shares = (
+                np.pad(self.shares(_listed(shard)), (0, size - len(shard))) if weighted else None
             )
-            shares[max(length - start, 0) :] = 0
-            return rows._replace(weights=shares)
+            numbers = _listed(padded(shard, size)).astype(np.int32) if numbered else None
+            return Piece(cast_floats(found, self._dtype)._replace(weights=shares), None, numbers)
 
-        return Piece(
-            self.devices.split(read, self.size), np.int32(first) if self.count > 1 else None
+        return self.devices.put(read)
+
+    def _are_at_home(self, shards: Sequence[Shard], owners: RowNumbers) -> bool:
+        pairs = zip(shards, self.devices.processes, strict=True)
+        return self.devices.spans_processes and all(
+            np.all(owners[_listed(shard)] == process) for shard, process in pairs
         )
 
-    def _load_dealt(self, index: Int[np.ndarray, " size"]) -> Piece:
-        def read(part: slice) -> Piece:
-            own, rows = index[part], self._read_dealt(index, part)
-            rows = rows._replace(weights=self.shares(own) * (own >= 0))
-            return Piece(rows, None, np.maximum(own, 0))
+    def _cut(self, order: RowNumbers | None, most: float) -> tuple[list[list[Shard]], int]:
+        """Pieces of about `most` rows or fewer, as a shard for each device, and a shard's size."""
+        count = self.devices.count
+        if order is None and self._by_device:
+            longest = max(map(len, self._by_device))
+            each = even_split(longest, min(most / count, longest))[1]
+            starts = range(0, longest, each)
+            return [
+                [own[start : start + each] for own in self._by_device] for start in starts
+            ], each
+        numbers = range(self._rows.size) if order is None else order
+        each = self.devices.share_of(even_split(len(numbers), min(most, len(numbers)))[1])
+        pieces = (numbers[i : i + count * each] for i in range(0, len(numbers), count * each))
+        return [[piece[i * each : (i + 1) * each] for i in range(count)] for piece in pieces], each
 
-        return self.devices.split(read, self.size)
+    def _piece(self, number: int) -> Piece:
+        shards, size = self._pieces[number], self._each * self.devices.count
+        if self._by_device:
+            return self.load(shards, self._each, weighted=True, numbered=True)
+        is_plain_mean = self._rows.weights is None and size == self._rows.size
+        piece = self.load(shards, self._each, weighted=not is_plain_mean)
+        return piece._replace(first=np.int32(number * size) if self.count > 1 else None)
 
     def compile_each(
         self, fn: Callable[..., PyTree], *examples: PyTree, identity: Hashable | None = None
@@ -245,7 +252,41 @@ class Pieces:
         return total
 
 
+def _own_rows_by_device(rows: Rows, devices: Devices) -> list[RowNumbers] | None:
+    """Each process's rows of positive weight, split over its devices, if they are distributed."""
+    if rows.owners is None or not devices.spans_processes:
+        return None
+    used, shards = rows.used().astype(np.int32), {}
+    for process in np.unique(devices.processes):
+        places = np.flatnonzero(devices.processes == process)
+        own = used[rows.owners[used] == process]
+        shards.update(zip(places, np.array_split(own, len(places)), strict=True))
+    return [shards[place] for place in range(devices.count)]
+
+
+def padded(shard: Shard, size: int) -> slice | RowNumbers:
+    """An index of `size` rows that repeats the last, since a made-up row may have NaN gradients."""
+    if isinstance(shard, range) and len(shard) == size:
+        return slice(shard.start, shard.stop)
+    return np.pad(_listed(shard), (0, size - len(shard)), "edge" if len(shard) else "constant")
+
+
+def _listed(shard: Shard | slice) -> RowNumbers:
+    return shard if isinstance(shard, np.ndarray) else np.arange(shard.start, shard.stop)
+
+
+def _joined(shards: Sequence[Shard]) -> RowNumbers:
+    return np.concatenate([_listed(shard) for shard in shards])
+
+
+def _real_places(shards: Sequence[Shard], size: int) -> RowNumbers:
+    """The places in a piece that are not padding."""
+    return _joined([range(i * size, i * size + len(shard)) for i, shard in enumerate(shards)])
+
+
 def cast_floats(tree: PyTree, dtype: DTypeLike | None) -> PyTree:
+    """`tree` with its floating-point arrays in `dtype`, if one is given."""
+
     def cast(array: Numbers) -> Numbers:
         is_float = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
         return array.astype(dtype, copy=False) if is_float else array

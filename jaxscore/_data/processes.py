@@ -1,24 +1,24 @@
-"""What `fit` needs before it can span a mesh: its devices, and one request on every host."""
+"""Fits over a mesh: choose the devices, and make one data set from the rows of all processes."""
 
 import hashlib
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
-from .arrays import Stored, as_array
+from .arrays import AnyArray, RowNumbers, Stored, as_array, is_missing, take
 from .pieces import Devices
-from .rows import as_labels, is_list_of_numbers, is_missing, is_points
-from .scattered import BYTES_AT_ONCE, Homes, Scattered, concatenated, from_all, homes_of, own_rows
-from .sharding import is_spread, to_host
+from .rows import Inputs, as_labels, is_list_of_numbers, is_points
+from .sharding import BYTES_AT_ONCE, all_gather, gather_rows, in_any_process, is_spread, to_host
 
 _NAME = "Each array of rows"
 
 
-def choose_devices(mesh: Mesh | None, data: PyTree) -> Devices:
+def choose_devices(mesh: Mesh | None, data: object) -> Devices:
     """All the devices of `mesh`, whatever its axes, or else those on which the data lie."""
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(
@@ -28,7 +28,10 @@ def choose_devices(mesh: Mesh | None, data: PyTree) -> Devices:
     for array in jax.tree.leaves(data, is_leaf=is_points):
         if mesh is None and isinstance(array, jax.Array) and is_spread(array):
             mesh = getattr(array.sharding, "mesh", None)
-    return Devices(None if mesh is None else Mesh(mesh.devices.ravel(), ("rows",)))
+    devices = Devices(None if mesh is None else Mesh(mesh.devices.ravel(), ("rows",)))
+    if devices.spans_processes and len(set(devices.processes)) < jax.process_count():
+        raise ValueError("A `mesh` over several processes must have a device of every process.")
+    return devices
 
 
 def digest(tree: PyTree) -> str:
@@ -41,26 +44,23 @@ def digest(tree: PyTree) -> str:
         state.update(repr(array.shape).encode())
         step = max(1, BYTES_AT_ONCE // (8 * max(1, math.prod(array.shape[1:]))))
         for start in range(0, len(array), step):
-            block = array[start : start + step]
+            block = np.asarray(take(array, slice(start, start + step)))
             state.update(block.astype("<c16" if block.dtype.kind == "c" else "<f8").tobytes())
     return state.hexdigest()
 
 
 def agree(tree: PyTree) -> bool:
     """Whether every process holds the same values."""
-    digests = from_all(np.frombuffer(bytes.fromhex(digest(tree)), np.uint8))
+    digests = all_gather(np.frombuffer(bytes.fromhex(digest(tree)), np.uint8))
     return bool((digests == digests[0]).all())
 
 
-def in_any_process(flag: bool) -> bool:
-    return bool(from_all(np.array([flag], np.uint8)).any())
+def shared_inputs(given: tuple[Any, ...], validation: Any, *same: PyTree) -> tuple[Inputs, Any]:
+    """One data set and one `validation` for all the processes, which must agree on the `same`.
 
-
-def shared_inputs(given: PyTree, validation: PyTree, *same: PyTree) -> tuple[PyTree, PyTree]:
-    """One data set in every process, from its data, covariates, weights and clusters.
-
-    Only the last two, which have one number for each row, are copied to every host.
+    Only weights and clusters, which have one number for each row, are copied to every host.
     """
+    data, covariates, weights, clusters = given
     if not agree(same):
         raise ValueError(
             "The processes were given different `params` or `key`. Use one seed in all of them."
@@ -69,12 +69,12 @@ def shared_inputs(given: PyTree, validation: PyTree, *same: PyTree) -> tuple[PyT
         points = {name: value for name, value in validation.items() if name != "weights"}
         points, weights = _joined(points, validation.get("weights"))
         validation = {**points, "weights": weights}
-    if (clusters := to_host(given[3])) is not None:
+    if clusters is not None:
         # Labels of any kind become numbers that mean the same in every process.
-        labels = as_labels(clusters).tolist()
+        labels = as_labels(to_host(clusters)).tolist()
         clusters = np.array([np.nan if is_missing(x) else _label_number(x) for x in labels])
-    points, numbers = _joined(given[:2], (given[2], clusters))
-    return (*points, *numbers), validation
+    points, numbers = _joined((data, covariates), (weights, clusters))
+    return Inputs(*points, *numbers), validation
 
 
 def _label_number(label: object) -> float:
@@ -91,7 +91,7 @@ def _joined(points: PyTree, numbers: PyTree) -> tuple[PyTree, PyTree]:
     leaves[:count] = _left_in_place(leaves[:count])
     leaves = to_host(leaves)
     with jax.enable_x64(True):
-        arrays = [as_array(leaf, _NAME) for leaf in leaves if not isinstance(leaf, Scattered)]
+        arrays = [as_array(leaf, _NAME) for leaf in leaves if not isinstance(leaf, Stored)]
     if agree(arrays):
         return tree.unflatten(leaves)
     if not agree([len(arrays), *([*a.shape[1:], a.dtype.num] for a in arrays)]):
@@ -104,36 +104,57 @@ def _joined(points: PyTree, numbers: PyTree) -> tuple[PyTree, PyTree]:
             "Some arrays span the processes while others differ between them. Pass global "
             "arrays throughout, or each process's own rows throughout."
         )
-    lengths = from_all(np.array([*map(len, arrays)])).T
+    lengths = all_gather(np.array([*map(len, arrays)])).T
     if len(uneven := np.flatnonzero(np.ptp(lengths, axis=0))):
         raise ValueError(
             f"In process {uneven[0]}, the arrays have {lengths[:, uneven[0]].tolist()} rows. Give "
             "`data`, `covariates`, `weights` and `clusters` one for each of that process's points."
         )
-    homes = Homes(np.append(0, np.cumsum(lengths[0])), np.arange(jax.process_count()))
+    owners = np.repeat(np.arange(jax.process_count(), dtype=np.int32), lengths[0])
     return tree.unflatten(
-        [_scattered(leaf, homes) for leaf in leaves[:count]]
-        + [concatenated(np.asarray(array[:]), lengths[0]) for array in arrays[count:]]
+        [_distributed(array, owners) for array in arrays[:count]]
+        + [gather_rows(np.asarray(array[:]), owners) for array in arrays[count:]]
     )
 
 
-def _left_in_place(leaves: list[PyTree]) -> list[PyTree]:
-    """Global arrays stay where they are, if they are split by rows as the first of them is."""
-    homes, found = None, []
+def _left_in_place(leaves: list[Any]) -> list[Any]:
+    """Global arrays stay on their hosts, if they are split by rows as the first of them is."""
+    owners, found = None, []
     for leaf in leaves:
-        is_split = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-        if is_split and not leaf.is_fully_replicated and (own := homes_of(leaf)):
-            homes = homes or own
-            if all(map(np.array_equal, (own.edges, own.owners), (homes.edges, homes.owners))):
-                leaf = _scattered(own_rows(leaf, homes), homes)
+        if isinstance(leaf, jax.Array) and (its_owners := _owners_of(leaf)) is not None:
+            owners = its_owners if owners is None else owners
+            if np.array_equal(its_owners, owners):
+                leaf = _distributed(_own_rows(leaf, owners), owners)
         found.append(leaf)
     return found
 
 
-def _scattered(own: PyTree, homes: Homes) -> Scattered:
+def _owners_of(array: Array) -> RowNumbers | None:
+    """A process that holds each row, if the array is split between processes by rows alone."""
+    has_whole_rows = array.sharding.shard_shape(array.shape)[1:] == array.shape[1:]
+    if array.is_fully_addressable or array.is_fully_replicated or not has_whole_rows:
+        return None
+    holders: dict[range, list[int]] = {}
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        holders.setdefault(range(len(array))[index[0]], []).append(device.process_index)
+    owners = np.empty(len(array), np.int32)
+    # Processes that hold copies of the same shards take turns, to share the work.
+    for turn, (shard, processes) in enumerate(holders.items()):
+        owners[shard.start : shard.stop] = processes[turn % len(processes)]
+    return owners
+
+
+def _own_rows(array: Array, owners: RowNumbers) -> AnyArray:
+    shards = {shard.index[0].start: shard.data for shard in array.addressable_shards}
+    own = [np.asarray(shards[i]) for i in sorted(shards) if owners[i] == jax.process_index()]
     with jax.enable_x64(True):
-        wide = as_array(own, _NAME)
-    with jax.enable_x64(False):
-        overflows = wide.dtype.kind in "iu" and as_array(own, _NAME).dtype.kind == "f"
-    is_large, overflows = from_all(np.array([isinstance(wide, Stored), overflows])).max(0)
-    return Scattered(wide, homes, bool(is_large), bool(overflows))  # pyright: ignore[reportArgumentType]
+        return as_array(np.concatenate([np.empty((0, *array.shape[1:]), array.dtype), *own]), _NAME)
+
+
+def _distributed(own: AnyArray, owners: RowNumbers) -> Stored:
+    """The array of which this process holds the rows `own`."""
+    is_own, is_large = owners == jax.process_index(), in_any_process(isinstance(own, Stored))
+    # Other processes' rows are out of range, so that reading one by mistake raises.
+    places = np.where(is_own, np.cumsum(is_own) - 1, len(own))
+    array = own.array if isinstance(own, Stored) else np.asarray(own)
+    return Stored(array, own.dtype, places, owners, is_large)

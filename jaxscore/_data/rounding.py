@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from .._core.settings import unmasked
 from .._core.warnings import warn
-from .arrays import Stored
+from .arrays import Stored, take
 from .rows import is_list_of_numbers, is_points
 
 # The size of the sample, which `loss` takes at every call outside `jit`.
@@ -17,22 +16,37 @@ _ROWS, _ENTRIES = 1000, 2**17
 _FEWEST_STEPS = 50
 
 
-def warn_if_narrowing_loses(data: PyTree, covariates: PyTree, *, floats_only: bool = False) -> None:
-    """For 64-bit arrays on the host that are about to become float32."""
-    if not jax.enable_x64.value:
-        for argument, tree in ("data", data), ("covariates", covariates):
-            for name, array in _samples(argument, tree):
-                if array.dtype == np.float64 or (argument == "data" and not floats_only):
-                    _warn_if_coarse(name, array, "is rounded to")
+def narrowing_losses(data: object, covariates: object, *, floats_only: bool = False) -> list[str]:
+    """A text for each 64-bit array on the host that will lose detail as float32.
+
+    With `floats_only`, integer data are taken to stay integers.
+    """
+    if jax.enable_x64.value:
+        return []
+    samples = [s for s in _samples("data", data) if s[1].dtype == np.float64 or not floats_only]
+    samples += [s for s in _samples("covariates", covariates) if s[1].dtype == np.float64]
+    return [text for name, array in samples if (text := _loss(name, array, "is rounded to"))]
 
 
-def warn_if_already_rounded(data: PyTree, covariates: PyTree) -> None:
-    for name, array in (*_samples("data", data), *_samples("covariates", covariates)):
-        if array.dtype == np.float32:
-            _warn_if_coarse(name, array, "has been rounded to")
+def earlier_losses(data: object, covariates: object) -> list[str]:
+    """A text for each float32 array on the host that has lost detail already."""
+    samples = (*_samples("data", data), *_samples("covariates", covariates))
+    singles = ((name, array) for name, array in samples if array.dtype == np.float32)
+    return [text for name, array in singles if (text := _loss(name, array, "has been rounded to"))]
 
 
-def _samples(argument: str, tree: PyTree) -> Iterator[tuple[str, np.ndarray]]:
+def warn_if_narrowing_loses(data: object, covariates: object, *, floats_only: bool = False) -> None:
+    for text in narrowing_losses(data, covariates, floats_only=floats_only):
+        warn(text)
+
+
+def warn_if_already_rounded(data: object, covariates: object) -> None:
+    for text in earlier_losses(data, covariates):
+        warn(text)
+
+
+def _samples(argument: str, tree: object) -> Iterator[tuple[str, np.ndarray]]:
+    """The name of each host array in an argument, and some evenly spread rows of it."""
     is_leaf = is_points if argument == "data" else is_list_of_numbers
     for path, value in jax.tree.leaves_with_path(tree, is_leaf=is_leaf):
         if isinstance(value, list | tuple):
@@ -40,25 +54,30 @@ def _samples(argument: str, tree: PyTree) -> Iterator[tuple[str, np.ndarray]]:
         if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
             array = value if isinstance(value, Stored) else np.asarray(unmasked(value))
             step = max(len(array) // _ROWS, min(array.size // _ENTRIES, len(array) // 8)) + 1
-            yield f"`{argument}{jax.tree_util.keystr(path)}`", array[::step]
+            yield (
+                f"`{argument}{jax.tree_util.keystr(path)}`",
+                np.asarray(take(array, slice(0, None, step))),
+            )
 
 
-def _warn_if_coarse(name: str, array: np.ndarray, verb: str) -> None:
+def _loss(name: str, array: np.ndarray, verb: str) -> str | None:
+    """A text about the first column for whose spread float32 is too coarse, if there is one."""
     if array.dtype.kind not in "fiu" or not array.size:
-        return
+        return None
     with np.errstate(all="ignore"):
         columns = array.reshape(len(array), -1)[:, :_ENTRIES].astype(float)
         columns = columns[np.isfinite(columns).all(1)]
         if len(columns) < 5:
-            return
+            return None
         spread, grain = columns.std(0), np.abs(columns.mean(0)) * float(np.finfo(np.float32).eps)
     # A column that is constant but for the last digits of float64 has nothing to lose.
     coarse = np.flatnonzero((spread > 1e-6 * grain) & (grain > spread / _FEWEST_STEPS))
-    if len(coarse):
-        column = coarse[0]
-        where = f"Column {column} of {name}" if columns.shape[1] > 1 else name
-        warn(
-            f"{where} {verb} float32, whose steps near {columns[:, column].mean():.6g} are about "
-            f"{grain[column]:.2g}, while its spread is only {spread[column]:.2g}. That precision "
-            "loses detail and makes ties. Centre the values while they are still float64."
-        )
+    if not len(coarse):
+        return None
+    column = coarse[0]
+    where = f"Column {column} of {name}" if columns.shape[1] > 1 else name
+    return (
+        f"{where} {verb} float32, whose steps near {columns[:, column].mean():.6g} are about "
+        f"{grain[column]:.2g}, while its spread is only {spread[column]:.2g}. That precision "
+        "loses detail and makes ties. Centre the values while they are still float64."
+    )

@@ -5,33 +5,42 @@ import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, KeyPath
-from jaxtyping import Int, PyTree
+from jaxtyping import PyTree
 
 from .._core.settings import is_concrete
 from .._core.types import AnyRule, Flags, Numbers
 from .._domains.base import Domain
 from .._domains.named import check_names, map_named, ravel_point
 from .._rules.base import Declared, declared
-from .arrays import AnyArray, Index, Stored, as_array, is_on_host
+from .arrays import AnyArray, Index, RowNumbers, Stored, as_array, is_missing, is_on_host, take
+from .frames import frame_columns
 from .labels import warn_if_columns, warn_if_indexes_disagree
-from .scattered import Scattered, from_all, scattered_in, take_own
-from .sharding import is_remote, is_spread, to_host
+from .sharding import all_gather, is_remote, is_spread, to_host
 
 # Enough to hide Python's cost for each block, and little memory beside a mapped file.
 _ENTRIES_CHECKED_AT_ONCE = 2**20
 MASKED = "A masked or missing entry counts as NaN."
 
 
-class Rows(NamedTuple):
-    """Arrays that share axis 0. `data` is one, or a dict of them.
+class Inputs(NamedTuple):
+    """The arguments that have an entry for each row, as the user gave them."""
 
-    No row of weight 0 holds its own values, so none can do harm.
+    data: Any
+    covariates: Any = None
+    weights: Any = None
+    clusters: Any = None
+
+
+class Rows(NamedTuple):
+    """A data set, as arrays that share axis 0. `data` is one array, or a dict of them.
+
+    A row of weight 0 holds the values of another row, so that every row can be evaluated.
     """
 
     data: PyTree
@@ -52,20 +61,32 @@ class Rows(NamedTuple):
         return any(isinstance(array, Stored) and array.is_large for array in jax.tree.leaves(self))
 
     @property
+    def owners(self) -> RowNumbers | None:
+        """The process that holds each row, unless every process holds them all."""
+        found = (a.owners for a in jax.tree.leaves(self) if isinstance(a, Stored))
+        return next((owners for owners in found if owners is not None), None)
+
+    @property
     def bytes_each(self) -> int:
         return sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in jax.tree.leaves(self))
 
     def take(self, index: Index) -> "Rows":
+        """Some rows, in memory. In a fit over several processes, each must ask for the same."""
+        return jax.tree.map(lambda array: take(array, index), self)
+
+    def take_own(self, index: Index) -> "Rows":
+        """Like `take`, without the other processes, for rows that this one holds."""
         return jax.tree.map(lambda array: array[index], self)
 
     def loaded(self) -> "Rows":
-        return jax.tree.map(lambda a: a[:] if isinstance(a, Stored) else a, self)
+        """All the rows, in memory."""
+        return jax.tree.map(lambda a: take(a, slice(None)) if isinstance(a, Stored) else a, self)
 
-    def select(self, index: Int[np.ndarray, " n"]) -> "Rows":
+    def select(self, index: RowNumbers) -> "Rows":
         """Like `take`, but stored arrays stay where they are."""
         return jax.tree.map(lambda a: a.select(index) if isinstance(a, Stored) else a[index], self)
 
-    def used(self) -> Int[np.ndarray, " n"]:
+    def used(self) -> RowNumbers:
         """The numbers of the rows that have weight."""
         return np.arange(self.size) if self.weights is None else np.flatnonzero(self.weights)
 
@@ -73,11 +94,11 @@ class Rows(NamedTuple):
         return self.size if self.weights is None else int(np.count_nonzero(self.weights))
 
 
-def with_names(rule: AnyRule, data: PyTree, name: str = "`data`") -> PyTree:
+def with_names(rule: AnyRule | Declared, data: Any, name: str = "`data`") -> Any:
     """`data`, with a frame's columns taken by name if the rule's domain has names."""
 
-    def named(part: Declared, value: PyTree, path: str) -> PyTree:
-        columns = list(value.columns) if hasattr(value, "columns") else None
+    def named(part: Declared, value: Any, path: str) -> Any:
+        columns = frame_columns(value)
         # A change of variable may make its names itself, from an array or from other names.
         has_names = isinstance(part.domain, dict) or set(part.parts or ()) <= set(columns or ())
         if not (part.parts and has_names):
@@ -97,11 +118,11 @@ def with_names(rule: AnyRule, data: PyTree, name: str = "`data`") -> PyTree:
 
 
 def read_rows(
-    rule: AnyRule,
-    data: PyTree,
-    covariates: PyTree = None,
-    weights: PyTree = None,
-    clusters: PyTree = None,
+    rule: AnyRule | Declared,
+    data: Any,
+    covariates: Any = None,
+    weights: Any = None,
+    clusters: Any = None,
     *,
     within: str = "",
 ) -> Rows:
@@ -114,9 +135,8 @@ def read_rows(
     def label(argument: str, path: KeyPath = ()) -> str:
         return f"`{within}{argument}{jax.tree_util.keystr(path)}`"
 
-    def aligned(value: PyTree, name: str) -> AnyArray:
-        is_read = isinstance(value, Scattered)
-        array = value.in_working_precision() if is_read else as_array(value, name)
+    def aligned(value: object, name: str) -> AnyArray:
+        array = as_array(value, name)
         first, size = next(iter(sizes.items()), (name, len(array)))
         if len(array) != size:
             raise ValueError(
@@ -126,7 +146,7 @@ def read_rows(
         sizes[name] = size
         return array
 
-    def read_points(path: KeyPath, value: PyTree) -> AnyArray:
+    def read_points(path: KeyPath, value: object) -> AnyArray:
         array = aligned(value, name := label("data", path))
         if array.size == 0:
             raise ValueError(f"{name} is empty (shape {array.shape}). Pass at least one point.")
@@ -167,6 +187,8 @@ def read_rows(
 
 
 def row_error(row: int, name: str, reason: str, point: PyTree, count: int = 1) -> ValueError:
+    """The error that names a bad row, shows its `point`, and says how many are bad."""
+
     def written(x: PyTree) -> str:
         if isinstance(x, dict):
             return ", ".join(f"{key}: {written(part)}" for key, part in x.items())
@@ -182,14 +204,8 @@ def is_points(value: object) -> bool:
     return not (isinstance(value, dict) and value)
 
 
-def is_missing(label: object) -> bool:
-    # Pandas' NA answers a comparison with NA.
-    equal = label == label
-    return label is None or not (isinstance(equal, bool | np.bool_) and equal)
-
-
-def as_labels(clusters: PyTree) -> np.ndarray:
-    """An array in which missing labels stay so. NumPy drops masks, and spells NaN among words."""
+def as_labels(clusters: Any) -> np.ndarray:
+    """Labels as an array. `np.asarray` alone would drop masks, and turn NaN into a string."""
     if np.ma.is_masked(clusters):
         return np.where(clusters.mask, np.array(None), clusters.data.astype(object))
     items = clusters if isinstance(clusters, list | tuple) else ()
@@ -198,7 +214,7 @@ def as_labels(clusters: PyTree) -> np.ndarray:
     return np.asarray(clusters)
 
 
-def read_labels(given: PyTree, rows: Rows, name: str) -> Int[np.ndarray, " rows"]:
+def read_labels(given: object, rows: Rows, name: str) -> RowNumbers:
     """A number for each row, equal where the labels are."""
     labels = as_labels(given)
     if labels.shape != (rows.size,):
@@ -222,7 +238,7 @@ def read_labels(given: PyTree, rows: Rows, name: str) -> Int[np.ndarray, " rows"
 
 
 def is_list_of_numbers(value: object) -> bool:
-    # Any other list is a pytree of covariates.
+    """Whether a list among the covariates is one array. Any other list is a pytree."""
     while isinstance(value, list) and value:
         value = value[0]
         if isinstance(value, numbers.Number | np.generic) or value is np.ma.masked:
@@ -235,7 +251,7 @@ def _is_at_hand(*trees: PyTree) -> bool:
     return is_concrete(trees) and not is_remote(trees)
 
 
-def _checked_weights(weights: PyTree, name: str) -> Numbers:
+def _checked_weights(weights: AnyArray, name: str) -> Numbers:
     """The weights over their largest, so that no scale can overflow or vanish in a sum."""
     if weights.ndim != 1:
         raise ValueError(f"{name} must hold one number per row, got shape {weights.shape}.")
@@ -255,13 +271,13 @@ def _checked_weights(weights: PyTree, name: str) -> Numbers:
     return weights / weights.max()
 
 
-def _check_finite(array: AnyArray, weights: PyTree, name: str) -> None:
+def _check_finite(array: AnyArray, weights: Numbers | None, name: str) -> None:
     if _is_at_hand(array) and jnp.issubdtype(array.dtype, jnp.inexact):
         reason = f"is not finite in {array.dtype}. Drop or impute it, or give it weight 0."
         _require(np.isfinite, array, weights, name, f"{reason} {MASKED}")
 
 
-def _check_domain(domain: Domain, points: PyTree, weights: PyTree, name: str) -> None:
+def _check_domain(domain: Domain, points: PyTree, weights: Numbers | None, name: str) -> None:
     if not isinstance(points, dict):
         inside = functools.partial(domain._inside, point_shape=points.shape[1:])
         return _require(inside, points, weights, name, domain._refusal)
@@ -275,7 +291,7 @@ def _check_domain(domain: Domain, points: PyTree, weights: PyTree, name: str) ->
 
 
 def _require(
-    test: Callable[[PyTree], Flags], arrays: PyTree, weights: PyTree, name: str, reason: str
+    test: Callable[[PyTree], Flags], arrays: PyTree, weights: Numbers | None, name: str, reason: str
 ) -> None:
     """Raise for the first row with weight that fails `test` in any entry."""
     rows = Rows(
@@ -283,13 +299,12 @@ def _require(
     )
     entries = sum(array.size for array in jax.tree.leaves(rows))
     step, first, count = max(1, _ENTRIES_CHECKED_AT_ONCE * rows.size // max(entries, 1)), 0, 0
-    own = None
-    if (spread := scattered_in(rows)) is not None:
-        own = np.flatnonzero(spread.owner(np.arange(rows.size)) == jax.process_index())
+    # Each process tests the rows that it holds.
+    own = None if rows.owners is None else np.flatnonzero(rows.owners == jax.process_index())
     for start in range(0, rows.size if own is None else len(own), step):
         part = slice(start, start + step)
         index = np.arange(*part.indices(rows.size)) if own is None else own[part]
-        ok = test((rows.take(part) if own is None else take_own(rows, index)).data)
+        ok = test(rows.take_own(part if own is None else index).data)
         # A test that closes over a traced value is left to the rule's guards.
         if not is_concrete(ok) or (ok := np.asarray(ok)).all():
             continue
@@ -297,13 +312,13 @@ def _require(
         bad = index[~ok.reshape(len(ok), -1).all(1) & counted]
         first, count = bad[0] if len(bad) and not count else first, count + len(bad)
     if own is not None:
-        firsts, counts = from_all(np.array([first if count else rows.size, count])).T
+        firsts, counts = all_gather(np.array([first if count else rows.size, count])).T
         first, count = firsts.min(), counts.sum()
     if count:
         raise row_error(first, name, reason, rows.take(first).data, count)
 
 
-def _replace_unused(array: AnyArray, weights: PyTree) -> AnyArray:
+def _replace_unused(array: AnyArray, weights: Numbers) -> AnyArray:
     """Overwrite rows of weight 0 with a real row: masking alone would leave NaN gradients."""
     if _is_at_hand(weights) and weights.all():
         return array

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -10,12 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from .._core.settings import is_concrete
 
+# Sent between processes at a time, so that any device can hold it.
+BYTES_AT_ONCE = 2**24
+
+_Leaf = TypeVar("_Leaf")
+
 
 def is_spread(tree: PyTree) -> bool:
+    """Whether some concrete array lies on several devices."""
     return any(map(_is_spread, jax.tree.leaves(tree)))
 
 
@@ -24,7 +31,7 @@ def _is_spread(leaf: object) -> bool:
 
 
 def is_remote(tree: PyTree) -> bool:
-    """Whether the host could read some array only by gathering it, or copying it from a card."""
+    """Whether the host could read some array only by gathering it, or copying it from a GPU."""
     arrays = (a for a in jax.tree.leaves(tree) if isinstance(a, jax.Array) and is_concrete(a))
     return any(_is_spread(array) or _is_on_accelerator(array) for array in arrays)
 
@@ -43,7 +50,7 @@ def on_device_of(data: PyTree) -> contextlib.AbstractContextManager[object]:
 def to_host(tree: PyTree) -> PyTree:
     """`tree` with NumPy arrays in place of its JAX arrays of numbers."""
 
-    def fetch(leaf: PyTree) -> PyTree:
+    def fetch(leaf: object) -> object:
         if not isinstance(leaf, jax.Array):
             return leaf
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -54,6 +61,31 @@ def to_host(tree: PyTree) -> PyTree:
         return multihost_utils.process_allgather(leaf, tiled=True)
 
     return jax.tree.map(fetch, tree)
+
+
+def all_gather(array: np.ndarray) -> np.ndarray:
+    """The arrays of all the processes, stacked. They travel as bytes, which JAX cannot narrow."""
+    table = np.array(multihost_utils.process_allgather(array.ravel().view(np.uint8)))
+    return table.view(array.dtype).reshape(jax.process_count(), *array.shape)
+
+
+def in_any_process(flag: bool) -> bool:
+    return bool(all_gather(np.array([flag])).any())
+
+
+def gather_rows(own: np.ndarray, owners: Int[np.ndarray, " rows"]) -> np.ndarray:
+    """The array whose row i is the next of the `own` rows of process `owners[i]`."""
+    counts = np.bincount(owners, minlength=jax.process_count())
+    places = np.split(np.argsort(owners, kind="stable"), np.cumsum(counts)[:-1])
+    whole = np.empty((len(owners), *own.shape[1:]), own.dtype)
+    # Each new size is a compilation, so sizes are rounded up to a power of 2.
+    step = min(2 ** int(counts.max()).bit_length(), BYTES_AT_ONCE // (whole[:1].nbytes + 1) + 1)
+    for start in range(0, counts.max(), step):
+        part = slice(start, start + step)
+        table = all_gather(np.resize(own[part], (step, *own.shape[1:])))
+        for place, rows in zip(places, table, strict=True):
+            whole[place[part]] = rows[: len(place[part])]
+    return whole
 
 
 def count_shards(arrays: list[Array]) -> tuple[int, bool]:
@@ -80,7 +112,7 @@ def row_type(array: Array, leading: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     )
 
 
-def with_automatic_axes(fn: Callable[[PyTree], Array], inputs: PyTree, like: PyTree) -> Array:
+def with_automatic_axes(fn: Callable[[PyTree], Array], inputs: PyTree, like: object) -> Array:
     """`fn(inputs)`, with the compiler left to shard it even if the mesh has explicit axes.
 
     Under those every step of the user's model would have to say how it is sharded. The result is
@@ -100,7 +132,7 @@ def with_automatic_axes(fn: Callable[[PyTree], Array], inputs: PyTree, like: PyT
     return _split_by(result, spec)
 
 
-def _split_by(leaf: PyTree, spec: jax.P) -> PyTree:
+def _split_by(leaf: _Leaf, spec: jax.P) -> _Leaf:
     if not isinstance(leaf, jax.Array) or not jax.typeof(leaf).sharding.mesh.explicit_axes:
         return leaf
     if is_concrete(leaf):
@@ -125,7 +157,7 @@ def _with_automatic_axes(
         return automatic(arrays)
 
 
-def _on_automatic_mesh(leaf: PyTree) -> PyTree:
+def _on_automatic_mesh(leaf: _Leaf) -> _Leaf:
     if not isinstance(leaf, jax.Array) or not jax.typeof(leaf).sharding.mesh.explicit_axes:
         return leaf
     given = leaf.sharding

@@ -3,6 +3,7 @@
 import collections
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +11,12 @@ from jaxtyping import Array, Int, PyTree
 
 from .._core.types import AnyRule
 from .arrays import as_array, piece_bytes
+from .frames import is_frame_or_series
 from .held_out import named_rows
-from .pieces import Devices, Piece
-from .processes import in_any_process, shared_inputs
-from .rows import Rows, read_rows
-from .sharding import to_host
+from .pieces import Devices, Piece, padded
+from .processes import shared_inputs
+from .rows import Inputs, Rows, read_rows
+from .sharding import in_any_process, to_host
 
 # The checks see the first batches, up to this many rows or entries. They sample no more than that.
 _FIRST_ROWS, _FIRST_ENTRIES = 5000, 2**20
@@ -29,22 +31,23 @@ def is_stream(data: object, may_be_rows: bool) -> bool:
     """If `may_be_rows`, anything that can be indexed is, as NumPy would take it to be."""
     if not isinstance(data, Iterable) or isinstance(data, Sequence | Mapping | Set):
         return False
-    is_array = any(hasattr(data, name) for name in ("__array__", "shape", "columns"))
+    is_array = is_frame_or_series(data) or hasattr(data, "__array__") or hasattr(data, "shape")
     return not (is_array or (may_be_rows and hasattr(data, "__getitem__")))
 
 
 class Stream:
-    """`fetch` reads some steps' batches, `supply` sends them, and `pick` takes one from those.
+    """The batches of an iterator or a loader, as a source of minibatches like `Batches`.
 
+    `fetch` reads some steps' batches, `supply` sends them, and `pick` takes one from those.
     Weights count relative to `usual_weight`, the mean of the first rows'. Dividing by each batch's
     own total would bias the gradient.
     """
 
-    def __init__(self, rule: AnyRule, source: PyTree, devices: Devices, max_steps: int):
+    def __init__(self, rule: AnyRule, source: Any, devices: Devices, max_steps: int):
         self._rule, self._source, self.devices = rule, source, devices
         self._iterator, self._count = iter(source), 0
         # The data and covariates of the first batch, as they were given.
-        self.first_batch: tuple[PyTree, PyTree] = None, None
+        self.first_batch: tuple[Any, Any] = None, None
         self._shapes: PyTree = None
         self._waiting: collections.deque[Rows] = collections.deque()
         self._fetched: list[Rows] = []
@@ -57,7 +60,7 @@ class Stream:
             rows, entries = rows + batch.size, entries + sum(map(np.size, jax.tree.leaves(batch)))
         if not rows:
             raise ValueError("`data` gave no batch. If it is an iterator, it has been used up.")
-        first = jax.tree.map(lambda *parts: np.concatenate(parts), *self._waiting)
+        first = _concatenated(self._waiting)
         self.usual_weight = float(first.weights.mean())
         weights = (first.weights / first.weights.max()).astype(_working_float())
         self.first_rows = first._replace(weights=None if np.all(weights == 1) else weights)
@@ -76,25 +79,26 @@ class Stream:
         return len(self._fetched)
 
     def supply(self) -> Rows:
+        """The fetched batches on the devices, padded to the widest so far."""
         self.width = max(self.width, *(batch.size for batch in self._fetched))
-        width = self.devices.rounded_up(self.width)
+        each = self.devices.share_of(self.width)
 
-        def padded(batch: Rows) -> Rows:
-            shares = np.zeros(width, _working_float())
-            shares[: batch.size] = batch.weights / (self.usual_weight * batch.size)
-            if batch.size < width:  # With a real row, since any other may have NaN derivatives.
-                batch = batch.take(np.minimum(np.arange(width), batch.size - 1))
-            return batch._replace(weights=shares)
+        def part_of(batch: Rows, device: int) -> Rows:
+            shard = range(batch.size)[device * each : (device + 1) * each]
+            rows = batch.take(padded(shard, each))
+            shares = rows.weights / (self.usual_weight * batch.size)
+            shares[len(shard) :] = 0
+            return rows._replace(weights=shares.astype(_working_float()))
 
-        batches = list(map(padded, self._fetched))
-        batches += batches[-1:] * (self._most - len(batches))
-        stacked = jax.tree.map(lambda *parts: np.stack(parts), *batches)
-        return self.devices.split(
-            lambda part: jax.tree.map(lambda a: a[:, part], stacked), width, 1
-        )
+        def read(device: int) -> Rows:
+            parts = [part_of(batch, device) for batch in self._fetched]
+            return _concatenated(parts + parts[-1:] * (self._most - len(parts)))
 
-    def pick(self, supply: PyTree, position: Int[Array, ""]) -> Piece:
-        return Piece(supply.take(position))
+        return self.devices.put(read)
+
+    def pick(self, supply: Rows, position: Int[Array, ""]) -> Piece:
+        """Under a trace, the batch at `position` in what `supply` gave."""
+        return Piece(self.devices.batch_of(supply, position, self._most))
 
     def stand_in(self) -> Rows:
         """Two rows that depend on nothing but the shapes, for a checkpoint to know the model by."""
@@ -123,13 +127,13 @@ class Stream:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"In batch {self._count - 1}, counting from 0: {error}") from None
 
-    def _as_rows(self, batch: PyTree) -> Rows:
-        """With float64 weights on their own scale, which must be the same in every batch."""
+    def _as_rows(self, batch: object) -> Rows:
+        """A batch as rows, with float64 weights on their own scale, which all batches share."""
         if self._shapes is None:
             _refuse_columns(batch)
         is_wrapper = isinstance(batch, Mapping) and "data" in batch
         named = named_rows(self._rule, batch, is_wrapper, *self.first_batch, "batch")
-        original = named["data"], named.get("covariates"), named.get("weights"), None
+        original = Inputs(**named)
         if self.devices.spans_processes:
             given = Rows(*shared_inputs(original, None)[0][:3]).loaded()
         else:
@@ -144,13 +148,17 @@ class Stream:
                 f"Its points and covariates have the shapes {shapes}, but those of the first batch "
                 f"have {self._shapes}. Only the number of rows may differ."
             )
-        if given[2] is None:
+        if given.weights is None:
             return rows._replace(weights=np.ones(rows.size))
         with jax.enable_x64(True):
-            return rows._replace(weights=np.array(as_array(given[2], "`weights`")[:], float))
+            return rows._replace(weights=np.array(as_array(given.weights, "`weights`")[:], float))
 
 
-def _refuse_columns(batch: PyTree) -> None:
+def _concatenated(batches: Iterable[Rows]) -> Rows:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+
+
+def _refuse_columns(batch: Any) -> None:
     is_short = isinstance(batch, list | tuple) and 0 < len(batch) <= _MOST_COLUMNS
     if is_short and all(getattr(part, "ndim", 0) for part in batch):
         raise TypeError(

@@ -12,10 +12,11 @@ import jax.random as jr
 import numpy as np
 import optax
 import pytest
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding
 
 import jaxscore as js
-from jaxscore._data import arrays, pieces, scattered
+from jaxscore._data import arrays, pieces
 from tests import conftest  # noqa: F401
 
 RULE, RNG = js.Hyvarinen(), np.random.default_rng(0)
@@ -203,7 +204,7 @@ def rows_stay_in_their_process():
     spread = jax.make_array_from_callback(
         data.shape, NamedSharding(mesh, jax.P("a")), lambda index: data[index]
     )
-    sent, gather = [], scattered.multihost_utils.process_allgather
+    sent, gather = [], multihost_utils.process_allgather
 
     def counted(array, **options):
         sent.append(array.nbytes)
@@ -211,7 +212,7 @@ def rows_stay_in_their_process():
 
     for rows, is_large in (own_part(data, 150_000), True), (spread, False):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(scattered.multihost_utils, "process_allgather", counted)
+            patch.setattr(multihost_utils, "process_allgather", counted)
             patch.setattr(arrays, "_stays_on_host", lambda *_, flag=is_large: flag)
             patch.setattr(pieces, "piece_bytes", lambda: 2**21)
             result = js.fit(RULE, model, np.zeros(2), rows, mesh=mesh)
@@ -221,7 +222,7 @@ def rows_stay_in_their_process():
         sent.clear()
 
 
-def scattered_rows_fit_as_joined_ones_do(folder):
+def distributed_rows_fit_as_joined_ones_do(folder):
     def model(mean, x, shift):
         return location(mean + shift, x)
 
@@ -253,10 +254,10 @@ def scattered_rows_fit_as_joined_ones_do(folder):
     split = js.fit(RULE, location, np.zeros(2), DATA, mesh=mesh, validation=held_out, **training)
     scores = np.sum((DATA + 1 - split.estimate) ** 2, 1) / 2 - 2
     np.testing.assert_allclose(split.validation_history[-1, 1], np.average(scores, 0, WEIGHTS))
-    by_columns = jax.device_put(DATA[:60], NamedSharding(mesh, jax.P("b", "a")))
-    np.testing.assert_allclose(
-        js.fit(RULE, location, DATA[0], by_columns).params, DATA[:60].mean(0)
-    )
+    for spec in jax.P("b", "a"), jax.P("b"), jax.P(("b", "a")):  # Split, copied, interleaved.
+        spread = jax.device_put(DATA[:60], NamedSharding(mesh, spec))
+        result = js.fit(RULE, location, DATA[0], spread, weights=WEIGHTS[:60], check=False)
+        np.testing.assert_allclose(result.params, np.average(DATA[:60], 0, WEIGHTS[:60]))
 
 
 def a_fault_in_one_process_is_raised_in_all():
@@ -323,7 +324,7 @@ if __name__ == "__main__":
         a_fit_stays_on_the_device_of_its_data()
     else:
         rows_stay_in_their_process()
-        scattered_rows_fit_as_joined_ones_do(Path(folder))
+        distributed_rows_fit_as_joined_ones_do(Path(folder))
         a_fault_in_one_process_is_raised_in_all()
     fits_equal_those_on_one_device(Path(folder))
     a_loader_feeds_the_mesh(Path(folder))
