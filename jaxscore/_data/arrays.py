@@ -150,7 +150,7 @@ def _to_numpy(value: Any, name: str) -> Any:
     """Something that `np.asarray` reads rightly, or an error."""
     if isinstance(value, float | int | list | tuple):
         return value
-    if not isinstance(value, np.ndarray | np.generic) and frames.is_frame_or_series(value):
+    if frames.is_frame_or_series(value):
         return frames.to_numpy(value, name)
     if hasattr(value, "todense"):
         raise TypeError(

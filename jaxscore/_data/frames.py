@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2 import dependencies
@@ -9,14 +10,22 @@ from narwhals.stable.v2 import dependencies
 REMEDY_FOR_TIMES = (
     "Leave it out, or convert it to a unit of your choice, such as days since the first"
 )
-
-
-def is_frame(value: object) -> bool:
-    return dependencies.is_into_dataframe(value) or _is_arrow_frame(value)
+# Asking narwhals about each of these would add to the time of every batch.
+_USUAL = (np.ndarray, np.generic, jax.Array, list, tuple, dict, type(None))
 
 
 def is_frame_or_series(value: object) -> bool:
-    return is_frame(value) or dependencies.is_into_series(value)
+    return is_frame(value) or _is_series(value)
+
+
+def is_frame(value: object) -> bool:
+    return not isinstance(value, _USUAL) and (
+        dependencies.is_into_dataframe(value) or _is_arrow_frame(value)
+    )
+
+
+def _is_series(value: object) -> bool:
+    return not isinstance(value, _USUAL) and dependencies.is_into_series(value)
 
 
 def frame_columns(data: Any) -> list[Any] | None:
@@ -28,7 +37,7 @@ def frame_columns(data: Any) -> list[Any] | None:
 
 def column_names(data: Any) -> list[Any] | None:
     """For messages: a frame's columns, or a series' name if it has one. Otherwise None."""
-    if not dependencies.is_into_series(data):
+    if not _is_series(data):
         return frame_columns(data)
     name = nw.from_native(data, series_only=True).name
     return [name] if isinstance(name, str) and name else None

@@ -182,10 +182,11 @@ class Pieces:
         def read(device: int) -> Piece:
             shard = shards[device]
             found = (rows if len(shard) else self._padding).take_own(padded(places[device], size))
-            shares = (
-                np.pad(self.shares(_listed(shard)), (0, size - len(shard))) if weighted else None
-            )
-            numbers = _listed(padded(shard, size)).astype(np.int32) if numbered else None
+            index, shares = padded(shard, size), None
+            if weighted:
+                shares = self.shares(_listed(index))
+                shares[len(shard) :] = 0
+            numbers = _listed(index).astype(np.int32) if numbered else None
             return Piece(cast_floats(found, self._dtype)._replace(weights=shares), None, numbers)
 
         return self.devices.put(read)
@@ -266,8 +267,8 @@ def _own_rows_by_device(rows: Rows, devices: Devices) -> list[RowNumbers] | None
 
 def padded(shard: Shard, size: int) -> slice | RowNumbers:
     """An index of `size` rows that repeats the last, since a made-up row may have NaN gradients."""
-    if isinstance(shard, range) and len(shard) == size:
-        return slice(shard.start, shard.stop)
+    if len(shard) == size:
+        return slice(shard.start, shard.stop) if isinstance(shard, range) else shard
     return np.pad(_listed(shard), (0, size - len(shard)), "edge" if len(shard) else "constant")
 
 
