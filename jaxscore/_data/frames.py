@@ -11,7 +11,7 @@ REMEDY_FOR_TIMES = (
     "Leave it out, or convert it to a unit of your choice, such as days since the first"
 )
 # Asking narwhals about each of these would add to the time of every batch.
-_USUAL = (np.ndarray, np.generic, jax.Array, list, tuple, dict, type(None))
+_USUAL = (np.ndarray, type(None), dict, list, tuple, np.generic, jax.Array)
 
 
 def is_frame_or_series(value: object) -> bool:

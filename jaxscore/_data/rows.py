@@ -300,7 +300,7 @@ def _require(
     entries = sum(array.size for array in jax.tree.leaves(rows))
     step, first, count = max(1, _ENTRIES_CHECKED_AT_ONCE * rows.size // max(entries, 1)), 0, 0
     # Each process tests the rows that it holds.
-    own = None if rows.owners is None else np.flatnonzero(rows.owners == jax.process_index())
+    own = None if (owners := rows.owners) is None else np.flatnonzero(owners == jax.process_index())
     for start in range(0, rows.size if own is None else len(own), step):
         part = slice(start, start + step)
         index = np.arange(*part.indices(rows.size)) if own is None else own[part]
