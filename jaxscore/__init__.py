@@ -12,10 +12,12 @@ from ._domains.region import Region
 from ._domains.simplex import Simplex
 from ._domains.sphere import Sphere
 from ._fit.fitting import fit
-from ._fit.path import PathResult, fit_path
-from ._fit.result import FitError, FitResult
+from ._fit.monitor import Progress
+from ._fit.result import Bounds, Derived, FitError, FitResult
+from ._fit.sparse.path import PathResult, fit_path
+from ._fit.sparse.selection import ChosenFit
 from ._inference.comparison import Comparison, compare
-from ._inference.goodness.interface import goodness_of_fit
+from ._inference.goodness.interface import WitnessedTest, goodness_of_fit
 from ._inference.wald import Test
 from ._quadrature.nodes import Quadrature
 from ._rules.base import Rule
@@ -31,18 +33,22 @@ from ._rules.product import Product
 from ._rules.riemannian import Riemannian
 from ._rules.stochastic import Denoising, NoiseConditional, Sliced
 from ._rules.transformed import Transformed
-from ._sampling.interface import log_normalizer, sample
+from ._sampling.interface import Estimate, log_normalizer, sample
 from ._scoring.scoring import loss, score
 from ._solvers.outcome import Status
 
 __all__ = [
+    "Bounds",
+    "ChosenFit",
     "Circle",
     "Clique",
     "Comparison",
     "Contrastive",
     "Counts",
     "Denoising",
+    "Derived",
     "Domain",
+    "Estimate",
     "Finite",
     "FitError",
     "FitResult",
@@ -55,6 +61,7 @@ __all__ = [
     "PathResult",
     "Positive",
     "Product",
+    "Progress",
     "PseudoLikelihood",
     "Quadrature",
     "RatioMatching",
@@ -69,6 +76,7 @@ __all__ = [
     "Status",
     "Test",
     "Transformed",
+    "WitnessedTest",
     "compare",
     "fit",
     "fit_path",

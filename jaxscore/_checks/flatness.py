@@ -1,35 +1,59 @@
 """The flat density has score 0 and gradient 0, so it attracts fits that start far away."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from .._core.types import Vector
-from .periodicity import seems_periodic
-from .probe import Probe
+from .._compiler.inspection import has_sinusoids
+from .._scoring.density import Density
+from .findings import Finding, Fit, Severity
+from .weight import is_unbounded
 
 # E[(∂ℓ)²] var(x) is at least 1 for a right model. A network is given longer to get there.
-_FLAT, _FLAT_IF_FLEXIBLE = 0.3, 0.02
+_FLAT, _FLAT_IF_UNDERTRAINED = 0.3, 0.02
 # The share of that which is the same on all rows, if they lie on one side of the density.
 _LOPSIDED = 0.8
+_MESSAGE = (
+    "model does not describe the data: it slid to a flat density, whose score and gradient are 0. "
+    "Start from the data's own location and scale, or standardise them."
+)
 
 
-def has_slid_flat(probe: Probe, at: Vector) -> bool:
+def check_flatness(fit: Fit) -> Iterator[Finding]:
+    """A fit that ends flat has found no minimum, unless it is a Gaussian's or may yet move on."""
+    if fit.is_settled and _is_flat(fit.density, fit.may_be_undertrained):
+        may_be_meant = fit.may_be_undertrained or (fit.density.degree <= 2 and not fit.has_failed)
+        yield Finding(f"The {_MESSAGE}", Severity.WARNING if may_be_meant else Severity.ERROR)
+
+
+def check_flat_path(density: Density) -> Iterator[Finding]:
+    """A strong penalty may well flatten the density, but a path's weakest should not."""
+    if _is_flat(density, may_be_undertrained=False):
+        yield Finding(f"Even at the least strength, the {_MESSAGE}")
+
+
+def _is_flat(density: Density, may_be_undertrained: bool) -> bool:
+    """Whether the density has next to no slope at the rows, on a domain without end."""
+    table = density.table
     # A density between two bounds may well be flat.
-    is_open = np.isinf(probe.lower) | np.isinf(probe.upper)
-    columns = np.flatnonzero(probe.is_continuous & probe.knows_domain & is_open)
-    variances = (probe.table.var(0) + probe.noise_scales**2)[columns]
-    if not len(columns) or not variances.all() or probe.degree_in(probe.estimated) <= 1:
+    is_open = np.isinf(density.lower) | np.isinf(density.upper)
+    columns = np.flatnonzero(moves := density.is_continuous & density.knows_domain & is_open)
+    noise = density.by_column(lambda part: part.declared.noise_scale)
+    variances = (table.var(0) + noise**2)[columns]
+    if not (len(columns) and variances.all()):
         return False
-    rows = np.arange(len(probe.table))[:: len(probe.table) // 128 + 1]
-    grads = probe.evaluate(at, probe.table[rows], rows)[1][:, columns] * np.sqrt(variances)
+    # A model that is linear in its parameters has one minimum, and a periodic one may be uniform.
+    is_periodic = has_sinusoids(density.program, density.variables(moves))
+    if is_periodic or density.degree_in(density.estimated) <= 1:
+        return False
+    rows = np.arange(len(table))[:: len(table) // 128 + 1]
+    grads = density.evaluate(table[rows], rows)[1][:, columns] * np.sqrt(variances)
     steepness = np.mean(grads**2)
-    if probe.is_flexible:
-        is_flat = steepness < _FLAT_IF_FLEXIBLE
+    if may_be_undertrained:
+        is_flat = steepness < _FLAT_IF_UNDERTRAINED
     else:
         # A wide density may be what was asked for, but not with all the data on one side of it.
         is_flat = steepness < _FLAT and np.mean(grads.mean(0) ** 2) >= _LOPSIDED * steepness
-    if not is_flat:
-        return False
     # On a half-line, a quadratic may well fall all the way.
-    enough = all if probe.degree <= 2 else any
-    is_endless = enough(probe.goes_on(columns[0], sign) for sign in (1, -1))
-    return is_endless and not seems_periodic(probe, columns[0])
+    enough = all if density.degree <= 2 else any
+    return is_flat and enough(is_unbounded(density, columns[0], sign) for sign in (1, -1))

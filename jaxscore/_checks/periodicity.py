@@ -1,69 +1,62 @@
-"""Whether the density repeats, as that of an angle or a time of day must."""
+"""Whether a density on a `Circle` repeats, as that of an angle or a time of day must."""
 
-import math
+from collections.abc import Iterator
 
 import numpy as np
+from jaxtyping import Array, PyTree
 
 from .._domains.named import alias, each_domain, ravel_point
-from .probe import Probe
-from .sample import Table
+from .._scoring.density import Density, Table
+from .findings import Finding, Severity
+from .weight import weights
 
 # In nats. A smaller mismatch biases no fit, and a wrapped normal law's few terms leave one.
 _MISMATCH = 1e-3
 _ROWS = 32
-_USUAL_PERIODS = (2 * math.pi, math.pi, 1, 2, 7, 12, 24, 52, 60, 168, 180, 360, 365.25, 1440, 86400)
 
 
-def turned(probe: Probe, points: Table, turns: Table) -> Table:
+def turned(density: Density, points: Table, turns: Table) -> Table:
     """The same points, with each declared angle moved by whole `turns`."""
-    domain = probe.rule.domain
-    if not any(part._is_periodic for part in each_domain(domain)):
+    if not any(domain._is_periodic for domain in each_domain(density.domain)):
         return points
-    moved = probe.for_points(lambda _, v, t: ravel_point(alias(domain, probe.point(v), t))[0])
-    found = moved((), points, np.broadcast_to(turns, points.shape).astype(float))
+
+    def of_point(_: PyTree, row: Array, turns: Array) -> Array:
+        return ravel_point(alias(density.domain, density.point(row), turns))[0]
+
+    turns = np.broadcast_to(turns, points.shape).astype(float)
+    found = density.for_points("turned", of_point)((), points, turns)
     return np.where(np.isclose(found, points), points, found)
 
 
-def check_periodicity(probe: Probe) -> None:
-    rows, rng = np.arange(_ROWS) % len(probe.table), np.random.default_rng(0)
-    points, at = probe.table[rows], probe.problem.parameters.nudged()
+def check_periodicity(density: Density) -> Iterator[Finding]:
+    """The log-density, and any rule's weight, must be the same a whole turn away."""
+    rows, rng = np.arange(_ROWS) % len(density.table), np.random.default_rng(0)
+    points = density.table[rows]
     # Each angle turns on its own, since a density of their differences would pass a common turn.
-    others = turned(probe, points, rng.integers(-1, 2, points.shape))
+    others = turned(density, points, rng.integers(-1, 2, points.shape))
     if others is points:
         return
-    values, grads = probe.evaluate(at, points, rows)
-    moved, slopes = probe.evaluate(at, others, rows)
+    values, grads = density.evaluate(points, rows)
+    moved, slopes = density.evaluate(others, rows)
     if not (values.any() or moved.any()):  # A `from_gradient` model has only its slopes to compare.
         values, moved = grads.sum(1), slopes.sum(1)
-    sizes = np.abs(values) + np.abs(grads * others).sum(1)
-    differs = ~(np.abs(moved - values) <= _MISMATCH + 100 * np.finfo(probe.dtype).eps * sizes)
-    if differs.any():
+    sizes = np.abs(values) + np.abs(np.nan_to_num(grads) * others).sum(1)
+    tolerance = _MISMATCH + 100 * np.finfo(density.dtype).eps * sizes
+    if (differs := np.isfinite(values) & ~(np.abs(moved - values) <= tolerance)).any():
         # Blame the columns that turned in most of the rows that differ.
         shares, change = (others != points)[differs].mean(0), np.abs(moved - values)[differs].max()
-        names = probe.describe(np.flatnonzero(shares == shares.max()))
-        raise ValueError(
+        names = density.describe(np.flatnonzero(shares == shares.max()))
+        yield Finding(
             f"The log-density is not periodic in {names}: a turn changes it by {change:.3g}, so "
             "it is no density on the `Circle`. Write it in sines and cosines of whole multiples of "
-            "the angle, and check `period`: it is 2π by default, and 360 for degrees."
+            "the angle, and check `period`: it is 2π by default, and 360 for degrees.",
+            Severity.ERROR,
         )
     directions = rng.normal(size=points.shape) * (others != points)
-    here, there = (probe.weights(each, directions) for each in (points, others))
+    here, there = (weights(density, each, directions) for each in (points, others))
     if not np.allclose(here, there, 1e-2, 1e-4, True):
-        raise ValueError(
+        yield Finding(
             "The rule's `weight` is not periodic, so it leaves a boundary term on the `Circle`. "
-            "Write it in sines and cosines of the angle, or leave it out."
+            "Write it in sines and cosines of the angle, or leave it out.",
+            Severity.ERROR,
         )
-
-
-def seems_periodic(probe: Probe, column: int) -> bool:
-    """Whether the model has one of the usual periods in a column, which then has no edge."""
-    span = np.ptp(probe.table[:, column])
-    periods = [p for p in (*_USUAL_PERIODS, math.ceil(span)) if p >= 0.999 * span > 0]
-    # The second shift is no period, and shows how much the gradient usually changes.
-    shifts = np.array([0, 0.382 * span, *periods])
-    rows = np.tile(np.arange(4) % len(probe.table), len(shifts))
-    points = probe.table[rows]
-    points[:, column] += np.repeat(shifts, 4)
-    grads = probe.evaluate(probe.problem.parameters.nudged(), points, rows)[1][:, column]
-    changes = np.abs(grads.reshape(-1, 4)[1:] - grads[:4]).max(1)
-    return bool(np.any(changes[1:] < 1e-3 * changes[0]))

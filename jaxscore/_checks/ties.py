@@ -1,33 +1,17 @@
-"""Whether tied values invite a flexible model to put a spike on each."""
+"""Repeated values under a continuous rule: labels, and ties on which the model has put spikes."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from .._core.warnings import warn
-from .probe import Probe
-from .sample import ColumnFlags, Table
+from .._scoring.density import ColumnFlags, Density, Table
+from .findings import Finding
 
 # A column is tied if this share of its values, and at least this many, repeat another.
 _TIED_SHARE, _FEWEST_TIES = 0.05, 5
-# The χ² of a jump must pass this, and this multiple of the χ² a quarter of a unit away.
-_LEAST_UNEVENNESS, _OVER_CONTROL = 60, 8
-
-
-def check_ties(probe: Probe) -> None:
-    # Of the continuous rules, only those of order 1 smooth the law before they fit it.
-    if not ((exact := probe.is_continuous & (probe.orders != 1)).any() and probe.is_flexible):
-        return
-    if len(columns := np.flatnonzero(exact & is_tied(probe.table))):
-        warn(
-            f"There are many ties in {probe.describe(columns)}, as from rounding or exact zeros. "
-            "A flexible model puts a spike on each tied value, and held-out data do not reveal it. "
-            "Add Gaussian noise, or use `Denoising` or a discrete rule."
-        )
-    elif len(columns := np.flatnonzero((probe.orders >= 2) & has_steps(probe.table))):
-        warn(
-            f"The density of {probe.describe(columns)} has steps one unit apart, as when ties "
-            "are broken by uniform noise. A flexible model chases the steps. Add Gaussian noise "
-            "instead, or use `Denoising` or a discrete rule."
-        )
+# In nats: the mean dip between tied values that no smooth law of rounded data has.
+_DIP = 0.25
+_ROWS, _MOST_COLUMNS, _FEWEST_ROWS = 64, 16, 20
 
 
 def is_tied(table: Table) -> ColumnFlags:
@@ -35,18 +19,53 @@ def is_tied(table: Table) -> ColumnFlags:
     return repeats >= max(_FEWEST_TIES, _TIED_SHARE * len(table))
 
 
-def has_steps(table: Table) -> ColumnFlags:
-    """Whether the density jumps at whole or half numbers, as for counts plus uniform noise."""
-    found = np.zeros(table.shape[1], bool)
-    for number in np.flatnonzero((np.ptp(table, axis=0) > 1.5) & (np.ptp(table, axis=0) < 64)):
-        column = table[:, number]
-        eighths = np.floor(8 * (column - np.floor(column.min())) + 1).astype(int)
-        counts = np.bincount(eighths, minlength=8 * (eighths.max() // 8 + 1))
-        # Each pair of bins straddles a quarter, and a smooth density fills both about equally.
-        below, above = counts.reshape(-1, 4, 2).T
-        unevenness = np.sum((above - below) ** 2 / np.maximum(above + below, 1), 1)
-        control = max(unevenness[1], unevenness[3], below.shape[1])
-        found[number] = max(unevenness[0], unevenness[2]) > max(
-            _LEAST_UNEVENNESS, _OVER_CONTROL * control
+def check_labels(density: Density) -> Iterator[Finding]:
+    """A column of two values is discrete. As a response it may still be meant, by least squares."""
+    table = density.table
+    if len(table) < _FEWEST_ROWS or density.guide.rows.covariates is not None:
+        return
+    least, greatest = table.min(0), table.max(0)
+    has_two = (least < greatest) & np.all((table == least) | (table == greatest), 0)
+    if len(columns := np.flatnonzero(has_two & (density.orders >= 2) & density.knows_domain)):
+        yield Finding(
+            f"There are only 2 values in {density.describe(columns)}. Such data are discrete, and "
+            "have no density to differentiate. Score them with `PseudoLikelihood(states)`, in a "
+            "`Product` with the continuous columns, or pass them as `covariates`."
         )
-    return found
+
+
+def check_ties(density: Density) -> Iterator[Finding]:
+    """A model that is free to do so puts a spike on each tied value, and dips between them."""
+    # Of the continuous rules, only those of order 1 smooth the law before they fit it.
+    exact = density.is_continuous & (density.orders != 1)
+    if not exact.any() or density.degree < np.inf:
+        return
+    tied = np.flatnonzero(exact & is_tied(density.table))
+    tried = np.random.default_rng(0).permutation(tied)[:_MOST_COLUMNS]
+    if columns := sorted(column for column in tried if _mean_dip(density, column) > _DIP):
+        yield Finding(
+            f"There are many ties in {density.describe(columns)}, as from rounding or exact zeros. "
+            "The model has put a spike on each tied value, which held-out data do not reveal. "
+            "Add Gaussian noise, or use `Denoising` or a discrete rule."
+        )
+
+
+def _mean_dip(density: Density, column: int) -> float:
+    """How far ℓ lies below its chord, between tied values and the next as many rows."""
+    values, rng = density.table[:, column], np.random.default_rng(0)
+    ordered = np.sort(values)
+    first, last = (np.searchsorted(ordered, values, side) for side in ("left", "right"))
+    rows = rng.choice(np.flatnonzero(last - first > 1), _ROWS)
+    first, last, half = first[rows], last[rows], (last - first)[rows] // 2
+    beyond = np.clip([first - half, last - 1 + half], 0, len(values) - 1)
+    gaps = ordered[beyond] - values[rows]
+    # The nearer side is taken, since the other may lie across a real gap between modes.
+    gap = gaps[np.argmin(np.where(gaps == 0, np.inf, np.abs(gaps)), 0), np.arange(_ROWS)]
+    points = np.tile(density.table[rows], (5, 1))
+    points[:, column] += np.outer([0, 0.5, 1, 0.1, 0.9], gap).ravel()
+    heights, grads = density.evaluate(density.on_surfaces(points), np.tile(rows, 5))
+    start, middle, end, _, _ = heights.reshape(5, -1)
+    *_, leaving, arriving = grads[:, column].reshape(5, -1)
+    # A `from_gradient` model has only its slopes to show a dip.
+    dips = (start + end) / 2 - middle if heights.any() else (arriving - leaving) * gap / 8
+    return float(np.nan_to_num(dips, posinf=0, neginf=0).mean())

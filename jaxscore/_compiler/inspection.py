@@ -1,14 +1,14 @@
-"""What a model's equations reveal about it: where it may break, how flexible it is, what it indexes."""
+"""What a model's equations reveal: where it may break, what it indexes, and how it uses x."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .primitives import EXTREMES, LINEAR, PIECEWISE_LINEAR, PRODUCTS, SMOOTH
-from .program import Equation, Program, Var
+from .primitives import EXTREMES, PIECEWISE_LINEAR, SMOOTH
+from .program import Program, Var
 
 # How a user would have written the primitives at which a function or its derivatives can jump.
 _BREAKS = {
@@ -21,25 +21,23 @@ _BREAKS = {
     "a root, a norm or a fractional power": "sqrt cbrt pow acos asin svd eigh",
 }
 _PIECES = PIECEWISE_LINEAR | EXTREMES | {"cond", "sign", "sort"}
-_POLYNOMIAL = LINEAR | PRODUCTS | {"div", "integer_pow", "select_n", "square"}
 
 
-def _eqns_from(program: Program, *groups: Sequence[Var]) -> Iterator[tuple[Program, Equation]]:
-    """The equations that depend on something in every group, and all the equations inside those."""
-    reached = [program.descendants(group) for group in groups]
-    for eqn in program.eqns:
-        if not any(variables.isdisjoint(eqn.inputs) for variables in reached):
-            yield program, eqn
-            for inner in eqn.subprograms():
-                yield from _eqns_from(inner, inner.inputs)
+def _operations_on(program: Program, sources: Sequence[Var]) -> set[str]:
+    """The names of the equations that depend on `sources`, and of all those inside them."""
+    reached = program.descendants(sources)
+    dependent = tuple(eqn for eqn in program.eqns if not reached.isdisjoint(eqn.inputs))
+    names = {eqn.name for eqn in dependent}
+    bodies = (body for eqn in dependent for body in eqn.subprograms())
+    return names.union(*(_operations_on(body, body.inputs) for body in bodies))
 
 
 def possible_breaks(program: Program, x: Var) -> list[str]:
     """What in the program could make it less than smooth in x. Softplus has such equations too."""
-    names = {eqn.name for _, eqn in _eqns_from(program, [x])} - SMOOTH
+    names = _operations_on(program, [x]) - SMOOTH
     found = [words for words, primitives in _BREAKS.items() if names & {*primitives.split()}]
     unknown = ", ".join(sorted(names.difference(*map(str.split, _BREAKS.values()))))
-    return [*found, f"a kink inside the step {unknown}"] if unknown else found
+    return [*found, f"a kink inside the operation {unknown}"] if unknown else found
 
 
 def has_pieces(program: Program, sources: Sequence[Var]) -> bool:
@@ -52,15 +50,9 @@ def has_pieces(program: Program, sources: Sequence[Var]) -> bool:
     )
 
 
-def nonlinear_units(program: Program, *groups: Sequence[Var]) -> int:
-    """The size of the largest nonlinear function of something in every group."""
-    sizes = (
-        # An opaque equation may hold a whole network, of which only the weights show.
-        sum(map(owner.size, eqn.outputs + (eqn.inputs if eqn.opaque else ())))
-        for owner, eqn in _eqns_from(program, *groups)
-        if eqn.name not in _POLYNOMIAL
-    )
-    return max(sizes, default=0)
+def has_sinusoids(program: Program, sources: Sequence[Var]) -> bool:
+    """Whether it takes a sine or a cosine of `sources`, and so may be periodic in them."""
+    return not _operations_on(program, sources).isdisjoint({"sin", "cos"})
 
 
 def width_broadcast_to(program: Program, x: Var, params: Sequence[Var]) -> int:
@@ -76,31 +68,43 @@ def width_broadcast_to(program: Program, x: Var, params: Sequence[Var]) -> int:
     return max(widths, default=0)
 
 
-def unchecked_lookups(program: Program) -> list[Equation]:
-    """The equations that clamp an index, where NumPy would raise an error."""
-    promised = jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
-    return [
-        eqn
-        for eqn in program.eqns
-        if (eqn.name == "gather" and eqn.params["mode"] == promised and program.size(eqn.inputs[1]))
-        or (eqn.name == "dynamic_slice" and len(eqn.inputs) > 1)
-    ]
+class Lookups:
+    """The equations of a program that clamp an index, where NumPy would raise an error."""
 
+    def __init__(self, program: Program):
+        promised = jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+        self._program = program
+        self._eqns = [
+            eqn
+            for eqn in program.eqns
+            if (eqn.name == "gather" and eqn.params["mode"] == promised)
+            or eqn.name == "dynamic_slice"
+            if sum(map(program.size, eqn.inputs[1:]))
+        ]
+        self.are_scalar = [eqn.name == "dynamic_slice" for eqn in self._eqns]
 
-def overshoot(program: Program, lookups: Sequence[Equation], *args: Array) -> Int[Array, "steps 3"]:
-    """For each lookup: how far an index lies out of range, that index, and its axis's length."""
-    variables = tuple(var for eqn in lookups for var in eqn.inputs[1:])
-    values = dict(zip(variables, program.yielding(variables)(*args), strict=True))
-    found = []
-    for eqn in lookups:
-        lengths = np.array(program.shape(eqn.inputs[0]))
-        if eqn.name == "gather":
-            axes = list(eqn.params["dimension_numbers"].start_index_map)
-            starts = jnp.reshape(values[eqn.inputs[1]], (-1, len(axes)))
-        else:
-            axes, starts = slice(None), jnp.stack([values[var] for var in eqn.inputs[1:]])[None]
-        starts, last = starts.astype(jnp.int32), (lengths - eqn.params["slice_sizes"])[axes]
-        excess = jnp.maximum(starts - last, -starts)
-        table = jnp.stack(jnp.broadcast_arrays(excess, starts, lengths[axes]), -1).reshape(-1, 3)
-        found.append(table[jnp.argmax(table[:, 0])])
-    return jnp.stack(found)
+    def __len__(self) -> int:
+        return len(self._eqns)
+
+    def depend_on(self, sources: Sequence[Var]) -> list[bool]:
+        """For each lookup, whether its index may change with `sources`."""
+        reached = self._program.descendants(sources)
+        return [not reached.isdisjoint(eqn.inputs[1:]) for eqn in self._eqns]
+
+    def overshoot(self, *args: Array) -> Int[Array, "lookups 3"]:
+        """For each: how far an index lies out of range, that index, and its axis's length."""
+        indices = tuple(var for eqn in self._eqns for var in eqn.inputs[1:])
+        values = dict(zip(indices, self._program.yielding(indices)(*args), strict=True))
+        found = []
+        for eqn in self._eqns:
+            lengths = np.array(self._program.shape(eqn.inputs[0]))
+            if eqn.name == "gather":
+                axes = list(eqn.params["dimension_numbers"].start_index_map)
+                starts = jnp.reshape(values[eqn.inputs[1]], (-1, len(axes)))
+            else:
+                axes, starts = slice(None), jnp.stack([values[v] for v in eqn.inputs[1:]])[None]
+            starts, last = starts.astype(jnp.int32), (lengths - eqn.params["slice_sizes"])[axes]
+            excess = jnp.maximum(starts - last, -starts)
+            table = jnp.stack(jnp.broadcast_arrays(excess, starts, lengths[axes]), -1)
+            found.append(table.reshape(-1, 3)[jnp.argmax(excess)])
+        return jnp.stack(found)

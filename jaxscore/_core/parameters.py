@@ -1,5 +1,6 @@
 """Which entries of a parameter tree are estimated, what they are called, and their vector form."""
 
+import copy
 import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,10 +22,10 @@ class Parameters:
     """`floats` is the tree of float leaves, as NumPy arrays, with None in place of the rest.
 
     The free entries are those of `floats` that are not frozen, in `ravel_pytree` order. A
-    network's state is frozen too, unless a saved file that says otherwise needs `frees_state`.
+    network's state is frozen too.
     """
 
-    def __init__(self, params: PyTree, frozen: PyTree = None, *, frees_state: bool = False):
+    def __init__(self, params: PyTree, frozen: PyTree = None):
         for path, leaf in jax.tree.leaves_with_path(params):
             if hasattr(leaf, "to_numpy"):
                 raise TypeError(
@@ -32,10 +33,10 @@ class Parameters:
                     "estimated. Pass its `.to_numpy()`."
                 )
         floats, self._rest = _split_floats(params)
-        self.frozen, self.frees_state = frozen, frees_state
+        self.frozen = frozen
         self.floats = jax.tree.map(np.asarray, floats)
         self._leaves, self._tree = jax.tree.flatten(self.floats)
-        self._is_state = [flag and not frees_state for flag in _are_state(self.floats)]
+        self._is_state = list(_are_state(self.floats))
         if not any(
             a.size for a, flag in zip(self._leaves, self._is_state, strict=True) if not flag
         ):
@@ -44,15 +45,18 @@ class Parameters:
                 "are complex numbers, and Python numbers inside an Equinox module: make them "
                 "float arrays. In an nnx module, wrap them in `nnx.Param`."
             )
-        self._masks = self.for_each_entry(frozen, "frozen", bool)
-        self._free = np.flatnonzero(~self.is_frozen)
-        if not len(self._free):
-            raise ValueError("`frozen` covers every parameter. Leave at least one free.")
         self._all = np.concatenate([leaf.ravel().astype(float) for leaf in self._leaves])
-        self.start: Vector = self._all[self._free]
-        self.size = len(self._free)
+        self._freeze(self.for_each_entry(frozen, "frozen", bool))
+        if not self.size:
+            raise ValueError("`frozen` covers every parameter. Leave at least one free.")
         if len(bad := np.flatnonzero(~np.isfinite(self.start))):
             raise ValueError(f"`params` is not finite at {self.describe(bad)}. Start from numbers.")
+
+    def _freeze(self, masks: list[np.ndarray]) -> None:
+        self._masks = masks
+        self._free = np.flatnonzero(~self.is_frozen)
+        self.start: Vector = self._all[self._free]
+        self.size = len(self._free)
 
     def for_each_entry(self, prefix: PyTree, name: str, kind: type) -> list[np.ndarray]:
         """A setting given as a prefix of `params`, as an array shaped like each estimated leaf.
@@ -104,9 +108,15 @@ class Parameters:
     def frozen_values(self) -> Float[np.ndarray, " frozen"]:
         return self._all[self.is_frozen]
 
+    @property
+    def is_state(self) -> Bool[np.ndarray, " entries"]:
+        return np.repeat(self._is_state, [leaf.size for leaf in self._leaves])
+
     def with_frozen(self, is_frozen: Bool[np.ndarray, " entries"]) -> "Parameters":
-        masks = eqx.combine(self._split(is_frozen, np), jax.tree.map(lambda _: False, self._rest))
-        return Parameters(eqx.combine(self.floats, self._rest), masks, frees_state=True)
+        """With just these entries frozen, as a saved file lists them."""
+        other = copy.copy(self)
+        other._freeze(jax.tree.leaves(self._split(is_frozen, np)))
+        return other
 
     def combine(self, floats: PyTree) -> PyTree:
         """A whole parameter tree, for the model."""
@@ -179,11 +189,6 @@ class Parameters:
     def free_leaves(self) -> list[np.ndarray]:
         pairs = zip(self._leaves, self._masks, strict=True)
         return [leaf for leaf, mask in pairs if not mask.all()]
-
-    def free_state(self) -> np.ndarray:
-        """The positions of the free entries that are state."""
-        sizes = [leaf.size for leaf in self._leaves]
-        return np.flatnonzero(np.repeat(list(_are_state(self.floats)), sizes)[self._free])
 
     def passed_through(self) -> list[str]:
         """The names of arrays that are not estimated, which a user may have meant to be."""

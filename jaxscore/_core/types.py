@@ -40,7 +40,7 @@ class AnyRule(Protocol):
     ) -> Scalar: ...
 
 
-class Shear(NamedTuple):
+class Preconditioner(NamedTuple):
     """A linear N with N² = 0, such that θ + Nθ is better conditioned than θ, and its transpose."""
 
     times: Callable[[Vector], Vector]

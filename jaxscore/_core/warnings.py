@@ -1,9 +1,13 @@
 """Warnings about a fit, attributed to the user's line that asked for it."""
 
 import contextlib
+import contextvars
 import inspect
 import traceback
 import warnings
+from collections.abc import Iterator
+
+_RECORD = contextvars.ContextVar[list[str] | None]("record", default=None)
 
 
 class FitWarning(UserWarning):
@@ -20,7 +24,22 @@ class FitWarning(UserWarning):
     """
 
 
+@contextlib.contextmanager
+def recording() -> Iterator[list[str]]:
+    """The texts that are warned of within the block. None is given twice."""
+    token = _RECORD.set(texts := [])
+    try:
+        yield texts
+    finally:
+        _RECORD.reset(token)
+
+
 def warn(message: str) -> None:
+    """Give a `FitWarning`."""
+    if (texts := _RECORD.get()) is not None:
+        if message in texts:
+            return
+        texts.append(message)
     # Python shows a warning once for each place, so naming ours would silence later fits.
     # The others lend us decorators.
     own = (__name__.partition(".")[0], contextlib.__name__, "equinox", "numpy")

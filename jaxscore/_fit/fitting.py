@@ -1,7 +1,7 @@
 """`fit`: check the request, choose a solver, and assemble the result."""
 
 import contextlib
-import dataclasses
+import functools
 import numbers
 import os
 from collections.abc import Callable
@@ -13,26 +13,32 @@ import optax
 from jaxtyping import PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike, DTypeLike
 
+from .._checks.findings import Finding, report
 from .._core.parameters import Parameters
 from .._core.precision import using_x64
-from .._core.settings import check_key, is_concrete, optional_count, plain_number
+from .._core.progress import progress_bar
+from .._core.settings import check_call, check_key, is_concrete, optional_count, plain_number
 from .._core.types import AnyRule, Model
+from .._core.warnings import recording
+from .._data.frames import column_names
 from .._data.held_out import named_validation, split_rows
-from .._data.processes import choose_devices, shared_inputs
+from .._data.processes import choose_devices, in_any_process, shared_inputs
 from .._data.rounding import warn_if_already_rounded, warn_if_narrowing_loses
 from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, on_device_of, to_host
 from .._data.streams import Stream, is_stream
 from .._inference.sandwich import read_dependence
 from .._rules.base import declared
+from .._scoring.density import Density, guide_from
+from .._scoring.objective import precise_objective
 from .._scoring.problem import Penalty, Problem
 from .._scoring.scoring import Scorer
-from .._solvers.monitor import Monitor, Stopping
-from .callback import Progress, for_monitor
-from .checkpoint import Checkpoint, parameters_for
-from .result import FitError, FitResult
-from .session import Session
-from .training import Trainer
+from .monitor import Monitor, Progress
+from .result import FitError, FitResult, assemble
+from .solving import Solve
+from .trainer import Trainer
+from .training import Training
+from .uncertainty import Inference, check_rounding
 
 # Its covariance is 0.8 GB, and the eigenvectors behind it take minutes.
 _MOST_PARAMETERS_FOR_COVARIANCE = 10_000
@@ -65,6 +71,7 @@ def fit(
     average: float | None = None,
     patience: int | None = 10,
     dtype: DTypeLike | None = None,
+    tolerance: float | None = None,
 ) -> FitResult:
     """Find θ̂ = argmin Σ wᵢ S(dataᵢ, θ) / Σ wᵢ + penalty(θ), starting from `params`.
 
@@ -102,6 +109,9 @@ def fit(
             a quarter longer than its best step. None never stops it early.
         dtype: "float32" or "float64", for the default solvers, the checks and the covariance.
             With "float32" nothing is compiled in float64, which suits most GPUs.
+        tolerance: a default solver has converged once three steps together gain less than this
+            share of the objective. 0 goes on to rounding, as by default does a fit of up to 2¹⁵
+            parameters. A larger one stops when the gain is negligible beside sampling error.
 
     >>> normal = lambda p, x: -p["precision"] * (x - p["mean"]) ** 2 / 2
     >>> result = fit(Hyvarinen(), normal, {"mean": 0, "precision": 1}, [1.0, 2.0, 3.0, 6.0])
@@ -113,6 +123,8 @@ def fit(
         raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
     trains = _check_solver_settings(optimizer, batch_size, max_steps, streams)
     average, patience = _read_average(average, trains), optional_count(patience, "patience")
+    tolerance = _read_tolerance(tolerance, trains)
+    _check_checkpoint(checkpoint)
     check_key(key)
     precision, has_x64, stream = _read_dtype(dtype), jax.enable_x64.value, None
     is_single = precision is np.float32
@@ -129,13 +141,14 @@ def fit(
     devices = stream.devices if stream else choose_devices(mesh, data)
     # The fit places its own arrays, so a mesh that the user has set must not.
     with (
+        recording() as findings,
         jax.set_mesh(None),
         on_device_of(None if stream else data),
         using_x64(has_x64 and not is_single),
     ):
         given, key = (data, covariates, weights, clusters), to_host(key)
         params = to_host(params) if is_spread(params) else params
-        scorer, parameters = Scorer(rule, logdensity), parameters_for(checkpoint, params, frozen)
+        scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
         _check_covariance_setting(covariance, parameters, lags)
         if devices.spans_processes:
             given, validation = shared_inputs(given, validation, parameters.start, key)
@@ -148,28 +161,96 @@ def fit(
                 warn_if_narrowing_loses(*given[:2], floats_only=not declared(rule).is_continuous)
                 warn_if_already_rounded(*given[:2])
         dependence = read_dependence(given[3], lags, whole, split.kept)
-        problem = Problem(scorer, parameters, split.training, split.held_out, key, penalty, devices)
-        problem = dataclasses.replace(problem, dtype=precision).placed()
+        held = split.training, split.held_out
+        problem = Problem(scorer, parameters, *held, key, penalty, devices, whole).placed()
+        precise = functools.cache(functools.partial(precise_objective, problem, precision))
+        guide = guide_from(split.training, column_names(data))
+        if split.kept is not None:
+            guide = guide._replace(numbers=split.kept[guide.numbers])
+        bound = functools.partial(Density, logdensity, parameters, rule, guide)
+        density = bound(precise()[0].dtype if check or not trains else float)
 
-        stopping = Stopping(patience, for_monitor(callback, problem, has_x64))
-        watch, known = (progress, max_steps if trains else None, stopping), problem
-        if stream:
-            stream.devices = problem.devices
-            known = dataclasses.replace(problem, rows=stream.stand_in())
-        monitor = Monitor(*watch) if checkpoint is None else Checkpoint(checkpoint, known, *watch)
-        session = Session(problem, whole, data, dependence, monitor, covariance, check)
-        with monitor:
+        with progress_bar(progress, "fit", max_steps if trains else None) as bar:
+            monitor = Monitor(bar, patience, _calling(callback, problem, has_x64))
             if trains:
                 assert max_steps is not None
+                if stream:
+                    stream.devices = problem.devices
                 settings = optimizer, batch_size, max_steps, average, stream
-                session.train(Trainer(problem, monitor, *settings))
+                trainer = Trainer(problem, *settings, has_callback=callback is not None)
+                training = Training(problem, trainer, density, max_steps, average, stream, check)
+                run, batch_size = training.run(monitor, checkpoint), trainer.batch_size
             else:
-                session.solve(max_steps)
+                objective, caveat = precise()
+                report([Finding(caveat)] if caveat else [])
+                with objective.precision():
+                    solve = Solve(objective, density, max_steps, tolerance, check)
+                    run = solve.run(monitor, checkpoint)
+        report(run.findings)
+        rows_seen = None if stream else monitor.steps * (batch_size or problem.rows.size)
+        inference = Inference(covariance, dependence, check, batch_size is None, rows_seen)
+        sandwich, why_not, doubts = inference.run(run, precise)
+        report(doubts)
         with using_x64(has_x64):
-            result = session.result()
-    if throw and not result.converged:
-        raise FitError(f"The fit did not converge: {session.outcome.account}.", result)
+            outcome = run.outcome
+            report(check_rounding(parameters, outcome.at, sandwich) if check and sandwich else ())
+            result = assemble(
+                params=parameters.like_input(outcome.at),
+                estimate=outcome.at,
+                mean_score=run.fit.mean_score,
+                converged=not outcome.has_failed,
+                status=outcome.status,
+                num_steps=monitor.steps,
+                history=monitor.history,
+                validation_history=monitor.held_out_history,
+                best_step=monitor.best_step if outcome.at is monitor.best else None,
+                findings=tuple(findings),
+                _parameters=parameters,
+                _num_rows=guide.total,
+                _message=outcome.message,
+                _why_no_covariance=why_not,
+                _sandwich=sandwich,
+                _density=bound(density.dtype).at(outcome.at),
+            )
+    if throw and outcome.has_failed:
+        raise FitError(f"The fit did not converge: {outcome.message}.", result)
     return result
+
+
+def _calling(
+    callback: Callable[[Progress], object] | None, problem: Problem, has_x64: bool
+) -> Callable[[Progress], bool] | None:
+    """The user's callback, for a `Progress` whose parameters are a vector."""
+    if callback is None:
+        return None
+    check_call(callback, "callback", "progress")
+
+    def call(now: Progress) -> bool:
+        # A default solver works in float64, and the user's code must not find itself there.
+        with using_x64(has_x64):
+            stops = bool(callback(now._replace(params=problem.parameters.like_input(now.params))))
+        # A process that went on alone would wait for the others for ever.
+        return in_any_process(stops) if problem.devices.spans_processes else stops
+
+    return call
+
+
+def _check_checkpoint(path: object) -> None:
+    if not isinstance(path, str | os.PathLike | None):
+        raise TypeError(f"`checkpoint` must be the path of a file, got {path!r}.")
+    if path is not None and os.path.isdir(path or "."):
+        raise ValueError(f"`checkpoint` is the folder {path}. Give the path of a file in it.")
+
+
+def _read_tolerance(tolerance: object, trains: bool) -> float | None:
+    if tolerance is None:
+        return None
+    if trains:
+        raise ValueError(
+            "`tolerance` stops the default solvers, and training runs for `max_steps`. Leave it "
+            "out, or stop early with `validation` or a `callback`."
+        )
+    return plain_number(tolerance, "tolerance", "non-negative")
 
 
 def _check_solver_settings(

@@ -5,15 +5,26 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 from optax import contrib
 
+from .._compiler.compile_cache import compile_for, with_literals_as_constants
+from .._compiler.rewrites.kernels import run_restated
 from .._core.types import Scalar
 
 _Part = TypeVar("_Part")
 _Plateau = contrib.ReduceLROnPlateauState
 _INJECTED = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
+_READ_THE_LOSS = (
+    _Plateau,
+    optax.ScaleByZoomLinesearchState,
+    optax.ScaleByBacktrackingLinesearchState,
+    contrib.HutchinsonState,
+    contrib.MomoState,
+    contrib.MomoAdamState,
+)
 
 
 def default_optimizer(max_steps: int) -> optax.GradientTransformation:
@@ -44,6 +55,11 @@ class Optimizer:
                 "A differentially private optimiser needs each row's gradient, and `fit` has only "
                 "their mean. Write a training loop with `jax.vmap(jax.grad(...))` of `loss`."
             )
+        if _parts(state, contrib.SAMState) and _parts(state, _READ_THE_LOSS):
+            raise ValueError(
+                "`sam` cannot be combined with a transformation that reads the loss or evaluates "
+                "the objective, such as a line search. Leave one out."
+            )
         return state, floats if is_lookahead else None
 
     def update(
@@ -54,68 +70,65 @@ class Optimizer:
         value: Scalar,
         objective: Callable[[PyTree], Scalar],
     ) -> tuple[PyTree, PyTree]:
-        (state, slow), calls = both, []
+        """The updates and the next state. It passes the extra arguments that optax defines."""
+        state, slow = both
         params = floats if slow is None else optax.LookaheadParams(floats, slow)
         inner: Callable[..., PyTree] = self._inner.update
-        guarded = _map_parts(lambda part: _guard_plateau(part, value), _Plateau, state)
-
-        def noted(floats: PyTree) -> Scalar:
-            calls.append(None)
-            return objective(floats)
-
-        # Line searches, estimates of the Hessian and `sam` each refuse the others' arguments.
-        errors = []
-        for extra in (
-            {"value": value, "grad": grad, "value_fn": noted},
-            {"value": value, "grad": grad, "obj_fn": noted},
-            {"grad_fn": lambda floats, _: jax.grad(noted)(floats)},
-        ):
-            try:
-                updates, new = inner(grad, guarded, params, **extra)
-                break
-            except (TypeError, ValueError) as error:
-                if calls or (errors and isinstance(error, ValueError)):
-                    raise
-                errors.append(error)
+        # A line search would pass another's argument on to the objective, so each gets its own.
+        if _parts(state, contrib.SAMState):
+            extra = {"grad_fn": lambda floats, _: jax.grad(objective)(floats)}
         else:
-            if _parts(state, contrib.SAMState):
-                raise TypeError(
-                    "`sam` cannot be combined with a transformation that reads the loss or "
-                    f"evaluates the objective, such as a line search. Leave one out. ({errors[-1]})"
-                )
-            raise errors[0]
+            name = "obj_fn" if _parts(state, contrib.HutchinsonState) else "value_fn"
+            extra = {"value": value, "grad": grad, name: objective}
+        guarded = _map_parts(lambda part: _guard_plateau(part, value), _Plateau, state)
+        updates, new = inner(grad, guarded, params, **extra)
         new = _map_parts(_unguard_plateau, _Plateau, new, state)
         if slow is None:
             return updates, (new, None)
         return updates.fast, (new, optax.apply_updates(slow, updates.slow))
 
-    def stops_at_zero(self, floats: PyTree) -> bool:
+    def first_moves(self, like: PyTree, level: float = 1.0) -> float:
+        """How far a few steps go from 0 towards the floor of a bowl, where the loss is `level`."""
+
+        def bowl(floats: PyTree, level: Scalar) -> Scalar:
+            return level + sum(jnp.sum(a * (a / 2 - 1)) for a in jax.tree.leaves(floats))
+
+        def update(floats: PyTree, state: PyTree, level: Scalar) -> PyTree:
+            value, grad = jax.value_and_grad(bowl)(floats, level)
+            updates, new = self.update(grad, state, floats, value, lambda a: bowl(a, level))
+            return optax.apply_updates(floats, updates), jax.tree.map(in_dtype_of, new, state)
+
+        floats = jax.tree.map(np.zeros_like, like)
+        given = floats, compile_for(self.init, floats)(floats), np.float32(level)
+        compiled = compile_for(
+            lambda *a: run_restated(with_literals_as_constants, update, *a), *given
+        )
+        for _ in range(3):
+            given = *compiled(*given), given[2]
+        return float(sum(np.asarray(leaf, float).sum() for leaf in jax.tree.leaves(given[0])))
+
+    def stops_at_zero(self, like: PyTree) -> bool:
         """Whether it takes 0 for the least loss, as Polyak's step size does by default."""
-        state, grad = self.init(floats), optax.tree.ones_like(floats)
+        state = jax.eval_shape(self.init, like)[0]
+        if _parts(state, (*_READ_THE_LOSS, contrib.SAMState, optax.LookaheadState)):
+            is_suspect = bool(_parts(state, (contrib.MomoState, contrib.MomoAdamState)))
+        else:
+            is_suspect = not self._needs_only_gradients(
+                like
+            )  # Polyak's has no state to name it by.
+        return is_suspect and self.first_moves(like, 0.0) <= 1e-6 * self.first_moves(like, 1.0) > 0
 
-        def descent(level: float) -> float:
-            value = jnp.asarray(level)
-            updates, _ = self.update(grad, state, floats, value, lambda _: value)
-            # What moves the parameters without a gradient, such as weight decay, is no descent.
-            drift, _ = self.update(
-                optax.tree.zeros_like(grad), state, floats, value, lambda _: value
-            )
-            return -float(jnp.real(optax.tree.vdot(grad, optax.tree.sub(updates, drift))))
+    def _needs_only_gradients(self, like: PyTree) -> bool:
+        try:
+            jax.eval_shape(lambda p: self._inner.update(p, self._inner.init(p), p), like)
+        except TypeError:
+            return False
+        return True
 
-        return self._reads_level(floats) and descent(0.0) <= 1e-6 * descent(1.0) > 0
 
-    def _reads_level(self, floats: PyTree) -> bool:
-        """Whether it needs the value of the loss, and nothing else. This compiles nothing."""
-
-        def runs(**extra: Scalar) -> bool:
-            inner: Callable[..., PyTree] = self._inner.update
-            try:
-                jax.eval_shape(lambda p: inner(p, self._inner.init(p), p, **extra), floats)
-            except (TypeError, ValueError, AttributeError):
-                return False
-            return True
-
-        return not runs() and runs(value=jnp.zeros(()))
+def in_dtype_of(new: Array, old: Array) -> Array:
+    """Some optimisers start a float in one precision and go on in another; a loop allows one."""
+    return jnp.asarray(new, old.dtype) if jnp.issubdtype(old.dtype, jnp.floating) else new
 
 
 def evaluation_point(state: PyTree, floats: PyTree) -> PyTree:
@@ -178,7 +191,7 @@ def _map_parts(
     )
 
 
-def _parts(state: PyTree, kind: type[_Part]) -> list[_Part]:
+def _parts(state: PyTree, kind: type[_Part] | tuple[type[_Part], ...]) -> list[_Part]:
     leaves = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
     return [part for part in leaves if isinstance(part, kind)]
 

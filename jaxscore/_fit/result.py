@@ -1,8 +1,8 @@
 """What `fit` returns, and what it raises."""
 
+import copy
 import dataclasses
 import numbers
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,37 +11,52 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jaxtyping import Array, Float, PyTree
-from numpy.typing import ArrayLike
 
 from .._compiler.compile_cache import compile_for
 from .._core import archive
-from .._core.parameters import Fitted, Parameters
+from .._core.parameters import Parameters
 from .._core.precision import full_precision, in_best_precision
 from .._core.settings import check_call
 from .._core.types import Vector
 from .._inference.sandwich import Sandwich
 from .._inference.wald import Test, wald_test
+from .._scoring.density import Density
 from .._solvers.curvature import FEW_PARAMETERS
 from .._solvers.outcome import Status
+from .files.results import read_result, write_result
+from .fitted_model import FittedModel
 from .tables import aligned, as_html
-
-# The fields that a file's header holds as they are, under these names without the underscore.
-_FACTS = ("mean_score", "converged", "num_steps", "_num_rows", "_account", "_why_no_covariance")
 
 
 class Bounds(NamedTuple):
+    """The ends θ̂ ∓ z × stderr of confidence intervals, each as a tree like the parameters.
+
+    >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
+    >>> print(f"{result.confidence_interval().lower:.3f}")
+    1.614
+    """
+
     lower: PyTree
     upper: PyTree
 
 
 class Derived(NamedTuple):
+    """A function of the fitted parameters, and its standard error √(gᵀ Cov g).
+
+    >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
+    >>> print(f"{result.derived(lambda mean: 2 * mean).stderr:.3f}")
+    1.414
+    """
+
     value: PyTree
     stderr: PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class FitResult(Fitted):
-    """The estimate θ̂ that minimises the mean score, and how sure it is. It holds no data.
+class FitResult(FittedModel):
+    """The estimate θ̂ that minimises the mean score, and how sure it is.
+
+    It remembers the model and up to 5,000 of the rows, but a file or a pickle holds neither.
 
     Attributes:
         params: the fitted parameters, as a tree like the one given.
@@ -59,6 +74,7 @@ class FitResult(Fitted):
         history: the objective at each step.
         validation_history: a row of step and held-out score for each check that `validation` made.
         best_step: the step whose parameters `validation` chose, or None.
+        findings: the text of each warning that the fit gave.
 
     >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
     >>> print(f"{result.params:.3f} ± {result.stderr:.3f}")
@@ -77,11 +93,20 @@ class FitResult(Fitted):
     history: Float[np.ndarray, " steps"]
     validation_history: Float[np.ndarray, "checks 2"]
     best_step: int | None
+    findings: tuple[str, ...]
     _parameters: Parameters
     _num_rows: int
-    _account: str
+    _message: str
     _why_no_covariance: str
     _sandwich: Sandwich | None
+    _density: Density | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_density": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FitResult":
+        fields = copy.deepcopy(self.__getstate__(), memo)
+        return dataclasses.replace(FitResult(**fields), _density=self._density)
 
     @property
     def names(self) -> list[str]:
@@ -204,18 +229,7 @@ class FitResult(Fitted):
         ...     print(FitResult.load(f"{folder}/mean.npz", like=0.0).params)
         2.0
         """
-        entries, arrays = archive.pack(self.params, "params")
-        arrays |= {"estimate": self.estimate, "history": self.history}
-        arrays |= {"frozen": self._parameters.is_frozen}
-        header: archive.Header = {name.lstrip("_"): getattr(self, name) for name in _FACTS}
-        header |= {"params": entries, "num_free": len(self.estimate), "sandwich": None}
-        header |= {"status": self.status.value, "best_step": self.best_step}
-        header |= {"validation_history": self.validation_history.tolist()}
-        if (found := self._sandwich) is not None:
-            header["sandwich"] = {"optimism": found.optimism, "num_loose": found.loose.shape[1]}
-            header["sandwich"]["is_jackknife"] = found.is_jackknife
-            arrays |= {"covariance": found.generalised, "loose": found.loose}
-        archive.write(path, "result", header, arrays)
+        write_result(path, vars(self))
 
     @classmethod
     def load(cls, path: archive.FilePath, like: PyTree) -> "FitResult":
@@ -223,44 +237,13 @@ class FitResult(Fitted):
 
         A file that is damaged, newer than this version or from another model raises `ValueError`.
         """
-
-        def refusal(why: str) -> archive.Mismatch:
-            return archive.Mismatch(
-                f"{path} holds another model than `like`: {why}. Pass parameters with the "
-                "structure and shapes of those that were fitted."
-            )
-
-        def expect(header: archive.Header) -> archive.Shapes:
-            shapes = archive.shapes_like(header["params"], like, "params", refusal)
-            floats = (e for e in header["params"] if "float" in e.get("dtype", ""))
-            entries, free = sum(int(np.prod(e["shape"])) for e in floats), header["num_free"]
-            free = min(free, entries)
-            shapes |= {"estimate": (free,), "frozen": (entries,), "history": (header["num_steps"],)}
-            if header["sandwich"]:
-                loose = min(header["sandwich"]["num_loose"], free)
-                shapes |= {"covariance": (free, free), "loose": (free, loose)}
-            return shapes
-
-        header, arrays = archive.read(path, "result", expect)
-        saved = archive.unpack(header["params"], arrays, like, "params")
-        found = header["sandwich"] and Sandwich(
-            arrays["covariance"],
-            header["sandwich"]["optimism"],
-            arrays["loose"],
-            header["sandwich"].get("is_jackknife", False),
-        )
-        parameters = Parameters(saved, frees_state=True).with_frozen(arrays["frozen"])
-        facts = {name: header[name.lstrip("_")] for name in _FACTS}
-        facts["status"] = Status(header["status"]) if "status" in header else _old_status(header)
-        facts |= {"best_step": header.get("best_step")}
-        facts |= {"validation_history": header.get("validation_history", [])}
-        result = assemble(parameters, arrays["estimate"], found, arrays["history"], **facts)
-        return dataclasses.replace(result, params=jax.tree.map(_on_device_if_exact, saved))
+        return assemble(**read_result(path, like))
 
     def summary(self, level: float = 0.95) -> str:
         """A table of each parameter's estimate, standard error and confidence interval.
 
-        A model with over 500 parameters and no standard errors gets one line for each array.
+        A model with over 500 parameters and no standard errors gets one line for each array. The
+        text ends with the fit's `findings`.
 
         >>> result = fit(Hyvarinen(), lambda p, x: -((x - p["mean"]) ** 2) / 2, {"mean": 0}, [1, 3])
         >>> print(result.summary())
@@ -283,7 +266,7 @@ class FitResult(Fitted):
             (self.num_steps, "step"),
         )
         sizes = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for count, noun in counts)
-        status = self._account if self.converged else f"NOT CONVERGED, because {self._account}"
+        status = self._message if self.converged else f"NOT CONVERGED, because {self._message}"
         criterion = "" if self.criterion is None else f", criterion {self.criterion:.6g}"
         return [f"{sizes}: {status}.", f"Mean score {self.mean_score:.6g}{criterion}."]
 
@@ -297,7 +280,7 @@ class FitResult(Fitted):
             notes.append("The standard errors are the jackknife's.")
         if left := self._parameters.passed_through():
             notes.append(f"Not estimated, because they are not real floats: {', '.join(left)}.")
-        return notes
+        return [*notes, *self.findings]
 
     def _rows(self, level: float, with_tests: bool = False) -> list[list[str]]:
         if self.covariance is None and len(self.estimate) > FEW_PARAMETERS:
@@ -326,49 +309,17 @@ class FitResult(Fitted):
         )
 
 
-def assemble(
-    parameters: Parameters,
-    at: Vector,
-    found: Sandwich | None,
-    history: ArrayLike,
-    validation_history: ArrayLike,
-    **facts: Any,
-) -> FitResult:
-    """A result, given its `status`, `best_step` and `_FACTS`."""
-    errors = found and parameters.like_input(standard_errors(found.covariance), 0)
+def assemble(**fields: Any) -> FitResult:
+    """A result from its fields, but for those that follow from its sandwich."""
+    found, parameters = fields["_sandwich"], fields["_parameters"]
+    fields["history"] = np.array(fields["history"], float)
+    fields["validation_history"] = np.array(fields["validation_history"], float).reshape(-1, 2)
     return FitResult(
-        params=parameters.like_input(at),
-        stderr=errors,
-        estimate=at,
+        stderr=found and parameters.like_input(standard_errors(found.covariance), 0),
         covariance=found and found.covariance,
-        criterion=found and facts["mean_score"] + found.optimism,
-        history=np.array(history, float),
-        validation_history=np.array(validation_history, float).reshape(-1, 2),
-        _parameters=parameters,
-        _sandwich=found,
-        **facts,
+        criterion=found and fields["mean_score"] + found.optimism,
+        **fields,
     )
-
-
-def _old_status(header: archive.Header) -> Status:
-    """Early files of format 1 have no status. Their accounts, whose wording is fixed, imply it."""
-    if not header["converged"]:
-        return Status.FAILED
-    steps, trained = header["num_steps"], header["account"].startswith("trained")
-    found = re.search(r"; step (\d+) had the best", header["account"])
-    best = int(found[1]) if found else steps
-    # The rule by which their training stopped: ten checks past the best, and a quarter longer.
-    was_cut = steps - best >= 10 * np.clip(steps // 100, 1, 50) and steps >= 1.25 * best
-    if was_cut or (best < steps and not trained):
-        return Status.STOPPED
-    return Status.MAX_STEPS if trained else Status.CONVERGED
-
-
-def _on_device_if_exact(leaf: object) -> object:
-    """With x64 off, a 64-bit array stays in NumPy rather than lose digits."""
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind in "SU":
-        return leaf
-    return jnp.asarray(leaf) if jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype else leaf
 
 
 class FitError(RuntimeError):

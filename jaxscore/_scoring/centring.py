@@ -13,12 +13,12 @@ from jaxtyping import Array, Float
 
 from .._compiler.compile_cache import compile_for
 from .._core.precision import using_x64
-from .._core.types import Shear, Vector
+from .._core.types import Preconditioner, Vector
 
 OfVector = Callable[[Float[Array, " free"]], Array]
 
 
-def centring_shear(fields: OfVector, start: np.ndarray, blocks: Sequence[slice]) -> Shear | None:
+def centring(fields: OfVector, start: np.ndarray, blocks: Sequence[slice]) -> Preconditioner | None:
     """A linear N with N² = 0, such that θ + Nθ is centred. `fields` gives the mean fields.
 
     The arrays that are no larger than those take up the change. There is no N unless each of their
@@ -38,7 +38,7 @@ def centring_shear(fields: OfVector, start: np.ndarray, blocks: Sequence[slice])
         sources = iter(large), iter(small)
         return jnp.concatenate([next(sources[flag]) for flag in is_small])
 
-    def felt(move: Array, by_small: bool) -> list[Array]:
+    def effect(move: Array, by_small: bool) -> list[Array]:
         """What the move of the small arrays, or the others, does to the fields of the former."""
         small, large = (parts(jnp.asarray(start), flag) for flag in (True, False))
         of_small, of_large = lambda a: fields(joined(a, large)), lambda a: fields(joined(small, a))
@@ -46,15 +46,15 @@ def centring_shear(fields: OfVector, start: np.ndarray, blocks: Sequence[slice])
         change = jax.jvp(*moved, (parts(move, by_small),))[1]
         return jax.vjp(of_small, small)[1](change)[0]
 
-    own = compile_for(lambda move: felt(move, True), start)
+    own = compile_for(lambda move: effect(move, True), start)
     probe = np.random.default_rng(0).uniform(1, 2, len(start)).astype(start.dtype)
     sizes = [np.asarray(size) for size in own(np.ones_like(start))]
     triples = zip(sizes, own(probe), parts(probe, True), strict=True)  # pyright: ignore[reportArgumentType]
     if not all(np.allclose(size * given, found, 1e-3, 0) for size, found, given in triples):
         return None
 
-    def shear(move: Array) -> Array:
-        pairs = zip(felt(move, False), sizes, strict=True)
+    def centred(move: Array) -> Array:
+        pairs = zip(effect(move, False), sizes, strict=True)
         small = [
             change / np.where(size > 0, size, np.inf).astype(size.dtype) for change, size in pairs
         ]
@@ -64,4 +64,6 @@ def centring_shear(fields: OfVector, start: np.ndarray, blocks: Sequence[slice])
         run = using_x64(start.dtype == np.float64)(compile_for(function, start))
         return lambda vector: np.asarray(run(vector.astype(start.dtype)))
 
-    return Shear(on_host(shear), on_host(lambda slope: jax.vjp(shear, slope)[1](slope)[0]))
+    return Preconditioner(
+        on_host(centred), on_host(lambda slope: jax.vjp(centred, slope)[1](slope)[0])
+    )

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,13 @@ from .._compiler.degree import polynomial_degree
 from .._compiler.footprint import footprint, work, working_size
 from .._compiler.precision import coarsest_resolution, draws_in_64_bits
 from .._compiler.program import trace
+from .._core.parameters import with_floats_in
 from .._core.precision import full_precision, in_best_precision, using_x64
-from .._core.types import Iterate, Scalar, Shear, Vector
-from .._core.warnings import warn
+from .._core.types import Iterate, Preconditioner, Scalar, Vector
 from .._data.pieces import Block, Piece, Pieces
 from .._data.rows import Rows
 from .._rules.base import declared, mean_fields
-from .centring import centring_shear
+from .centring import centring
 from .chunks import map_rows
 from .gram import Gram, SquaredTerms, form_gram, squared_terms
 from .problem import Problem
@@ -74,8 +74,7 @@ class Objective:
         self.problem, self.dtype, parameters = problem, np.dtype(dtype), problem.parameters
         self.start = parameters.start.astype(dtype)
         self.blocks = [place for _, _, place in parameters.free_arrays()]
-        self._pieces = Pieces(problem.rows, problem.devices, dtype)
-        self._many_calls, self.is_exacting = many_calls, problem.dtype is np.float64
+        self._many_calls = many_calls
         self._forget()
 
         def of_row(arrays: list[Array], row: PyTree, key: PRNGKeyArray | None) -> PyTree:
@@ -88,11 +87,12 @@ class Objective:
             return max(polynomial_degree(program, [*degrees, *others])) <= 2
 
         arrays = [np.zeros(shape, dtype) for _, shape, _ in parameters.free_arrays()]
-        program = trace(of_row, arrays, self._pieces.read(0)[:2], problem.key)
+        program = trace(
+            of_row, arrays, with_floats_in(dtype, problem.rows.take(0)[:2]), problem.key
+        )
         estimated = program.inputs[: len(arrays)]
         keys = () if problem.key is None else program.inputs[-1:]
-        found = problem.identity(program, estimated)
-        self._identity = found and (found, self._pieces.count)
+        self._identify = functools.cache(lambda: problem.identity(program, estimated))
         self.is_quadratic = quadratic_in([1] * len(arrays))
         self.is_quadratic_in_each_block = all(map(quadratic_in, np.eye(len(arrays))))
         self.eps = coarsest_resolution(program, estimated)
@@ -105,10 +105,25 @@ class Objective:
         )
         self._by_differences = self.is_quadratic and self.eps == np.finfo(float).eps
 
+    @functools.cached_property
+    def _pieces(self) -> Pieces:
+        """The rows reach the devices only now, since training may never need them so."""
+        with self.precision():
+            return Pieces(self.problem.rows, self.problem.devices, self.dtype)
+
+    @property
+    def _identity(self) -> Hashable | None:
+        return (found := self._identify()) and (found, self._pieces.count)
+
+    def precision(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which to use it."""
+        return using_x64(self.dtype == np.float64)
+
     def _forget(self) -> None:
         """Drop all that depends on the rows."""
         self._compiled: dict[Callable[..., PyTree], Callable[..., PyTree]] = {}
-        vars(self).pop("rough", None)
+        for name in ("in_float32", "_pieces"):
+            vars(self).pop(name, None)
         self._latest: Iterate | None = None
         self._origin: Iterate | None = None
         self._gram: Gram | None = None
@@ -119,11 +134,10 @@ class Objective:
         other = copy.copy(self)
         other.problem = dataclasses.replace(self.problem, rows=rows)
         other._forget()
-        other._pieces = Pieces(rows, self.problem.devices, self.dtype)
         return other
 
     @functools.cached_property
-    def rough(self) -> "Objective":
+    def in_float32(self) -> "Objective":
         # Random numbers differ between the precisions.
         is_random = self.model_draws_in_64_bits or self.problem.key is not None
         if is_random or self.eps > np.finfo(float).eps or not self._is_lean:
@@ -132,7 +146,7 @@ class Objective:
             return Objective(self.problem, np.float32, self._many_calls)
         return self
 
-    def shear(self) -> Shear | None:
+    def preconditioner(self) -> Preconditioner | None:
         scorer, (points, covariates, _) = self.problem.scorer, self._pieces.sample(_ROWS_FOR_MEANS)
         first = jax.tree.map(lambda array: array[0], covariates)
 
@@ -142,8 +156,8 @@ class Objective:
 
         if not (self._is_lean and declared(scorer.rule).is_discrete):
             return None
-        with using_x64(self.dtype == np.float64):
-            return centring_shear(fields, self.start, self.blocks)
+        with self.precision():
+            return centring(fields, self.start, self.blocks)
 
     def describe(self, positions: np.ndarray) -> str:
         return self.problem.parameters.describe(positions)
@@ -166,7 +180,7 @@ class Objective:
             return (share + penalty).astype(self.dtype)
 
         given = [vector.astype(self.dtype, copy=False) for vector in vectors]
-        with using_x64(self.dtype == np.float64):
+        with self.precision():
             if fn not in self._compiled:
                 self._compiled[fn] = self._pieces.compile_sum(
                     lambda piece, *arguments: fn(functools.partial(value, piece), *arguments),
@@ -193,6 +207,8 @@ class Objective:
         return Iterate(at, float(value), np.asarray(grad, float))
 
     def evaluate(self, at: Vector) -> Iterate:
+        if self._latest is not None and at is self._latest.at:
+            return self._latest
         at = at.astype(self.dtype).astype(float, copy=False)
         if self._latest is None or not np.array_equal(at, self._latest.at):
             self._latest = self._from_statistics(at) or self._from_rows(at)
@@ -279,16 +295,18 @@ class Objective:
 
         return squared_terms(trace(of_row, self.start, (*self._pieces.read(0)[:2], np.int32(0))))
 
+    def held_out_score(self, at: Vector) -> float | None:
+        return self._held_out_mean and float(self._held_out_mean(at.astype(self.dtype)))
+
     @functools.cached_property
-    def held_out_score(self) -> Callable[[Vector], float] | None:
+    def _held_out_mean(self) -> Callable[[Vector], Scalar] | None:
         problem = self.problem
         if problem.held_out is None:
             return None
-        mean = Pieces(problem.held_out, problem.devices, self.dtype).compile_sum(
+        return Pieces(problem.held_out, problem.devices, self.dtype).compile_sum(
             lambda piece, at: problem.scorer.share_of(self.params(at), piece, problem.key),
             self.start,
         )
-        return lambda at: float(mean(at.astype(self.dtype)))
 
     def row_terms(
         self, at: Vector, order: Int[np.ndarray, " rows"] | None
@@ -364,13 +382,13 @@ class Objective:
             yield block.numbers, functools.partial(on_host, compiled, block)
 
 
-@contextlib.contextmanager
-def precise_objective(problem: Problem, many_calls: bool = False) -> Iterator[Objective]:
-    """The objective in float64, whatever JAX's flag says, unless the user or the model objects."""
-    if problem.dtype is np.float32:
-        with using_x64(False):
-            yield Objective(problem, np.float32, many_calls)
-        return
+def precise_objective(
+    problem: Problem, dtype: type | None = None, many_calls: bool = False
+) -> tuple[Objective, str | None]:
+    """The objective in float64, whatever JAX's flag says, unless `dtype` or the model objects.
+
+    This is the one choice of precision in a fit. The text says how the model limits it, if it does.
+    """
     user_has_x64, refusals = jax.enable_x64.value, []
 
     def attempt(dtype: type) -> Objective:
@@ -389,13 +407,12 @@ def precise_objective(problem: Problem, many_calls: bool = False) -> Iterator[Ob
             raise TypeError(refusals[0])
         return objective
 
-    objective = in_best_precision(attempt)
+    objective = in_best_precision(attempt, dtype)
     if refusals:
-        warn(f"The fit uses float32, because the model {refusals[0]} for more digits.")
-    elif objective.eps > np.finfo(float).eps:
-        warn(
+        return objective, f"The fit uses float32, because the model {refusals[0]} for more digits."
+    if objective.dtype == np.float64 and objective.eps > np.finfo(float).eps:
+        return objective, (
             "The model casts to a precision below float64, so the fit uses tolerances for "
             "float32. Remove the cast for more digits."
         )
-    with using_x64(not refusals):
-        yield objective
+    return objective, None

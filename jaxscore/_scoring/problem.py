@@ -25,7 +25,7 @@ Penalty = Callable[[PyTree], ArrayLike]
 class Problem:
     """The mean score of `rows`, plus a penalty, as a function of the free parameters.
 
-    `dtype` is the precision that the user has asked for, if any.
+    `given` is the rows as the user numbers them, if some have been held out of them.
     """
 
     scorer: Scorer
@@ -35,7 +35,7 @@ class Problem:
     key: PRNGKeyArray | None
     penalty: Penalty | None
     devices: Devices = dataclasses.field(default_factory=Devices)
-    dtype: type | None = None
+    given: Rows | None = None
 
     def penalty_of(self, params: PyTree) -> Scalar | int:
         with full_precision():

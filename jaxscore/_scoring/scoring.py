@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._compiler.integers import without_wrapping
 from .._core.parameters import with_jax_arrays
 from .._core.precision import full_precision
 from .._core.settings import (
@@ -20,7 +19,6 @@ from .._core.settings import (
     optional_count,
     required_key,
     requires_keyword,
-    scalar_valued,
 )
 from .._core.types import AnyRule, Key, Model, Scalar
 from .._data.pieces import Devices, Piece, Pieces
@@ -28,7 +26,6 @@ from .._data.rounding import warn_if_narrowing_loses
 from .._data.rows import Rows, is_points, read_rows, row_error, with_names
 from .._data.sharding import is_remote, is_spread, to_host, with_automatic_axes
 from .._rules.base import declared, held_rule
-from .._rules.gradient_models import derivatives_only
 from .._rules.guards import BadPoint, guarded
 from .chunks import RowFunction, average_rows, map_rows
 from .identity import score_identity

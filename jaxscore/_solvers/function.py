@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from .._core.types import Iterate, Shear, Vector
+from .._core.types import Iterate, Preconditioner, Vector
 
 # Wolfe's conditions, at their usual values for L-BFGS: a step must make this share of the gain
 # that its slope promised, and end where the slope is down to this share.
@@ -23,19 +23,21 @@ class SmoothFunction(Protocol):
     blocks: list[slice]
     is_quadratic: bool
     is_quadratic_in_each_block: bool
-    # Whether the user has asked for every digit, however long that takes.
-    is_exacting: bool
 
     @functools.cached_property
-    def rough(self) -> "SmoothFunction":
+    def in_float32(self) -> "SmoothFunction":
         """The same function in float32, which is quicker, or itself if there is no other."""
         ...
 
-    def shear(self) -> Shear | None:
+    def preconditioner(self) -> Preconditioner | None:
         """Better variables, if any are known."""
         ...
 
     def evaluate(self, at: Vector) -> Iterate: ...
+
+    def held_out_score(self, at: Vector) -> float | None:
+        """The mean score of any held-out rows."""
+        ...
 
     def hessian_product(self, at: Vector, direction: Vector, grad: Vector | None = None) -> Vector:
         """`grad`, the gradient at `at`, may make it cheaper."""
@@ -76,6 +78,11 @@ def wolfe_search(objective: SmoothFunction, current: Iterate, step: Vector) -> I
             return trial
         length = 2 * length if long == np.inf else (short + long) / (2 if short else 4)
     return best
+
+
+def has_settled(objective: SmoothFunction, before: Iterate, after: Iterate) -> bool:
+    """Whether a step gained so little that a first-order method has no more to give."""
+    return before.value - after.value <= objective.eps ** (2 / 3) * abs(after.value)
 
 
 def keeps_falling(objective: SmoothFunction, current: Iterate, move: Vector) -> bool:

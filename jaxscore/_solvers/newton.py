@@ -6,7 +6,6 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from .._core.types import Iterate, Vector
-from .._core.warnings import warn
 from .function import SmoothFunction
 from .outcome import Cause
 
@@ -39,8 +38,31 @@ class Assessment(NamedTuple):
     is_sliding: bool = False
 
 
+class Stalls(NamedTuple):
+    """The iterations so far, the least error among those that gained nothing, and their run."""
+
+    first: int = 0
+    smallest: float = np.inf
+    stalls: int = 0
+
+
+def out_of_steps(steps: int) -> str:
+    return (
+        f"it was still moving after {_counted(steps)}. Centre and scale the data, start nearer to "
+        "it, or raise `max_steps`. A neural network has no optimum to reach: train it with "
+        "`optimizer` and `validation`"
+    )
+
+
+def _counted(steps: int) -> str:
+    return f"{steps} step{'s' * (steps != 1)}"
+
+
 class Newton(abc.ABC):
-    """A subclass supplies the step, an assessment of each point, and a message for each failure."""
+    """Newton's iteration.
+
+    A subclass supplies the step, an assessment of each point, and a message for each failure.
+    """
 
     _MESSAGES: ClassVar[dict[Cause, str]]
     _MOST_STALLS: ClassVar[int] = STALLS
@@ -63,29 +85,31 @@ class Newton(abc.ABC):
         """Move off a point that has passed its assessment, if it proves not to be a minimum."""
         return False
 
-    def _offer(self, **place: float) -> None:  # noqa: B027
-        """`place` is what `_iterate` would need to go on from here."""
+    def _iteration(self, counts: Stalls, most: int) -> Stalls | Assessment:
+        """Take a step, or return the assessment of a minimum, or raise `NoConvergence`."""
+        (taken, smallest, stalls), state = counts, self._assess()
+        # Once the gain is lost in rounding, only a halving error can tell of progress.
+        unseen = state.gain <= self._rounding()
+        stalls = stalls + 1 if unseen and state.error > smallest / 2 else 0
+        smallest = min(smallest, state.error) if unseen else np.inf
+        has_arrived = state.is_exact or (state.is_close and stalls >= STALLS)
+        if has_arrived and not self._leave_saddle():
+            return state
+        if not has_arrived and (state.is_sliding or stalls >= self._MOST_STALLS):
+            raise NoConvergence(Cause.STALLED, state.sizes)
+        if taken >= most:
+            raise NoConvergence(Cause.OUT_OF_STEPS, self._current.grad)
+        if has_arrived:
+            return Stalls(taken + 1)
+        self._step(state, taken)
+        return Stalls(taken + 1, float(smallest), stalls)
 
-    def _iterate(
-        self, most: int, first: int = 0, smallest: float = np.inf, stalls: int = 0
-    ) -> Assessment:
+    def _iterate(self, most: int) -> Assessment:
         """Step until `_current` is a minimum, or raise `NoConvergence`."""
-        for taken in range(first, most + 1):
-            self._offer(first=taken, smallest=float(smallest), stalls=stalls)
-            state = self._assess()
-            # Once the gain is lost in rounding, only a halving error can tell of progress.
-            unseen = state.gain <= self._rounding()
-            stalls = stalls + 1 if unseen and state.error > smallest / 2 else 0
-            smallest = min(smallest, state.error) if unseen else np.inf
-            if state.is_exact or (state.is_close and stalls >= STALLS):
-                if not self._leave_saddle():
-                    return state
-                smallest, stalls = np.inf, 0
-            elif state.is_sliding or stalls >= self._MOST_STALLS:
-                raise NoConvergence(Cause.STALLED, state.sizes)
-            elif taken < most:
-                self._step(state, taken)
-        raise NoConvergence(Cause.OUT_OF_STEPS, self._current.grad)
+        found = Stalls()
+        while isinstance(found, Stalls):
+            found = self._iteration(found, most)
+        return found
 
     def _magnitude(self) -> float:
         """The size of the terms that add up to the objective. They may be far larger than it is."""
@@ -105,17 +129,17 @@ class Newton(abc.ABC):
     def _is_rounded(self, error: float) -> bool:
         return error > self._eps ** (1 / 3)
 
-    def _warn_if_rounded(self, along: Vector, error: float) -> None:
-        if self._is_rounded(error):
-            warn(
-                f"Rounding leaves {self._largest(along)} with only about {int(-np.log10(error))} "
-                "correct digits. Centre and scale the data."
-            )
-
-    def _account(self, failure: NoConvergence, steps: int) -> str:
-        return self._MESSAGES[failure.cause].format(
-            names=self._largest(failure.along), steps=f"{steps} step{'s' * (steps != 1)}"
+    def _rounding_warnings(self, along: Vector, error: float) -> tuple[str, ...]:
+        if not self._is_rounded(error):
+            return ()
+        return (
+            f"Rounding leaves {self._largest(along)} with only about {int(-np.log10(error))} "
+            "correct digits. Centre and scale the data.",
         )
+
+    def _message(self, failure: NoConvergence, steps: int) -> str:
+        template = self._MESSAGES.get(failure.cause) or out_of_steps(steps)
+        return template.format(names=self._largest(failure.along), steps=_counted(steps))
 
     def _largest(self, along: Vector) -> str:
         return self._objective.describe(np.flatnonzero(~(np.abs(along) < np.abs(along).max() / 3)))

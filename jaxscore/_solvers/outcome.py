@@ -4,17 +4,17 @@ import dataclasses
 import enum
 
 from .._core.types import Vector
+from .curvature import Curvature
 
 
 class Status(enum.Enum):
     """How a fit ended: the value of `FitResult.status`.
 
     Attributes:
-        CONVERGED: a default solver reached a minimum.
+        CONVERGED: a default solver reached a minimum, to within `tolerance`.
         MAX_STEPS: training used up its steps, with or without validation.
         STOPPED: validation, a callback or the end of the data ended the run early, or validation
-            preferred an earlier step of a default solver, or a Potts model of over 2²⁰ parameters
-            came near its minimum.
+            preferred an earlier step of a default solver.
         FAILED: `converged` is False. That includes a default solver that ran out of steps.
 
     >>> arguments = Hyvarinen(), lambda mean, x: -((x - mean) ** 2) / 2, 0.0, [1.0, 3.0]
@@ -39,27 +39,31 @@ class Cause(enum.Enum):
     NO_DESCENT = enum.auto()
     STALLED = enum.auto()
     OUT_OF_STEPS = enum.auto()
-    BLIND = enum.auto()  # The rule cannot see the weights of the model's modes.
+    EXPLAINED = enum.auto()  # A check has found the cause.
     CHECK = enum.auto()  # The solver was content, but the density is not fit for use.
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """Where a run ended, and why. `account` is for people: code reads `status` and `cause`.
+    """Where a run ended, and why.
 
-    `stopped_early` says that the held-out score chose `at`, even if the run went on to its end, or
-    that a default solver was stopped there.
+    Attributes:
+        message: for people. Code reads `status` and `cause`.
+        stopped_early: the held-out score chose `at`, or a default solver was stopped there.
+        curvature: the Hessian, if `at` was shown to be a minimum.
+        may_be_infinite: what passed for a minimum may be a limit at infinity, lost in rounding.
+        warnings: what to tell the user, if this outcome is kept.
     """
 
     at: Vector
-    account: str
+    message: str
     status: Status = Status.CONVERGED
     cause: Cause | None = None
     stopped_early: bool = False
+    curvature: Curvature | None = None
+    may_be_infinite: bool = False
+    warnings: tuple[str, ...] = ()
 
     @property
-    def failure(self) -> bool:
+    def has_failed(self) -> bool:
         return self.status is Status.FAILED
-
-    def failed_check(self, account: str) -> "Outcome":
-        return dataclasses.replace(self, account=account, status=Status.FAILED, cause=Cause.CHECK)

@@ -9,9 +9,9 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from .._core.settings import plain_number
-from .._fit.path import PathResult
 from .._fit.result import FitResult
-from .._fit.selection import ChosenFit
+from .._fit.sparse.path import PathResult
+from .._fit.sparse.selection import ChosenFit
 from ._canvas import MOST_LABELS, axes_for, require
 
 if TYPE_CHECKING:

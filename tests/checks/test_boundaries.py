@@ -7,12 +7,9 @@ import pytest
 import scipy.stats
 
 import jaxscore as js
-from jaxscore._checks.boundaries.edges import piles_up_at_least
 
 pytestmark = pytest.mark.usefixtures("float32")
 PLAIN = js.Hyvarinen()
-CLOUD = np.random.default_rng(0).normal([0.5, 0.3], 0.7, (6000, 2))
-IN_DISC, IN_TRIANGLE = (CLOUD**2).sum(1) < 1, (CLOUD > 0).all(1) & (CLOUD.sum(1) < 1)
 
 
 def draw(law, *settings, size=300, seed=0):
@@ -76,9 +73,8 @@ def test_a_stated_edge_is_found_with_covariates_and_on_a_sphere():
     [
         (gamma, draw("gamma", 1.5, size=1000)),
         (gamma, draw("exponential", size=30)),
-        (lognormal, draw("exponential")),
     ],
-    ids=["gamma", "few rows", "a model that fades where the data do not"],
+    ids=["gamma", "few rows"],
 )
 def test_a_density_that_does_not_fade_out(model, data):
     with pytest.warns(js.FitWarning) as caught:
@@ -98,30 +94,10 @@ def test_a_support_that_ends_harmlessly_gets_no_warning():
     assert js.fit(PLAIN, softplus, 40.0, draw("logistic") / 40, **options).converged
 
 
-@pytest.mark.parametrize(
-    ("rule", "inside"),
-    [
-        (PLAIN, IN_DISC),
-        (js.Hyvarinen(js.Interval(-1, 1)), IN_DISC),
-        (PLAIN, IN_TRIANGLE),
-        (js.Hyvarinen(js.Positive()), IN_TRIANGLE),
-    ],
-    ids=["disc", "disc in a box", "triangle", "positive triangle"],
-)
-def test_a_curved_or_slanted_edge_in_the_data_needs_a_region(rule, inside):
-    with pytest.warns(js.FitWarning, match="curved or slanted.*Region"):
-        js.fit(rule, normal, start(2), CLOUD[inside])
-
-
-def test_a_noisy_ring_seldom_seems_to_have_an_edge():
-    angles = draw("uniform", 0, 2 * np.pi, size=(500, 100))
-    columns = 2 * np.cos(angles) + draw("normal", 0, 0.1, size=angles.shape, seed=1)
-    assert sum(piles_up_at_least(column[:, None])[0] for column in columns.T) <= 8
-
-
-def test_a_box_is_not_called_slanted():
-    with pytest.warns(js.FitWarning, match="columns 0, 1 of `data` pile up at an edge"):
-        js.fit(PLAIN, normal, start(2), CLOUD[(np.abs(CLOUD) < 1).all(1)])
+def test_each_column_of_one_sign_is_named():
+    cloud = draw("normal", size=(1000, 3))
+    with pytest.warns(js.FitWarning, match="columns 0, 2 of `data` pile up at an edge"):
+        js.fit(PLAIN, normal, start(3), np.where([True, False, True], np.abs(cloud), cloud))
 
 
 def test_a_column_of_labels_needs_a_product():

@@ -1,5 +1,7 @@
 """Fits that would be wrong in silence, and sound ones that must raise no warning."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,8 +11,6 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._checks import ties
-from jaxscore._checks.boundaries import edges
 from tests.support.optional import load
 
 pd = load("pandas")
@@ -77,30 +77,41 @@ def test_a_kink_that_no_parameter_touches_is_only_doubtful():
 
 
 @pytest.mark.parametrize(
-    ("rule", "data"),
-    [
-        (RULE, np.abs(NORMAL)),
-        (RULE, draw("gamma", 1.5)),
-        (RULE, 7 - np.abs(NORMAL)),
-        (POSITIVE, draw("uniform")),
-    ],
-    ids=["half-normal", "gamma", "upper edge", "uniform"],
+    "data",
+    [np.abs(NORMAL), draw("gamma", 1.5), -np.abs(NORMAL), draw("exponential", size=100)],
+    ids=["half-normal", "gamma", "negative", "few rows"],
 )
-def test_data_that_pile_up_at_an_edge(rule, data):
+def test_rows_of_one_sign_under_a_model_of_both(data):
     with pytest.warns(UserWarning) as caught:
-        js.fit(rule, gaussian, START, pd.Series(data, name="dose"))
-    assert all(word in str(caught[0].message) for word in ("'dose'", "pile up", "Interval"))
+        js.fit(RULE, gaussian, START, pd.Series(data, name="dose"))
+    assert all(word in str(caught[0].message) for word in ("'dose'", "pile up", "Positive"))
 
 
-@pytest.mark.parametrize("size", [30, 100, 400, 5000])
-def test_smooth_laws_seldom_seem_to_have_an_edge(size):
-    noise = draw("normal", size=(size, 400))
-    clusters = noise + 8 * (draw("uniform", size=noise.shape, seed=1) > np.linspace(0, 1, 400))
-    laws = [noise, noise + 3, np.round(noise), clusters, draw("gamma", 5, size=noise.shape)]
-    tests = edges.piles_up_at_zero, edges.piles_up_at_least
-    alarms = [test(table[:, [c]])[0] for table in laws for test in tests for c in range(0, 400, 4)]
-    assert sum(alarms) <= 1
-    assert not ties.has_steps(np.hstack([noise, noise / 4, clusters])).any()
+def test_an_exponential_law_under_the_plain_rule_is_told_of_its_edge():
+    with pytest.warns(js.FitWarning, match="pile up"):
+        result = js.fit(RULE, lambda rate, x: -rate * x, 1.0, draw("exponential"))
+    assert result.params == pytest.approx(0)
+
+
+def test_least_squares_is_quiet_on_any_response():
+    design = np.c_[np.ones(1000), NORMAL]
+    for response in draw("exponential", seed=1), draw("poisson", 1, seed=1), 1.0 * (NORMAL > 1):
+        model = lambda beta, y, z: -((y - z @ beta) ** 2) / 2  # noqa: E731
+        result = js.fit(RULE, model, np.zeros(2), response, covariates=design)
+        np.testing.assert_allclose(result.estimate, np.linalg.lstsq(design, response)[0])
+
+
+@pytest.mark.parametrize("levels", [range(3), range(5), range(1, 7)], ids=["0-2", "0-4", "1-6"])
+def test_a_gaussian_graph_of_questionnaire_items_is_quiet(levels):
+    latent = draw("normal", size=(2000, 4)) + draw("normal", size=(2000, 1), seed=1)
+    items = np.clip(np.round(latent + 1), levels[0], levels[-1])
+
+    def graph(p, x):
+        return p["h"] @ x - x @ js.symmetric(p["K"]) @ x / 2
+
+    result = js.fit(RULE, graph, {"h": np.zeros(4), "K": np.zeros(10)}, items)
+    precision = np.linalg.inv(np.cov(items.T, bias=True))
+    np.testing.assert_allclose(js.symmetric(result.params["K"]), precision, 1e-4)
 
 
 @pytest.mark.parametrize("domain", ["Sphere", "Simplex"])
@@ -113,19 +124,17 @@ def test_points_on_a_surface(domain):
 
 @pytest.mark.parametrize(
     "tied",
-    [
-        np.round(NORMAL, 1),
-        NORMAL * (np.arange(1000) % 5 > 0),
-        np.round(draw("normal", size=5000)) + draw("uniform", -0.5, 0.5, size=5000, seed=1),
-    ],
-    ids=["rounded", "zeros", "uniform noise"],
+    [np.round(NORMAL), pytest.param(NORMAL * (np.arange(1000) % 5 > 0), marks=pytest.mark.slow)],
+    ids=["rounded", "zeros"],
 )
-def test_ties_with_a_flexible_model(tied):
-    with pytest.warns(UserWarning, match=r"column 'age' .*Gaussian noise"):
-        train(pd.DataFrame({"height": draw("normal", size=len(tied), seed=2), "age": tied}))
+def test_a_network_that_puts_spikes_on_ties(tied):
+    frame = pd.DataFrame({"height": draw("normal", seed=2), "age": tied})
+    with pytest.warns(UserWarning) as caught:
+        train(frame, jnp.tanh, batch_size=100, max_steps=1000)
+    assert re.search(r"ties in column 'age' .*Gaussian noise", str(caught[0].message))
 
 
-def test_ties_with_a_large_basis():
+def test_a_large_basis_that_puts_spikes_on_ties():
     def waves(p, x):
         return p @ jnp.cos(np.arange(1, 31) * x / 2) - x**2 / 2
 
@@ -235,6 +244,8 @@ def mixture(p, x):
 SOUND = {
     "rounded, parametric": (RULE, gaussian, START, np.round(NORMAL)),
     "counts, parametric": (RULE, gaussian, START, draw("poisson", 6)),
+    "rounded, heavy tails": (RULE, student, np.zeros(2), np.round(draw("standard_t", 3))),
+    "far from 0": (RULE, gaussian, START, draw("gamma", 6)),
     "declared edge": (POSITIVE, lambda p, x: -p * jnp.abs(x), 1.0, draw("exponential")),
     "angles": (RULE, lambda p, x: p * jnp.cos(x), 1.0, draw("vonmises", 0, 0.5) % (2 * np.pi)),
     "fixed knot": (RULE, lambda p, x: -(x**2) / 3 - p * jax.nn.relu(x) ** 2, 1.0, NORMAL),

@@ -76,12 +76,10 @@ def test_contrastive_is_not_trusted_where_no_move_lands_in_the_other_group():
 
 
 @pytest.mark.slow
-def test_rounded_data_are_called_tied_and_not_groups():
+def test_rounded_data_are_not_called_groups():
     # These are the first draws of the seed 0, which must not be those of the check's own blur.
     data = np.random.default_rng(0).normal(size=2000).round()
-    with pytest.warns(js.FitWarning, match="many ties") as caught:
-        step_once(js.Contrastive(0.5, num_draws=1), data)
-    assert len(caught) == 1
+    assert step_once(js.Contrastive(0.5, num_draws=1), data).findings == ()
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from jaxscore import sequential as seq
 from jaxscore._compiler import compile_cache, footprint
 from jaxscore._core.settings import is_concrete
 from jaxscore._data import batches, pieces, rows, sharding
-from jaxscore._fit import training
+from jaxscore._fit import trainer
 
 pytestmark = pytest.mark.usefixtures("float32")
 UNIT = np.array([[0.6, 0.8], [0.8, 0.6]] * 4)
@@ -114,7 +114,7 @@ def location(mean, x):
 @pytest.mark.parametrize("rate", [0.1, 1e20], ids=["steady", "diverging"])
 def test_an_accelerator_takes_the_same_steps_in_loops_of_fixed_length(rate, texts, monkeypatch):
     def train(memory):
-        monkeypatch.setattr(training, "accelerator_memory", lambda: memory)
+        monkeypatch.setattr(trainer, "accelerator_memory", lambda: memory)
         options = {"batch_size": 3, "max_steps": 45, "check": False, "throw": False}
         return js.fit(
             js.Hyvarinen(), location, np.zeros(2), UNIT, optimizer=optax.sgd(rate), **options

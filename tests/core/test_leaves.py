@@ -11,7 +11,6 @@ import pytest
 
 import jaxscore as js
 from jaxscore import sequential, theory
-from jaxscore._core.parameters import Parameters
 from tests.support.optional import load
 
 nnx = load("flax.nnx")
@@ -71,32 +70,6 @@ def test_state_is_not_estimated(make, tmp_path):
     assert path.objective[0] == pytest.approx(np.mean((X - mean) ** 2) / 2 - 1 + (mean - 2) / 4)
     np.testing.assert_allclose(theory.decision_metric(H, model, params, OVER), [[1]], rtol=1e-6)
     assert sequential.Custom(model, params, OVER, count=1)._size == 1
-
-
-def test_files_of_a_fit_that_trained_state_still_open(tmp_path, monkeypatch):
-    def train(steps, **options):
-        return js.fit(
-            H,
-            *linen(),
-            X,
-            optimizer=optax.sgd(0.1),
-            max_steps=steps,
-            check=False,
-            covariance=False,
-            **options,
-        )
-
-    with monkeypatch.context() as patch:
-        patch.setitem(Parameters.__init__.__kwdefaults__, "frees_state", True)
-        train(2, checkpoint=tmp_path / "old").save(tmp_path / "result")
-    train(2, checkpoint=tmp_path / "new")
-    with pytest.warns(js.FitWarning, match="also trained `batch_stats.mean`"):
-        resumed = train(4, checkpoint=tmp_path / "old")
-    # Each step closes a tenth of the gap for each free entry.
-    gap, loaded = X.mean() - 2, js.FitResult.load(tmp_path / "result", linen()[1])
-    assert loaded.estimate.sum() == pytest.approx(X.mean() - gap * 0.8**2)
-    assert resumed.estimate.sum() == pytest.approx(X.mean() - gap * 0.8**4)
-    assert train(4, checkpoint=tmp_path / "new").estimate == pytest.approx(gap * (1 - 0.9**4))
 
 
 def test_flax_is_not_imported(monkeypatch):

@@ -19,10 +19,10 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._fit import checkpoint
-from jaxscore._solvers import monitor
+from jaxscore._fit import monitor
+from jaxscore._fit.files import checkpoint
 from tests import TESTS
-from tests.support import endings
+from tests.support import endings, interrupted
 
 RULE = js.Hyvarinen()
 SAVED = TESTS / "saved"
@@ -104,7 +104,33 @@ def test_a_default_solvers_checkpoint_of_format_1_resumes(phase, path):
     resumed = endings.fit(checkpoint=path)
     assert resumed.estimate[0] == pytest.approx(np.log(3), 1e-10)
     assert resumed.history[: len(earlier)].tolist() == earlier.tolist() != []
-    assert resumed.num_steps == endings.fit().num_steps
+
+
+@pytest.mark.parametrize("name", ["minibatches", "loader"])
+@pytest.mark.filterwarnings("ignore:The fit resumes at step 12")
+def test_training_that_the_first_release_saved_resumes_exactly(name, path):
+    path.write_bytes((SAVED / f"checkpoint-{name}-1.npz").read_bytes())
+    fit = getattr(interrupted, name)
+    resumed, unbroken = fit(checkpoint=path), fit()
+    np.testing.assert_allclose(resumed.history, unbroken.history, 1e-9)
+    np.testing.assert_allclose(resumed.estimate, unbroken.estimate, 1e-9)
+
+
+@pytest.mark.parametrize("name", ["trained_state", "solved_state"])
+def test_a_checkpoint_that_trained_a_network_s_state_resumes_with_it_fixed(name, path):
+    path.write_bytes((SAVED / f"checkpoint-{name.replace('_', '-')}-1.npz").read_bytes())
+    earlier = np.load(path)["history"].tolist()
+    with pytest.warns(js.FitWarning, match="also trained a network's state"):
+        resumed = getattr(interrupted, name)(checkpoint=path)
+    assert resumed.history[: len(earlier)].tolist() == earlier != []
+    assert resumed.estimate == pytest.approx([np.arcsinh(interrupted.ROWS.mean()) - 0.5])
+
+
+def test_a_result_that_trained_a_network_s_state_opens_whole():
+    loaded = js.FitResult.load(SAVED / "trained-state-1.npz", interrupted.VARIABLES)
+    assert loaded.names == ["batch_stats.mean", "params.mean"]
+    # The two had the same gradient at every step.
+    assert loaded.estimate[0] - loaded.estimate[1] == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize("name", endings.ENDINGS)
@@ -218,7 +244,7 @@ def test_ctrl_c_saves_and_the_fit_resumes_exactly(rule, options, calls, path, mo
 
 SCRIPT = """
 import sys, numpy as np, optax, jaxscore as js
-from jaxscore._fit import checkpoint
+from jaxscore._fit.files import checkpoint
 checkpoint._SECONDS_BETWEEN_SAVES = 0
 js.fit(js.Hyvarinen(), lambda mean, x: -(x - mean) ** 2 / 2, 0.0, np.arange(50.0) ** 0.5,
        optimizer=optax.adam(1e-3), batch_size=7, max_steps=10**7, checkpoint=sys.argv[1])

@@ -9,7 +9,6 @@ import optax
 import pytest
 
 import jaxscore as js
-from jaxscore._solvers import monitor
 
 RULE = js.Hyvarinen()
 SAMPLE = np.random.default_rng(3).normal(2.0, 1.0, 60)
@@ -154,16 +153,13 @@ def test_a_bad_row_is_named_before_training_starts():
     [
         (None, "pipe", 0, False),
         (None, "terminal", 0, True),
-        (None, "notebook", 0, True),
         (None, "terminal", 1000, False),
         (True, "pipe", 1000, True),
         (False, "terminal", 0, False),
     ],
 )
 def test_the_progress_bar(progress, where, delay, shown, capsys, monkeypatch):
-    monkeypatch.setattr(monitor, "_SECONDS_BEFORE_BAR", delay)
+    monkeypatch.setattr("jaxscore._core.progress._SECONDS_BEFORE_BAR", delay)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: where == "terminal")
-    if where == "notebook":
-        monkeypatch.setitem(sys.modules, "ipykernel", None)
     fit(batch_size=8, max_steps=40, progress=progress)
     assert ("40/40" in capsys.readouterr().err) == shown

@@ -7,7 +7,7 @@ import scipy.optimize
 from jax.scipy.stats import norm
 
 import jaxscore as js
-from jaxscore._solvers.continuation import _guess
+from jaxscore._fit.homotopy import _extrapolated
 
 RULE, START = js.Hyvarinen(), {"df": 1.0, "mu": 0.0, "sigma": 1.0}
 T5 = np.random.default_rng(0).standard_t(5, 400)
@@ -101,4 +101,4 @@ def test_lines_and_powers_are_extended_exactly():
         return np.array([3 - 2 * time, -(5.0**time), 0])
 
     path = [(time, point(time)) for time in (0, 0.1, 0.3)]
-    np.testing.assert_allclose(_guess(path, 2), point(2))
+    np.testing.assert_allclose(_extrapolated(path, 2), point(2))

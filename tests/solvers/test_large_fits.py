@@ -15,8 +15,8 @@ from jaxscore._scoring import objective as module
 from jaxscore._scoring import scoring
 from jaxscore._scoring.objective import Objective
 from jaxscore._scoring.problem import Problem
-from jaxscore._solvers import smooth
-from jaxscore._solvers.scaled_lbfgs import ScaledLBFGS, no_pairs
+from jaxscore._solvers import default
+from jaxscore._solvers.lbfgs import LBFGS
 
 RULE, RNG = js.Hyvarinen(), np.random.default_rng(0)
 DATA, WEIGHTS = RNG.gamma(3, size=(41, 6)), RNG.uniform(size=41) * (np.arange(41) % 5 > 0)
@@ -164,36 +164,34 @@ def test_a_new_rate_or_length_compiles_nothing_and_is_obeyed(compilations):
 
 @pytest.fixture
 def vast(monkeypatch, large):
-    monkeypatch.setattr(smooth, "_MANY", 5)
-    monkeypatch.setattr(smooth, "_VERY_MANY", 5)
+    monkeypatch.setattr(default, "MANY_PARAMETERS", 5)
 
 
 def test_scaled_lbfgs_is_well_ahead_of_scipy_s_on_badly_scaled_parameters():
     class Bowl:
-        curvatures = np.geomspace(1e-3, 1e3, 2000)
+        eps, curvatures = 2.0**-52, np.geomspace(1e-3, 1e3, 2000)
 
         def evaluate(self, at):
             return Iterate(at, at @ (self.curvatures * at) / 2, self.curvatures * at)
 
-    bowl, method = Bowl(), ScaledLBFGS(no_pairs(2000), None)
-    current = bowl.evaluate(np.ones(2000))
-    for _ in range(100):
-        current = method.step(bowl, current)
+    solver = LBFGS(bowl := Bowl(), 100, is_large=False)
+    state = solver.init(np.ones(2000))
+    for taken in range(100):
+        state = solver.step(state, taken, 1).state
     peer = scipy.optimize.fmin_l_bfgs_b(
         lambda at: bowl.evaluate(at)[1:], np.ones(2000), maxiter=100
     )
-    assert 0 <= current.value < peer[1] / 4
+    assert 0 <= bowl.evaluate(state.at).value < peer[1] / 4
 
 
-def test_very_many_parameters_give_all_their_steps_to_lbfgs(vast, monkeypatch, tmp_path):
+def test_very_many_parameters_give_all_their_steps_to_lbfgs(vast, tmp_path):
     def fit(steps, **options):
         model = lambda p, x: -(x - jnp.sinh(p)) @ (x - jnp.sinh(p)) / 2  # noqa: E731
         return js.fit(RULE, model, np.zeros(6), DATA, max_steps=steps, check=False, **options)
 
-    with monkeypatch.context() as patch, pytest.raises(js.FitError, match="moving after 3 steps"):
-        patch.delattr(Objective, "hessian")
+    with pytest.raises(js.FitError, match="moving after 3 steps"):
         fit(3, checkpoint=tmp_path / "fit")
-    resumed, whole = fit(50, checkpoint=tmp_path / "fit"), fit(50)
+    resumed, whole = fit(50, checkpoint=tmp_path / "fit", tolerance=0), fit(50, tolerance=0)
     np.testing.assert_array_equal(resumed.history, whole.history)
     np.testing.assert_allclose(whole.estimate, np.arcsinh(DATA.mean(0)), rtol=1e-10)
 
@@ -221,9 +219,9 @@ def test_centring_adds_to_each_field_the_mean_pull_of_its_couplings(model, large
     shares, pairs, pulls = np.eye(3)[LETTERS].mean(0), move[15:].reshape(10, 3, 3), np.zeros((5, 3))
     np.add.at(pulls, FIRST, np.einsum("eab,eb->ea", pairs, shares[SECOND]))
     np.add.at(pulls, SECOND, np.einsum("eab,ea->eb", pairs, shares[FIRST]))
-    shear, slope = Objective(problem, np.float64).shear(), move[::-1]
-    np.testing.assert_allclose(shear.times(move), np.append(pulls, np.zeros(90)))
-    assert shear.transposed(slope) @ move == pytest.approx(slope[:15] @ pulls.ravel())
+    centring, slope = Objective(problem, np.float64).preconditioner(), move[::-1]
+    np.testing.assert_allclose(centring.times(move), np.append(pulls, np.zeros(90)))
+    assert centring.transposed(slope) @ move == pytest.approx(slope[:15] @ pulls.ravel())
 
 
 @pytest.mark.slow
@@ -234,10 +232,9 @@ def test_a_vast_potts_model_stops_near_the_minimum_unless_every_digit_is_wanted(
 
     plain = fit()
     request.getfixturevalue("vast")
-    centred = fit(dtype="float64")
+    centred = fit(tolerance=0)
     np.testing.assert_allclose(centred.estimate, plain.estimate, atol=1e-8)
     assert centred.history[15] - plain.history[-1] < (plain.history[15] - plain.history[-1]) / 2
-    with pytest.warns(js.FitWarning, match="stopped near its minimum.*float64"):
-        near = fit()
-    assert (near.status, near.num_steps < centred.num_steps) == (js.Status.STOPPED, True)
+    near = fit()
+    assert (near.status, near.num_steps < centred.num_steps) == (js.Status.CONVERGED, True)
     assert near.history[-1] == pytest.approx(plain.history[-1], rel=2e-4)

@@ -1,49 +1,46 @@
 """Whether the data lie on a sphere or a simplex that the rule does not know."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from ..._core.warnings import warn
-from ..._domains.surface import Surface
-from ..probe import Probe
-from ..sample import Columns, Table
+from ..._scoring.density import Columns, Density, Table
+from ..findings import Finding
+from ..weight import weights
 
 # A rule knows a surface if its weight across it is below this share of that in a random direction.
 _BLIND = 0.1
 
 
-def check_surfaces(probe: Probe) -> bool:
-    """Warn of one, and say if there was one."""
-    parts = [
-        columns
-        for rule, columns in probe.parts
-        if rule.knows_domain and (rule.order or 0) >= 2 and not isinstance(rule.domain, Surface)
-    ]
+def check_surfaces(density: Density) -> Iterator[Finding]:
+    """Rows of one length or of one sum have no density in the space around them."""
+    watched = (density.orders >= 2) & density.knows_domain
+    parts = [p.columns for p in density.parts if watched[p.columns].all() and not p.is_on_surface]
     for columns in [*parts, np.hstack(parts)] if len(parts) > 1 else parts:
-        table, found = probe.table[:, columns], []
+        table, found = density.table[:, columns], []
         if len(table) < 5 or np.count_nonzero(np.ptp(table, axis=0)) < 2:
             continue
         if _lies_on_sphere(table):
             found.append((table, "have the same length, so they lie on a sphere", "Sphere"))
         if _lies_on_simplex(table):
             found.append((table * 0 + 1, "have the same sum, so they are compositions", "Simplex"))
-        if found and all(_is_heeded(probe, columns, normals) for normals, *_ in found):
-            (_, what, domain), is_all = found[0], len(columns) == probe.table.shape[1]
-            warn(
-                f"All the points{'' if is_all else f' in {probe.describe(columns)}'} {what}. They "
-                "have no density in the surrounding space, which this rule assumes. Scale them to "
-                f"1 and use `Hyvarinen({domain}())`."
+        if found and all(_has_weight(density, columns, normals) for normals, *_ in found):
+            (_, what, domain), is_all = found[0], len(columns) == density.table.shape[1]
+            yield Finding(
+                f"All the points{'' if is_all else f' in {density.describe(columns)}'} {what}. "
+                "They have no density in the surrounding space, which this rule assumes. Scale "
+                f"them to 1 and use `Hyvarinen({domain}())`."
             )
-            return True
-    return False
+            return
 
 
-def _is_heeded(probe: Probe, columns: Columns, normals: Table) -> bool:
-    points, weights = probe.table[:16], []
+def _has_weight(density: Density, columns: Columns, normals: Table) -> bool:
+    points, found = density.table[:16], []
     for part in normals[:16], np.random.default_rng(0).normal(size=normals[:16].shape):
         directions = np.zeros_like(points)
         directions[:, columns] = part / np.linalg.norm(part, axis=1, keepdims=True)
-        weights.append(probe.weights(points, directions).mean())
-    return bool(weights[0] > _BLIND * weights[1])
+        found.append(weights(density, points, directions).mean())
+    return bool(found[0] > _BLIND * found[1])
 
 
 def _lies_on_sphere(table: Table) -> bool:

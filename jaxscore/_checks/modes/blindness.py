@@ -4,20 +4,17 @@ A local rule sees only the slope of ℓ near each row. So it hardly notices a co
 to ℓ on one side of a gap, and that constant sets the weights of the modes.
 """
 
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 import scipy.spatial
 from jaxtyping import Array, Float, Int, PyTree
 
-from ..._core.types import Vector
-from ..._domains.base import Domain
-from ..probe import Probe
-from ..sample import Columns, Table, as_table
+from ..._scoring.density import Columns, Density, Table, as_table
+from ..findings import Finding, Fit, Severity
 from ..ties import is_tied
 from .groups import Side, separations
 from .moves import best_crossing
@@ -37,43 +34,46 @@ _EXPLAINED = 0.25
 _FEW_COLUMNS = 2
 
 
-def unseen_weights(probe: Probe, candidates: Sequence[Vector]) -> str | None:
-    """What to say, if the model is so at any of these parameters."""
-    columns = np.flatnonzero(probe.is_continuous & np.isfinite(probe.reaches))
+def check_modes(fit: Fit) -> Iterator[Finding]:
+    """Look for groups of rows that the rule cannot compare, and that the model is free to weigh."""
+    density = fit.density
+    reaches = density.by_column(lambda part: part.declared.reach)
+    columns = np.flatnonzero(density.is_continuous & np.isfinite(reaches))
     # A polynomial's shape within the groups fixes their weights, and a normaliser reveals them.
-    if not (len(columns) and probe.rule.is_homogeneous and probe.degree == math.inf):
-        return None
-    model = _Model(probe, columns)
-    for side in itertools.islice(_unseen_splits(probe, columns), _MOST_SPLITS):
-        if _follows_covariates(probe, side):
+    if not (len(columns) and density.declared.is_homogeneous and density.degree == math.inf):
+        return
+    # After a failure the weight may have wandered to where one mode is gone.
+    tried = [density, density.at(fit.problem.parameters.start)][: 1 + fit.has_failed]
+    for side in itertools.islice(_unseen_splits(density, columns, reaches), _MOST_SPLITS):
+        if _follows_covariates(density, side):
             continue
-        if probe.is_flexible or any(model.can_weigh(at, side) for at in candidates):
-            return _account(probe, columns, side)
-    return None
+        if fit.may_be_undertrained or any(_can_weigh(each, columns, side) for each in tried):
+            yield Finding(_message(density, columns, side), Severity.CAUSE)
+            return
 
 
-def _unseen_splits(probe: Probe, columns: Columns) -> Iterator[Side]:
-    rows_each = probe.problem.rows.num_used() / len(probe.table)
-    yield from separations(_as_seen(probe, columns, probe.reaches), rows_each)
+def _unseen_splits(density: Density, columns: Columns, reaches: np.ndarray) -> Iterator[Side]:
+    rows_each = density.guide.total / len(density.table)
+    yield from separations(_as_seen(density, columns, reaches), rows_each)
     # Noise that smooths the law closes a gap, but a rule of order 0 must land in the other group.
-    if len(columns) > _FEW_COLUMNS and not probe.orders.any():
-        sharp = separations(_as_seen(probe, columns, 0 * probe.reaches), rows_each)
+    if len(columns) > _FEW_COLUMNS and not density.orders.any():
+        sharp = separations(_as_seen(density, columns, 0 * reaches), rows_each)
         tried = itertools.islice(sharp, _MOST_SPLITS)
-        yield from (side for side in tried if _is_out_of_reach(probe, columns, side))
+        yield from (side for side in tried if _is_out_of_reach(density, columns, side))
 
 
-def _is_out_of_reach(probe: Probe, columns: Columns, side: Side) -> bool:
+def _is_out_of_reach(density: Density, columns: Columns, side: Side) -> bool:
     """Whether not one row's draws would land in the other group, even at the best scale."""
     # The parts of a point move one at a time, and so in fewer columns.
-    if len(columns) <= _FEW_COLUMNS or len(probe.parts) > 1:
+    if len(columns) <= _FEW_COLUMNS or len(density.parts) > 1:
         return False
-    crossing = best_crossing(probe.table[:, columns], side)
-    return crossing.landings * probe.problem.rows.num_used() < 1
+    crossing = best_crossing(density.table[:, columns], side)
+    return crossing.landings * density.guide.total < 1
 
 
-def _as_seen(probe: Probe, columns: Columns, reaches: Float[np.ndarray, " columns"]) -> Table:
+def _as_seen(density: Density, columns: Columns, reaches: Float[np.ndarray, " columns"]) -> Table:
     """The rows, blurred by noise of these scales, with each angle as a point on a circle."""
-    table, blur = probe.table.copy(), reaches.astype(float)
+    table, blur = density.table.copy(), reaches.astype(float)
     # The gaps between rounded values are another check's.
     for column in np.flatnonzero(is_tied(table)):
         gaps = np.diff(np.unique(table[:, column]))
@@ -82,22 +82,22 @@ def _as_seen(probe: Probe, columns: Columns, reaches: Float[np.ndarray, " column
     noise = np.random.default_rng(0).spawn(1)[0].normal(size=(len(table), len(columns)))
     table[:, columns] += blur[columns] * noise
     parts = []
-    for rule, own in probe.parts:
-        own = np.intersect1d(own, columns)
-        if not (isinstance(rule.domain, Domain) and rule.domain._is_periodic):
+    for part in density.parts:
+        own = np.intersect1d(part.columns, columns)
+        if not (part.domain and part.domain._is_periodic):
             parts.append(table[:, own])
-        elif np.isfinite(probe.upper[own]).all():  # A change of variable hides the period.
-            angles = 2 * np.pi * table[:, own] / probe.upper[own]
+        elif np.isfinite(density.upper[own]).all():  # A change of variable hides the period.
+            angles = 2 * np.pi * table[:, own] / density.upper[own]
             parts += [np.cos(angles), np.sin(angles)]
     return np.hstack([table[:, :0], *parts])
 
 
-def _follows_covariates(probe: Probe, side: Side) -> bool:
+def _follows_covariates(density: Density, side: Side) -> bool:
     """Whether rows with like covariates lie on one side, so that each law has only one mode."""
-    if not jax.tree.leaves(probe.rows.covariates):
+    if not jax.tree.leaves(density.guide.rows.covariates):
         return False
     rows = _some_rows(len(side))
-    table, side = as_table(probe.rows.covariates)[rows], side[rows]
+    table, side = as_table(density.guide.rows.covariates)[rows], side[rows]
     table = (table - table.mean(0)) / np.where(table.std(0) > 0, table.std(0), 1)
     # Neighbours find a curved dependence on few covariates, and a line a plain one among many.
     nearest = np.asarray(scipy.spatial.KDTree(table).query(table, 2)[1])
@@ -106,44 +106,38 @@ def _follows_covariates(probe: Probe, side: Side) -> bool:
     return error < _EXPLAINED
 
 
-class _Model:
-    def __init__(self, probe: Probe, columns: Columns):
-        self._probe, self._columns = probe, columns
-
-    def can_weigh(self, at: Vector, side: Side) -> bool:
-        if not self._dips(at, side):
-            return False
-        if len(at) > _MOST_PARAMETERS:
-            return True
-        probe, rows = self._probe, _some_rows(len(side))
-        changes = self._changes(at, probe.table[rows], probe.covariates(rows, probe.dtype))
-        error = _unexplained(np.nan_to_num(changes, posinf=0, neginf=0), side[rows])
-        tilt = _unexplained(probe.table[rows][:, self._columns], side[rows])
-        return error < min(_OF_A_TILT * tilt, _OF_THE_STEP)
-
-    def _dips(self, at: Vector, side: Side) -> bool:
-        """Whether it has a mode on each side. A robust model beside its outliers has not."""
-        probe, rng = self._probe, np.random.default_rng(0)
-        for _ in range(3):
-            a, b = (rng.choice(np.flatnonzero(side == which)) for which in (False, True))
-            path = probe.on_surfaces(np.linspace(probe.table[a], probe.table[b], _STEPS))
-            path = np.where(probe.is_continuous, path, probe.table[a])
-            heights = np.nan_to_num(probe.evaluate(at, path, np.full(_STEPS, a))[0], nan=-np.inf)
-            before, after = np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])
-            if np.any(np.minimum(before, after[::-1]) - heights > _DIP):
-                return True
+def _can_weigh(density: Density, columns: Columns, side: Side) -> bool:
+    """Whether some change of the parameters imitates a step in ℓ between the groups."""
+    if not _dips(density, side):
         return False
+    if len(density.vector) > _MOST_PARAMETERS:
+        return True
 
-    @functools.cached_property
-    def _changes(self) -> PyTree:
-        """∂ℓ/∂θ at each of some points."""
-        probe = self._probe
+    def of_point(vector: Array, row: Array, covariates: PyTree) -> Array:
+        return jax.grad(lambda v: density(density.params(v), density.point(row), covariates))(
+            vector
+        )
 
-        def of_point(at: Array, vector: Array, covariates: PyTree) -> Array:
-            unravel, x = probe.problem.parameters.unravel, probe.point(vector)
-            return jax.grad(lambda at: probe.logdensity(unravel(at), x, covariates))(at)
+    points = density.table[rows := _some_rows(len(side))]
+    changes = density.for_points("changes", of_point)(
+        density.vector, points, density.covariates(rows)
+    )
+    error = _unexplained(np.nan_to_num(changes, posinf=0, neginf=0), side[rows])
+    return error < min(_OF_A_TILT * _unexplained(points[:, columns], side[rows]), _OF_THE_STEP)
 
-        return probe.for_points(of_point)
+
+def _dips(density: Density, side: Side) -> bool:
+    """Whether the model has a mode on each side. A robust one beside its outliers has not."""
+    rng = np.random.default_rng(0)
+    for _ in range(3):
+        a, b = (rng.choice(np.flatnonzero(side == which)) for which in (False, True))
+        path = density.on_surfaces(np.linspace(density.table[a], density.table[b], _STEPS))
+        path = np.where(density.is_continuous, path, density.table[a])
+        heights = np.nan_to_num(density.evaluate(path, np.full(_STEPS, a))[0], nan=-np.inf)
+        before, after = np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])
+        if np.any(np.minimum(before, after[::-1]) - heights > _DIP):
+            return True
+    return False
 
 
 def _some_rows(count: int) -> Int[np.ndarray, " rows"]:
@@ -160,11 +154,11 @@ def _unexplained(features: Table, side: Side) -> float:
     return float(np.sum((step - features @ coefficients) ** 2) / (len(step) - rank) / step.var())
 
 
-def _account(probe: Probe, columns: Columns, side: Side) -> str:
-    table, share = probe.table[:, columns], min(side.mean(), 1 - side.mean())
+def _message(density: Density, columns: Columns, side: Side) -> str:
+    table, share = density.table[:, columns], min(side.mean(), 1 - side.mean())
     shift = np.median(table[side], 0) - np.median(table[~side], 0)
     apart = np.abs(shift) / np.where(table.std(0) > 0, table.std(0), np.inf)
-    if _is_out_of_reach(probe, columns, side):
+    if _is_out_of_reach(density, columns, side):
         remedy = (
             f"In {len(columns)} columns not even the moves of `Contrastive` cross it: fit each "
             "group by itself and weigh it by its share, or use `NoiseConditional` and anneal"
@@ -172,11 +166,11 @@ def _account(probe: Probe, columns: Columns, side: Side) -> str:
     else:
         best = best_crossing(table, side).scale
         scales = ", ".join(f"{float(f'{best / part:.2g}'):g}" for part in (16, 4, 1))
-        has_domain = any(rule.domain is not None for rule, _ in probe.parts if rule.is_continuous)
+        has_domain = any(part.domain for part in density.parts if part.declared.is_continuous)
         call = f"Contrastive([{scales}]{', domain=...' * has_domain})"
         remedy = f"Use `{call}`, whose largest moves cross it"
     return (
-        f"the rows fall into groups ({share:.0%} of them in one) with nearly empty space between "
-        f"them in {probe.describe(columns[apart >= apart.max() / 2])}. This rule cannot see across "
-        f"that space, so the weights of the model's modes are left to chance. {remedy}"
+        f"The rows fall into groups ({share:.0%} of them in one) with nearly empty space between "
+        f"them in {density.describe(columns[apart >= apart.max() / 2])}. This rule cannot see "
+        f"across that space, so the weights of the model's modes are left to chance. {remedy}."
     )

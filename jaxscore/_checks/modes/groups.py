@@ -8,7 +8,7 @@ import scipy.sparse.csgraph
 import scipy.spatial
 from jaxtyping import Bool, Float
 
-from ..sample import Table
+from ..._scoring.density import Table
 
 Side = Bool[np.ndarray, " rows"]
 

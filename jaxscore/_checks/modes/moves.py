@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.spatial
 
-from ..sample import Table
+from ..._scoring.density import Table
 from .groups import Side
 
 # Enough rows to find a distance, the default number of draws, and the widest table to decompose.

@@ -2,11 +2,11 @@
 
 import numpy as np
 from jaxtyping import Float
+from tqdm import tqdm
 
 from ..._core.types import Iterate, Vector
 from ..._core.warnings import warn
 from ..function import SmoothFunction
-from ..monitor import Monitor
 from ..outcome import Cause
 from .groups import Groups
 from .proximal import PROHIBITIVE, ProximalNewton, Solution, penalized_value
@@ -33,9 +33,9 @@ class Continuation:
         self._reached: list[tuple[float, Iterate]] = []
 
     def follow(
-        self, start: Iterate, strengths: PerStrength, are_relative: bool, monitor: Monitor
+        self, start: Iterate, strengths: PerStrength, are_relative: bool, bar: tqdm
     ) -> tuple[PerStrength, list[Solution]]:
-        """The strengths, and where the solver ended at each. `monitor` gets each objective.
+        """The strengths, and where the solver ended at each. `bar` counts them.
 
         If they `are_relative`, their unit is the least strength that keeps a sparse `start` so.
         """
@@ -57,10 +57,10 @@ class Continuation:
                 latest = self._solve(strength, first.iterate)
                 failures = failures + 1 if latest.cause else 0
             found[strength] = latest
-            monitor.record([self._value(latest.iterate, strength)])
+            bar.update()
         if are_relative and latest.cause is Cause.UNBOUNDED and self._reached:
             strengths = strengths[strengths >= self._reached[-1][0]]
-            warn(f"The path ends at strength {strengths[-1]:.6g}. Below it {latest.account}.")
+            warn(f"The path ends at strength {strengths[-1]:.6g}. Below it {latest.message}.")
         return strengths, [found[strength] for strength in strengths]
 
     def warn_if_undetermined(self) -> None:

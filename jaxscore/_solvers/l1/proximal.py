@@ -31,7 +31,7 @@ class Solution(NamedTuple):
 
     iterate: Iterate
     cause: Cause | None = None
-    account: str = ""
+    message: str = ""
 
 
 def penalized_value(iterate: Iterate, thresholds: Vector, groups: Groups) -> float:
@@ -80,7 +80,7 @@ class ProximalNewton(Newton):
             self._iterate(self._max_steps)
         except NoConvergence as failure:
             end = start if failure.cause is Cause.UNBOUNDED else self._current
-            return Solution(end, failure.cause, self._account(failure, self._max_steps))
+            return Solution(end, failure.cause, self._message(failure, self._max_steps))
         return Solution(self._current)
 
     def warn_if_undetermined(self, iterate: Iterate, block: Mask) -> None:
@@ -183,7 +183,8 @@ class ProximalNewton(Newton):
         error = float(self._eps * (scaled @ scaled) / abs(at @ self._product(at)))
         if error > 1e-2:  # Under two digits, it cannot be told from a ray that has no minimum.
             raise NoMinimum(scaled)
-        self._warn_if_rounded(scaled, error)
+        for message in self._rounding_warnings(scaled, error):
+            warn(message)
 
     def _lasso(self, goal: Vector, damping: float) -> Lasso:
         product, thresholds = rescaled(self._product, self._scale), self._thresholds / self._scale

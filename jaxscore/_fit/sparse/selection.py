@@ -7,19 +7,27 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
-from .._core.precision import using_x64
-from .._core.warnings import warn
-from .._data.folds import only
-from .._inference.information import bic_of_supports
-from .._scoring.objective import Objective
-from .._scoring.problem import Problem
-from .._solvers.l1.continuation import PerStrength
-from .._solvers.l1.proximal import Solution
+from ..._core.precision import using_x64
+from ..._core.warnings import warn
+from ..._data.folds import only
+from ..._inference.information import bic_of_supports
+from ..._scoring.objective import Objective
+from ..._scoring.problem import Problem
+from ..._solvers.l1.continuation import PerStrength
+from ..._solvers.l1.proximal import Solution
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ChosenFit:
-    """One fit of a path: its place in `strengths`, that strength, and the parameters there."""
+    """One fit of a path: its place in `strengths`, that strength, and the parameters there.
+
+    >>> normal = lambda mean, x: -jnp.sum((x - mean) ** 2) / 2
+    >>> data = np.random.default_rng(0).normal([3, 0], size=(100, 2))
+    >>> path = fit_path(Hyvarinen(), normal, jnp.zeros(2), data, penalized=1, strengths=[9, 1, 0])
+    >>> chosen = path.select("bic")
+    >>> chosen.index, chosen.strength
+    (1, 1.0)
+    """
 
     index: int
     strength: float
@@ -40,7 +48,7 @@ def cross_validate(
         held_out = objective.on(only(rows, folds == fold))
         for place, solution in enumerate(solutions):
             if solution.cause:
-                failures[strengths[place]] = solution.account
+                failures[strengths[place]] = solution.message
             else:
                 value = held_out.evaluate(solution.iterate.at).value
                 scores[fold, place] = np.inf if np.isnan(value) else value

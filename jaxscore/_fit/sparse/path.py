@@ -11,27 +11,31 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike
 
-from .._checks.review import Checks
-from .._core.parameters import Parameters
-from .._core.settings import MissingKey, check_choice, check_key, is_concrete, optional_count
-from .._core.types import AnyRule, Iterate, Model, Vector
-from .._data.folds import only, read_folds
-from .._data.labels import warn_if_indexes_disagree
-from .._data.rounding import warn_if_already_rounded
-from .._data.rows import read_rows, with_names
-from .._data.sharding import is_spread, on_device_of, to_host
-from .._scoring.objective import Objective, precise_objective
-from .._scoring.problem import Problem
-from .._scoring.scoring import Scorer
-from .._solvers.l1.continuation import Continuation, PerStrength
-from .._solvers.l1.groups import Groups
-from .._solvers.l1.proximal import Solution
-from .._solvers.monitor import Monitor
-from .._solvers.products import Mask
+from ..._checks.findings import report
+from ..._checks.review import check_path, check_start
+from ..._core.parameters import Parameters
+from ..._core.progress import progress_bar
+from ..._core.settings import MissingKey, check_choice, check_key, is_concrete, optional_count
+from ..._core.types import AnyRule, Iterate, Model, Vector
+from ..._core.warnings import warn
+from ..._data.folds import only, read_folds
+from ..._data.frames import column_names
+from ..._data.labels import warn_if_indexes_disagree
+from ..._data.rounding import warn_if_already_rounded
+from ..._data.rows import read_rows, with_names
+from ..._data.sharding import is_spread, on_device_of, to_host
+from ..._scoring.density import Density, guide_from
+from ..._scoring.objective import Objective, precise_objective
+from ..._scoring.problem import Problem
+from ..._scoring.scoring import Scorer
+from ..._solvers.l1.continuation import Continuation, PerStrength
+from ..._solvers.l1.groups import Groups
+from ..._solvers.l1.proximal import Solution
+from ..._solvers.products import Mask
+from ..result import FitError
+from ..review import refuse_start
 from .penalties import read_penalty
-from .result import FitError
 from .selection import ChosenFit, Refitter, cross_validate
-from .session import refuse_start
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -202,9 +206,15 @@ def fit_path(
             warn_if_indexes_disagree(data=data, folds=folds)
             rows = only(rows, labels >= 0)
         problem = Problem(scorer, parameters, rows, None, None, None)
-        with _without_a_key(), precise_objective(problem, many_calls=True) as objective:
+        with _without_a_key():
+            objective, caveat = precise_objective(problem, many_calls=True)
+        if caveat:
+            warn(caveat)
+        with objective.precision():
             start = _first_iterate(objective, multipliers > 0, must_be_sparse=given is None)
-            checks = Checks(problem, data) if check else None
+            guide = guide_from(rows, column_names(data))
+            density = Density(logdensity, parameters, rule, guide, objective.dtype)
+            report(check_start(density) if check else ())
             path = Continuation(objective, multipliers, penalty.groups, max_steps)
             # With few rows, weak penalties overfit or leave no minimum.
             weakest = 1e-3 if problem.rows.num_used() > parameters.size else 1e-2
@@ -213,18 +223,18 @@ def fit_path(
             def follow_fold(fold: Objective) -> list[Solution]:
                 first = _first_iterate(fold, multipliers > 0, must_be_sparse=given is None)
                 own = Continuation(fold, multipliers, penalty.groups, max_steps)
-                return own.follow(first, solved, False, monitor)[1]
+                return own.follow(first, solved, False, bar)[1]
 
             num_paths, held_out = 1 if labels is None else labels.max() + 2, (None, None)
-            with Monitor(progress, num_paths * len(wanted)) as monitor:
-                solved, solutions = path.follow(start, wanted, given is None, monitor)
+            with progress_bar(progress, "fit", num_paths * len(wanted)) as bar:
+                solved, solutions = path.follow(start, wanted, given is None, bar)
                 # A path that is about to raise needs no folds.
                 if labels is not None and not (throw and any(each.cause for each in solutions)):
                     held_out = cross_validate(objective, labels, solved, follow_fold)
-            if checks:
+            if check:
                 path.warn_if_undetermined()
                 if not (least := solutions[np.argmin(solved)]).cause:
-                    checks.review_path(least.iterate.at)
+                    report(check_path(density.at(least.iterate.at)))
 
     estimates = np.stack([solution.iterate.at for solution in solutions])
     scores = np.array([solution.iterate.value for solution in solutions])
@@ -247,7 +257,7 @@ def fit_path(
         first = failed[np.argmax(solved[failed])]
         raise FitError(
             f"The path did not converge at {len(failed)} of {len(solved)} strengths. At the "
-            f"largest of them, {solved[first]:.6g}, {solutions[first].account}.",
+            f"largest of them, {solved[first]:.6g}, {solutions[first].message}.",
             result,
         )
     return result
@@ -261,7 +271,7 @@ def _first_iterate(objective: Objective, penalized: Mask, must_be_sparse: bool) 
         if sparse.is_finite():
             return sparse
     if not (iterate := objective.evaluate(start)).is_finite():
-        refuse_start(problem, problem.rows, objective.params(start))
+        raise refuse_start(problem, objective.params(start))
     if must_be_sparse:
         raise ValueError(
             "The score or its gradient is not finite when every penalised parameter is 0, so "

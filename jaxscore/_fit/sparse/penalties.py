@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, PyTree
 
-from .._core.parameters import Parameters
-from .._core.types import Vector
-from .._solvers.l1.groups import Groups
+from ..._core.parameters import Parameters
+from ..._core.types import Vector
+from ..._solvers.l1.groups import Groups
 
 
 class SparsePenalty(NamedTuple):

@@ -1,0 +1,123 @@
+"""What a result can do with the model that it remembers: draw, normalise and test."""
+
+import functools
+from typing import Any
+
+from jaxtyping import PRNGKeyArray, PyTree
+from numpy.typing import ArrayLike
+
+from .._core.parameters import Fitted
+from .._core.types import Model
+from .._inference.goodness.interface import WitnessedTest, goodness_of_fit
+from .._rules.base import unheld
+from .._sampling.interface import Estimate, log_normalizer, sample
+from .._scoring.density import Density
+
+
+class FittedModel(Fitted):
+    """The methods of `FitResult` that need its model, which no file or pickle holds."""
+
+    params: PyTree
+    _density: Density | None
+
+    def sample(
+        self,
+        *,
+        key: PRNGKeyArray,
+        num: int = 1000,
+        covariates: PyTree = None,
+        progress: bool | None = None,
+    ) -> PyTree:
+        """`num` draws from the fitted law exp(ℓ)/Z, stacked like the data.
+
+        It is `jaxscore.sample`, given the fit's model, parameters, domain, guide rows and any
+        noise scales. `covariates` is one row, on which all the draws are conditional.
+
+        >>> data = np.random.default_rng(0).exponential(0.5, 5000)
+        >>> result = fit(Hyvarinen(Positive()), lambda rate, x: -rate * x, 1.0, data)
+        >>> draws = result.sample(key=jax.random.key(0), num=9000)
+        >>> print(draws.min() > 0, f"{draws.mean():.1f}")
+        True 0.5
+        """
+        density = self._bound("sample", covariates)
+        # Under `Transformed` the noise is not in x, and the model is taken at its finest scale.
+        scales = getattr(unheld(density.rule), "noise_scales", None) if density.rule else None
+        options: dict[str, Any] = {"key": key, "covariates": covariates, "progress": progress}
+        if scales is None or density.declared.finest_scale is None:
+            model, options["domain"] = _finest(density), density.domain
+        else:
+            model, options["noise_scales"] = density.logdensity, scales
+        return sample(model, self.params, density.guide.rows.data, num=num, **options)
+
+    def log_normalizer(
+        self,
+        *,
+        key: PRNGKeyArray,
+        covariates: PyTree = None,
+        effort: float = 1.0,
+        progress: bool | None = None,
+    ) -> Estimate:
+        """log Z = log ∫ exp(ℓ) at the fitted parameters, over the domain of the fit's rule.
+
+        It is `jaxscore.log_normalizer`. A noise-conditional model is taken at its least scale.
+
+        >>> result = fit(Hyvarinen(Positive()), lambda rate, x: -rate * x, 1.0, [1.0, 3.0])
+        >>> print(f"{result.log_normalizer(key=jax.random.key(0)).value:.2f}")  # −log 0.8
+        0.22
+        """
+        density = self._bound("log_normalizer", covariates)
+        given = _finest(density), self.params, density.guide.rows.data
+        options = {"domain": density.domain, "covariates": covariates, "effort": effort}
+        return log_normalizer(*given, key=key, progress=progress, **options)
+
+    def goodness_of_fit(
+        self,
+        data: PyTree,
+        *,
+        key: PRNGKeyArray,
+        covariates: PyTree = None,
+        weights: ArrayLike | None = None,
+        clusters: ArrayLike | None = None,
+        lags: int = 0,
+        fitted: bool = True,
+    ) -> WitnessedTest:
+        """Test whether rows come from the fitted model, under which E ∇_ε S(x, ℓ + ε·φ) = 0.
+
+        It is `jaxscore.goodness_of_fit`, given the fit's rule, model, parameters and `frozen`.
+        Pass the rows that were fitted, with their `weights`, or other rows and `fitted=False`.
+
+        >>> data = np.random.default_rng(0).normal(size=300) + np.repeat([-2, 2], 150)
+        >>> result = fit(Hyvarinen(), lambda mean, x: -((x - mean) ** 2) / 2, 0.0, data)
+        >>> result.goodness_of_fit(data, key=jax.random.key(0)).pvalue
+        0.001
+        """
+        density = self._bound("goodness_of_fit", covariates)
+        assert density.rule is not None and density.parameters is not None
+        options = {"covariates": covariates, "weights": weights, "clusters": clusters, "lags": lags}
+        options |= {"fitted": fitted, "frozen": density.parameters.frozen if fitted else None}
+        return goodness_of_fit(
+            density.rule, density.logdensity, self.params, data, key=key, **options
+        )
+
+    def _bound(self, name: str, covariates: PyTree) -> Density:
+        if (density := self._density) is None:
+            rule = "rule, " * (name == "goodness_of_fit")
+            domain = "" if rule else ", domain=rule.domain"
+            raise ValueError(
+                "This result was loaded from a file or a pickle, which holds neither the model nor "
+                f"the data. Call `jaxscore.{name}({rule}logdensity, result.params, data, "
+                f"key=key{domain})`."
+            )
+        if (covariates is None) != (density.guide.rows.covariates is None):
+            raise ValueError(
+                f"The model was fitted with covariates, so `{name}` needs `covariates` too."
+                if covariates is None
+                else "The model was fitted without covariates. Leave `covariates` out."
+            )
+        return density
+
+
+def _finest(density: Density) -> Model:
+    """The model, at the least noise scale if it takes one."""
+    scale, model = density.declared.finest_scale, density.logdensity
+    return model if scale is None else functools.partial(model, noise_scale=scale)

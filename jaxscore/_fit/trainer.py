@@ -1,0 +1,355 @@
+"""Training with an optax optimiser, in the parameters' own dtype, many steps to a compiled call."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from .._compiler.blocks import even_split
+from .._compiler.compile_cache import compile_for, with_literals_as_constants
+from .._compiler.footprint import accelerator_memory
+from .._compiler.program import trace
+from .._compiler.rewrites.kernels import run_restated
+from .._core.types import Key, Scalar, Vector
+from .._core.warnings import warn
+from .._data.batches import Batches
+from .._data.pieces import Piece, Pieces
+from .._data.rows import Rows
+from .._data.streams import Stream
+from .._scoring.problem import Problem
+from .._solvers.outcome import Cause, Outcome, Status
+from .._solvers.solver import Solver, Step
+from .optimizers import (
+    Optimizer,
+    default_optimizer,
+    evaluation_point,
+    idle_steps,
+    in_dtype_of,
+    with_settings_of,
+)
+
+# Short calls keep the progress bar and Ctrl-C responsive. They change no result.
+_SECONDS_PER_CALL = 0.25
+# So many steps show the noise of one step's objective.
+_NOISE_DRAWS = 16
+# A callback is called this many times in a run. A check passes over the held-out rows, so a short
+# run makes no more of those either, but a long one has no more than so many steps between two.
+_PAUSES, _MOST_STEPS_BETWEEN_CHECKS = 100, 50
+# A loop of fixed length throws away the turns that are not wanted, so it is short.
+_MOST_TURNS = 16
+
+
+class _State(NamedTuple):
+    floats: PyTree
+    last_good: PyTree
+    optimizer: optax.OptState
+    step: Int[Array, ""]
+    is_finite: Bool[Array, ""]
+    average: PyTree
+
+
+# The function of a state, its step and a count that takes up to that many steps.
+_Advance = Callable[[_State, int, int], tuple[_State, Float[np.ndarray, " steps"]]]
+
+
+class Trainer(Solver[_State]):
+    """One run of `max_steps` steps. With a `stream`, the problem has only its first rows."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        optimizer: optax.GradientTransformation | None,
+        batch_size: int | None,
+        max_steps: int,
+        average: float | None,
+        stream: Stream | None,
+        has_callback: bool,
+    ):
+        self._problem, self._max_steps, self._decay = problem, max_steps, average
+        self._stream, self.name, self._count = stream, "trained by the optimiser", 1
+        if stream:
+            self.name += " on a stream of batches, of which these rows are the first"
+        self.optimizer = Optimizer(default_optimizer(max_steps) if optimizer is None else optimizer)
+        self._start = problem.devices.copied(jax.tree.map(jnp.asarray, problem.parameters.floats))
+        self._pieces = Pieces(problem.rows, problem.devices)
+        self._batches = Batches(
+            problem.rows,
+            problem.key,
+            problem.devices,
+            self._pieces,
+            stream.width if stream else batch_size,
+            max(max_steps, _NOISE_DRAWS),
+        )
+        self.interval = max(max_steps // _PAUSES, 1) if has_callback else max_steps
+        if problem.held_out is not None:
+            self.interval = int(np.clip(max_steps // _PAUSES, 1, _MOST_STEPS_BETWEEN_CHECKS))
+        # An accelerator waits for the host at each turn of a loop whose length is not fixed.
+        self._turns = None
+        if accelerator_memory() is not None:
+            self._turns = even_split(self.interval, min(_MOST_TURNS, self._batches.most))[1]
+        self._known_as = self._trace_identity()
+        self._mean, self._held_out_mean = self._compile_mean(self._pieces), None
+        if problem.held_out is not None:
+            self._held_out_mean = self._compile_mean(Pieces(problem.held_out, problem.devices))
+        self.batch_size = self._batches.size
+        self._advance_by: _Advance | None = None
+
+    def _trace_identity(self) -> Hashable | None:
+        problem, parameters = self._problem, self._problem.parameters
+
+        def of_row(floats: PyTree, row: PyTree, key: Key) -> PyTree:
+            params = parameters.combine(floats)
+            return problem.scorer.of_row(params, *row, key=key), jnp.asarray(
+                problem.penalty_of(params)
+            )
+
+        program = trace(of_row, self._start, self._pieces.read(0)[:2], problem.key)
+        return problem.identity(program, program.inputs[: len(jax.tree.leaves(self._start))])
+
+    def init(self, at: Vector) -> _State:
+        """The state at the problem's own start, which is the only place that training begins."""
+        start, devices = self._start, self._problem.devices
+        optimizer_state = compile_for(self.optimizer.init, start)(start)
+        # An optimiser that has no estimate is refused now, and not at the end.
+        evaluation_point(optimizer_state, start)
+        # Half precision would lose the small changes of an average.
+        average = None if self._decay is None else jax.tree.map(_in_full_precision, start)
+        state = _State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True), average)
+        return devices.copied(state)
+
+    def step(self, state: _State, taken: int, most: int) -> Step:
+        """As many steps as make a short call."""
+        stream, block, began = self._stream, self._batches.most, time.perf_counter()
+        count = min(self._count, most)
+        count = count and (stream.fetch(count) if stream else min(count, block - taken % block))
+        if not count:
+            return Step(state, outcome=self.stop(state))
+        if self._advance_by is None:
+            self._advance_by = self._feeding(stream) if stream else self._compile_advance(state)
+        state, values = self._advance_by(state, taken, count)
+        wanted = count / (time.perf_counter() - began) * _SECONDS_PER_CALL
+        # Processes must make the same calls, so their clocks cannot decide.
+        count = int(np.clip(25 if self._problem.devices.spans_processes else wanted, 1, block))
+        self._count = count + -count % (self._turns or 1)
+        outcome = None if state.is_finite else self.stop(state)
+        return Step(state, values[: int(state.step) - taken].tolist(), outcome)
+
+    def estimate(self, state: _State) -> Vector:
+        return self._problem.parameters.ravel(self._floats(state))
+
+    def held_out_score(self, state: _State) -> float | None:
+        return self._held_out_mean and float(self._held_out_mean(self._floats(state)))
+
+    def idle_steps(self, state: _State) -> int:
+        return idle_steps(state.optimizer)
+
+    def stop(self, state: _State) -> Outcome:
+        if state.is_finite and (
+            self._held_out_mean or np.isfinite(self._mean(self._floats(state)))
+        ):
+            status = Status.STOPPED if state.step < self._max_steps else Status.MAX_STEPS
+            return Outcome(self.estimate(state), self.name, status)
+        return Outcome(
+            self._problem.parameters.ravel(state.last_good),
+            f"the score or its gradient stopped being finite at step {state.step}. The result "
+            "holds the last good parameters. Lower the learning rate, clip the gradients, or "
+            "keep the parameters valid by construction, with `exp` for a positive one",
+            Status.FAILED,
+            Cause.NOT_FINITE,
+        )
+
+    def saved(self, state: _State) -> dict[str, PyTree]:
+        parts = {
+            name: getattr(state, name) for name in ("floats", "last_good", "optimizer", "average")
+        }
+        return parts | ({"weight": self._stream.usual_weight} if self._stream else {})
+
+    def restored(self, fresh: _State, parts: dict[str, PyTree], taken: int) -> _State:
+        if taken > self._max_steps:
+            raise ValueError(
+                f"The checkpoint is already at step {taken}, past `max_steps`. Raise "
+                "`max_steps`, or delete the file to start afresh."
+            )
+        if self._stream:
+            self._stream.usual_weight = parts.pop("weight", None)
+        if self._stream and 0 < taken < self._max_steps:
+            warn(
+                f"The fit resumes at step {taken}, but a checkpoint does not hold the position of "
+                "the data, which is the caller's to restore. It goes on with the first batch that "
+                f"`data` gives: to repeat an unbroken run, skip {taken} batches."
+            )
+        parts["optimizer"] = with_settings_of(fresh.optimizer, parts["optimizer"])
+        return self._problem.devices.copied(fresh._replace(**parts, step=np.int32(taken)))
+
+    def mean_score(self, at: Vector, rows: Rows | None = None) -> float:
+        """The mean score of the training rows or of others, with the noise of `loss`."""
+        devices = self._problem.devices
+        mean = self._mean if rows is None else self._compile_mean(Pieces(rows, devices))
+        return float(mean(devices.copied(self._problem.parameters.floats_at(at))))
+
+    def noise(self) -> float:
+        """The spread of the objective at the start, over some steps' batches and noise."""
+        fresh = self.init(self._problem.parameters.start)
+        advance = self._compile_advance(fresh)
+        states = (fresh._replace(step=fresh.step + step) for step in range(_NOISE_DRAWS))
+        values = [advance(state, step, 1)[1][0] for step, state in enumerate(states)]
+        return float(np.std(np.array(values, float)))
+
+    def _floats(self, state: _State) -> PyTree:
+        """The estimate, as a tree."""
+        if state.average is not None:
+            return optax.tree.cast_like(state.average, state.floats)
+        point = evaluation_point(state.optimizer, state.floats)
+        return point if point is state.floats else self._problem.parameters.refreeze(point)
+
+    def _compile_mean(self, pieces: Pieces) -> Callable[[PyTree], Scalar]:
+        scorer, parameters, key = self._problem.scorer, self._problem.parameters, self._problem.key
+        return pieces.compile_sum(
+            lambda piece, floats: scorer.share_of(parameters.combine(floats), piece, key),
+            self._start,
+            identity=self._known_as and (self._known_as, "mean"),
+        )
+
+    def _compile_advance(self, state: _State) -> _Advance:
+        if self._batches.size is None and self._pieces.count > 1:
+            return self._compile_streamed_step(state)
+        batches, steps = self._batches, functools.partial(self._advance, self._batches.pick)
+        span = np.zeros(2, np.int32)
+        compiled = self._problem.devices.compile(steps, state, batches.supply(0), span)
+
+        def advance(state: _State, step: int, count: int) -> tuple[_State, np.ndarray]:
+            running = self._start_calls(
+                compiled, state, batches.supply(step), step % batches.most, count
+            )
+            if step + count < self._max_steps:
+                batches.supply(step + count)  # Any new block is read while the devices work.
+            return _on_host(*running)
+
+        return advance
+
+    def _feeding(self, stream: Stream) -> _Advance:
+        """Steps on the batches that the stream has fetched. Wider ones are compiled for anew."""
+        compiled, steps = {}, functools.partial(self._advance, stream.pick)
+
+        def advance(state: _State, _: int, count: int) -> tuple[_State, np.ndarray]:
+            supply, span = stream.supply(), np.zeros(2, np.int32)
+            if (kind := tuple(map(jax.typeof, jax.tree.leaves(supply)))) not in compiled:
+                compiled[kind] = self._problem.devices.compile(steps, state, supply, span)
+            return _on_host(*self._start_calls(compiled[kind], state, supply, 0, count))
+
+        return advance
+
+    def _start_calls(
+        self, compiled: Callable[..., PyTree], state: _State, supply: PyTree, first: int, count: int
+    ) -> tuple[_State, *tuple[Array, ...]]:
+        """Queue `count` steps from place `first` in `supply`, without waiting for any of them."""
+        values, each = [], self._turns or count
+        for start in range(first, first + count, each):
+            span = np.array([start, min(each, first + count - start)], np.int32)
+            state, found = compiled(state, supply, span)
+            values.append(found)
+        return state, *values
+
+    def _compile_streamed_step(self, state: _State) -> _Advance:
+        def derivatives(piece: Piece, floats: PyTree, step: Array) -> PyTree:
+            return jax.value_and_grad(self._objective)(floats, piece, step, self._pieces.count)
+
+        def refuse(*_: object, **__: object) -> Scalar:
+            raise ValueError(
+                "This optimiser evaluates the objective itself, which needs all of a step's rows "
+                "on the device. Pass `batch_size`, or leave `optimizer` out to use L-BFGS."
+            )
+
+        def update(state: _State, value: Array, grad: PyTree) -> PyTree:
+            grad = optax.tree.cast_like(grad, state.floats)
+            return self._update(state, value, grad, refuse), value[None]
+
+        total = self._pieces.compile_sum(derivatives, state.floats, state.step)
+        compiled = self._problem.devices.compile(update, state, *total(state.floats, state.step))
+        return lambda state, *_: _on_host(*compiled(state, *total(state.floats, state.step)))
+
+    def _advance(
+        self,
+        pick: Callable[[PyTree, Array], Piece],
+        state: _State,
+        supply: PyTree,
+        span: Int[Array, "2"],
+    ) -> tuple[_State, Float[Array, " steps"]]:
+        """`span` is the place in `supply` of the first step, and the number of steps."""
+        first = state.step
+
+        def proceed(carry: tuple[_State, Array]) -> Array:
+            return carry[0].is_finite & (carry[0].step < first + span[1])
+
+        def take_step(carry: tuple[_State, Array]) -> tuple[_State, Array]:
+            (state, values), position = carry, carry[0].step - first
+            batch = pick(supply, span[0] + position)
+
+            def objective(floats: PyTree) -> Scalar:
+                return self._objective(floats, batch, state.step)
+
+            # A fit with another optimiser need not differentiate the same objective again.
+            given, known = (state.floats, batch, state.step), self._known_as
+            derivatives = jax.value_and_grad(self._objective)
+            if known:
+                derivatives = self._problem.devices.compile(
+                    derivatives, *given, identity=(known, "step")
+                )
+            value, grad = derivatives(*given)
+            values = values.at[position].set(value.astype(values.dtype))
+            return self._update(state, value, grad, objective), values
+
+        def turn(_: Array, carry: tuple[_State, Array]) -> tuple[_State, Array]:
+            return optax.tree.where(proceed(carry), take_step(carry), carry)
+
+        start = state, jnp.zeros(self._turns or self._batches.most)
+        if self._turns is None:
+            return jax.lax.while_loop(proceed, take_step, start)
+        return jax.lax.fori_loop(0, self._turns, turn, start)
+
+    def _objective(self, floats: PyTree, piece: Piece, step: Array, pieces: int = 1) -> Scalar:
+        problem, parameters = self._problem, self._problem.parameters
+        key = None if problem.key is None else jax.random.fold_in(problem.key, step)
+        params = parameters.combine(parameters.refreeze(floats))
+        return problem.scorer.share_of(params, piece, key) + problem.penalty_of(params) / pieces
+
+    def _update(
+        self, state: _State, value: Scalar, grad: PyTree, objective: Callable[[PyTree], Scalar]
+    ) -> _State:
+        # Its rates and schedules become arguments, so that new ones compile nothing.
+        update = functools.partial(self.optimizer.update, objective=objective)
+        updates, optimizer_state = run_restated(
+            with_literals_as_constants, update, grad, state.optimizer, state.floats, value
+        )
+        floats = self._problem.parameters.refreeze(optax.apply_updates(state.floats, updates))
+        optimizer_state = jax.tree.map(in_dtype_of, optimizer_state, state.optimizer)
+        last_good = optax.tree.where(jnp.isfinite(value), state.floats, state.last_good)
+        moved = (jnp.all(~jnp.isnan(leaf)) for leaf in jax.tree.leaves(floats))
+        is_finite = jnp.all(jnp.stack([jnp.isfinite(value), *moved]))
+        step, average = state.step + 1, state.average
+        if self._decay is not None:
+            point = self._problem.parameters.refreeze(evaluation_point(optimizer_state, floats))
+            average = jax.tree.map(functools.partial(_averaged, self._decay, step), average, point)
+        return _State(floats, last_good, optimizer_state, step, is_finite, average)
+
+
+def _on_host(state: _State, *values: Array) -> tuple[_State, Float[np.ndarray, " steps"]]:
+    return state, np.concatenate(jax.device_get(values))
+
+
+def _averaged(decay: float, step: Array, average: Array, new: Array) -> Array:
+    """Σₛ dᵗ⁻ˢ θₛ / Σₛ dᵗ⁻ˢ over the steps s = 1 … t, from the same for t − 1."""
+    log_decay = math.log(decay) if decay else -math.inf
+    share = (1 - decay) / -jnp.expm1(step.astype(average.dtype) * log_decay)
+    return average + share * (new.astype(average.dtype) - average)
+
+
+def _in_full_precision(array: Array) -> Array:
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)

@@ -1,0 +1,158 @@
+"""A fit's covariance, and the checks of how well the data determine its estimate."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from .._checks.findings import Finding
+from .._core.parameters import Parameters
+from .._core.types import Vector
+from .._inference.effective import thinly_supported
+from .._inference.jackknife import jackknife
+from .._inference.sandwich import Dependence, Sandwich, sandwich
+from .._rules.base import declared
+from .._scoring.objective import Objective
+from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dense_curvature
+from .._solvers.default import default_solvers
+from .._solvers.outcome import Cause, Outcome
+from .loop import minimise
+from .monitor import Monitor
+from .result import standard_errors
+from .review import Run
+
+_NOT_A_MINIMUM = (
+    "the parameters are not at a minimum of the score. Train for longer, or pass them to `fit` "
+    "again with no `optimizer`, `batch_size`, `tolerance` or `validation`"
+)
+# After training, a model this small has its Hessian looked at, if that passes over no more rows
+# than training did, or no more than this.
+_FEW_TO_LOOK_CLOSER, _CHEAP_ROWS = 100, 10**6
+_STEPS_TO_RUN_OFF = 40
+
+
+class Inference(NamedTuple):
+    """What is asked of a fit's Hessian. `rows_seen` counts those of all steps, unless streamed."""
+
+    covariance: bool | Literal["auto", "jackknife"]
+    dependence: Dependence
+    check: bool
+    is_full_batch: bool
+    rows_seen: int | None
+
+    def run(
+        self, run: Run, precise: Callable[[], tuple[Objective, str | None]]
+    ) -> tuple[Sandwich | None, str, list[Finding]]:
+        """The covariance or why there is none, and findings. `precise` makes the objective."""
+        outcome, why_not, looks_closer = run.outcome, self._obstacle(run), self._looks_closer(run)
+        checks = self.check and not (outcome.has_failed or run.is_explained)
+        if why_not and not (looks_closer or (checks and outcome.curvature)):
+            return None, why_not, []
+        (objective, caveat), curvature, found = precise(), outcome.curvature, None
+        findings = [Finding(caveat)] if caveat else []
+        with objective.precision():
+            if (looks_closer or not why_not) and not isinstance(curvature, DenseCurvature):
+                curvature = dense_curvature(objective, outcome.at)
+            if not why_not and isinstance(curvature, DenseCurvature):
+                found = self._sandwich(objective, outcome, curvature)
+                if found and checks:
+                    findings += check_terms(objective, outcome.at, curvature, self.dependence)
+            if not (why_not or found or self.covariance == "auto"):
+                findings.append(Finding(f"There are no standard errors, because {_NOT_A_MINIMUM}."))
+            if checks and curvature and (found or looks_closer or outcome.curvature):
+                findings += check_identified(objective, curvature)
+            if looks_closer and declared(objective.problem.scorer.rule).has_discrete_part:
+                findings += check_finite_estimate(objective)
+        return found, why_not or ("" if found else _NOT_A_MINIMUM), findings
+
+    def _obstacle(self, run: Run) -> str:
+        """The reason not to try for a covariance, if there is one."""
+        outcome, automatic = run.outcome, self.covariance == "auto"
+        is_plain = self.is_full_batch and not (run.fit.problem.penalty or outcome.stopped_early)
+        obstacles = {
+            "the fit failed": outcome.has_failed,
+            "`covariance` is False": self.covariance is False,
+            "they need all the rows at once, and not a stream of batches": self.rows_seen is None,
+            f"`covariance=True` is needed for over {FEW_PARAMETERS} parameters": automatic
+            and len(outcome.at) > FEW_PARAMETERS,
+            "`covariance=True` is needed with a penalty, minibatches or early stopping": automatic
+            and not is_plain,
+        }
+        return next((why for why, holds in obstacles.items() if holds), "")
+
+    def _looks_closer(self, run: Run) -> bool:
+        """Training alone cannot tell a redundant or infinite estimate from a slow one."""
+        fit, size = run.fit, len(run.outcome.at)
+        if not (self.check and self.rows_seen and fit.is_trained and fit.is_settled):
+            return False
+        is_cheap = size * fit.problem.rows.size <= max(self.rows_seen, _CHEAP_ROWS)
+        is_small = is_cheap and size <= _FEW_TO_LOOK_CLOSER and not fit.may_be_undertrained
+        return is_small and not (fit.problem.penalty or run.outcome.has_failed)
+
+    def _sandwich(
+        self, objective: Objective, outcome: Outcome, curvature: DenseCurvature
+    ) -> Sandwich | None:
+        """It describes a minimum, so it is withheld from a point that is not one."""
+        if not curvature.is_convex:
+            return None
+        found = sandwich(objective, at := outcome.at, curvature, self.dependence)
+        distance = np.abs(curvature.inverse() @ objective.evaluate(at).grad)
+        if not outcome.curvature and np.any(distance > standard_errors(found.covariance) / 2):
+            return None
+        is_jackknife = self.covariance == "jackknife"
+        return jackknife(objective, at, curvature, self.dependence) if is_jackknife else found
+
+
+def check_terms(
+    objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
+) -> Iterator[Finding]:
+    """A standard error that rests on a few independent terms is itself uncertain."""
+    if not (few := thinly_supported(objective, at, curvature, dependence)):
+        return
+    if dependence.clusters is not None:
+        terms, remedy = "clusters", "Use finer clusters if they are independent"
+    elif dependence.lags:
+        terms, remedy = "stretches of the series", "Use fewer `lags`"
+    else:
+        terms, remedy = "rows", "Look for outliers"
+    if objective.problem.rows.weights is not None:
+        remedy += ", cap the largest `weights`"
+    yield Finding(
+        f"The standard error of {objective.describe(np.array(list(few)))} rests on too few "
+        f"independent {terms} (in effect, as few as {min(few.values()):.1f}), so it may be far "
+        f"too small. {remedy}, or pool or drop what only a few {terms} determine."
+    )
+
+
+def check_identified(objective: Objective, curvature: Curvature) -> Iterator[Finding]:
+    """The Hessian is singular along whatever the data do not determine."""
+    if len(loose := np.flatnonzero(curvature.undetermined())):
+        yield Finding(
+            f"The data do not determine {objective.describe(loose)}: other values score just as "
+            "well, to this precision. Remove or freeze a constant term, a redundant parameter "
+            "(both triangles of a symmetric matrix, say), or a constant or duplicated column. "
+            "Centre data that are far from 0 for their spread."
+        )
+
+
+def check_finite_estimate(objective: Objective) -> Iterator[Finding]:
+    """A few steps of the default solvers show whether the score keeps falling for ever."""
+    start = objective.evaluate(objective.start)
+    solvers = default_solvers(objective, start, _STEPS_TO_RUN_OFF, 0)
+    outcome = minimise(solvers, start.at, _STEPS_TO_RUN_OFF, Monitor())
+    if outcome.cause is Cause.NO_ESTIMATE:
+        yield Finding(
+            f"The result depends only on how long it was trained, because {outcome.message}."
+        )
+
+
+def check_rounding(parameters: Parameters, at: Vector, found: Sandwich) -> Iterator[Finding]:
+    """`params` come back in the user's precision, which may be coarser than their errors."""
+    kept, errors = parameters.ravel(parameters.floats_at(at)), standard_errors(found.covariance)
+    is_exact = errors < 1e-13 * np.abs(at)  # Such an error is only rounding.
+    if len(lost := np.flatnonzero((np.abs(kept - at) > errors) & ~is_exact)):
+        yield Finding(
+            f"The precision of `params` (float32, or less) rounds {parameters.describe(lost)} "
+            "by more than a standard error. `estimate` keeps every digit. Centre the data, or "
+            "turn on `jax_enable_x64`."
+        )
