@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from .._core.settings import unmasked
-from .._core.warnings import warn
 from .arrays import Stored, take
 from .rows import is_list_of_numbers, is_points
 
@@ -33,16 +32,6 @@ def earlier_losses(data: object, covariates: object) -> list[str]:
     samples = (*_samples("data", data), *_samples("covariates", covariates))
     singles = ((name, array) for name, array in samples if array.dtype == np.float32)
     return [text for name, array in singles if (text := _loss(name, array, "has been rounded to"))]
-
-
-def warn_if_narrowing_loses(data: object, covariates: object, *, floats_only: bool = False) -> None:
-    for text in narrowing_losses(data, covariates, floats_only=floats_only):
-        warn(text)
-
-
-def warn_if_already_rounded(data: object, covariates: object) -> None:
-    for text in earlier_losses(data, covariates):
-        warn(text)
 
 
 def _samples(argument: str, tree: object) -> Iterator[tuple[str, np.ndarray]]:

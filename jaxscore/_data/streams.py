@@ -11,7 +11,6 @@ from jaxtyping import Array, Int, PyTree
 
 from .._core.types import AnyRule
 from .arrays import as_array, piece_bytes
-from .frames import is_frame_or_series
 from .held_out import named_rows
 from .pieces import Devices, Piece, padded
 from .processes import shared_inputs
@@ -27,12 +26,11 @@ _MOST_COLUMNS = 3
 _END = object()
 
 
-def is_stream(data: object, may_be_rows: bool) -> bool:
-    """If `may_be_rows`, anything that can be indexed is, as NumPy would take it to be."""
+def is_stream(data: object) -> bool:
+    """Whether `data` gives batches: an iterable that is no container, array, frame or series."""
     if not isinstance(data, Iterable) or isinstance(data, Sequence | Mapping | Set):
         return False
-    is_array = is_frame_or_series(data) or hasattr(data, "__array__") or hasattr(data, "shape")
-    return not (is_array or (may_be_rows and hasattr(data, "__getitem__")))
+    return not any(hasattr(type(data), name) for name in ("__array__", "shape"))
 
 
 class Stream:

@@ -210,3 +210,17 @@ def test_a_tuple_of_columns_is_flagged_and_a_tuple_of_points_is_not():
             js.score(H, location, 0.0, columns)
     for points in tuple(TABLE), ((1, 2, 3), (4, 5, 6)), list(TABLE.T), tuple(np.ones((2, 8, 8))):
         assert len(js.score(H, location, 0.0, points)) == len(points)
+
+
+def test_a_loader_that_can_be_indexed_is_still_a_loader():
+    class Loader:
+        def __iter__(self):
+            return iter(np.split(TABLE, 4))
+
+        def __getitem__(self, index):
+            return np.split(TABLE, 4)[index]
+
+    with pytest.raises(ValueError, match="read as batches: pass `max_steps`"):
+        js.fit(H, location, np.zeros(2), Loader())
+    with pytest.raises(ValueError, match="leave `batch_size` out"):
+        js.fit(H, location, np.zeros(2), Loader(), batch_size=5, max_steps=2)
