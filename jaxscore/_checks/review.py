@@ -27,9 +27,11 @@ MODEL_CHECKS = check_indices, check_unestimated, check_periodicity, check_kinks,
 # Of exact properties of the rows, beside what the rule assumes.
 ROW_CHECKS = check_surfaces, check_labels
 # Of the density at parameters that are meant to describe the rows.
-DENSITY_CHECKS = check_kinks, check_support, check_sign, check_breakpoints, check_ties
+DENSITY_CHECKS = check_kinks, check_support, check_breakpoints, check_ties
 # Of how a solver ended.
 FIT_CHECKS = check_collapse, check_flatness, check_modes, check_overfitting
+# Of the density at a minimum, or after a long run of training.
+MINIMUM_CHECKS = check_sign, check_tails
 
 
 def check_model(density: Density) -> list[Finding]:
@@ -51,15 +53,15 @@ def check_fit(fit: Fit) -> list[Finding]:
     """All that is wrong with a fit's result."""
     density = fit.density
     found = [*check_density(density), *_run(FIT_CHECKS, fit, density)]
-    is_sound = not any(finding.severity is Severity.ERROR for finding in found)
-    if is_sound and fit.is_settled and not fit.has_failed:
-        found += _run([check_tails], density, density)
-    return found
+    has_failed = fit.has_failed or any(finding.severity is Severity.ERROR for finding in found)
+    return found + _run(
+        MINIMUM_CHECKS if fit.is_settled and not has_failed else (), density, density
+    )
 
 
 def check_path(density: Density) -> list[Finding]:
     """What is wrong at a path's least strength. The others are meant to be simpler."""
-    return _run((*DENSITY_CHECKS, check_flat_path, check_tails), density, density)
+    return _run((*DENSITY_CHECKS, check_flat_path, *MINIMUM_CHECKS), density, density)
 
 
 def _run(

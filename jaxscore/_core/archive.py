@@ -98,12 +98,6 @@ def read(path: FilePath, kind: str, expect: Callable[[Header], Shapes]) -> tuple
     return header, arrays
 
 
-def peek(path: FilePath) -> Header:
-    """The header alone, which `read` has yet to check."""
-    with open(path, "rb") as file, _damage_reported(path), zipfile.ZipFile(file) as archive:
-        return dict(json.loads(archive.open(_HEADER).read(os.fstat(file.fileno()).st_size)))
-
-
 @contextlib.contextmanager
 def _damage_reported(path: FilePath) -> Iterator[None]:
     try:

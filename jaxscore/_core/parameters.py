@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
 from jaxtyping import Array, Bool, DTypeLike, Float, PyTree
+from narwhals.dependencies import is_into_dataframe, is_into_series
 
 from .types import Numbers, Vector
 
@@ -27,7 +28,7 @@ class Parameters:
 
     def __init__(self, params: PyTree, frozen: PyTree = None):
         for path, leaf in jax.tree.leaves_with_path(params):
-            if hasattr(leaf, "to_numpy"):
+            if is_into_dataframe(leaf) or is_into_series(leaf):
                 raise TypeError(
                     f"`{leaf_name(path)}` is a {type(leaf).__name__}, which would not be "
                     "estimated. Pass its `.to_numpy()`."

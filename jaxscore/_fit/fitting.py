@@ -23,7 +23,7 @@ from .._core.warnings import recording
 from .._data.frames import column_names
 from .._data.held_out import named_validation, split_rows
 from .._data.processes import choose_devices, in_any_process, shared_inputs
-from .._data.rounding import warn_if_already_rounded, warn_if_narrowing_loses
+from .._data.rounding import earlier_losses, narrowing_losses
 from .._data.rows import read_rows, with_names
 from .._data.sharding import is_spread, on_device_of, to_host
 from .._data.streams import Stream, is_stream
@@ -118,7 +118,7 @@ def fit(
     >>> result.estimate.round(4).tolist()  # the sample mean, and 1/variance
     [3.0, 0.2857]
     """
-    streams = is_stream(data, may_be_rows=batch_size is not None or max_steps is None)
+    streams = is_stream(data)
     if not is_concrete(params, None if streams else data, covariates, weights, key):
         raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
     trains = _check_solver_settings(optimizer, batch_size, max_steps, streams)
@@ -158,8 +158,8 @@ def fit(
             whole = stream.first_rows if stream else read_rows(rule, *given)
             split = split_rows(rule, whole, validation, key)
             if check:
-                warn_if_narrowing_loses(*given[:2], floats_only=not declared(rule).is_continuous)
-                warn_if_already_rounded(*given[:2])
+                lost = narrowing_losses(*given[:2], floats_only=not declared(rule).is_continuous)
+                report(map(Finding, lost + earlier_losses(*given[:2])))
         dependence = read_dependence(given[3], lags, whole, split.kept)
         held = split.training, split.held_out
         problem = Problem(scorer, parameters, *held, key, penalty, devices, whole).placed()

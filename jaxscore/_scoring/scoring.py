@@ -21,8 +21,9 @@ from .._core.settings import (
     requires_keyword,
 )
 from .._core.types import AnyRule, Key, Model, Scalar
+from .._core.warnings import warn
 from .._data.pieces import Devices, Piece, Pieces
-from .._data.rounding import warn_if_narrowing_loses
+from .._data.rounding import narrowing_losses
 from .._data.rows import Rows, is_points, read_rows, row_error, with_names
 from .._data.sharding import is_remote, is_spread, to_host, with_automatic_axes
 from .._rules.base import declared, held_rule
@@ -212,7 +213,8 @@ def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Key, *, each: 
     def evaluate(inputs: PyTree) -> Array:
         params, given, key = inputs
         rows, method = read_rows(scorer.rule, *given), scorer.each if each else scorer.mean
-        warn_if_narrowing_loses(given[0], given[1], floats_only=True)
+        for text in narrowing_losses(given[0], given[1], floats_only=True):
+            warn(text)
         if not is_concrete(params, rows, key):
             return method(with_jax_arrays(params), rows.loaded(), key)
         if rows.is_stored:

@@ -6,6 +6,7 @@ import os
 import pytest
 
 PACKAGES = {
+    "pyarrow",
     "flax",
     "hypothesis",
     "matplotlib",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import scipy.special
 
 from ..._compiler.inspection import has_sinusoids
 from ..._scoring.density import Density
@@ -10,7 +11,7 @@ from ..findings import Finding
 from ..weight import axis, weights
 
 # The model's share of the rows beyond 0, and their number, that chance does not explain.
-_SHARE, _FEWEST = 0.05, 7
+_SHARE, _FEWEST = 0.07, 7
 # A boundary where the rule keeps less than this share of its weight adds little bias.
 _WEIGHT = 1 / 4
 _MOST_COLUMNS, _ROWS, _GRID = 16, 8, 32
@@ -23,15 +24,18 @@ def check_sign(density: Density) -> Iterator[Finding]:
     watched &= (density.lower < 0) & (density.upper > 0)
     has_one_sign = (table.min(0) >= 0) | (table.max(0) <= 0)
     watched &= has_one_sign & (np.abs(table).min(0) < table.std(0))
+    distances = np.abs(table.mean(0) / table.std(0))
+    least = max(_SHARE, (_FEWEST + np.log(table.shape[1])) / len(table))
     if watched.any() and density.degree == 2:
         # Least squares, and a Gaussian graph of ratings or counts, need no density at the rows.
         watched &= (density.guide.rows.covariates is None) & np.any(table % 1 != 0, 0)
+        # Nor is a normal law whose fixed scale is too wide a sign of any boundary.
+        watched &= scipy.special.ndtr(-distances) > least
     if not watched.any() or has_sinusoids(density.program, density.variables(watched)):
         return
     # The columns that lie nearest to 0 for their spread are the likeliest.
     columns = np.flatnonzero(watched)
-    columns = columns[np.argsort(np.abs(table.mean(0) / table.std(0))[columns])[:_MOST_COLUMNS]]
-    least = max(_SHARE, (_FEWEST + np.log(table.shape[1])) / len(table))
+    columns = columns[np.argsort(distances[columns])[:_MOST_COLUMNS]]
     found = [c for c in columns if _share_beyond(density, c) > least and _has_weight(density, c)]
     if found:
         yield Finding(

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike
 
-from ..._checks.findings import report
+from ..._checks.findings import Finding, report
 from ..._checks.review import check_path, check_start
 from ..._core.parameters import Parameters
 from ..._core.progress import progress_bar
@@ -21,7 +21,7 @@ from ..._core.warnings import warn
 from ..._data.folds import only, read_folds
 from ..._data.frames import column_names
 from ..._data.labels import warn_if_indexes_disagree
-from ..._data.rounding import warn_if_already_rounded
+from ..._data.rounding import earlier_losses
 from ..._data.rows import read_rows, with_names
 from ..._data.sharding import is_spread, on_device_of, to_host
 from ..._scoring.density import Density, guide_from
@@ -200,7 +200,7 @@ def fit_path(
         with jax.enable_x64(True):
             rows = read_rows(rule, *inputs)
             if check:
-                warn_if_already_rounded(*inputs[:2])
+                report(map(Finding, earlier_losses(*inputs[:2])))
         labels = None if folds is None else read_folds(to_host(folds), rows, to_host(key))
         if labels is not None:
             warn_if_indexes_disagree(data=data, folds=folds)
