@@ -1,11 +1,11 @@
-"""Go through the numbers 0, 1, 2, … a block at a time, in bounded memory."""
+"""Traced loops over equal blocks of numbers, whose memory is that of one block."""
 
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from .footprint import working_size
 from .program import trace
@@ -13,9 +13,30 @@ from .rewrites.kernels import with_better_kernels
 
 
 def even_split(count: int, largest: float) -> tuple[int, int]:
-    """How many pieces of what size cover `count` items with the least left over."""
-    pieces = math.ceil(count / max(1, int(largest)))
-    return pieces, math.ceil(count / max(pieces, 1))
+    """How many blocks of what size cover `count` items with the least left over."""
+    blocks = math.ceil(count / max(1, int(largest)))
+    return blocks, math.ceil(count / max(blocks, 1))
+
+
+def scan_blocks(
+    body: Callable[[PyTree, Array | int], tuple[PyTree, Array]],
+    carry: PyTree,
+    count: int,
+    like: Array | None = None,
+) -> tuple[PyTree, Float[Array, "count ..."]]:
+    """`jax.lax.scan` over 0 to `count` − 1, of which a reverse pass stores no turn's interior.
+
+    `like` is any value that depends on all that the results do. One block needs no loop.
+    """
+    if count <= 1:
+        carry, result = body(carry, 0)
+        return carry, result[None]
+    numbers = jnp.arange(count, dtype=jnp.int32)
+    if like is not None:
+        # JAX hoists whatever is invariant out of an enclosing loop, and would store the masks of
+        # every block. Tying them to `like` prevents that.
+        numbers, _ = jax.lax.optimization_barrier((numbers, jax.lax.stop_gradient(like)))
+    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), carry, numbers)  # pyright: ignore[reportPrivateImportUsage]
 
 
 def for_each_block(
@@ -26,20 +47,18 @@ def for_each_block(
 ) -> Float[Array, "blocks ..."]:
     """Stack `of_block(numbers)` for equal blocks, of which the last may run past `count`.
 
-    A number needs `entries_each` of memory. `like` depends on all that the results do.
+    A number needs `entries_each` of memory. `like` is as in `scan_blocks`.
     """
-    pieces, size = even_split(count, working_size() / max(entries_each, 1))
-    if pieces <= 1:
+    blocks, size = even_split(count, working_size() / max(entries_each, 1))
+    if blocks <= 1:
         return of_block(jnp.arange(size))[None]
-    # JAX hoists whatever is invariant out of an enclosing loop, and would store the masks of
-    # every block. Tying them to `like` prevents that.
-    starts, _ = jax.lax.optimization_barrier(
-        (size * jnp.arange(pieces), jax.lax.stop_gradient(like))
+    program = trace(
+        lambda block: of_block(size * block.astype(int) + jnp.arange(size)), jnp.int32(0)
     )
-    program = trace(lambda start: of_block(start + jnp.arange(size)), starts[0])
     program = with_better_kernels(program)
-    # Without the checkpoint, a reverse pass would store every block.
-    return jax.lax.map(jax.checkpoint(lambda start: program(start)[0]), starts)  # pyright: ignore[reportPrivateImportUsage]
+    return scan_blocks(lambda _, block: (None, program(jnp.asarray(block))[0]), None, blocks, like)[
+        1
+    ]
 
 
 def map_in_blocks(

@@ -16,34 +16,63 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, PyTree
 
+from .._core.settings import is_concrete
+from .footprint import working_size
 from .primitives import CUSTOM_JVP, CUSTOM_VJP
-from .program import Equation, Program, Values, Var, flatten, is_jaxpr, trace, trace_with_structure
+from .program import (
+    NO_DERIVATIVE,
+    Equation,
+    Program,
+    Values,
+    Var,
+    closed_over,
+    flatten,
+    is_jaxpr,
+    trace,
+    trace_with_structure,
+)
 
 _Result = TypeVar("_Result")
 # More entries spare recompiling, but each holds an executable and its memory maps.
 _CAPACITY = 96
-# An array of up to this many entries is quickly copied or hashed.
-SMALL_CONSTANT = 2**16
+# The cache holds arrays of at most this many entries, which are quickly copied and hashed.
+_MOST_ENTRIES = 2**18
 
 
-def compile_for(fn: Callable[..., _Result], *examples: PyTree) -> Callable[..., _Result]:
-    """`fn`, compiled for arguments with the types of `examples`."""
+def compile_for(
+    fn: Callable[..., _Result], *examples: PyTree, identity: Hashable | None = None
+) -> Callable[..., _Result]:
+    """`fn`, compiled for arguments with the types of `examples`.
+
+    An `identity`, built on `identify`, says what `fn` computes. It is then traced only once.
+    """
+    if identity is not None:
+        leaves, tree = jax.tree.flatten(examples)
+        key = identity, tree, *map(jax.typeof, leaves), _tracing_context()
+        return remembered(key, lambda: compile_for(fn, *examples))
     program, structure = trace_with_structure(fn, *examples)
-    constants = list(map(_own_copy, program.constants.values()))
+    constants = list(map(_own_copy, closed_over(program)))
     closed = program.with_constants_as_inputs()
-    if any(isinstance(value, Tracer) for value in (*constants, *jax.tree.leaves(examples))):
+    if not is_concrete(constants, examples):
         # An outer transformation will need the custom derivatives, which the key leaves out.
         run = closed
     else:
-        run = remembered(describe_program(closed), lambda: jax.jit(closed))
+        run = remembered((describe_program(closed), _tracing_context()), lambda: jax.jit(closed))
         with jax.ensure_compile_time_eval():  # The result may outlive an outer trace.
             constants = jax.device_put(constants)
     return lambda *args: jax.tree.unflatten(structure, run(*constants, *jax.tree.leaves(args)))
 
 
+def _tracing_context() -> Hashable:
+    """The settings that a trace fixes. `jax.jit` follows the others itself."""
+    flags = jax.enable_x64, jax.default_matmul_precision
+    flags += jax.default_prng_impl, jax.threefry_partitionable
+    return *(flag.value for flag in flags), jax.sharding.get_abstract_mesh(), working_size()
+
+
 def _own_copy(value: Array) -> Array:
-    """A remembered program must not depend on a small array that its owner may donate."""
-    if isinstance(value, Tracer) or not isinstance(value, jax.Array) or value.size > SMALL_CONSTANT:
+    """A copy of a small array, since its owner may donate it while the cache holds it."""
+    if isinstance(value, Tracer) or not isinstance(value, jax.Array) or value.size > _MOST_ENTRIES:
         return value
     with jax.ensure_compile_time_eval():
         return jax.device_put(value, may_alias=False)
@@ -80,18 +109,22 @@ def _kept_for(key: Hashable) -> list[Any]:
 def identify(program: Program, sources: Sequence[Var]) -> Hashable | None:
     """A key that is equal only for programs with the same values, or None if none can be made.
 
-    Their first two derivatives in `sources` are then the same too, custom ones included.
+    Their first two derivatives in `sources` are then the same too, custom ones included. A
+    program that closes over large arrays gets none, so that the cache never holds those.
     """
+    if program.traced or sum(map(program.size, program.constants)) > _MOST_ENTRIES:
+        return None
+    if not all(getattr(each, "is_fully_addressable", True) for each in closed_over(program)):
+        return None
     if any(eqn.opaque or eqn.has_effects for eqn in program.all_eqns()):
         return None
     varying, rules = program.descendants(sources), []
     for eqn in program.eqns:
         moving = [s for s in eqn.inputs if s in varying and program.has_kind(s, jnp.inexact)]
-        inner = program.replace(eqns=(eqn,)).all_eqns()
-        if moving and any(each.has_custom_derivative for each in inner):
+        if moving and any(inner.has_custom_derivative for inner in eqn.all_eqns()):
             try:
                 derivatives = _trace_derivatives(program, eqn, list(dict.fromkeys(moving)))
-            except Exception:
+            except NO_DERIVATIVE:
                 return None  # If the fit does need what failed here, it will say so itself.
             rules.append(describe_program(derivatives))
     return describe_program(program), *rules
@@ -108,9 +141,8 @@ def _trace_derivatives(program: Program, eqn: Equation, moving: list[Var]) -> Pr
 
         return jax.jvp(pulled_back, ([operands[s] for s in moving], adjoints), (tangents, adjoints))
 
-    types = program.types
-    operands = {var: types[var] for var in eqn.inputs}
-    return trace(differentiate, operands, [types[s] for s in moving], [types[s] for s in outputs])
+    operands = {var: program.types[var] for var in eqn.inputs}
+    return trace(differentiate, operands, program.types_of(moving), program.types_of(outputs))
 
 
 def describe_program(program: Program) -> Hashable:

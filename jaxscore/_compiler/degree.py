@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .primitives import CALLS, CHECKPOINTS, LINEAR, PRODUCTS
+from .primitives import INLINED, LINEAR, PRODUCTS
 from .program import Equation, Program
 from .rewrites.loops import carried_inputs
 
@@ -62,7 +62,7 @@ def _guard_degree(program: Program, eqn: Equation, given: list[float]) -> float 
 def _eqn_degrees(program: Program, eqn: Equation, given: list[float], strict: bool) -> list[float]:
     name, literal = eqn.name, program.literals.get(eqn.inputs[-1])
     of_body = functools.partial(polynomial_degree, strict=strict)
-    if name in CALLS | CHECKPOINTS:
+    if name in INLINED:
         return of_body(next(eqn.subprograms()), given)
     if name == "scan":
         return _scan_degrees(program, eqn, given, strict)

@@ -18,10 +18,9 @@ from jaxtyping import Array, Float, Int
 
 from .._core.types import Scalar
 from .compile_cache import describe_program
-from .primitives import CALLS, CHECKPOINTS, CONSTANT_IN_PIECES, CUSTOM_JVP, MOVES
+from .primitives import CONSTANT_IN_PIECES, CUSTOM_JVP, INLINED, MOVES
 from .program import Equation, Program, Var, trace
 
-_INLINED = CALLS | CHECKPOINTS
 # The scale of an exact zero, and minus that of an infinity.
 _ZERO_SCALE = -1e30
 # A weight of zero stands for the limit from above, taken at exp(this × the other weights' spread).
@@ -64,7 +63,7 @@ def slopes_at_exponentials(
     # Functions that differ only in their constants, such as weighted copies, share one program.
     alike: dict[Hashable, dict[int, Program]] = {}
     for number, f in enumerate(functions):
-        slope = trace(lambda a, v, f=f: jax.jvp(f, (a,), (v,))[1], like, like, inline=_INLINED)
+        slope = trace(lambda a, v, f=f: jax.jvp(f, (a,), (v,))[1], like, like, inline=INLINED)
         eqns = slope.replace(literals={}, constants={})
         alike.setdefault(describe_program(eqns) if len(functions) > 1 else 0, {})[number] = slope
 
@@ -239,10 +238,8 @@ def _dot(eqn: Equation, left: _Scaled, right: _Scaled) -> list[_Scaled]:
         """With the axes (batch, left's own, right's own, contracted)."""
         own = np.setdiff1d(range(value.scale.ndim), [*batch[side], *contracting[side]]).tolist()
         first = len(batch[0]) + (0 if side else counts[0])
-        order, new = (
-            [*batch[side], *own, *contracting[side]],
-            range(first, first + counts[1 - side]),
-        )
+        order = [*batch[side], *own, *contracting[side]]
+        new = range(first, first + counts[1 - side])
         return _Scaled(*(jnp.expand_dims(part.transpose(order), tuple(new)) for part in value))
 
     left, right = aligned(left, 0), aligned(right, 1)

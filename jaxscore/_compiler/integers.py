@@ -4,18 +4,17 @@ Giving it floats would stop it indexing, and would round a difference of two tim
 integer arithmetic is repeated in floats, which take over only where the integers have overflowed.
 """
 
-import contextlib
 import functools
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, DTypeLike, PyTree
 
-from .primitives import CALLS, CHECKPOINTS, MOVES
-from .program import Equation, Program, Var, execute, trace
+from .dtypes import trace_if_accepted
+from .primitives import INLINED, MOVES
+from .program import Equation, Program, Var, execute
 
 _GROWING = {"cumprod", "dot_general", "integer_pow", "mul", "reduce_prod", "square"}
 _WRAPPING = _GROWING | {"add", "cumsum", "neg", "reduce_sum", "sub"}
@@ -29,7 +28,10 @@ _ON_BITS = {"bitcast_convert_type", "clz", "not", "population_count", "shift_lef
 
 
 def without_wrapping(fn: Callable[[PyTree], Array], given: PyTree, booleans: bool = True) -> Array:
-    """`fn(given)`. With `booleans`, those that it only counts with are given as 0 and 1."""
+    """`fn(given)`, with no overflow in its arithmetic on the integers among `given`.
+
+    With `booleans`, those that it only counts with are given as 0 and 1.
+    """
     leaves, tree = jax.tree.flatten(given)
     kinds = "biu" if booleans else "iu"
     places = [i for i, a in enumerate(leaves) if _kind(a) in kinds]
@@ -43,9 +45,7 @@ def without_wrapping(fn: Callable[[PyTree], Array], given: PyTree, booleans: boo
     @functools.cache
     def traced(types: tuple[DTypeLike, ...]) -> Program | None:
         shapes = map(jax.ShapeDtypeStruct, (leaves[i].shape for i in places), types)
-        # A fault of the function itself comes up again when it is called.
-        with contextlib.suppress(Exception), refusing_float_indices():
-            return trace(call, *shapes, inline=CALLS | CHECKPOINTS)
+        return trace_if_accepted(call, *shapes, inline=INLINED)
 
     types = _safest_types(traced, tuple(leaves[i].dtype for i in places))
     pairs = zip((leaves[i] for i in places), types, strict=True)
@@ -60,14 +60,6 @@ def without_wrapping(fn: Callable[[PyTree], Array], given: PyTree, booleans: boo
     }
     repeated = _eqns_to_repeat(program, set(signed))
     return _run(program, repeated, arrays, signed) if repeated else call(*arrays)
-
-
-@contextlib.contextmanager
-def refusing_float_indices() -> Iterator[None]:
-    """Given floats, `one_hot` only warns that it will refuse them one day."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=DeprecationWarning, module=r"jax\.")
-        yield
 
 
 def _kind(leaf: object) -> str:
@@ -130,23 +122,14 @@ def _integers_from(program: Program, sources: Sequence[Var]) -> set[Var]:
     return reached
 
 
-def quantities(eqn: Equation) -> tuple[Var, ...]:
-    """The operands of an equation, less those that only say where to read or write."""
-    if eqn.name in ("gather", "dynamic_slice", "dynamic_update_slice"):
-        return eqn.inputs[: 1 + (eqn.name == "dynamic_update_slice")]
-    if eqn.name.startswith("scatter"):
-        return eqn.inputs[::2]
-    return eqn.inputs[eqn.name in ("select_n", "cond") :]
-
-
-def _eqns_to_repeat(program: Program, doubtful: set[Var]) -> set[Equation]:
-    """Those that may wrap or pass on what did. There are none if it all ends in indices."""
+def _eqns_to_repeat(program: Program, suspects: set[Var]) -> set[Equation]:
+    """The equations that may wrap or pass on what did, or none if it all ends in indices."""
     reached, eqns, matters = _integers_from(program, program.inputs), set(), False
     for eqn in program.eqns:
         is_whole = bool(eqn.outputs) and eqn.outputs[0] in reached
-        follows = not doubtful.isdisjoint(quantities(eqn))
+        follows = not suspects.isdisjoint(eqn.quantities)
         if is_whole and (eqn.name in _WRAPPING or (follows and eqn.name in _CARRYING)):
-            doubtful.update(eqn.outputs)
+            suspects.update(eqn.outputs)
             eqns.add(eqn)
         elif follows and eqn.name in {*_COMPARISONS, "convert_element_type", "dot_general", "pow"}:
             matters = True
@@ -158,22 +141,25 @@ def _run(
     program: Program,
     repeated: set[Equation],
     arrays: Sequence[Array],
-    doubts: dict[Var, tuple[Array, Array]],
+    shadows: dict[Var, tuple[Array, Array]],
 ) -> Array:
-    """`doubts` has the value in floats of a variable that may have wrapped, and whether it has."""
+    """Run `program`, with the equations `repeated` run in floats as well.
+
+    `shadows` has the value in floats of each variable that may have wrapped, and whether it has.
+    """
     values, real = program.initial_values(*arrays), jnp.result_type(float)
     for eqn in program.eqns:
         execute(eqn, values)
         if eqn not in repeated:
             continue
         operands = {
-            s: doubts[s][0] if s in doubts else jnp.asarray(values[s], real)
-            for s in quantities(eqn)
+            s: shadows[s][0] if s in shadows else jnp.asarray(values[s], real)
+            for s in eqn.quantities
         }
         # These primitives name the type of their result.
         typed = dict.fromkeys({"new_dtype", "preferred_element_type"} & {*eqn.params}, real)
         results = eqn.run(*(operands.get(var, values[var]) for var in eqn.inputs), **typed)
-        flags = (doubts[var][1] for var in operands if var in doubts)
+        flags = (shadows[var][1] for var in operands if var in shadows)
         flag = functools.reduce(jnp.logical_or, flags, jnp.bool_(False))
         for var, result in zip(eqn.outputs, results, strict=True):
             exact = values[var]
@@ -184,5 +170,5 @@ def _run(
             # Wrapping moves a value by the type's whole range, and rounding by far less.
             gap = jnp.abs(result - exact.astype(real))
             wrapped = flag | jnp.any(gap > jnp.iinfo(exact.dtype).max / 2)
-            doubts[var] = jnp.where(wrapped, result, exact.astype(real)), wrapped
+            shadows[var] = jnp.where(wrapped, result, exact.astype(real)), wrapped
     return values[program.outputs[0]]

@@ -7,6 +7,7 @@ from jax.extend.core import Primitive, primitives
 
 CALLS = frozenset({"jit", "closed_call"})
 CHECKPOINTS = frozenset({"remat2"})
+INLINED = CALLS | CHECKPOINTS
 
 # Elementwise, with a slope that is a fixed number.
 SUMS = frozenset({"add", "add_any", "sub", "neg", "copy", "convert_element_type"})
@@ -17,7 +18,7 @@ PIECEWISE_LINEAR = frozenset({"abs", "clamp", "max", "min", "select_n"})
 # JAX defines their derivatives as zero.
 CONSTANT_IN_PIECES = frozenset({"ceil", "floor", "round", "sign", "stop_gradient"})
 
-_CURVED = """
+_NONLINEAR = """
     acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma div erf
     erf_inv erfc exp exp2 expm1 igamma igammac integer_pow lgamma log log1p log2 logistic mul
     polygamma polynomial pow rem rsqrt sin sinh sqrt square tan tanh
@@ -25,7 +26,7 @@ _CURVED = """
 _LOGICAL = "and bitcast_convert_type eq ge gt is_finite le lt ne not or xor"
 
 ELEMENTWISE = (
-    SUMS | PIECEWISE_LINEAR | CONSTANT_IN_PIECES | {*_CURVED.split()} | {*_LOGICAL.split()}
+    SUMS | PIECEWISE_LINEAR | CONSTANT_IN_PIECES | {*_NONLINEAR.split()} | {*_LOGICAL.split()}
 )
 
 _MOVES = """
@@ -69,9 +70,9 @@ _SMOOTH = """
 """
 # These add no kink of their own to what their operands and bodies have.
 SMOOTH = frozenset(
-    {*f"{_SMOOTH} {_PLUMBING} {_CURVED} {_LOGICAL} select_n {CUSTOM_JVP} {CUSTOM_VJP}".split()}
+    {*f"{_SMOOTH} {_PLUMBING} {_NONLINEAR} {_LOGICAL} select_n {CUSTOM_JVP} {CUSTOM_VJP}".split()}
     - {*["acos", "asin", "atan2", "cbrt", "ge", "gt", "le", "lt", "pow", "rem", "sqrt"]}
-).union(LINEAR, PRODUCTS, CALLS, CHECKPOINTS)
+).union(LINEAR, PRODUCTS, INLINED)
 
 
 def is_affine(name: str, moving: Sequence[bool]) -> bool:

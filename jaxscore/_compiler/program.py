@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
+from jax.core import ShapedArray, Tracer
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 from jaxtyping import Array, DTypeLike, PyTree
 
@@ -20,6 +20,10 @@ from .primitives import CALLS, CHECKPOINTS, CUSTOM_JVP, CUSTOM_VJP, STANDARD
 Var = int
 Values = dict[Var, Array]
 
+Rewrite = Callable[["Program", "Equation"], "Equation"]
+
+# What JAX raises for a function that lacks a derivative, in one mode or in both.
+NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)
 _REPEATS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary"})
 
 
@@ -44,6 +48,15 @@ class Equation:
     def only_reshapes(self) -> bool:
         """Whether it keeps every entry, in the same order."""
         return self.name == "squeeze" or (self.name == "reshape" and not self.params["dimensions"])
+
+    @property
+    def quantities(self) -> tuple[Var, ...]:
+        """Its operands, less those that only say where to read or write, or which case to take."""
+        if self.name in ("gather", "dynamic_slice", "dynamic_update_slice"):
+            return self.inputs[: 1 + (self.name == "dynamic_update_slice")]
+        if self.name.startswith("scatter"):
+            return self.inputs[::2]
+        return self.inputs[self.name in ("select_n", "cond") :]
 
     def replace(self, **changes: object) -> "Equation":
         return dataclasses.replace(self, **changes)
@@ -74,10 +87,19 @@ class Equation:
                 if is_jaxpr(item):
                     yield flatten(item)
 
+    def all_eqns(self) -> Iterator["Equation"]:
+        """Itself, and every equation in its bodies."""
+        yield self
+        for body in self.subprograms():
+            yield from body.all_eqns()
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A flat jaxpr. `constants` are closed-over arrays and tracers, and `literals` are scalars."""
+    """A flat jaxpr. `constants` are closed-over arrays and tracers, and `literals` are scalars.
+
+    `one_hots` are the operands of its calls of `jax.nn.one_hot`, which inlining would hide.
+    """
 
     eqns: tuple[Equation, ...]
     inputs: tuple[Var, ...]
@@ -85,6 +107,7 @@ class Program:
     constants: Mapping[Var, Array]
     literals: Mapping[Var, Array]
     types: Sequence[ShapedArray]
+    one_hots: tuple[Var, ...] = ()
 
     def __call__(self, *args: Array) -> list[Array]:
         values = self.initial_values(*args)
@@ -98,30 +121,35 @@ class Program:
     def replace(self, **changes: object) -> "Program":
         return dataclasses.replace(self, **changes)
 
-    def rewritten(self, rewrite: Callable[["Program", Equation], Equation]) -> "Program":
-        """With `rewrite` applied to each equation. If none changes, this very program."""
-        eqns = tuple(rewrite(self, eqn) for eqn in self.eqns)
+    def rewritten(self, *rewrites: Rewrite) -> "Program":
+        """With each equation changed by the first rewrite that applies, or itself if none does."""
+
+        def first(eqn: Equation) -> Equation:
+            return next((new for each in rewrites if (new := each(self, eqn)) is not eqn), eqn)
+
+        eqns = tuple(map(first, self.eqns))
         return self if eqns == self.eqns else self.replace(eqns=eqns)
 
-    def rewritten_throughout(self, rewrite: Callable[["Program", Equation], Equation]) -> "Program":
+    def rewritten_throughout(self, *rewrites: Rewrite) -> "Program":
         """The same, in the bodies of scans and checkpoints too. Their types must not change."""
 
-        def of_eqn(program: Program, eqn: Equation) -> Equation:
+        def in_body(_: Program, eqn: Equation) -> Equation:
             if eqn.name not in ("scan", *CHECKPOINTS) or eqn.has_effects:
-                return rewrite(program, eqn)
-            old = eqn.params["jaxpr"]
-            body = flatten(old)
-            if (new := body.rewritten_throughout(rewrite)) is body:
                 return eqn
-            traced = jax.make_jaxpr(new)(*(body.types[var] for var in body.inputs))
-            if traced.consts or tuple(traced.out_avals) != tuple(
-                body.types[s] for s in body.outputs
-            ):
+            body = flatten(old := eqn.params["jaxpr"])
+            if (new := body.rewritten_throughout(*rewrites)) is body:
+                return eqn
+            traced = jax.make_jaxpr(new)(*body.types_of(body.inputs))
+            if traced.consts or list(traced.out_avals) != body.types_of(body.outputs):
                 return eqn
             jaxpr = traced if isinstance(old, ClosedJaxpr) else traced.jaxpr
             return eqn.replace(run=functools.partial(eqn.run, jaxpr=jaxpr))
 
-        return self.rewritten(of_eqn)
+        return self.rewritten(in_body, *rewrites)
+
+    def retraced(self, inline: frozenset[str] = CALLS) -> "Program":
+        """Traced again, so that whatever a rewrite runs is in view as equations."""
+        return trace(self, *self.types_of(self.inputs), inline=inline)
 
     def pruned(self) -> "Program":
         """The same function without the equations and constants that nothing uses."""
@@ -134,6 +162,7 @@ class Program:
         return self.replace(eqns=tuple(reversed(kept)), constants=constants)
 
     def yielding(self, outputs: Iterable[Var]) -> "Program":
+        """The part of the function that computes `outputs`."""
         return self.replace(outputs=tuple(outputs)).pruned()
 
     def without(self, variables: Iterable[Var]) -> "Program":
@@ -148,6 +177,10 @@ class Program:
     def with_constants_as_inputs(self) -> "Program":
         return self.replace(inputs=(*self.constants, *self.inputs), constants={})
 
+    def split_at(self, variables: Sequence[Var]) -> "Program":
+        """The rest of the function, which takes `variables` before its own inputs."""
+        return self.without(variables).replace(inputs=(*variables, *self.inputs)).pruned()
+
     def descendants(self, sources: Iterable[Var]) -> set[Var]:
         """The variables whose values may change with `sources`, or with the program's state."""
         reached = set(sources)
@@ -159,10 +192,7 @@ class Program:
 
     def all_eqns(self) -> Iterator[Equation]:
         """Every equation, those inside other equations included."""
-        for eqn in self.eqns:
-            yield eqn
-            for inner in eqn.subprograms():
-                yield from inner.all_eqns()
+        return (inner for eqn in self.eqns for inner in eqn.all_eqns())
 
     def may_lack_forward_mode(self) -> bool:
         return any(eqn.name == CUSTOM_VJP or eqn.opaque for eqn in self.all_eqns())
@@ -179,8 +209,22 @@ class Program:
         return self.literals.get(self.origin(var))
 
     @functools.cached_property
+    def varying(self) -> frozenset[Var]:
+        """The variables that depend on an input."""
+        return frozenset(self.descendants(self.inputs))
+
+    @functools.cached_property
+    def traced(self) -> frozenset[Var]:
+        """The variables that depend on a tracer that it closes over, such as a parameter."""
+        tracers = (var for var, value in self.constants.items() if isinstance(value, Tracer))
+        return frozenset(self.descendants(tracers))
+
+    @functools.cached_property
     def makers(self) -> dict[Var, Equation]:
         return {var: eqn for eqn in self.eqns for var in eqn.outputs}
+
+    def types_of(self, variables: Iterable[Var]) -> list[ShapedArray]:
+        return [self.types[var] for var in variables]
 
     def is_array(self, var: Var) -> bool:
         return isinstance(self.types[var], ShapedArray)
@@ -195,6 +239,11 @@ class Program:
         return math.prod(self.shape(var))
 
 
+def closed_over(program: Program) -> list[Array]:
+    """The arrays and tracers that it closes over, in the order of `with_constants_as_inputs`."""
+    return list(program.constants.values())
+
+
 def execute(eqn: Equation, values: Values) -> None:
     results = eqn.run(*(values[var] for var in eqn.inputs))
     values.update(zip(eqn.outputs, results, strict=True))
@@ -206,21 +255,26 @@ def is_jaxpr(value: object) -> bool:
 
 def trace(fn: Callable[..., PyTree], *args: PyTree, inline: frozenset[str] = CALLS) -> Program:
     """Trace `fn` afresh. The program maps the leaves of `args` to the leaves of the result."""
-    try:
-        # A new wrapper each time: JAX caches on identity, which would miss a mutated closure.
-        program = flatten(jax.make_jaxpr(lambda *inner: fn(*inner))(*args), inline).pruned()
-    except TypeError:
-        # The caller may have switched x64 since JAX converted an array. This succeeds only once.
-        if not keep_widths_apart():
-            raise
-        return trace(fn, *args, inline=inline)
+    keep_widths_apart()  # The caller may have switched x64 since JAX converted an array.
+    # A new wrapper each time: JAX caches on identity, which would miss a mutated closure.
+    program = flatten(jax.make_jaxpr(lambda *inner: fn(*inner))(*args), inline).pruned()
     # While JAX's own form of a NumPy array is held, later traces miss changes to the array.
     copies = {s: c.copy() for s, c in program.constants.items() if isinstance(c, np.ndarray)}
     return program.replace(constants={**program.constants, **copies})
 
 
+def trace_if_possible(
+    fn: Callable[..., PyTree], *args: PyTree, inline: frozenset[str] = CALLS
+) -> Program | None:
+    """Trace `fn`, or return None if it needs its arguments' values, as Python's `if` does."""
+    try:
+        return trace(fn, *args, inline=inline)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return None
+
+
 def trace_with_structure(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, Any]:
-    """Also the tree that the program's results are the leaves of."""
+    """Trace `fn`, and also return the tree of which the program's results are the leaves."""
     structures = []
 
     def flat(*inner: PyTree) -> list[Array]:
@@ -237,6 +291,7 @@ def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
     types: list[ShapedArray] = []
     constants: Values = {}
     literals: Values = {}
+    one_hots: list[Var] = []
 
     def new_var(variable: Any) -> Var:
         types.append(variable.aval)
@@ -259,6 +314,7 @@ def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
         for eqn in body.eqns:
             name, inputs = eqn.primitive.name, tuple(map(read, eqn.invars))
             if name in inline:
+                one_hots.extend(inputs if eqn.params.get("name") == "_one_hot" else ())
                 outputs = splice(eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), inputs)
             else:
                 outputs = tuple(map(new_var, eqn.outvars))
@@ -272,7 +328,7 @@ def flatten(jaxpr: Any, inline: frozenset[str] = CALLS) -> Program:
 
     inputs = tuple(map(new_var, getattr(jaxpr, "jaxpr", jaxpr).invars))
     outputs = splice(jaxpr, inputs)
-    return Program(tuple(eqns), inputs, outputs, constants, literals, types)
+    return Program(tuple(eqns), inputs, outputs, constants, literals, types, tuple(one_hots))
 
 
 def _bind(eqn: JaxprEqn, *args: Array, **overrides: object) -> Sequence[Array]:
@@ -288,28 +344,22 @@ def _bind(eqn: JaxprEqn, *args: Array, **overrides: object) -> Sequence[Array]:
 
 def _varying_alike(eqn: JaxprEqn, args: Sequence[Array]) -> tuple[Array, ...]:
     """Inside `shard_map` operands must vary over the same axes, and ours may not be as traced."""
-    has = [varying_axes(jax.typeof(arg)) for arg in args]
     # The function that a scatter holds only combines two entries.
     has_body = not eqn.primitive.name.startswith("scatter")
     if has_body and any(is_jaxpr(param) for param in jax.tree.leaves(dict(eqn.params))):
-        wanted = [varying_axes(variable.aval) for variable in eqn.invars]
-    else:
-        added = eqn.params["axes"] if eqn.primitive.name == "pvary" else ()
-        wanted = [frozenset(added).union(*has)] * len(args)
-    return tuple(map(made_to_vary, args, wanted))
+        return tuple(map(varying_like, args, (variable.aval for variable in eqn.invars)))
+    added = eqn.params["axes"] if eqn.primitive.name == "pvary" else ()
+    return tuple(varying_like(arg, *args, axes=added) for arg in args)
 
 
-def varying_axes(kind: object) -> frozenset[Hashable]:
-    """The axes of a `shard_map` along which values of this type differ."""
-    manual = getattr(kind, "manual_axis_type", None)
-    return frozenset() if manual is None else manual.varying
+def varying_axes(*values: object) -> frozenset[Hashable]:
+    """The axes of a `shard_map` along which any of these arrays, or types of array, differs."""
+    types = (jax.typeof(value) if isinstance(value, Tracer) else value for value in values)
+    found = (getattr(each, "manual_axis_type", None) for each in types)
+    return frozenset().union(*(manual.varying for manual in found if manual is not None))
 
 
-def made_to_vary(array: Array, axes: frozenset[Hashable]) -> Array:
-    missing = tuple(axes - varying_axes(jax.typeof(array)))
+def varying_like(array: Array, *partners: object, axes: Iterable[Hashable] = ()) -> Array:
+    """`array`, cast to vary over the axes of a `shard_map` that its `partners` do, and `axes`."""
+    missing = tuple(varying_axes(*partners).union(axes) - varying_axes(array))
     return jax.lax.pcast(array, missing, to="varying") if missing else array
-
-
-def varying_like(array: Array, partner: Array) -> Array:
-    """Inside `shard_map`, a tangent must vary as the value that it goes with does."""
-    return made_to_vary(array, varying_axes(jax.typeof(partner)))

@@ -12,11 +12,11 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from .footprint import footprint
-from .program import Equation, Program, Var, made_to_vary, trace, varying_axes
+from .program import Equation, Program, Var, trace, varying_axes, varying_like
 from .rewrites.arithmetic import with_late_broadcasts
-from .rewrites.convolutions import with_convolutions_as_products
+from .rewrites.convolutions import convolution_as_product
 from .rewrites.kernels import with_better_kernels
-from .rewrites.manual_axes import for_varying_inputs
+from .rewrites.manual_axes import for_varying_operands
 
 # Storing these would cost more than repeating them.
 _FREE = frozenset({"broadcast_in_dim", "iota"})
@@ -42,11 +42,11 @@ class Staged:
 
         JAX would add up over the devices the gradient in a value that does not vary.
         """
-        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in (*rows, *self.shared)))
-        shared = [made_to_vary(a, axes) if eqx.is_inexact_array(a) else a for a in self.shared]
+        axes = varying_axes(*rows, *self.shared)
+        shared = [varying_like(a, axes=axes) if eqx.is_inexact_array(a) else a for a in self.shared]
         if all(map(operator.is_, shared, self.shared)):
             return self
-        return Staged(shared, self.row_entries, for_varying_inputs(self._program))
+        return Staged(shared, self.row_entries, self._program.rewritten(for_varying_operands))
 
     def for_chunks(
         self, chunk: Sequence[Array | jax.ShapeDtypeStruct]
@@ -68,8 +68,7 @@ class Staged:
                 return of_row([array[0] for array in rows])[None]
             return jax.lax.map(of_row, rows) if by_rows else jax.vmap(of_row)(rows)
 
-        batched = trace(of_rows, self.shared, list(chunk))
-        batched = with_better_kernels(batched)
+        batched = with_better_kernels(trace(of_rows, self.shared, list(chunk)))
         return lambda shared, rows: batched(*shared, *rows)[0]
 
 
@@ -93,23 +92,21 @@ def stage(
     try:
         return _stage(of_row, row)
     except (TypeError, ValueError):
-        if not any(map(varying_axes, row)):
+        if not varying_axes(*row):
             raise
     # Inside `shard_map`. If the fault was the model's own, it comes up again.
     staged = _stage(of_row, [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in row])
-    return dataclasses.replace(staged, _program=for_varying_inputs(staged._program))
+    return dataclasses.replace(staged, _program=staged._program.rewritten(for_varying_operands))
 
 
 def _stage(
     of_row: Callable[[list[Array]], Array], row: Sequence[Array | jax.ShapeDtypeStruct]
 ) -> Staged:
     program = trace(of_row, list(row))
-    if any(eqn.name == "conv_general_dilated" for eqn in program.eqns):
-        # Traced again, so that the estimate of memory sees the patches.
-        restated = with_convolutions_as_products(program)
-        program = trace(lambda row: restated(*row), list(row))
+    if (rewritten := program.rewritten(convolution_as_product)) is not program:
+        program = rewritten.retraced()  # So that the estimate of memory sees the patches.
     program = with_late_broadcasts(program)
-    per_row = program.descendants(program.inputs)
+    per_row = program.varying
     once = tuple(s for s in program.eqns if per_row.isdisjoint(s.outputs) and not s.has_effects)
     stored = {*program.constants}.union(*(s.outputs for s in once if s.name not in _FREE))
     each = program.without(stored).pruned()
@@ -121,7 +118,7 @@ def _stage(
     return Staged(shared, entries, each)
 
 
-def _with_row_operand_first(per_row: set[Var], program: Program, eqn: Equation) -> Equation:
+def _with_row_operand_first(per_row: frozenset[Var], program: Program, eqn: Equation) -> Equation:
     """Rewrite `matrix @ value` as `(value.T @ matrix.T).T`, in which `vmap` puts rows first."""
     if eqn.name != "dot_general" or eqn.inputs[0] in per_row:
         return eqn

@@ -1,8 +1,8 @@
 """Switch JAX between 32 and 64 bits without leaving a model's NumPy arrays in the wrong width.
 
 JAX converts a NumPy array once, and reuses the result for as long as anything holds it, such as a
-jitted function. That table ignores the x64 flag. After a switch, a closed-over index array fails
-to trace and a float array has lost its digits, whether the function is ours or the user's.
+jitted function. In JAX 0.10 to 0.12 that table ignores the x64 flag. After a switch, a closed-over
+index array fails to trace and a float array has lost its digits, in our functions and the user's.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.interpreters.xla import canonicalize_dtype_handlers
 
 _Result = TypeVar("_Result")
 _Arrays = weakref.WeakValueDictionary[Hashable, np.ndarray]
@@ -29,8 +30,7 @@ def full_precision() -> Iterator[None]:
 @contextlib.contextmanager
 def using_x64(enabled: bool) -> Iterator[None]:
     """`jax.enable_x64`, for a block that traces a user's function."""
-    if enabled != jax.enable_x64.value:
-        keep_widths_apart()
+    keep_widths_apart()
     with jax.enable_x64(enabled):
         yield
 
@@ -48,28 +48,19 @@ def in_best_precision(attempt: Callable[[type], _Result], most: type | None = No
         return attempt(np.float32)
 
 
-def keep_widths_apart() -> bool:
-    """Register the same conversion with one entry for each width. Whether JAX needed that now.
+@functools.cache
+def keep_widths_apart() -> None:
+    """Have JAX convert NumPy arrays as before, but remember one result for each width.
 
-    It lasts for the process, since a function traced in a fit may hold its arrays that long.
+    It lasts for the process, since JAX has no way to put its own conversion back.
     """
-    try:
-        from jax.interpreters.xla import canonicalize_dtype_handlers as handlers
-
-        probe, convert = np.zeros(1), handlers[np.ndarray]
-    except (ImportError, KeyError):
-        return False
-    with jax.enable_x64(False):
-        narrow = convert(probe)
-    with jax.enable_x64(True):
-        if convert(probe).dtype == probe.dtype:
-            return False
-    handlers[np.ndarray] = functools.partial(_convert, type(narrow), _Arrays(), _Arrays())
-    return True
+    kind = type(canonicalize_dtype_handlers[np.ndarray](np.zeros(1)))
+    convert = functools.partial(_convert, kind, _Arrays(), _Arrays())
+    canonicalize_dtype_handlers[np.ndarray] = convert
 
 
 def _convert(kind: type, sources: _Arrays, results: _Arrays, array: np.ndarray) -> np.ndarray:
-    """Results are reused so that an array which a model reads many times is one constant."""
+    """`array` in JAX's present width. Results are reused, so that each array is one constant."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     key = id(array), dtype
     # An id may pass to a new array while the old one's result lives on.

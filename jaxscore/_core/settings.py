@@ -1,11 +1,11 @@
-"""The one way to validate a setting, or a function that a user passes in."""
+"""Validate the settings, functions and points that a user passes in."""
 
 import abc
 import inspect
 import numbers
 import sys
 from collections.abc import Callable, Collection
-from typing import Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -21,10 +21,6 @@ Sign = Literal["positive", "non-negative"]
 
 class MissingKey(ValueError):
     """Random numbers are needed, and there is no key."""
-
-
-class _NotOneNumber(TypeError, ValueError):
-    """An array in place of a number has both the wrong type and the wrong shape."""
 
 
 def is_concrete(*trees: PyTree) -> bool:
@@ -43,8 +39,8 @@ def optional_count(value: object, name: str) -> int | None:
     return None if value is None else checked_count(value, name)
 
 
-def check_numbers(value: PyTree, name: str, sign: Sign | None = None) -> None:
-    """Finite real numbers, of any shape. Traced ones are for the caller to guard."""
+def check_numbers(value: object, name: str, sign: Sign | None = None) -> None:
+    """Require finite real numbers, of any shape. Traced ones are for the caller to guard."""
     if not is_concrete(value):
         return
     array = np.asarray(value)
@@ -56,15 +52,15 @@ def check_numbers(value: PyTree, name: str, sign: Sign | None = None) -> None:
         raise ValueError(f"`{name}` must be finite{f' and {sign}' if sign else ''}, got {value!r}.")
 
 
-def check_number(value: PyTree, name: str, sign: Sign | None = None, remedy: str = "") -> None:
-    """The same for a single number."""
+def check_number(value: Any, name: str, sign: Sign | None = None, remedy: str = "") -> None:
+    """Require one finite real number."""
     if isinstance(value, list | tuple) or np.ndim(value):
-        raise _NotOneNumber(f"`{name}` must be one number, got {value!r}. {remedy}".rstrip())
+        raise ValueError(f"`{name}` must be one number, got {value!r}. {remedy}".rstrip())
     check_numbers(value, name, sign)
 
 
-def plain_number(value: PyTree, name: str, sign: Sign | None = None) -> float:
-    """A setting that shapes the computation, so it cannot be traced."""
+def plain_number(value: Any, name: str, sign: Sign | None = None) -> float:
+    """One concrete number, as a float, for a setting that shapes the computation."""
     if not is_concrete(value):
         raise TypeError(f"`{name}` must be one plain number. Set it outside `jit`.")
     check_number(value, name, sign)
@@ -105,6 +101,7 @@ def host_generator(key: PRNGKeyArray) -> np.random.Generator:
 def check_call(
     function: object, name: str, *arguments: str, hint: str = "", **keywords: object
 ) -> None:
+    """Require a function that can be called with these `arguments` and `keywords`."""
     expected = f"{name}({', '.join([*arguments, *(f'{word}=...' for word in keywords)])})"
     if not callable(function):
         raise TypeError(f"`{name}` must be a function `{expected}`, got {type(function).__name__}.")
@@ -116,7 +113,7 @@ def check_call(
         raise TypeError(f"`{name}` must accept the call `{expected}`: {error}.{hint}") from None
 
 
-def requires_keyword(function: Callable[..., PyTree], name: str) -> bool:
+def requires_keyword(function: Callable[..., object], name: str) -> bool:
     """Whether it has a keyword-only argument of this name, with no default."""
     try:
         found = inspect.signature(function, follow_wrapped=False).parameters.get(name)
@@ -135,7 +132,7 @@ class HeldFunction(eqx.Module):
 
 
 def held(
-    function: Callable[..., PyTree], name: str, *arguments: str, **keywords: PyTree
+    function: Callable[..., PyTree], name: str, *arguments: str, **keywords: Any
 ) -> Callable[..., PyTree]:
     """`function` as a field of a module, once it is known to take these arguments."""
     check_call(function, name, *arguments, **keywords)
@@ -151,6 +148,7 @@ def as_point(x: ArrayLike) -> Point:
 
 
 def as_one_array(x: ArrayLike) -> Array:
+    """`x` as a JAX array: with NaN where it is masked, and in floats if it would overflow."""
     check_unnamed(x)
     if isinstance(x, jax.Array) or not is_concrete(x):
         return jnp.asarray(x)

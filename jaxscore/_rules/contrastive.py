@@ -11,6 +11,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from .._compiler.analyses.values import may_be_minus_infinity
 from .._compiler.integers import without_wrapping
 from .._compiler.program import trace
 from .._compiler.rewrites.singular_points import with_ties_broken
@@ -104,15 +105,13 @@ class Contrastive(GuardedRule):
         else:
             require_visible_noise(guard, jnp.min(jnp.asarray(self.noise_scale, x.dtype)), x)
 
-        def height(y: Point) -> Scalar:
+        def at(y: Point) -> Scalar:
             value = logdensity(unravel(y))
             return value if domain is None else domain._for_moves(value, y)
 
-        draw, repeats = functools.partial(self._line_up, domain, x), self.num_repeats
-        line_ups = draw(key)[None] if repeats == 1 else jax.vmap(draw)(jr.split(key, repeats))
-        return guard.finish(
-            _score_of_guesses(with_ties_broken(height, in_x=False), line_ups, guard)
-        )
+        draw, repeats = functools.partial(self._candidates, domain, x), self.num_repeats
+        candidates = draw(key)[None] if repeats == 1 else jax.vmap(draw)(jr.split(key, repeats))
+        return guard.finish(_score_of_guesses(with_ties_broken(at, in_x=False), candidates, guard))
 
     @property
     def _is_discrete(self) -> bool:
@@ -121,10 +120,10 @@ class Contrastive(GuardedRule):
     def _declared(self) -> Declared:
         return super()._declared()._replace(reach=largest(self.noise_scale))
 
-    def _line_up(
+    def _candidates(
         self, domain: Domain | None, x: Point, key: PRNGKeyArray
-    ) -> Float[Array, "members ..."]:
-        """x, and then the draws."""
+    ) -> Float[Array, "candidates ..."]:
+        """The points to guess among: x, and then the draws."""
         (scale, key), count = pick_scale(self.noise_scale, key, x.dtype), self.num_draws + 1
         if domain is None:
             noise = jr.normal(key, (count, *x.shape), x.dtype)
@@ -138,12 +137,16 @@ class Contrastive(GuardedRule):
 
 
 def _score_of_guesses(
-    height: Callable[[Point], Scalar], line_ups: Float[Array, "repeats members ..."], guard: Guard
+    logdensity: Callable[[Point], Scalar],
+    candidates: Float[Array, "repeats candidates ..."],
+    guard: Guard,
 ) -> Scalar:
-    """The mean over line-ups, in each of which the first member is the datum."""
+    """The mean score over the repeats. In each, the first candidate is the datum."""
     # One batch of points lets the model's products be as large as they can.
     with full_precision():
-        values = _heights(height, jax.lax.collapse(line_ups, 0, 2)).reshape(line_ups.shape[:2])
+        values = _log_densities(logdensity, jax.lax.collapse(candidates, 0, 2)).reshape(
+            candidates.shape[:2]
+        )
     guard.require_density(values[0, 0])
     guard.require(
         values < jnp.inf,
@@ -157,23 +160,16 @@ def _score_of_guesses(
     return jnp.mean(top + jnp.log1p((total - count) / count))
 
 
-def _heights(height: Callable[[Point], Scalar], points: Array) -> Float[Array, " points"]:
+def _log_densities(logdensity: Callable[[Point], Scalar], points: Array) -> Float[Array, " points"]:
     """ℓ at each point. One outside the model's support must not spoil the derivatives."""
     # Staged as the rows of a batch are, its products need no transposes. That halves the time.
-    staged = stage(lambda row: height(row[0]), [points[0]])
+    staged = stage(lambda row: logdensity(row[0]), [points[0]])
     of_points = functools.partial(staged.for_chunks([points]), staged.shared)
-    if not _may_vanish(height, points[0]):
+    if not may_be_minus_infinity(trace(logdensity, points[0])):  # A second pass is then not needed.
         return of_points([points])
     is_outside = jax.lax.stop_gradient(of_points([points])) == -math.inf
     column = is_outside.reshape(-1, *[1] * (points.ndim - 1))
     return jnp.where(is_outside, -math.inf, of_points([jnp.where(column, points[:1], points)]))
-
-
-def _may_vanish(height: Callable[[Point], Scalar], x: Point) -> bool:
-    """Whether the model has a branch of −inf. Only then is a second pass worth its cost."""
-    program = trace(height, x)
-    branches = (var for s in program.eqns if s.name == "select_n" for var in s.inputs[1:])
-    return any(np.isneginf(program.uniform_value(var) or 0) for var in branches)
 
 
 def _on_own_types(rule: Declared, logdensity: LogDensity, x: PyTree) -> Callable[[PyTree], Scalar]:

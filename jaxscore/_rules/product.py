@@ -1,18 +1,15 @@
 """One rule for each named part of a point."""
 
-import contextlib
 import functools
-import itertools
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import DTypeLike, PyTree
+from jaxtyping import PyTree
 
-from .._compiler.integers import refusing_float_indices, without_wrapping
-from .._compiler.program import Program, trace
-from .._compiler.ratios.density import refuse_inverted_integers
+from .._compiler.dtypes import Candidates, accepted_types, refuse_inverted_integers
+from .._compiler.integers import without_wrapping
 from .._core.settings import as_one_array, scalar_valued
 from .._core.types import AnyRule, Key, LogDensity, Scalar
 from .._domains.base import Domain
@@ -102,34 +99,24 @@ def as_model_takes(rule: Declared, logdensity: LogDensity, x: PyTree) -> PyTree:
     """
     leaves, tree = jax.tree.flatten(x)
     owners = [part for _, part, piece in rule.parts_of(x) for _ in jax.tree.leaves(piece)]
-    floats, stored, whole = zip(*map(_codings, owners, map(jnp.result_type, leaves)), strict=True)
-
-    @functools.cache
-    def traced(types: tuple[DTypeLike, ...]) -> Program | None:
-        shapes = map(jax.ShapeDtypeStruct, map(jnp.shape, leaves), types)
-        # A fault of the model itself comes up again when it is scored.
-        with contextlib.suppress(Exception), refusing_float_indices():
-            return trace(logdensity, tree.unflatten(shapes))
-
-    types = floats if floats == whole else next(filter(traced, (floats, stored, whole)), stored)
-    if types != floats:
-        for wanted, place in itertools.product((stored, floats), range(len(types))):
-            relaxed = (*types[:place], wanted[place], *types[place + 1 :])
-            types = relaxed if traced(relaxed) else types
-        if rule.parts and (program := traced(types)):
+    candidates = list(map(_candidates, owners, map(jnp.result_type, leaves)))
+    types = [each.for_arithmetic for each in candidates]
+    if types != [each.for_indexing for each in candidates]:
+        types, program = accepted_types(logdensity, x, candidates)
+        if rule.parts and program:
             refuse_inverted_integers(program)
     return tree.unflatten(leaf.astype(kind) for leaf, kind in zip(leaves, types, strict=True))
 
 
-def _codings(part: Declared, given: np.dtype) -> tuple[DTypeLike, DTypeLike, DTypeLike]:
-    """The types to try for a leaf: floats, the nearest to how it is stored, and integers."""
+def _candidates(part: Declared, given: np.dtype) -> Candidates:
+    """The types to try for a leaf that is stored as `given`."""
     is_float, integer = jnp.issubdtype(given, jnp.floating), jnp.result_type(int)
     # A rule that declares nothing is given its integers as they are.
     is_numeric = part.is_continuous or part.is_discrete
     number = given if is_float or not is_numeric else jnp.result_type(float)
     if not part.is_discrete:
-        return number, number, number
+        return Candidates(number, number, number)
     domain = part.domain if isinstance(part.domain, Domain) else None
     whole = integer if not is_float or (domain and domain._is_whole) else given
     is_logical = given.kind == "b" or (domain and domain._takes_booleans(given))
-    return number, bool if is_logical else given if is_float else integer, whole
+    return Candidates(number, bool if is_logical else given if is_float else integer, whole)

@@ -139,13 +139,13 @@ class Transformed(Wrapper):
 
     def _normals(self, y: PyTree) -> Float[Array, "normals size"] | None:
         """Those of each continuous part of y, side by side, or None if none lies on a surface."""
-        blocks = []
+        normals = []
         for _, part, piece in declared(self.rule).parts_of(y):
             if not part.is_discrete:
                 piece, domain = _one_array(piece), part.domain
                 found = domain._normals(piece) if isinstance(domain, Domain) else None
-                blocks.append(jnp.zeros((0, piece.size), piece.dtype) if found is None else found)
-        return jax.scipy.linalg.block_diag(*blocks) if any(map(len, blocks)) else None
+                normals.append(jnp.zeros((0, piece.size), piece.dtype) if found is None else found)
+        return jax.scipy.linalg.block_diag(*normals) if any(map(len, normals)) else None
 
 
 def _one_array(x: PyTree) -> Point:

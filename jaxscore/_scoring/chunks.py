@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, PyTree
 
-from .._compiler.blocks import even_split
+from .._compiler.blocks import even_split, scan_blocks
 from .._compiler.footprint import working_size
 from .._compiler.rewrites.kernels import run_restated, with_better_kernels
 from .._compiler.staging import stage
@@ -19,6 +19,8 @@ from .._data.sharding import count_shards, row_type
 
 # Takes one row of a pytree of arrays, and the row's number.
 RowFunction = Callable[[PyTree, Array], Array]
+# Which chunk it is.
+Index = Array | int
 # A smaller chunk's gradient would take longer to trace again than it could ever save.
 _TUNED_ENTRIES = 2**17
 
@@ -30,12 +32,12 @@ def map_rows(
     loop, shared, arrays = _prepare(of_row, rows, chunk_size)
     arrays = loop.by_shard(arrays)
 
-    def of_piece(piece: Array | int) -> Array:
-        return loop.evaluate(shared, loop.slice(arrays, piece), piece)
+    def of_chunk(_: None, index: Index) -> tuple[None, Array]:
+        return None, loop.evaluate(shared, loop.slice(arrays, index), index)
 
+    _, results = scan_blocks(of_chunk, None, loop.count)
     if loop.count == 1:
-        return of_piece(0)
-    results = jax.lax.map(_checkpoint(of_piece), loop.pieces())
+        return results[0]
     rest = results.shape[2:]
     results = results.reshape(loop.count, loop.shards, loop.size, *rest).swapaxes(0, 1)
     whole, last = results[:, :-1].reshape(loop.shards, -1, *rest), results[:, -1, loop.overlap :]
@@ -50,7 +52,7 @@ def average_rows(
     weighted = loop.by_shard((arrays, None if shares is None else jnp.asarray(shares)))
 
     if loop.count == 1 and not loop.is_worth_tuning:
-        return loop.sum_piece(shared, loop.slice(weighted, 0), 0)
+        return loop.sum_chunk(shared, loop.slice(weighted, 0), 0)
 
     # Reverse mode over a loop would keep every chunk's residuals, or compute them twice.
     # Unlike a `custom_vjp`, this leaves forward mode and higher derivatives working.
@@ -62,6 +64,7 @@ def average_rows(
 def _prepare(
     of_row: RowFunction, rows: PyTree, chunk_size: int | None
 ) -> tuple["_Loop", list[Array], list[Array]]:
+    """The loop for these rows, the values that they share, and their arrays."""
     arrays, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, rows))
     shards, are_devices = count_shards(arrays)
     length = len(arrays[0]) // shards
@@ -89,7 +92,7 @@ def _prepare(
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
-    """`count` chunks of one `size`, so that there is one compilation.
+    """A loop over `count` chunks, all of one `size` so that there is one compilation.
 
     Each of the `shards` runs of `length` rows gives `size` rows to a chunk, so that rows on
     different devices stay there. The last chunk may overlap the one before it, which needs no
@@ -107,16 +110,13 @@ class _Loop:
     def overlap(self) -> int:
         return self.count * self.size - self.length
 
-    def pieces(self) -> Array:
-        return jnp.arange(self.count, dtype=jnp.int32)
-
-    def slice(self, rows: PyTree, piece: Array | int) -> PyTree:
+    def slice(self, rows: PyTree, index: Index) -> PyTree:
         if self.count == 1:
             return rows
 
         def take(array: Array) -> Array:
             part = jax.lax.dynamic_slice_in_dim(
-                array, self._start(piece), self.size, self._axis, allow_negative_indices=False
+                array, self._start(index), self.size, self._axis, allow_negative_indices=False
             )
             return part.reshape(self.shards * self.size, *array.shape[self._axis + 1 :])
 
@@ -133,30 +133,26 @@ class _Loop:
     def _axis(self) -> int:
         return int(self.shards > 1)
 
-    def evaluate(
-        self, shared: Sequence[Array], chunk: Sequence[Array], piece: Array | int
-    ) -> Array:
-        return self.of_chunk(shared, [*chunk, self._numbers(piece)])
+    def evaluate(self, shared: Sequence[Array], chunk: Sequence[Array], index: Index) -> Array:
+        return self.of_chunk(shared, [*chunk, self._numbers(index)])
 
-    def sum_piece(
-        self, shared: Sequence[Array], weighted_chunk: PyTree, piece: Array | int
-    ) -> Scalar:
+    def sum_chunk(self, shared: Sequence[Array], weighted_chunk: PyTree, index: Index) -> Scalar:
         chunk, shares = weighted_chunk
-        results = self.evaluate(shared, chunk, piece)
+        results = self.evaluate(shared, chunk, index)
         # Half precision cannot hold a long sum.
         results = results if results.dtype.itemsize >= 4 else results.astype(jnp.float32)
         # Rows that do not count are masked, since a zero share would turn +inf into NaN.
         if self.overlap:
-            results = jnp.where(self._places(piece) >= piece * self.size, results, 0)
+            results = jnp.where(self._places(index) >= index * self.size, results, 0)
         if shares is None:
             return jnp.sum(results) / (self.shards * self.length)
         return jnp.sum(jnp.where(shares != 0, results, 0) * shares.astype(results.dtype))
 
     def total(self, shared: list[Array], weighted: PyTree) -> Scalar:
-        def of_piece(piece: Array | int) -> Scalar:
-            return self.sum_piece(shared, self.slice(weighted, piece), piece)
+        def of_chunk(_: None, index: Index) -> tuple[None, Scalar]:
+            return None, self.sum_chunk(shared, self.slice(weighted, index), index)
 
-        return of_piece(0) if self.count == 1 else jnp.sum(jax.lax.map(of_piece, self.pieces()))
+        return jnp.sum(scan_blocks(of_chunk, None, self.count)[1])
 
     def differentiate(self, primals: PyTree, tangents: PyTree) -> tuple[Scalar, Scalar]:
         """`total` and its tangent, from one pass that adds up the gradient in whatever moves."""
@@ -165,47 +161,44 @@ class _Loop:
         def moving(tree: PyTree) -> PyTree:
             return _map_with_gaps(lambda t, a: None if t is None else a, tangents, tree)
 
-        def add_piece(grads: PyTree, piece: Array | int) -> tuple[PyTree, Scalar]:
-            at = primals[0], self.slice(primals[1], piece)
+        def add_chunk(grads: PyTree, index: Index) -> tuple[PyTree, Scalar]:
+            at = primals[0], self.slice(primals[1], index)
 
             def of_moving(given: PyTree) -> Scalar:
                 shared, chunk = _map_with_gaps(lambda new, a: a if new is None else new, given, at)
-                return self.sum_piece(shared, chunk, piece)
+                return self.sum_chunk(shared, chunk, index)
 
             def put_back(array: Array, old: Array, new: Array) -> Array:
-                update, start = self.by_shard(old + new), self._start(piece)
+                update, start = self.by_shard(old + new), self._start(index)
                 return jax.lax.dynamic_update_slice_in_dim(array, update, start, self._axis)
 
-            step = jax.value_and_grad(of_moving)
-            value, (of_shared, of_chunk) = run_restated(with_better_kernels, step, moving(at))
-            of_rows = jax.tree.map(put_back, grads[1], self.slice(grads[1], piece), of_chunk)
+            both = jax.value_and_grad(of_moving)
+            value, (of_shared, of_chunk) = run_restated(with_better_kernels, both, moving(at))
+            of_rows = jax.tree.map(put_back, grads[1], self.slice(grads[1], index), of_chunk)
             return (jax.tree.map(jnp.add, grads[0], of_shared), of_rows), value
 
         zeros = jax.tree.map(jnp.zeros_like, moving(primals))
         with full_precision():
-            if self.count == 1:
-                grads, values = add_piece(zeros, 0)
-            else:
-                grads, values = jax.lax.scan(_checkpoint(add_piece), zeros, self.pieces())
+            grads, values = scan_blocks(add_chunk, zeros, self.count)
         value = jnp.sum(values)
         pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(tangents), strict=True)
         changes = (jnp.sum(jnp.real(g * t)).astype(value.dtype) for g, t in pairs)
         return value, functools.reduce(jnp.add, changes, jnp.zeros_like(value))
 
-    def _start(self, piece: Array | int) -> Array | int:
-        start = piece * self.size
+    def _start(self, index: Index) -> Index:
+        start = index * self.size
         return jnp.minimum(start, self.length - self.size) if self.overlap else start
 
-    def _places(self, piece: Array | int) -> Array:
+    def _places(self, index: Index) -> Array:
         """Where in its shard each row of a chunk lies."""
         offsets = jnp.arange(self.shards * self.size, dtype=jnp.int32)
-        return self._start(piece) + (offsets % self.size if self.shards > 1 else offsets)
+        return self._start(index) + (offsets % self.size if self.shards > 1 else offsets)
 
-    def _numbers(self, piece: Array | int) -> Array:
+    def _numbers(self, index: Index) -> Array:
         if self.shards == 1:
-            return self._places(piece)
+            return self._places(index)
         shard = jnp.arange(self.shards * self.size, dtype=jnp.int32) // self.size
-        return shard * self.length + self._places(piece)
+        return shard * self.length + self._places(index)
 
 
 def _is_perturbed(tangent: Array | SymbolicZero) -> bool:
@@ -216,7 +209,3 @@ def _map_with_gaps(
     function: Callable[[PyTree, PyTree], PyTree], gappy: PyTree, whole: PyTree
 ) -> PyTree:
     return jax.tree.map(function, gappy, whole, is_leaf=lambda node: node is None)
-
-
-def _checkpoint(body: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    return jax.checkpoint(body, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]

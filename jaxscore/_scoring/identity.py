@@ -1,6 +1,5 @@
-"""Know a score by its rule and its model, which take far less time to trace than the score."""
+"""Identify a score by its rule and its model, which take far less time to trace than it does."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
 
@@ -10,12 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._compiler.compile_cache import SMALL_CONSTANT, describe_array, identify
-from .._compiler.footprint import working_size
-from .._compiler.program import trace
+from .._compiler.compile_cache import describe_array, identify
+from .._compiler.dtypes import trace_if_accepted
 from .._core.settings import is_concrete
 from .._core.types import AnyRule, Scalar
-from .._data.sharding import is_remote
 from .._rules.base import declared
 
 _PACKAGE = __name__.rsplit(".", 2)[0] + "."
@@ -24,37 +21,27 @@ _PACKAGE = __name__.rsplit(".", 2)[0] + "."
 def score_identity(
     rule: AnyRule, model: Callable[..., Scalar], x: PyTree, *others: PyTree
 ) -> Hashable | None:
-    """A key that is equal only where the scores are, or None. It traces `model(x, *others)` afresh.
+    """An identity for `compile_for`, from a fresh trace of `model(x, *others)`, if one can be made.
 
-    A discrete rule is left out, since it may give the model its point in another type.
+    A discrete rule has none, since it may give the model its point in another type.
     """
-    found, leaves = declared(rule), jax.tree.leaves(x)
-    if not found.is_continuous or found.parts or (found.order or 0) > 2:
+    found, leaves, settings = declared(rule), jax.tree.leaves(x), _settings(rule)
+    if not found.is_continuous or found.parts or (found.order or 0) > 2 or settings is None:
         return None
     if not all(leaf.dtype in (jnp.float32, jnp.float64) for leaf in leaves):
         return None
-    # A fault of the model itself comes up again when the score is traced.
-    with contextlib.suppress(Exception):
-        settings, program = _described(rule), trace(model, x, *others)
-        constants = list(program.constants.values())
-        if sum(map(program.size, program.constants)) > SMALL_CONSTANT:
-            return None
-        if is_remote(constants) or not is_concrete(constants):
-            return None
-        if known := identify(program, program.inputs[: len(leaves)]):
-            context = repr(jax.config.values), jax.sharding.get_abstract_mesh(), working_size()
-            return settings, known, context
-    return None
+    program = trace_if_accepted(model, x, *others)
+    known = program and identify(program, program.inputs[: len(leaves)])
+    return known and (settings, known)
 
 
-def _described(value: object) -> Hashable:
-    """It raises for anything that holds the user's code, whose behaviour may have changed."""
+def _settings(value: object) -> Hashable | None:
+    """A key for a rule, or None if it holds the user's code, whose behaviour may have changed."""
     if isinstance(value, eqx.Module) and type(value).__module__.startswith(_PACKAGE):
-        return type(value), *(_described(getattr(value, f.name)) for f in dataclasses.fields(value))
+        parts = _settings([getattr(value, field.name) for field in dataclasses.fields(value)])
+        return None if parts is None else (type(value), parts)
     if isinstance(value, tuple | list):
-        return tuple(map(_described, value))
-    if value is None or isinstance(value, str):
-        return value
+        return None if None in (parts := tuple(map(_settings, value))) else parts
     if isinstance(value, int | float | np.number | np.ndarray | jax.Array) and is_concrete(value):
         return jax.typeof(value), describe_array(value)
-    raise TypeError(f"{value!r} is not a plain setting.")
+    return repr(value) if isinstance(value, str | None) else None

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from .._compiler.compile_cache import compile_for
 from .._core.parameters import with_jax_arrays
 from .._core.precision import full_precision
 from .._core.settings import (
@@ -20,9 +21,9 @@ from .._core.settings import (
     required_key,
     requires_keyword,
 )
-from .._core.types import AnyRule, Key, Model, Scalar
+from .._core.types import AnyRule, Key, Model, Numbers, Scalar
 from .._core.warnings import warn
-from .._data.pieces import Devices, Piece, Pieces
+from .._data.pieces import Piece, Pieces
 from .._data.rounding import narrowing_losses
 from .._data.rows import Rows, is_points, read_rows, row_error, with_names
 from .._data.sharding import is_remote, is_spread, to_host, with_automatic_axes
@@ -31,9 +32,6 @@ from .._rules.guards import BadPoint, guarded
 from .chunks import RowFunction, average_rows, map_rows
 from .identity import score_identity
 from .model import call_model
-
-# Folded into a row's key to give the model's. No rule splits that key into so many.
-_FOR_THE_MODEL = 2**31 - 1
 
 
 def score(
@@ -67,7 +65,7 @@ def score(
     [-1.0, 1.0]
     """
     scorer = Scorer(rule, logdensity, chunk_size)
-    return _evaluate(scorer, params, (data, covariates, None), key, each=True)
+    return _evaluate(scorer, params, _Given(data, covariates), key, each=True)
 
 
 def loss(
@@ -77,7 +75,7 @@ def loss(
     data: PyTree,
     *,
     covariates: PyTree = None,
-    weights: PyTree = None,
+    weights: ArrayLike | None = None,
     key: PRNGKeyArray | None = None,
     chunk_size: int | None = None,
 ) -> Scalar:
@@ -92,7 +90,15 @@ def loss(
     -2.0
     """
     scorer = Scorer(rule, logdensity, chunk_size)
-    return _evaluate(scorer, params, (data, covariates, weights), key, each=False)
+    return _evaluate(scorer, params, _Given(data, covariates, weights), key, each=False)
+
+
+class _Given(NamedTuple):
+    """The rows as the user has passed them."""
+
+    data: PyTree
+    covariates: PyTree
+    weights: ArrayLike | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,36 +113,23 @@ class Scorer:
         held_rule(self.rule)
         optional_count(self.chunk_size, "chunk_size")
 
-    def model(self, params: PyTree, x: PyTree, covariates: PyTree, **keywords: PyTree) -> Scalar:
+    def model(self, params: PyTree, x: PyTree, covariates: PyTree, **keywords: Array) -> Scalar:
         return call_model(self.logdensity, declared(self.rule), params, x, covariates, **keywords)
 
-    def identity(self, arrays: PyTree, settings: PyTree, rows: Rows) -> Hashable | None:
-        """It is equal only for the same function of `arrays`, the rows and a key."""
-        x, covariates = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows[:2])
-        keywords = {}
-        if requires_keyword(self.logdensity, "key"):
-            return None  # The kind of key that it is given may matter.
-        if declared(self.rule).finest_scale is not None:
-            keywords["noise_scale"] = jax.ShapeDtypeStruct((), jax.tree.leaves(x)[0].dtype)
-
-        def model(x: PyTree, arrays: PyTree, covariates: PyTree, keywords: PyTree) -> Scalar:
-            return self.model(eqx.combine(arrays, settings), x, covariates, **keywords)
-
-        found = score_identity(self.rule, model, x, arrays, covariates, keywords)
-        return found and (found, self.chunk_size)
-
     def of_row(self, params: PyTree, x: PyTree, covariates: PyTree, key: Key) -> Scalar:
+        """The score of one row. A model that takes a key shares `key` with the rule."""
         arguments = ("params", "x", "covariates")[: 2 + (covariates is not None)]
         hint, own = " A model takes a third argument exactly when `covariates` are given.", {}
         if requires_keyword(self.logdensity, "key"):
-            row = required_key(key, "The model has the argument `key`")
-            own["key"] = jax.random.fold_in(row, _FOR_THE_MODEL)
+            key, own["key"] = jax.random.split(
+                required_key(key, "The model has the argument `key`")
+            )
         told = {} if declared(self.rule).finest_scale is None else {"noise_scale": None}
         if told or requires_keyword(self.logdensity, "noise_scale"):
             hint += " It takes `noise_scale` exactly when the rule is `NoiseConditional`."
         check_call(self.logdensity, "logdensity", *arguments, hint=hint, **own, **told)
 
-        def logdensity(x: PyTree, **keywords: PyTree) -> Scalar:
+        def logdensity(x: PyTree, **keywords: Array) -> Scalar:
             return self.model(params, x, covariates, **own, **keywords)
 
         result = guarded(self.rule, logdensity, x, key)
@@ -160,7 +153,7 @@ class Scorer:
         with full_precision():
             return average_rows(of_row, rows, piece.rows.weights, self.chunk_size)
 
-    def over_pieces(self, params: PyTree, rows: Rows, key: Key, *, each: bool) -> PyTree:
+    def over_pieces(self, params: PyTree, rows: Rows, key: Key, *, each: bool) -> Numbers:
         """Each score or their mean, for concrete parameters and rows on the host."""
         pieces, params = Pieces(rows), with_jax_arrays(params)
         if not each:
@@ -204,16 +197,16 @@ def row_key(key: Key, number: ArrayLike) -> Key:
     return None if key is None else jax.random.fold_in(key, number)
 
 
-def _evaluate(scorer: Scorer, params: PyTree, given: PyTree, key: Key, *, each: bool) -> Array:
-    """`given` is the data, the covariates and the weights."""
+def _evaluate(scorer: Scorer, params: PyTree, given: _Given, key: Key, *, each: bool) -> Array:
+    """Each row's score, or their mean, whether the inputs are traced, stored or in memory."""
     check_key(key)
-    given = with_names(scorer.rule, given[0]), *given[1:]
-    like = jax.tree.leaves(given[0], is_leaf=is_points)[0] if each else None
+    given = given._replace(data=with_names(scorer.rule, given.data))
+    like = jax.tree.leaves(given.data, is_leaf=is_points)[0] if each else None
 
-    def evaluate(inputs: PyTree) -> Array:
+    def evaluate(inputs: tuple[PyTree, _Given, Key]) -> Array:
         params, given, key = inputs
         rows, method = read_rows(scorer.rule, *given), scorer.each if each else scorer.mean
-        for text in narrowing_losses(given[0], given[1], floats_only=True):
+        for text in narrowing_losses(given.data, given.covariates, floats_only=True):
             warn(text)
         if not is_concrete(params, rows, key):
             return method(with_jax_arrays(params), rows.loaded(), key)
@@ -237,5 +230,15 @@ def _run_compiled(scorer: Scorer, params: PyTree, rows: Rows, key: Key, *, each:
     def call(arrays: PyTree, rows: Rows, key: Key) -> Array:
         return (scorer.each if each else scorer.mean)(eqx.combine(arrays, settings), rows, key)
 
-    identity = (found := scorer.identity(arrays, settings, rows)) and (found, each)
-    return Devices().compile(call, arrays, rows, key, identity=identity)(arrays, rows, key)
+    def model(x: PyTree, arrays: PyTree, covariates: PyTree, keywords: dict[str, Array]) -> Scalar:
+        return scorer.model(eqx.combine(arrays, settings), x, covariates, **keywords)
+
+    x, covariates = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows[:2])
+    keywords = {}
+    if key is not None and requires_keyword(scorer.logdensity, "key"):
+        keywords["key"] = key
+    if declared(scorer.rule).finest_scale is not None:
+        keywords["noise_scale"] = jax.ShapeDtypeStruct((), jax.tree.leaves(x)[0].dtype)
+    found = score_identity(scorer.rule, model, x, arrays, covariates, keywords)
+    identity = found and (found, tuple(keywords), scorer.chunk_size, each)
+    return compile_for(call, arrays, rows, key, identity=identity)(arrays, rows, key)

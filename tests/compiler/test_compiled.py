@@ -44,6 +44,7 @@ def users_process():
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 )
 def test_value_and_gradient(name, users_process):
+    # The cases take turns at the two entry points.
     entry = ("score", "loss")[list(CASES).index(name) % 2]
     running, case = users_process.submit(as_users_run, name, entry), CASES[name]
 

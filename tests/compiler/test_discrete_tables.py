@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxscore as js
-from jaxscore._compiler.ratios import features, tables
 
 RNG, SITES, K = np.random.default_rng(0), 4, 3
 J, H = RNG.normal(size=(SITES, SITES, K, K)), RNG.normal(size=(SITES, K))
@@ -20,38 +19,22 @@ def hot(x):
     return jax.nn.one_hot(x, K)
 
 
-# Each is (route, model). A parameter scales the tables, or the terms.
+# A parameter scales the tables, or the terms.
 MODELS = {
-    "einsum": (
-        "read",
-        lambda t, x: jnp.einsum("ia,ijab,jb", hot(x), t * J, hot(x)) + jnp.sum(H * hot(x)),
-    ),
-    "transposed": (
-        "read",
-        lambda t, x: (u := (H * hot(x)).T).ravel() @ (t * FLAT) @ (u.T + 1).ravel(),
-    ),
-    "with x": ("read", lambda t, x: (u := 1.0 * x) @ (t * FLAT[:4]) @ hot(x).ravel() + u @ u),
-    "edges": (
-        "products",
-        lambda t, x: jnp.einsum("ea,eab,eb", hot(x)[FIRST], t * J[0, FIRST], hot(x)[SECOND]),
-    ),
+    "einsum": (lambda t, x: jnp.einsum("ia,ijab,jb", hot(x), t * J, hot(x)) + jnp.sum(H * hot(x))),
+    "transposed": (lambda t, x: (u := (H * hot(x)).T).ravel() @ (t * FLAT) @ (u.T + 1).ravel()),
+    "with x": (lambda t, x: (u := 1.0 * x) @ (t * FLAT[:4]) @ hot(x).ravel() + u @ u),
+    "edges": (lambda t, x: jnp.einsum("ea,eab,eb", hot(x)[FIRST], t * J[0, FIRST], hot(x)[SECOND])),
     "indexed": (
-        "lookups",
         lambda t, x: (
             (t * J)[FIRST, SECOND, x[FIRST], x[SECOND]].sum() + t * jnp.asarray(H)[EVERY, x].sum()
-        ),
+        )
     ),
-    "grid": (
-        "lookups",
-        lambda t, x: jnp.triu(jnp.sin(t * J)[EVERY[:, None], EVERY, x[:, None], x], 1).sum(),
-    ),
-    "flat index": (
-        "lookups",
-        lambda t, x: t * jnp.take(J[0, 0].ravel(), K * x + jnp.roll(x, 1)) @ H[:, 0],
-    ),
-    "agreement": ("lookups", lambda t, x: t * jnp.sum(J[..., 0, 0] * (x[:, None] == x))),
-    "three sites": (None, lambda t, x: (t * J[0])[x, x[::-1], jnp.roll(x, 1)].sum()),
-    "not a sum": (None, lambda t, x: jnp.sin((t * J[0, 0])[x[FIRST], x[SECOND]].sum())),
+    "grid": (lambda t, x: jnp.triu(jnp.sin(t * J)[EVERY[:, None], EVERY, x[:, None], x], 1).sum()),
+    "flat index": (lambda t, x: t * jnp.take(J[0, 0].ravel(), K * x + jnp.roll(x, 1)) @ H[:, 0]),
+    "agreement": (lambda t, x: t * jnp.sum(J[..., 0, 0] * (x[:, None] == x))),
+    "three sites": (lambda t, x: (t * J[0])[x, x[::-1], jnp.roll(x, 1)].sum()),
+    "not a sum": (lambda t, x: jnp.sin((t * J[0, 0])[x[FIRST], x[SECOND]].sum())),
 }
 
 
@@ -71,19 +54,42 @@ SLOW = "transposed", "grid", "agreement", "three sites"
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in MODELS]
 )
-def test_tables_give_the_score_and_its_derivatives(name, monkeypatch):
-    def changes(self, *given):
-        taken.append("lookups" if not self.are_finite else "products" if products else "read")
-        return real(self, *given)
-
-    (route, model), taken, products = MODELS[name], [None], []
-    real, blocks = tables.Tables.changes, features.map_in_blocks
-    monkeypatch.setattr(tables.Tables, "changes", changes)
-    monkeypatch.setattr(features, "map_in_blocks", lambda *a: products.append(0) or blocks(*a))
+def test_tables_give_the_score_and_its_derivatives(name):
+    model = MODELS[name]
     found = derivatives(lambda t: js.loss(RULE, model, t, DATA))
     expected = derivatives(lambda t: jax.vmap(lambda x: definition(model, t, x))(DATA).mean())
     np.testing.assert_allclose(found, expected)
-    assert taken[-1] == route
+
+
+PAIRS = np.triu_indices(40, 1)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda j, x: jnp.einsum("ia,ijab,jb", hot(x), j, hot(x)),
+        lambda j, x: jnp.einsum("ea,eab,eb", hot(x)[PAIRS[0]], j[PAIRS], hot(x)[PAIRS[1]]),
+        lambda j, x: j[*PAIRS, x[PAIRS[0]], x[PAIRS[1]]].sum(),
+        lambda j, x: jnp.sum(j[..., 0, 0] * (x[:, None] == x)),
+    ],
+    ids=["einsum", "edges", "indexed", "agreement"],
+)
+def test_a_row_costs_one_product_however_the_model_is_written(model):
+    def flops(rows):
+        scores = jax.jit(lambda j, data: js.score(RULE, model, j, data))
+        lowered = scores.lower(np.ones((40, 40, K, K)), np.ones((rows, 40), int))
+        return lowered.cost_analysis()["flops"]
+
+    assert 2 * (40 * K) ** 2 < (flops(20) - flops(10)) / 10 < 1.5 * 2 * (40 * K) ** 2
+
+
+def test_couplings_are_read_and_not_multiplied_by_the_identity():
+    def model(j, x):
+        return jnp.einsum("ia,ijab,jb", hot(x), j, hot(x))
+
+    scores = jax.jit(lambda j, data: js.score(RULE, model, j, data))
+    lowered = scores.lower(np.ones((200, 200, K, K)), np.ones((2, 200), int))
+    assert lowered.cost_analysis()["flops"] < (200 * K) ** 3 / 10
 
 
 def chain(table, x):

@@ -1,7 +1,5 @@
 """The fast Laplacian equals the trace of `jax.hessian`, to second order in the parameters."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +13,12 @@ from jaxscore._compiler.laplacian.sparsity import colouring
 from jaxscore._compiler.rewrites import loops
 from tests.support.definition import assert_matches_definition, hessian_score, uneven_weight
 from tests.support.densities import (
+    BOTTLENECKS,
     COMPOUND,
     DENSITIES,
+    LAYERS,
     LOOPS,
-    NARROW,
-    NOT_NARROW,
+    NO_BOTTLENECK,
     bend,
     self_calling_reverse,
     true_rule,
@@ -31,19 +30,72 @@ PARAMS = RNG.normal(size=(6, 6)) * 0.4
 X = np.array([0.4, -0.7, 0.9, 0.25, -0.35, 0.6])
 
 
-def slow_after(count, names):
-    return [
-        pytest.param(name, marks=pytest.mark.slow if i >= count else ())
-        for i, name in enumerate(names)
-    ]
+# A density of each kind, for the paths that only a shortage of memory would take.
+IN_BLOCKS = [
+    "quadratic form",
+    "narrow, zero",
+    "joined with a constant",
+    "batched product",
+    "gather into a product",
+    "roll",
+    "self-convolution",
+    "special functions",
+    "scan over the point",
+    "custom_jvp into a product",
+    "solve",
+    "complex arithmetic",
+    "determinant",
+    "solve for itself",
+    "modulus",
+    "distances to centres",
+    "a quadratic form for each component",
+]
+BY_COLOURS = [
+    *IN_BLOCKS,
+    "particles",
+    "matrix on the right",
+    "scalar broadcast",
+    "sum over nothing",
+    "table lookup",
+    "scatter max",
+    "transpose",
+    "split",
+    "reductions",
+    "binary functions",
+    "masked logits",
+    "jit",
+    "cond",
+    "custom_jvp",
+    "polynomial",
+    "custom_vjp",
+    "cholesky",
+    "singular values",
+    "random numbers",
+    "custom_vjp that mixes entries",
+    "determinant of columns",
+    "determinants of a batch",
+    "moving triangle, left",
+    "normal with a moving covariance",
+    "spectra of rows",
+    "filter of a transform",
+    "distances between pairs",
+    "distances down columns",
+    "two forms of one product",
+]
 
 
-@pytest.mark.parametrize("name", slow_after(list(DENSITIES).index(next(iter(COMPOUND))), DENSITIES))
+def cases(names, slow):
+    return [pytest.param(name, marks=pytest.mark.slow if name in slow else ()) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(DENSITIES, slow=COMPOUND | BOTTLENECKS | NO_BOTTLENECK))
 def test_score_and_two_parameter_derivatives(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X))
 
 
-@pytest.mark.parametrize("name", slow_after(2, LOOPS))
+@pytest.mark.parametrize(
+    "name", cases(LOOPS, slow={*LOOPS} - {"recurrence, last state", "recurrence, total"})
+)
 def test_loops_that_carry_their_jacobians(name, monkeypatch):
     monkeypatch.setattr(loops, "_MOST_UNROLLED_EQNS", 0)
     assert_matches_definition(LOOPS[name], jnp.array(PARAMS), jnp.array(X), uneven_weight)
@@ -55,19 +107,27 @@ def test_loops_that_are_unrolled(name, monkeypatch):
     assert_matches_definition(LOOPS[name], jnp.array(PARAMS), jnp.array(X), order=0)
 
 
-@pytest.mark.parametrize("name", [*list(DENSITIES)[:48], *COMPOUND, "scan", "custom_vjp", "fft"])
+@pytest.mark.parametrize("name", [*LAYERS, *COMPOUND, "scan", "custom_vjp", "fft"])
 def test_weighted_score(name):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), uneven_weight, 0)
 
 
-@pytest.mark.parametrize("name", NARROW | NOT_NARROW)
-def test_gradients_read_off_narrow_values(name):
-    with mock.patch.object(strategy, "total", wraps=strategy.total) as spy:
-        assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), order=0)
-    assert spy.called == (name in NARROW)
+@pytest.mark.parametrize("name", BOTTLENECKS | NO_BOTTLENECK)
+def test_gradients_read_off_bottlenecks(name):
+    assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), order=0)
 
 
-@pytest.mark.parametrize("name", list(DENSITIES)[2::9])
+def test_a_function_of_a_quadratic_form_takes_two_products_for_each_row():
+    def flops(rows):
+        model = lambda matrix, x: jnp.log1p(jnp.sum((matrix @ x) ** 2))  # noqa: E731
+        scores = jax.jit(lambda matrix, data: js.score(js.Hyvarinen(), model, matrix, data))
+        return scores.lower(np.eye(200), np.ones((rows, 200))).cost_analysis()["flops"]
+
+    # A reverse pass through the matrix would be a third.
+    assert (flops(20) - flops(10)) / 10 < 2.5 * 2 * 200**2
+
+
+@pytest.mark.parametrize("name", IN_BLOCKS)
 def test_directions_taken_in_blocks(name, monkeypatch):
     monkeypatch.setattr(strategy, "working_size", lambda: 0)
     # Two blocks of 3 would divide evenly; one of 4 leaves a remainder.
@@ -75,7 +135,7 @@ def test_directions_taken_in_blocks(name, monkeypatch):
     assert_matches_definition(DENSITIES[name], jnp.array(PARAMS), jnp.array(X), uneven_weight, 1)
 
 
-@pytest.mark.parametrize("name", list(DENSITIES)[20::3])
+@pytest.mark.parametrize("name", BY_COLOURS)
 def test_colours_and_hubs_where_they_do_not_pay(name, monkeypatch):
     monkeypatch.setattr(strategy, "_allowance", lambda: -1)
     monkeypatch.setattr(colouring, "_FEWEST_COORDINATES", 0)

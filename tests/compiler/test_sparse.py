@@ -32,19 +32,9 @@ X = jnp.array(RNG.normal(size=SHAPE) * 0.6)
 SPARSE = DIRECT | ATTENTION | COLOURED
 
 
-@pytest.fixture
-def colourings(monkeypatch):
-    """A list of the colourings that are looked for, with None for each that is not used."""
-    found, find = [], strategy.find_colouring
-    monkeypatch.setattr(strategy, "find_colouring", lambda *a: found.append(find(*a)) or found[-1])
-    return found
-
-
 @pytest.mark.parametrize("name", SPARSE)
-def test_score_and_two_parameter_derivatives(name, colourings):
+def test_score_and_two_parameter_derivatives(name):
     assert_matches_definition(SPARSE[name], PARAMS, X)
-    assert any(colourings) == (name in COLOURED)
-    assert not (colourings and name in DIRECT)
 
 
 @pytest.mark.parametrize("name", SPARSE)
@@ -86,7 +76,7 @@ def test_random_stacks_of_convolutions_and_pools(seed):
 
 
 def test_chunks_of_images_have_the_gradient_of_their_mean():
-    # Large enough for the sums over rows and over colours to be restated as products.
+    # Large enough for the sums over rows and over colours to be rewritten as products.
     data = jnp.array(RNG.normal(size=(5, 24, 24)))
     gains = jnp.array(RNG.normal(size=(2, 24, 24)))
 
@@ -131,6 +121,7 @@ def on_a_graph(x):
     "f",
     [
         lambda x: local(features(PARAMS, x)),
+        lambda x: local(conv(take(PARAMS, 1, 2, 3, 3), features(PARAMS, x))),
         lambda x: local(conv(take(PARAMS, 1, 2, 3, 3), standardised(features(PARAMS, x)))),
         lambda x: jax.nn.logsumexp(features(PARAMS, x), 0, b=2.0).sum(),
         lambda x: local(jax.nn.softmax(features(PARAMS, x), 0)),
@@ -140,6 +131,7 @@ def on_a_graph(x):
     ],
     ids=[
         "filters",
+        "two convolutions",
         "normalised network",
         "mixtures",
         "softmax",

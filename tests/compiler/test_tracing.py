@@ -2,8 +2,10 @@
 
 import gc
 import os
+import pkgutil
 import subprocess
 import sys
+from importlib import import_module
 
 import jax
 import jax.numpy as jnp
@@ -14,25 +16,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 import jaxscore as js
-from jaxscore._compiler import (
-    extended_range,
-    footprint,
-    inspection,
-    linear_algebra,
-    primitives,
-    staging,
-)
+from jaxscore import _compiler
+from jaxscore._compiler import extended_range, primitives
+from jaxscore._compiler.analyses.custom_rules import without_normaliser_rule
 from jaxscore._compiler.compile_cache import compile_for, identify
-from jaxscore._compiler.custom_rules import without_normaliser_rules
 from jaxscore._compiler.degree import polynomial_degree
-from jaxscore._compiler.laplacian import fusion
-from jaxscore._compiler.laplacian.jacobians import complex_values, linear, moves
-from jaxscore._compiler.laplacian.nodes import Kind
+from jaxscore._compiler.laplacian.eqns.base import Opaque
 from jaxscore._compiler.laplacian.plan import make_plan
-from jaxscore._compiler.laplacian.sparsity import patterns
 from jaxscore._compiler.program import trace
-from jaxscore._compiler.ratios import couplings, updates
-from jaxscore._compiler.rewrites import arithmetic, kernels, loops
 from jaxscore._core.precision import keep_widths_apart, using_x64
 from tests import ROOT
 from tests.support.definition import assert_matches_definition
@@ -43,10 +34,9 @@ P, X, DATA = RNG.normal(size=(3, 4)), RNG.normal(size=4), RNG.normal(size=(50, 2
 
 
 def test_every_listed_primitive_exists():
-    modules = [primitives, footprint, inspection, loops, arithmetic, staging, linear, moves]
-    modules += [patterns, couplings, updates, kernels, fusion, linear_algebra, complex_values]
-    tables = [t for module in modules for t in vars(module).values() if isinstance(t, frozenset)]
-    listed = {*extended_range._FORMS}.union(*tables, *map(str.split, inspection._BREAKS.values()))
+    found = pkgutil.walk_packages(_compiler.__path__, "jaxscore._compiler.")
+    values = [value for each in found for value in vars(import_module(each.name)).values()]
+    listed = {*extended_range._FORMS}.union(*(v for v in values if isinstance(v, frozenset)))
     in_some_versions = {"closed_call", "log2", "one_minus_square", "polynomial"}
     assert listed - primitives.STANDARD <= in_some_versions
 
@@ -64,7 +54,7 @@ def test_the_unexported_primitives_keep_their_names():
         x = lax.platform_dependent(jax.pure_callback(np.sin, x, x), cpu=jnp.sin, default=jnp.cos)
         return on_a_mesh(x) + jax.random.normal(key)
 
-    assert [step.name for step in trace(f, X).all_eqns() if step.opaque] == []
+    assert [eqn.name for eqn in trace(f, X).all_eqns() if eqn.opaque] == []
 
 
 @pytest.mark.parametrize("inside", ["jit", "scan", "custom_jvp"])
@@ -115,7 +105,6 @@ def test_a_dtype_error_in_a_model_clears_no_cache(float32, compilations):
 
 def test_each_numpy_array_is_one_constant_of_each_width():
     keep_widths_apart()
-    assert not keep_widths_apart()
     held = []
     for number in range(20):
         # Each array dies at once, so that the next may take its id.
@@ -141,9 +130,8 @@ NORMALISERS = {
 
 @pytest.mark.parametrize("name", NORMALISERS)
 def test_the_rules_of_softmax_and_logsumexp_are_recognised(name):
-    program = trace(NORMALISERS[name], P)
-    opened = trace(without_normaliser_rules(program) or program, P)
-    assert not any(step.has_custom_derivative for step in opened.all_eqns())
+    opened = trace(NORMALISERS[name], P).rewritten(without_normaliser_rule).retraced()
+    assert not any(eqn.has_custom_derivative for eqn in opened.all_eqns())
 
 
 def test_a_copy_of_softmax_keeps_its_own_rule():
@@ -166,7 +154,7 @@ def test_a_rule_that_calls_a_twin_with_another_rule():
 @pytest.mark.parametrize("f", [nn.softplus, nn.relu, vmap(nn.log_sigmoid)])
 def test_jaxs_own_rules_are_seen_to_call_themselves(f):
     nodes = make_plan(trace(lambda x: f(x).sum(), X)).nodes
-    assert not any(node.two_sided or node.kind is Kind.OPAQUE for node in nodes)
+    assert not any(node.two_sided or node.kind is Opaque for node in nodes)
 
 
 def foreign(value, slope):

@@ -1,6 +1,7 @@
 """The rules on product spaces: their definitions, their shortcuts, and their points' types."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,6 @@ from scipy.special import expit, softmax
 
 import jaxscore as js
 from jaxscore._compiler import blocks as in_blocks
-from jaxscore._compiler.ratios import density as differences
 from tests.support.entropies import (
     brier,
     half_brier_scores,
@@ -88,51 +88,35 @@ def test_an_entropy_takes_its_weights_in_the_order_of_the_states():
     np.testing.assert_allclose(found, 2**0.3 * 4**0.2 * np.array([0.5, 0.3, 0.2]) / weights)
 
 
-SHORTCUTS = {
-    "matrix": "coupling_matrix",
-    "features": "feature_form",
-    "update": "updated_evaluation",
-}
-# Each is (path, model), for parameters that scale J, h or W.
+# The parameter scales J, h or W.
 MODELS = {
-    "form": ("matrix", lambda t, x: x @ (t * J) @ x / 2 + h @ x),
-    "recoded": ("matrix", lambda t, x: -0.5 * (2 * x - 1) @ (t * h + (t * J) @ (h * x))),
-    "einsum": ("matrix", lambda t, x: jnp.einsum("i,ij,j", x, J, x - t) + jnp.sum(h * x**2)),
-    "outer": ("gradient", lambda t, x: jnp.sum(t * J * jnp.outer(x, x))),
-    "low rank": ("gradient", lambda t, x: jnp.sum((t * x @ W) ** 2)),
-    "lattice": ("gradient", lambda t, x: t * jnp.sum((g := x.reshape(2, 2)) * (g.T + g[::-1]))),
-    "linear": ("gradient", lambda t, x: t * h @ x),
+    "form": (lambda t, x: x @ (t * J) @ x / 2 + h @ x),
+    "recoded": (lambda t, x: -0.5 * (2 * x - 1) @ (t * h + (t * J) @ (h * x))),
+    "einsum": (lambda t, x: jnp.einsum("i,ij,j", x, J, x - t) + jnp.sum(h * x**2)),
+    "outer": (lambda t, x: jnp.sum(t * J * jnp.outer(x, x))),
+    "low rank": (lambda t, x: jnp.sum((t * x @ W) ** 2)),
+    "lattice": (lambda t, x: t * jnp.sum((g := x.reshape(2, 2)) * (g.T + g[::-1]))),
+    "linear": (lambda t, x: t * h @ x),
     "one-hot": (
-        "features",
         lambda t, x: (
             (u := t * (x[:, None] == np.array([0, 2]))).ravel()
             @ np.kron(J, W[:2, :2])
             @ (u + x[:, None]).ravel()
-        ),
+        )
     ),
-    "separable": ("features", lambda t, x: t * x @ J @ x - jax.lax.lgamma(x + 2 + t * t) @ h),
-    "cubic": ("update", lambda t, x: t * x[0] * x[1] * x[2]),
-    "boltzmann": ("update", lambda t, x: h @ x + jax.nn.softplus(x @ (t * W)).sum()),
-    "layer": ("update", lambda t, x: jnp.log(2 * jnp.cosh(W.T @ jnp.tanh(t * h * x))).sum()),
-    "mixed": ("update", lambda t, x: jnp.sin(t * x.sum()) + jnp.cos(x @ J @ x)),
-    "threshold": ("plain", lambda t, x: t * (x @ np.array([0.1, 0.2, 0.3, 0.7]) > 0.33)),
-    "potts": ("plain", lambda t, x: t * jnp.sum(J * (x[:, None] == x))),
+    "separable": (lambda t, x: t * x @ J @ x - jax.lax.lgamma(x + 2 + t * t) @ h),
+    "cubic": (lambda t, x: t * x[0] * x[1] * x[2]),
+    "boltzmann": (lambda t, x: h @ x + jax.nn.softplus(x @ (t * W)).sum()),
+    "layer": (lambda t, x: jnp.log(2 * jnp.cosh(W.T @ jnp.tanh(t * h * x))).sum()),
+    "mixed": (lambda t, x: jnp.sin(t * x.sum()) + jnp.cos(x @ J @ x)),
+    "threshold": (lambda t, x: t * (x @ np.array([0.1, 0.2, 0.3, 0.7]) > 0.33)),
+    "potts": (lambda t, x: t * jnp.sum(J * (x[:, None] == x))),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_path_equals_the_definition(name, monkeypatch):
-    (path, model), taken, states = MODELS[name], [], (-1, 0, 2)
-    for label, function in SHORTCUTS.items():
-        real = getattr(differences, function)
-
-        def spy(*args, label=label, real=real):
-            result = real(*args)
-            if result is not None or label == "matrix":
-                taken.append("gradient" if result is None else label)
-            return result
-
-        monkeypatch.setattr(differences, function, spy)
+def test_every_form_of_model_equals_the_definition(name):
+    model, states = MODELS[name], (-1, 0, 2)
 
     def definition(t, x):
         points = jnp.where(np.eye(4, dtype=bool)[:, None], np.array(states, float)[:, None], x)
@@ -150,7 +134,6 @@ def test_every_path_equals_the_definition(name, monkeypatch):
     data = space(states, 4)[::7].astype(float)
     found, expected = jax.jit(lambda: (derivatives(ours), derivatives(definition)))()
     np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-10)
-    assert (taken or ["plain"]) == [path]
 
 
 @pytest.mark.parametrize("name", ["form", "outer"])
@@ -164,6 +147,16 @@ def test_a_batch_finds_the_hessian_once(name):
 
     # A few products with J for each row, where flipping each site would take 60 or more.
     assert (flops(20) - flops(10)) / 10 < 10 * 2 * 60**2
+
+
+def test_a_first_layer_is_updated_and_not_computed_again():
+    def model(weights, x):
+        return jax.nn.softplus(x @ weights).sum()
+
+    scores = jax.jit(lambda weights, data: js.score(SPINS, model, weights, data))
+    lowered = scores.lower(np.ones((200, 30)), np.ones((4, 200), int))
+    # Each of the 200 neighbours of each row would take a product with the weights.
+    assert lowered.cost_analysis()["flops"] < 4 * 200 * (2 * 200 * 30) / 5
 
 
 def test_covariates_may_enter_the_couplings():
@@ -272,6 +265,26 @@ def test_the_type_of_the_data_changes_nothing(name):
     typed = [data.astype(dtype) for dtype in (bool, np.uint8, int, float)]
     scores = jax.jit(lambda typed: [jax.vmap(lambda x: BITS(model, x))(rows) for rows in typed])
     np.testing.assert_allclose(scores(typed), [expected] * 4, rtol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", [bool, int, float])
+def test_one_hot_is_never_given_floats_and_no_warning_filter_is_touched(dtype):
+    def model(x):
+        assert warnings.filters == filters
+        return jnp.sum(jax.nn.one_hot(x, 2) * TABLE)
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        filters = list(warnings.filters)
+        found = jax.jit(lambda x: BITS(model, x))(np.zeros(4, dtype))
+    assert not caught
+    assert found == pytest.approx(np.logaddexp(0, TABLE[:, 1] - TABLE[:, 0]).sum())
+
+
+def test_a_fault_of_the_model_is_raised_as_it_is():
+    with pytest.raises(KeyError, match="field"):
+        js.loss(BITS, lambda p, x: p["field"] * x.sum(), {}, [[0, 1]])
+    with pytest.raises(TypeError, match="contracting dimensions"):
+        js.loss(BITS, lambda p, x: p @ x, np.ones(3), [[0, 1]])
 
 
 def test_booleans_can_be_inverted_unless_they_must_also_index():

@@ -96,7 +96,7 @@ class Exchanged(js.Contrastive):
 
     def _without_noise(self):
         def rule(logdensity, x, *, key=None):
-            offsets = self._line_up(None, 0 * x, KEY)
+            offsets = self._candidates(None, 0 * x, KEY)
             turns = jnp.stack([jnp.roll(offsets, k, 0) for k in range(len(offsets))])
             return _score_of_guesses(logdensity, x + turns - turns[:, :1], Guard(x))
 

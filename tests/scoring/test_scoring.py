@@ -198,6 +198,27 @@ def test_compiled_programs_do_not_keep_the_data_alive():
     assert not [array for array in jax.live_arrays() if array.shape == (123_457, 40)]
 
 
+def test_the_cache_keeps_no_large_array_that_a_model_closes_over():
+    table = jnp.ones((1013, 601))
+    js.fit(RULE, lambda mean, x, table=table: normal(mean * table[0, 0], x), 0.0, DATA)
+    del table
+    gc.collect()
+    assert not [array for array in jax.live_arrays() if array.shape == (1013, 601)]
+
+
+def test_a_call_outside_jit_follows_the_users_settings():
+    def scores():
+        return js.score(js.Sliced(), lambda _, x: x[0] * x[1], None, DATA, key=np.uint32([0, 1]))
+
+    def expected():
+        signs = [jr.rademacher(jr.fold_in(np.uint32([0, 1]), i), (1, 2)) for i in range(7)]
+        return 2 * np.prod(signs, (1, 2)) + np.sum(DATA**2, 1) / 2
+
+    for partitionable in (True, False):
+        with jax.threefry_partitionable(partitionable):
+            np.testing.assert_allclose(scores(), expected())
+
+
 def test_an_infinite_log_score_stays_infinite():
     model = lambda _, x: jnp.log(x)  # noqa: E731
     for weights in (None, [1, 0, 1]):

@@ -100,7 +100,8 @@ def wide_stencil(p, x):
     return bend(p[0] * sum(jnp.pad(jnp.sin(x), 4)[k : k + 6] for k in range(9)))
 
 
-DENSITIES = {
+# Networks, products, sums and moves.
+LAYERS = {
     "constant": lambda p, x: jnp.sum(p**3),
     "linear": lambda p, x: p[0] @ x,
     "quadratic form": lambda p, x: x @ p @ x,
@@ -157,6 +158,8 @@ DENSITIES = {
         lax.dynamic_update_slice(p @ x, lax.dynamic_slice(x**2, [jnp.argmax(p[0])], [2]), [1])
     ),
     "roll": lambda p, x: bend(p[0] * (jnp.roll(x, 1) - x) * jnp.roll(x, -2)),
+}
+DENSITIES = LAYERS | {
     "pad with a value": lambda p, x: bend(lax.pad(p[0] * x, x[0] ** 2, [(1, -1, 1)])),
     "reflected pad": lambda p, x: bend(jnp.pad(p[0] * x, 2, "reflect") * jnp.pad(x, 2)),
     "transpose": lambda p, x: bend(x.reshape(2, 3).T.ravel() * x * p[0]),
@@ -399,7 +402,7 @@ def heavy_tail(z):
 
 
 # The gradient of each is read off the Jacobians of quadratic forms.
-NARROW = {
+BOTTLENECKS = {
     "two quadratic forms and a skew": lambda p, x: (
         heavy_tail(whitened(p, x)) * heavy_tail(p[:4] @ jnp.flip(x)) + bend(x)
     ),
@@ -411,7 +414,7 @@ NARROW = {
     ),
 }
 # These look alike, and it cannot be.
-NOT_NARROW = {
+NO_BOTTLENECK = {
     "a whitened value with another use": lambda p, x: (lambda z: heavy_tail(z) + z[0] * z[3])(
         whitened(p, x)
     ),
@@ -421,4 +424,4 @@ NOT_NARROW = {
     "a quadratic form after a reverse rule": lambda p, x: heavy_tail(clipped_reverse(p @ x)),
     "a quadratic form after a rule": lambda p, x: heavy_tail(half_honoured_rule(p @ x)),
 }
-DENSITIES |= COMPOUND | NARROW | NOT_NARROW
+DENSITIES |= COMPOUND | BOTTLENECKS | NO_BOTTLENECK

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pkgutil
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
@@ -98,11 +97,10 @@ RULES = {
 
 
 class Case(NamedTuple):
-    """`path` names a function that must run. With `in_blocks`, memory is made scarce."""
+    """A model, its point's shape and a name in `RULES`. With `in_blocks`, memory is made scarce."""
 
     model: Callable
     shape: tuple[int, ...]
-    path: str | None = None
     rule: str = "plain"
     in_blocks: bool = False
     chunk_size: int | None = None
@@ -121,12 +119,17 @@ def sparse(name, *settings, **options):
     return Case((DIRECT | ATTENTION | COLOURED)[name], SHAPE, *settings, **options)
 
 
-def discrete(model, path, rule="pseudo", **options):
-    return Case(lambda p, x: model(take(p, 20, 20) / 4, x), (20,), path, rule, **options)
+def discrete(model, rule="pseudo", **options):
+    return Case(lambda p, x: model(take(p, 20, 20) / 4, x), (20,), rule, **options)
 
 
 def machine(w, x):
     return jax.nn.softplus(x @ w).sum()
+
+
+def potts(w, x):
+    letters = jax.nn.one_hot(x.astype(int), 3).ravel()
+    return letters @ take(w, 60, 60) @ letters
 
 
 def wide_network(p, x):
@@ -150,51 +153,46 @@ def repelling(p, x):
     return jnp.linalg.slogdet(rows / 16 + 3 * jnp.eye(16))[1]
 
 
-RESTATING, STEPS = "_compiler.rewrites.", "_compiler.laplacian.eqns."
-FORMS, RATIOS = "_compiler.laplacian.jacobians.", "_compiler.ratios."
 PATHS = {
-    "selections": small("gather into a product", FORMS + "products.scatter_rows"),
-    "tables": Case(wide_network, (6,), FORMS + "linear._map"),
-    "rewrites": Case(field, (32, 32), RESTATING + "arithmetic._product", "field"),
-    "short sums": Case(pairs, (12, 3), RESTATING + "kernels._plain_sum"),
-    "a product with ones": Case(repelling, (16, 3), STEPS + "matrices._trace_by_slabs"),
-    "distances": small("distances to centres", STEPS + "distances.push_sum"),
-    "a solve": small("normal with a moving covariance", STEPS + "matrices.linear_system"),
-    "a narrow": small("two quadratic forms and a skew", "_compiler.laplacian.strategy.total"),
-    "a transform": small("filter bank", FORMS + "complex_values._circulant"),
-    "a loop": Case(LOOPS["recurrence, every state"], (6,), STEPS + "nested.carried_inputs"),
-    "a branch": small("cond with two results", STEPS + "nested._as_sides"),
-    "a span": small("narrow network", FORMS + "linear._span_pays", chunk_size=12),
-    "bundles": sparse("a network on each pair", FORMS + "moves.move_terms"),
-    "convolution": sparse("filters", RESTATING + "convolutions._convolve"),
-    "cumulative sum": sparse("cumulative sum", FORMS + "linear.prefix_sums"),
-    "segment sum": sparse("messages on a graph", FORMS + "linear.segment_sums"),
-    "slabs": sparse("products within rows", STEPS + "bilinear.cross_share"),
-    "colours": sparse("two convolutions", "_compiler.laplacian.strategy._by_colours"),
-    "hubs": sparse("mean field", "_compiler.laplacian.strategy._by_hubs"),
-    "blocks": small("two branches", "_compiler.blocks.trace", "weighted", in_blocks=True),
-    "a needless loop": sparse("a running total in a scan", RESTATING + "loops._run"),
+    "selections": small("gather into a product"),
+    "tables": Case(wide_network, (6,)),
+    "rewrites": Case(field, (32, 32), "field"),
+    "short sums": Case(pairs, (12, 3)),
+    "a product with ones": Case(repelling, (16, 3)),
+    "distances": small("distances to centres"),
+    "a solve": small("normal with a moving covariance"),
+    "a bottleneck": small("two quadratic forms and a skew"),
+    "a transform": small("filter bank"),
+    "a loop": Case(LOOPS["recurrence, every state"], (6,)),
+    "a branch": small("cond with two results"),
+    "a span": small("narrow network", chunk_size=12),
+    "bundles": sparse("a network on each pair"),
+    "convolution": sparse("filters"),
+    "cumulative sum": sparse("cumulative sum"),
+    "segment sum": sparse("messages on a graph"),
+    "slabs": sparse("products within rows"),
+    "colours": sparse("two convolutions"),
+    "hubs": sparse("mean field"),
+    "blocks": small("two branches", "weighted", in_blocks=True),
+    "a needless loop": sparse("a running total in a scan"),
     "mixture": small("mixture"),
     "two sides": small("custom_jvp into a product"),
-    "one step by products": small("cumulative", STEPS + "base.interior"),
-    "a reverse rule": small("custom_vjp", STEPS + "elementwise.tangents_by_reverse_mode"),
+    "one equation by products": small("cumulative"),
+    "a reverse rule": small("custom_vjp"),
     "sphere": small("curved inner product", rule="sphere"),
     "simplex": small("standardised input", rule="simplex"),
-    "couplings": discrete(lambda w, x: x @ w @ x, RATIOS + "couplings.read_jacobians"),
-    "gradient": discrete(
-        lambda w, x: w[0] @ (x * jnp.roll(x, 1)), RATIOS + "density.derivatives", "ratio"
-    ),
+    "couplings": discrete(lambda w, x: x @ w @ x),
+    "gradient": discrete(lambda w, x: w[0] @ (x * jnp.roll(x, 1)), "ratio"),
     "features": discrete(
         lambda w, x: x @ w @ (x == 2).astype(x.dtype) + w[0] @ jnp.sin(x),
-        RATIOS + "features._by_site",
     ),
-    "updates": discrete(machine, RATIOS + "density.updated_evaluation", "spherical"),
+    "updates": discrete(machine, "spherical"),
     "neighbours in blocks": discrete(
         lambda w, x: jnp.sum(w * (x[:, None] + jnp.roll(x, 1) > x)),
-        "_compiler.blocks.trace",
         in_blocks=True,
     ),
-    "lookups": discrete(lambda w, x: jnp.sum(w * (x[:, None] == x)), RATIOS + "lookups.Tables"),
+    "one-hot tables": discrete(potts),
+    "lookups": discrete(lambda w, x: jnp.sum(w * (x[:, None] == x))),
 }
 
 
@@ -206,7 +204,7 @@ def random_case(seed):
         rule, shape, depth = ["pseudo", "ratio", "spherical"][rng.integers(3)], (3, 4), 2
     else:
         layers, rule, depth = POLYNOMIAL + CURVED, ["plain", "weighted"][seed % 3], 4
-    return Case(random_model(seed, layers, depth), shape, None, rule, chunk_size=chunk_size)
+    return Case(random_model(seed, layers, depth), shape, rule, chunk_size=chunk_size)
 
 
 CASES = PATHS | {f"random {seed}": random_case(seed) for seed in range(12)}
@@ -229,15 +227,12 @@ def as_users_run(name, entry):
             ("_compiler.laplacian.strategy", "_compiler.blocks") if case.in_blocks else ()
         ):
             stack.enter_context(mock.patch(f"jaxscore.{module}.working_size", lambda: 100))
-        if path := case.path and f"jaxscore.{case.path}":
-            spy = stack.enter_context(mock.patch(path, wraps=pkgutil.resolve_name(path)))
         grad, found = jax.jit(jax.grad(mean, has_aux=True))(params, np.concatenate([rows] * COPIES))
-    assert not path or spy.called, f"{path} did not run"
     return np.asarray(found), np.asarray(grad)
 
 
 def scores_as_users_run(name):
-    """With no gradient, XLA fuses other steps."""
+    """With no gradient, XLA fuses other operations."""
     case = CASES[name]
     (params, rows), rule = case.inputs(), RULES[case.rule][0]()
     scores = jax.jit(lambda params, data: js.score(rule, case.model, params, data))

@@ -10,22 +10,13 @@ from jaxtyping import Array, ArrayLike
 from ..._core.precision import full_precision
 from ..._core.settings import as_point, check_choice, scalar_valued
 from ..._core.types import LogDensity, Method, Point, Scalar
-from ..program import Program, trace
-from ..rewrites.kernels import (
-    run_restated,
-    with_safe_products,
-    with_safe_products_and_sums,
-)
+from ..primitives import INLINED
+from ..program import Program, trace, trace_if_possible
+from ..rewrites.kernels import run_shielded
 from ..rewrites.singular_points import with_ties_broken
-from .plan import INLINED, Unsupported, is_elementwise, make_plan
+from .plan import Unsupported, is_elementwise, make_plan
 from .strategy import structured_derivatives, weighted_trace
 
-NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 
 
@@ -45,9 +36,8 @@ def laplacian(f: LogDensity, x: ArrayLike, *, method: Method = "auto") -> Scalar
     18.0
     """
     check_choice(method, "method", get_args(Method))
-    return derivatives(
-        with_ties_broken(scalar_valued(f, "`f`")), as_point(x), method=method
-    ).laplacian
+    function = with_ties_broken(scalar_valued(f, "`f`"))
+    return derivatives(function, as_point(x), method=method).laplacian
 
 
 @full_precision()
@@ -55,12 +45,8 @@ def derivatives(
     f: Callable[[Array], Scalar], x: Point, weights: Point | None = None, *, method: Method = "auto"
 ) -> Derivatives:
     """f, ∇f and Σᵢ wᵢ ∂ᵢ²f at `x`."""
-    if x.size == 0:
-        return _by_definition(f, x, weights)
-    try:
-        program = trace(f, x, inline=INLINED)
-    except NEEDS_VALUES:
-        # Python control flow on x cannot be traced, but can be differentiated at a concrete x.
+    # Python control flow on x cannot be traced, but can be differentiated at a concrete x.
+    if x.size == 0 or not (program := trace_if_possible(f, x, inline=INLINED)):
         return _by_definition(f, x, weights)
 
     try:
@@ -77,10 +63,9 @@ def derivatives(
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return Derivatives(*structured_derivatives(plan, x, weights))
 
-    if plan is None:
-        return run_restated(with_safe_products_and_sums, at, x)
-    has_products = any(eqn.name in _PRODUCTS for eqn in program.all_eqns())
-    return run_restated(with_safe_products, at, x) if has_products else at(x)
+    if plan is None or any(eqn.name in _PRODUCTS for eqn in program.all_eqns()):
+        return run_shielded(at, x, sums=plan is None)
+    return at(x)
 
 
 def _by_definition(f: Callable[[Array], Scalar], x: Point, weights: Point | None) -> Derivatives:
@@ -111,9 +96,7 @@ def weight_drift(w: Callable[[Point], Array], x: Point, v: Point) -> Scalar:
     value, linear = jax.linearize(w, x)
     if value.ndim == 0:
         return linear(v)
-    try:
-        program = trace(w, x)
-    except NEEDS_VALUES:
+    if not (program := trace_if_possible(w, x)):
         return jnp.diagonal(jax.jacfwd(w)(x).reshape(x.size, x.size)) @ v.ravel()
     if is_elementwise(program, program.inputs):
         return jnp.sum(linear(v))
@@ -131,8 +114,5 @@ def divergence(field: Callable[[Point], Point], x: Point) -> Scalar:
 
 def acts_on_each_entry(function: Callable[[Array], Array], x: Array) -> bool:
     """Whether the Jacobian of `function` is provably diagonal."""
-    try:
-        program = trace(function, x)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        return False  # Python control flow on x cannot be traced.
-    return is_elementwise(program, program.inputs)
+    program = trace_if_possible(function, x)
+    return program is not None and is_elementwise(program, program.inputs)

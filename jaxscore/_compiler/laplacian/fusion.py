@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 
 from ..program import Equation, Program, Var
-from .nodes import Kind, Node
+from .eqns.distances import Distance
+from .eqns.elementwise import Elementwise
+from .nodes import Node
 
 # Every value repeats its chain, so an unrolled loop would cost its length squared to trace.
 _LONGEST_CHAIN = 32
@@ -27,7 +29,7 @@ def fuse_elementwise(program: Program, nodes: dict[Equation, Node]) -> dict[Equa
     fused = dict(nodes)
     for eqn, node in nodes.items():
         sources = {roots.get(var, var) for var in node.inputs}
-        if node.kind is not Kind.ELEMENTWISE or len(sources) > 1:
+        if node.kind is not Elementwise or len(sources) > 1:
             continue
         (root,), (output,) = sources, node.outputs
         chain = {node}.union(*(chains.get(var, ()) for var in node.inputs))
@@ -46,9 +48,9 @@ def _compose(program: Program, chain: Sequence[Node], root: Var) -> Node:
     body = Program(tuple(node.eqn for node in chain), inputs, outputs, {}, {}, program.types)
     return Node(
         Equation("fused", {}, inputs, outputs, body),
-        Kind.ELEMENTWISE,
         (root,),
         outputs,
+        Elementwise,
         nonlinear=any(node.nonlinear for node in chain),
         fixed=all(node.fixed for node in chain),
         two_sided=any(node.two_sided for node in chain),
@@ -79,7 +81,7 @@ def fuse_distances(program: Program, nodes: dict[Equation, Node], x: Var) -> dic
             if last and 1 < width < program.size(root) and is_rigid(root, width):
                 run = lambda u, axes=axes: [jnp.sum(u**2, axes)]  # noqa: E731
                 joined = Equation("reduce_sum", {"axes": axes}, (root,), eqn.outputs, run)
-                fused[eqn] = Node(joined, Kind.DISTANCE, (root,), eqn.outputs)
+                fused[eqn] = Node(joined, (root,), eqn.outputs, Distance)
     return fused
 
 

@@ -1,32 +1,22 @@
 """A plan: the equations that derivatives in x pass through, and what is known about each."""
 
 import dataclasses
-import enum
 from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 from jaxtyping import Array
 
 from ..program import Equation, Program, Values, Var
 
-
-class Kind(enum.Enum):
-    ELEMENTWISE = enum.auto()
-    LINEAR = enum.auto()
-    BILINEAR = enum.auto()
-    DISTANCE = enum.auto()
-    DETERMINANT = enum.auto()
-    LOG_DETERMINANT = enum.auto()
-    CHOLESKY = enum.auto()
-    SOLVE = enum.auto()
-    LOOP = enum.auto()
-    BRANCHES = enum.auto()
-    OPAQUE = enum.auto()
+if TYPE_CHECKING:
+    from .eqns.base import Linear
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
     """An equation that derivatives in x pass through, by way of these `inputs` and `outputs`.
 
+    `kind`: the class that evaluates it in a sweep.
     `nonlinear`: it has second derivatives. `fixed`: its first derivatives do not depend on x.
     `two_sided`: it has a custom derivative that may differ from the derivative of its value.
     `reverse_only`: that is a `custom_vjp`.
@@ -35,9 +25,9 @@ class Node:
     """
 
     eqn: Equation
-    kind: Kind
     inputs: tuple[Var, ...]
     outputs: tuple[Var, ...]
+    kind: "type[Linear] | None" = None
     nonlinear: bool = True
     fixed: bool = False
     two_sided: bool = False
@@ -56,14 +46,16 @@ class Node:
         """The equation as a map of the operands at `positions`, even if others equal them."""
         eqn = self.eqn.replace(inputs=tuple(-1 - i for i in range(len(self.eqn.inputs))))
         own = dict(zip(eqn.inputs, map(values.__getitem__, self.eqn.inputs), strict=True))
-        node = Node(eqn, Kind.LINEAR, tuple(-1 - i for i in positions), self.outputs, False)
+        node = Node(eqn, tuple(-1 - i for i in positions), self.outputs, nonlinear=False)
         return node, own | {var: values[var] for var in self.outputs if var in values}
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`sources` are the inputs that carry derivatives, and `gaps` holds the values that may have
-    entries which do not depend on x at all."""
+    """A program, with its nodes in order. `sources` are the inputs that carry derivatives.
+
+    `gaps` holds the values that may have entries which do not depend on x at all.
+    """
 
     program: Program
     sources: tuple[Var, ...]
@@ -91,7 +83,7 @@ class Plan:
 
     def is_aligned(self, node: Node) -> bool:
         """Whether a node is a sum of products of corresponding entries of two arrays."""
-        if node.kind is not Kind.BILINEAR:
+        if node.eqn.name != "dot_general" or not node.nonlinear:
             return False
         contracting, batch = node.eqn.params["dimension_numbers"]
         left, right = map(self.program.shape, node.eqn.inputs)

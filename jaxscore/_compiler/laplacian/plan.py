@@ -6,28 +6,20 @@ from collections.abc import Collection, Sequence
 import jax.numpy as jnp
 
 from .. import primitives
-from ..custom_rules import (
-    calls_itself,
-    trace_reverse_rule,
-    trace_rule,
-    without_normaliser_rules,
-)
-from ..linear_algebra import is_determinant, linear_system, only_logged
-from ..primitives import CALLS, CHECKPOINTS, CUSTOM_JVP, CUSTOM_VJP
-from ..program import Equation, Program, Var, trace
-from ..rewrites.convolutions import with_convolutions_as_products
-from ..rewrites.loops import carried_inputs, without_needless_loops, without_short_loops
-from ..rewrites.moduli import with_real_moduli
+from ..analyses.custom_rules import calls_itself, trace_rule, without_normaliser_rule
+from ..analyses.linear_algebra import is_determinant, linear_system, only_logged
+from ..primitives import CUSTOM_JVP, CUSTOM_VJP, INLINED
+from ..program import NO_DERIVATIVE, Equation, Program, Var
+from ..rewrites.convolutions import convolution_as_product
+from ..rewrites.loops import carried_inputs, unrolled_if_short, vectorised_if_parallel
+from ..rewrites.moduli import modulus_of_parts
+from .eqns.base import Linear, Opaque
+from .eqns.bilinear import Bilinear
+from .eqns.elementwise import Elementwise
+from .eqns.matrices import Cholesky, Determinant, LogDeterminant, Solve
+from .eqns.nested import Branches, Loop
 from .fusion import fuse_distances, fuse_elementwise
-from .nodes import Kind, Node, Plan
-
-INLINED = CALLS | CHECKPOINTS
-_SIMPLIFIERS = (
-    without_normaliser_rules,
-    without_needless_loops,
-    without_short_loops,
-    with_real_moduli,
-)
+from .nodes import Node, Plan
 
 
 class Unsupported(Exception):
@@ -36,7 +28,7 @@ class Unsupported(Exception):
 
 def make_plan(program: Program, moving: Sequence[bool] = (True,), gaps: bool = False) -> Plan:
     """Plan for the inputs marked as `moving`. With `gaps`, some of their entries may not move."""
-    program = with_convolutions_as_products(_simplified(program))
+    program = _simplified(program).rewritten(convolution_as_product)
     if not all(program.is_array(var) for eqn in program.eqns for var in eqn.inputs):
         raise Unsupported  # Mutable references carry derivatives out of sight.
     split = (part for eqn in program.eqns for part in _split_outputs(program, eqn))
@@ -59,11 +51,12 @@ def make_plan(program: Program, moving: Sequence[bool] = (True,), gaps: bool = F
 
 
 def _simplified(program: Program) -> Program:
-    types = [program.types[var] for var in program.inputs]
+    """The same function, with the calls, loops and moduli that hide its structure opened up."""
     if any(eqn.name in INLINED for eqn in program.eqns):
-        program = trace(program, *types, inline=INLINED)
-    while plainer := next(filter(None, (simplify(program) for simplify in _SIMPLIFIERS)), None):
-        program = trace(plainer, *types, inline=INLINED)
+        program = program.retraced(INLINED)
+    rewrites = without_normaliser_rule, vectorised_if_parallel, unrolled_if_short, modulus_of_parts
+    while (plainer := program.rewritten(*rewrites)) is not program:
+        program = plainer.retraced(INLINED)
     return program
 
 
@@ -82,48 +75,47 @@ def _split_outputs(program: Program, eqn: Equation) -> list[Equation]:
 
 
 def _find_nodes(program: Program, sources: Sequence[Var]) -> dict[Equation, Node]:
-    varying = program.descendants(program.inputs)
     active, nodes = set(sources), {}
     for eqn in program.eqns:
         inputs = tuple(dict.fromkeys(var for var in eqn.inputs if var in active))
         outputs = tuple(var for var in eqn.outputs if program.has_kind(var, jnp.inexact))
         if inputs and outputs and eqn.name not in primitives.CONSTANT_IN_PIECES:
-            nodes[eqn] = _classify(program, Node(eqn, Kind.OPAQUE, inputs, outputs), varying)
+            nodes[eqn] = _classify(program, Node(eqn, inputs, outputs, Opaque))
             active.update(nodes[eqn].outputs)
     return nodes
 
 
-def _classify(program: Program, node: Node, varying: set[Var]) -> Node:
+def _classify(program: Program, node: Node) -> Node:
     eqn, name = node.eqn, node.eqn.name
-    inside = list(program.replace(eqns=(eqn,)).all_eqns())
+    inside = list(eqn.all_eqns())
     if any(inner.opaque for inner in inside):
         raise Unsupported
     moving = [var in node.inputs for var in eqn.inputs]
-    held_still = varying.isdisjoint(var for var in eqn.inputs if var not in node.inputs)
+    held_still = program.varying.isdisjoint(var for var in eqn.inputs if var not in node.inputs)
     if name in ("scan", "cond") and not eqn.has_effects:
         return _classify_nested(program, node, moving, held_still)
     if any(inner.has_custom_derivative for inner in inside):
         return _classify_custom(program, node)
-    if equation := linear_system(program, eqn):
-        if not any(moving[i] for i in equation.a):
-            return node.replace(kind=Kind.LINEAR, nonlinear=False, fixed=held_still)
-        operands = [*(moving[i] for i in equation.a), *(True for _ in equation.b)]
-        return node.replace(kind=Kind.SOLVE, bodies=(make_plan(equation.operator, operands),))
+    if system := linear_system(program, eqn):
+        if not any(moving[i] for i in system.a):
+            return node.replace(kind=Linear, nonlinear=False, fixed=held_still)
+        operands = [*(moving[i] for i in system.a), *(True for _ in system.b)]
+        return node.replace(kind=Solve, bodies=(make_plan(system.operator, operands),))
 
     affine, real = primitives.is_affine(name, moving), _has_kind(program, node, jnp.floating)
     # JAX's elementwise functions from complex values to complex values are all holomorphic.
     plain = real or _has_kind(program, node, jnp.complexfloating)
     fixed = affine and (name in primitives.SUMS or held_still)
     if plain and name in primitives.ELEMENTWISE:
-        kind, affine = Kind.ELEMENTWISE, affine or name in primitives.PIECEWISE_LINEAR
+        kind, affine = Elementwise, affine or name in primitives.PIECEWISE_LINEAR
         addends = eqn.inputs[: {"add": 2, "add_any": 2, "sub": 1, "copy": 1}.get(name, 0)]
         node = node.replace(added=tuple(s for s in addends if eqn.inputs.count(s) == 1))
     elif affine or (real and name in primitives.EXTREMES):
-        kind, affine = Kind.LINEAR, True
+        kind, affine = Linear, True
     elif plain and name == "dot_general":
-        kind = Kind.BILINEAR
+        kind = Bilinear
     else:
-        kind = Kind.CHOLESKY if real and name == "cholesky" else Kind.OPAQUE
+        kind = Cholesky if real and name == "cholesky" else Opaque
     return node.replace(kind=kind, nonlinear=not affine, fixed=fixed, selects=name == "select_n")
 
 
@@ -134,7 +126,7 @@ def _has_kind(program: Program, node: Node, kind: type) -> bool:
 def _classify_nested(program: Program, node: Node, moving: list[bool], held_still: bool) -> Node:
     eqn, bodies = node.eqn, list(node.eqn.subprograms())
     if eqn.name == "cond":
-        kind, plans = Kind.BRANCHES, [make_plan(body, moving[1:], gaps=True) for body in bodies]
+        kind, plans = Branches, [make_plan(body, moving[1:], gaps=True) for body in bodies]
     else:
         carried, flags = carried_inputs(program, eqn, bodies[0]), list(moving)
         body = _simplified(bodies[0])
@@ -148,10 +140,10 @@ def _classify_nested(program: Program, node: Node, moving: list[bool], held_stil
             if grown == flags[carried]:
                 break
             flags[carried] = grown
-        kind, plans = Kind.LOOP, [make_plan(body, flags, gaps=True)]
+        kind, plans = Loop, [make_plan(body, flags, gaps=True)]
     inner = [each for plan in plans for each in plan.nodes]
     if not any(each.nonlinear for each in inner):
-        return node.replace(kind=Kind.LINEAR, nonlinear=False, fixed=held_still)
+        return node.replace(kind=Linear, nonlinear=False, fixed=held_still)
     two_sided = any(each.two_sided for each in inner)
     return node.replace(kind=kind, bodies=tuple(plans), two_sided=two_sided)
 
@@ -160,29 +152,27 @@ def _classify_custom(program: Program, node: Node) -> Node:
     """Read a custom derivative by tracing it. The call stays whole, to keep its stable form."""
     eqn = node.eqn
     if is_determinant(program, eqn, jnp.linalg.slogdet):
-        return node.replace(kind=Kind.LOG_DETERMINANT, outputs=eqn.outputs[1:])
+        return node.replace(kind=LogDeterminant, outputs=eqn.outputs[1:])
     # The rule needs an inverse. JAX's own holds at a singular matrix too, but no logarithm does.
     if only_logged(program, eqn.outputs[0]) and is_determinant(program, eqn, jnp.linalg.det):
-        return node.replace(kind=Kind.DETERMINANT)
-    types = [program.types[var] for var in eqn.inputs]
+        return node.replace(kind=Determinant)
+    types = program.types_of(eqn.inputs)
     positions = [i for i, var in enumerate(eqn.inputs) if var in node.inputs]
-    if any(inner.name == CUSTOM_VJP for inner in program.replace(eqns=(eqn,)).all_eqns()):
-        node, tracer = node.replace(reverse_only=True), trace_reverse_rule
+    if any(inner.name == CUSTOM_VJP for inner in eqn.all_eqns()):
+        node = node.replace(reverse_only=True)
         try:
-            rule = tracer(eqn.run, types, positions)
-            tracer(rule, [*types, *(types[i] for i in positions)], positions)
-        except Exception as error:
+            rule = trace_rule(eqn.run, types, positions, reverse_only=True)
+            trace_rule(rule, rule.types_of(rule.inputs), positions, reverse_only=True)
+        except NO_DERIVATIVE as error:
             raise Unsupported from error  # A backward rule may loop, and have only forward mode.
-    else:
-        tracer, rule = trace_rule, trace_rule(eqn.run, types, positions)
-        if rule.may_lack_forward_mode():
-            raise Unsupported
+    elif (rule := trace_rule(eqn.run, types, positions)).may_lack_forward_mode():
+        raise Unsupported
 
     # A rule that gets its value by calling the function again applies to that value too.
-    node = node.replace(two_sided=not calls_itself(rule, positions, tracer))
+    node = node.replace(two_sided=not calls_itself(rule, positions, node.reverse_only))
     moving = [*(rule.inputs[i] for i in positions), *rule.inputs[len(types) :]]
     single = len(eqn.outputs) == 1 and _has_kind(program, node, jnp.floating)
-    return node.replace(kind=Kind.ELEMENTWISE) if single and is_elementwise(rule, moving) else node
+    return node.replace(kind=Elementwise) if single and is_elementwise(rule, moving) else node
 
 
 def is_elementwise(program: Program, sources: Sequence[Var]) -> bool:
@@ -206,7 +196,7 @@ def _gaps(nodes: Sequence[Node], given: Collection[Var]) -> frozenset[Var]:
     for node in nodes:
         if node.eqn.name in ("dot_general", "conv_general_dilated"):
             continue
-        fills = node.kind is Kind.LINEAR and not set(node.eqn.inputs) <= set(node.inputs)
+        fills = node.kind is Linear and not set(node.eqn.inputs) <= set(node.inputs)
         if fills or node.selects or node.bodies or not gaps.isdisjoint(node.inputs):
             gaps.update(node.outputs)
     return frozenset(gaps)

@@ -52,6 +52,30 @@ def structured_derivatives(
     return sweep.results[0], sweep.grad, laplacian.astype(x.dtype)
 
 
+def structured_jacobians(
+    plan: Plan, *operands: Array
+) -> list[Float[Array, "source result"] | None]:
+    """Each result's Jacobian in the plan's one source, or None where that is zero.
+
+    A matrix that multiplies the source is read as it stands, not multiplied by the identity.
+    """
+    sweep = Sweep(plan, operands)
+    sweep.settle([None] * len(sweep.results))
+    x = sweep.values[plan.sources[0]]
+    seeds = [_identity(x) if var in plan.sources else same(()) for var in plan.program.inputs]
+    directions = Directions(x.size, None)
+    _, found = sweep.through(seeds, directions, False, [True] * len(sweep.results))
+    return [
+        directions.table(jacobian, result).reshape(x.size, -1) if jacobian else None
+        for (jacobian, _), result in zip(found, sweep.results, strict=True)
+    ]
+
+
+def _identity(x: Point) -> Sides:
+    index = jnp.arange(x.size).reshape(x.shape)
+    return same((Term(Selection(index, True, distinct=True, in_order=True)),))
+
+
 class _AtPoint(Sweep):
     """The sweep of a scalar function of x."""
 
@@ -105,8 +129,7 @@ def _by_coordinates(
         if colouring() is not None:
             raise TooLarge  # The remaining equations are cheaper by colours.
 
-    index = jnp.arange(x.size).reshape(x.shape)
-    seeds = {sweep.point: same((Term(Selection(index, True, distinct=True, in_order=True)),))}
+    seeds = {sweep.point: _identity(x)}
     directions = Directions(x.size, flat_weights, _allowance(), on_waste, weights is None)
     try:
         for node, share in sweep.shares(counted, seeds, directions):
@@ -229,7 +252,7 @@ def weighted_trace(
         diagonal = jnp.where(rows != 0, images, 0).reshape(len(rows), -1).sum(1)
         return jnp.sum(diagonal if block_weights is None else diagonal * block_weights)
 
-    entries = 2 * footprint(source, source.descendants(source.inputs))
+    entries = 2 * footprint(source, source.varying)
     return _sum_over_directions(
         of_block, like, None if weights is None else weights.ravel(), entries
     )

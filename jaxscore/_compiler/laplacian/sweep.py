@@ -16,28 +16,9 @@ from jaxtyping import Array
 from ..._core.types import Scalar
 from ..footprint import interior
 from ..program import Var, execute
-from .eqns.base import Linear, Opaque, Request, Sides, same
-from .eqns.bilinear import Bilinear
-from .eqns.distances import Distance
-from .eqns.elementwise import Elementwise
-from .eqns.matrices import Cholesky, Determinant, LogDeterminant, Solve
-from .eqns.nested import Branches, Loop
+from .eqns.base import Linear, Request, Sides, same
 from .jacobians.factored import Directions, total
-from .nodes import Kind, Node, Plan
-
-_RULES: dict[Kind, type[Linear]] = {
-    Kind.ELEMENTWISE: Elementwise,
-    Kind.LINEAR: Linear,
-    Kind.BILINEAR: Bilinear,
-    Kind.DISTANCE: Distance,
-    Kind.DETERMINANT: Determinant,
-    Kind.LOG_DETERMINANT: LogDeterminant,
-    Kind.CHOLESKY: Cholesky,
-    Kind.SOLVE: Solve,
-    Kind.LOOP: Loop,
-    Kind.BRANCHES: Branches,
-    Kind.OPAQUE: Opaque,
-}
+from .nodes import Node, Plan
 
 
 class Sweep:
@@ -55,7 +36,8 @@ class Sweep:
             if node is None or node.outputs != eqn.outputs:
                 execute(eqn, values)
             if node is not None:
-                rule = self._rules[node] = _RULES[node.kind](node, self)
+                assert node.kind is not None
+                rule = self._rules[node] = node.kind(node, self)
                 values.update(zip(node.outputs, rule.results, strict=True))
         self.results = [jnp.asarray(values[var]) for var in plan.program.outputs]
 
@@ -154,4 +136,4 @@ def _accumulate(sums: dict[Var, Array], var: Var, array: Array) -> None:
 
 
 def _is_matrix_product(node: Node) -> bool:
-    return node.kind is Kind.LINEAR and node.eqn.name in ("dot_general", "conv_general_dilated")
+    return node.kind is Linear and node.eqn.name in ("dot_general", "conv_general_dilated")

@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, DTypeLike, Float
 
 from ..._core.types import Numbers, Point, Scalar
 from ..blocks import map_in_blocks
 from ..degree import polynomial_degree
+from ..dtypes import REFUSALS, Candidates, accepted_types, refuse_inverted_integers
 from ..footprint import footprint
-from ..integers import refusing_float_indices
-from ..laplacian.derivatives import NEEDS_VALUES, derivatives
+from ..laplacian.derivatives import derivatives
 from ..program import Program, execute, trace
-from .couplings import coupling_matrix
+from ..rewrites.singular_points import with_exact_singularities
+from .couplings import coupling_matrices
 from .features import feature_form
 from .lookups import lookup_tables
 from .tables import Tables
@@ -61,7 +62,7 @@ class DiscreteDensity:
         alternatives: Float[Array, "alternatives sites"],
         states: np.ndarray | None = None,
     ) -> Changes:
-        """The effect of putting each of `alternatives` at its site, the others held still.
+        """The effect of putting each of `alternatives` at its site, by the quickest exact method.
 
         If `states` are given, in order, the alternatives are each site's other ones.
         """
@@ -77,7 +78,7 @@ class DiscreteDensity:
             return jnp.where(here, alternatives.ravel()[number], x.ravel()).reshape(x.shape)
 
         if program and takes_floats and polynomial_degree(program, [1], strict=True)[0] <= 2:
-            return self._quadratic_changes(x, alternatives)
+            return self._quadratic_changes(program, x, alternatives)
         form = None
         if program and x.size > 1:
             form = feature_form(program)
@@ -104,8 +105,8 @@ class DiscreteDensity:
         if (program := self._program) is None:
             return None
         coded, blend = jnp.asarray(states.astype(self._coding)), shares.astype(self.dtype)
-        if (form := feature_form(program)) and form.num_coupled == len(form.outer.inputs):
-            return jax.grad(form.by_indicators(coded)[1])(blend)
+        if (form := feature_form(program)) and form.is_finite:
+            return form.fields(coded, jnp.asarray(blend))[1]
         if (tables := lookup_tables(program, coded)) is None:
             return None
         couplings = jnp.where(jnp.isfinite(tables.couplings), tables.couplings, 0)
@@ -117,24 +118,26 @@ class DiscreteDensity:
         defined = tables.are_finite or jnp.sum(ratios) < jnp.inf
         return Changes(value.astype(self.dtype), ratios.astype(self.dtype), defined)
 
-    def _quadratic_changes(self, x: Point, alternatives: Array) -> Changes:
+    def _quadratic_changes(self, program: Program, x: Point, alternatives: Array) -> Changes:
         """ℓ(x + δeᵢ) − ℓ(x) = δ ∂ᵢℓ + ½ δ² ∂ᵢ²ℓ, exactly."""
-        value, grad, diagonal = self._expansion(x)
+        value, grad, diagonal = self._expansion(x, footprint(program))
         # XLA on a CPU is several times slower to sum across an axis of length 1.
         deltas = (alternatives[0] if len(alternatives) == 1 else alternatives) - x.ravel()
         ratios = deltas * (grad.ravel() + deltas * (diagonal.ravel() / 2))
         ratios = ratios.astype(self.dtype).reshape(alternatives.shape)
         return Changes(value.astype(self.dtype), ratios, True)
 
-    def _expansion(self, x: Point) -> tuple[Scalar, Point, Point]:
+    def _expansion(self, x: Point, model_footprint: float) -> tuple[Scalar, Point, Point]:
         """ℓ, ∇ℓ and the Hessian's diagonal.
 
         The Hessian is taken at a fixed point, so that a batch needs it only once.
         """
         zeros, ones = jnp.zeros(x.shape, x.dtype), jnp.ones(x.shape, x.dtype)
-        if (hessian := coupling_matrix(self, ones)) is not None:
-            constant, fields = jax.value_and_grad(self)(zeros)
-            pull = x @ hessian
+        # Unless the model holds a whole matrix, its own gradient is quicker than one.
+        is_dense = x.size**2 <= model_footprint
+        if is_dense and (found := coupling_matrices(self, [ones], model_footprint)):
+            hessian, (constant, fields) = found[0, 0], jax.value_and_grad(self)(zeros)
+            pull = (x.ravel() @ hessian).reshape(x.shape)
             return constant + jnp.sum(x * (fields + pull / 2)), fields + pull, jnp.diag(hessian)
         # The gradient of Σ wᵢ∂ᵢ²ℓ in w keeps the Laplacian's use of structure, as on a lattice.
         diagonal = jax.grad(lambda weights: derivatives(self, ones, weights).laplacian)(ones)
@@ -173,77 +176,52 @@ def discrete_density(
 ) -> DiscreteDensity:
     """Trace `f` for the first type of point that it accepts: floats, booleans, then integers.
 
-    Floats go first because their arithmetic neither wraps round, as that of small integers does,
-    nor turns sums into "or". A model that indexes or shifts bits refuses them. `whole` and
-    `boolean` say whether the states can be integers and booleans.
+    `whole` and `boolean` say whether the states can be integers and booleans.
     """
-    if not whole:
-        return _from_program(_trace_for_floats(f, x))
-    refusals = []
-    for attempt in (_trace_for_floats, _trace_for_booleans)[: 1 + boolean]:
-        try:
-            with refusing_float_indices():
-                return _from_program(attempt(f, x))
-        except Exception as error:
-            refusals.append(error)  # A fault of the model itself comes up again below.
-    integer = jnp.result_type(int)
-    try:
-        program = trace(f, jax.ShapeDtypeStruct(x.shape, integer))
-    except Exception as error:
-        if isinstance(error, NEEDS_VALUES) and not isinstance(x, Tracer):
+    default, is_float = jnp.result_type(float), jnp.issubdtype(x.dtype, jnp.floating)
+    real = _at_least_single(x.dtype) if is_float else default
+    candidates = Candidates(
+        real, bool if boolean else real, jnp.result_type(int) if whole else real
+    )
+    (coding,), program = accepted_types(f, x, [candidates])
+
+    def traced(dtype: DTypeLike) -> Program:
+        return trace(f, jax.ShapeDtypeStruct(x.shape, dtype))
+
+    if program is None:
+        if whole and not isinstance(x, Tracer):
             # Python control flow and NumPy tables work at a concrete point.
-            return DiscreteDensity(f, integer, jnp.result_type(float))
-        error.add_note(f"Given a point of floats, the model raised {refusals[0]!r:.300}")
-        raise
-    if boolean:
+            return DiscreteDensity(f, jnp.result_type(int), default)
+        try:
+            program = traced(real)
+        except REFUSALS:  # The model is at fault, and its errors for both types are shown.
+            program = traced(candidates.for_indexing)
+    if coding == real and not is_float and _result_type(program) != real:
+        program = traced(_result_type(program))  # The parameters have less precision.
+    if boolean and coding == candidates.for_indexing:
         refuse_inverted_integers(program)
-    return _from_program(program)
+    exact = with_exact_singularities(program, in_x=False)
+    program = _with_constants_folded(program if exact is program else exact.retraced())
+    coding = program.types[program.inputs[0]].dtype
+    return DiscreteDensity(
+        lambda x: jnp.asarray(program(x)[0]), coding, _result_type(program), program
+    )
 
 
-def _trace_for_floats(f: Callable[[Array], Scalar], x: Numbers) -> Program:
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return trace(f, jax.ShapeDtypeStruct(x.shape, _at_least_single(x.dtype)))
-    # Integers have no precision of their own. A weak type finds that of the parameters.
-    default = jnp.result_type(float)
-    program = trace(f, jax.ShapeDtypeStruct(x.shape, default, weak_type=True))
-    dtype = program.types[program.outputs[0]].dtype
-    if dtype == default:
-        return program
-    return trace(f, jax.ShapeDtypeStruct(x.shape, _at_least_single(dtype)))
-
-
-def _trace_for_booleans(f: Callable[[Array], Scalar], x: Numbers) -> Program:
-    return trace(f, jax.ShapeDtypeStruct(x.shape, bool))
+def _result_type(program: Program) -> np.dtype:
+    return _at_least_single(program.types[program.outputs[0]].dtype)
 
 
 def _at_least_single(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype if dtype.itemsize >= 4 else jnp.float32)
 
 
-def refuse_inverted_integers(program: Program) -> None:
-    varying = program.descendants(program.inputs)
-    inverted = (eqn.inputs[0] for eqn in program.eqns if eqn.name == "not")
-    if any(var in varying and program.has_kind(var, jnp.integer) for var in inverted):
-        raise TypeError(
-            "The model is given its point as integers, but inverts it with `~`, which turns an "
-            "integer 0 into −1. Write `1 - x`; or store booleans, and index with `x.astype(int)`."
-        )
-
-
-def _from_program(program: Program) -> DiscreteDensity:
-    (point,), (result,) = program.inputs, program.outputs
-    varying = program.descendants(program.inputs)
-    # What does not depend on the point, such as a matrix built from its triangle, is done once.
+def _with_constants_folded(program: Program) -> Program:
+    """Do once what does not depend on the point, such as building a matrix from its triangle."""
     fixed, eqns = {**program.literals, **program.constants}, []
     for eqn in program.eqns:
-        if eqn.has_effects or not varying.isdisjoint(eqn.outputs):
+        if eqn.has_effects or not program.varying.isdisjoint(eqn.outputs):
             eqns.append(eqn)
         else:
             execute(eqn, fixed)
-    rest = program.replace(eqns=tuple(eqns), constants=fixed).pruned()
-    return DiscreteDensity(
-        lambda x: jnp.asarray(rest(x)[0]),
-        program.types[point].dtype,
-        _at_least_single(program.types[result].dtype),
-        rest,
-    )
+    return program.replace(eqns=tuple(eqns), constants=fixed).pruned()

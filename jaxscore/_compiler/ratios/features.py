@@ -5,9 +5,7 @@ sum of log-factorials. Changing site i moves only its own features, by δ, and �
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,145 +16,140 @@ from ..._core.types import Point, Scalar
 from ..blocks import map_in_blocks
 from ..degree import polynomial_degree
 from ..footprint import footprint
+from ..laplacian.jacobians.factored import total
 from ..primitives import ELEMENTWISE
-from ..program import Equation, Program, Var, trace
-from .couplings import read_jacobians
+from ..program import Equation, Program, Var
+from .couplings import coupling_matrices
 from .tables import Tables
 
 # A product with a matrix is so quick that it may be this many times the size of the model.
 _MOST_PADDING = 8
 
+Features = Float[Array, "sites features"]
+Codes = Float[Array, "states sites features"]
+
 
 @dataclasses.dataclass(frozen=True)
 class FeatureForm:
-    """ℓ = `outer`(`features`(x)). The first `num_coupled` features are finite, and may be
-    multiplied together. The others may be infinite, and enter linearly."""
+    """A log-density as `outer`(`features`(x)), where each feature depends on one site.
+
+    The first `num_coupled` arrays of features are finite, and may be multiplied together. The
+    others may be infinite, and enter linearly.
+    """
 
     features: Program
     outer: Program
     num_coupled: int
 
+    @property
+    def is_finite(self) -> bool:
+        return self.num_coupled == len(self.outer.inputs)
+
     def changes(
         self, x: Point, alternatives: Float[Array, "alternatives sites"]
     ) -> tuple[Scalar, Float[Array, "alternatives sites"]]:
         """ℓ(x), and its change when each of `alternatives` is put at its site."""
-        here = self.features(x)
-        value, grads = jax.value_and_grad(lambda features: self.outer(*features)[0])(here)
-        grad, start = _by_site(grads, x.size), _by_site(here, x.size)
+        here = self._features_of(x)
+        value, grad = jax.value_and_grad(self._logdensity)(here)
+        hessians = self._hessian(here, within_sites=True) if self.num_coupled else None
 
         def change(states: Float[Array, " sites"]) -> Float[Array, " sites"]:
             # Every site takes its alternative at once, since the features do not mix them.
-            deltas = _by_site(self.features(states.reshape(x.shape)), x.size) - start
+            deltas = self._features_of(states) - here
             result = jnp.sum(grad * deltas, 1)
-            if blocks is not None:
-                coupled = deltas[:, : blocks.shape[1]]
-                result += jnp.sum(coupled * jnp.einsum("if,ifg->ig", coupled, blocks), 1) / 2
+            if hessians is not None:
+                coupled = deltas[:, : hessians.shape[1]]
+                result += jnp.sum(coupled * jnp.einsum("if,ifg->ig", coupled, hessians), 1) / 2
             return result
 
         def guarded_change(states: Array) -> Array:
             # A neighbour of zero density may have NaN derivatives, so it is never differentiated.
-            rough = jax.lax.stop_gradient(change(states))
-            finite = jnp.isfinite(rough)
-            return jnp.where(finite, change(jnp.where(finite, states, x.ravel())), rough)
+            unguarded = jax.lax.stop_gradient(change(states))
+            finite = jnp.isfinite(unguarded)
+            return jnp.where(finite, change(jnp.where(finite, states, x.ravel())), unguarded)
 
-        blocks = self._diagonal_blocks(x.size) if self.num_coupled else None
-        return value, jax.vmap(change if self.num_coupled == len(here) else guarded_change)(
-            alternatives
-        )
+        return value, jax.vmap(change if self.is_finite else guarded_change)(alternatives)
 
     def tables(self, states: Shaped[Array, " states"]) -> Tables | None:
-        """None if a feature may be infinite, or the couplings would far outgrow the model."""
-        outer, shape = self.outer, self.features.shape(self.features.inputs[0])
-        count, sites = len(states), math.prod(shape)
-        if self.num_coupled < len(outer.inputs) or (count * sites) ** 2 > _MOST_PADDING * footprint(
-            outer
-        ):
+        """The density as tables, unless a feature may be infinite or they would be mostly empty."""
+        shape, entries = (len(states), self._sites), footprint(self.outer)
+        if not self.is_finite or math.prod(shape) ** 2 > _MOST_PADDING * entries:
             return None
-        codes, of_indicators = self.by_indicators(states)
-        zeros = jnp.zeros((count, sites), jnp.result_type(jnp.float32, *codes))
-        constant, fields = jax.value_and_grad(of_indicators)(zeros)
-        if (couplings := self._read_couplings(codes)) is None:
-            _, product = jax.linearize(jax.grad(of_indicators), zeros)
-
-            def row(number: Array) -> Array:
-                return product(
-                    jax.nn.one_hot(number, zeros.size, dtype=zeros.dtype).reshape(zeros.shape)
-                )
-
-            entries = zeros.size + 2 * footprint(outer, outer.descendants(outer.inputs))
-            couplings = map_in_blocks(row, zeros.size, entries, fields).reshape(2 * zeros.shape)
+        codes = self._codes(states)
+        constant, fields = self.fields(states, jnp.zeros(shape, codes.dtype))
+        ones = [jnp.ones(t.shape, t.dtype) for t in self.outer.types_of(self.outer.inputs)]
+        if found := coupling_matrices(lambda *arrays: self.outer(*arrays)[0], ones, entries):
+            parts = jnp.split(codes, self._ends[:-1], 2)
+            couplings = total(_recoded(parts[i], m, parts[j]) for (i, j), m in found.items())
+        else:
+            couplings = _recoded(codes, self._hessian(codes[0], within_sites=False), codes)
         return Tables(constant, fields, couplings, are_finite=True)
 
-    def by_indicators(
-        self, states: Shaped[Array, " states"]
-    ) -> tuple[list[Float[Array, "states sites features"]], Callable[[Array], Scalar]]:
-        """The features of each state at each site, and ℓ for any blend of the states."""
-        shape = self.features.shape(self.features.inputs[0])
-        by_state = jax.vmap(lambda state: self.features(jnp.full(shape, state)))(states)
-        codes = [feature.reshape(len(states), math.prod(shape), -1) for feature in by_state]
+    def fields(
+        self, states: Shaped[Array, " states"], shares: Float[Array, "states sites"]
+    ) -> tuple[Scalar, Float[Array, "states sites"]]:
+        """ℓ where each site is a blend of the states in these `shares`, and its slopes in them."""
+        codes = self._codes(states)
+        value, grad = jax.value_and_grad(self._logdensity)(jnp.sum(shares[..., None] * codes, 0))
+        return value, jnp.sum(codes * grad, 2)
 
-        def of_indicators(indicators: Float[Array, "states sites"]) -> Scalar:
-            features = (jnp.sum(indicators[..., None] * code, 0) for code in codes)
-            pairs = zip(features, by_state, strict=True)
-            return self.outer(*(f.reshape(a.shape[1:]).astype(a.dtype) for f, a in pairs))[0]
+    @property
+    def _sites(self) -> int:
+        return self.features.size(self.features.inputs[0])
 
-        return codes, of_indicators
+    @property
+    def _ends(self) -> list[int]:
+        """The column at which each array of features ends."""
+        return np.cumsum(
+            [self.outer.size(var) // self._sites for var in self.outer.inputs]
+        ).tolist()
 
-    def _read_couplings(self, codes: list[Float[Array, "states sites features"]]) -> Array | None:
-        """From the model's own matrices, if it is written with some."""
-        outer, blocks = self.outer, []
-        zeros = [jnp.zeros(outer.shape(var), outer.types[var].dtype) for var in outer.inputs]
-        gradient = jax.grad(lambda features: outer(*features)[0])
-        for place, code in enumerate(codes):
-            program = trace(
-                lambda f, i=place: gradient([*zeros[:i], f, *zeros[i + 1 :]]), zeros[place]
-            )
-            if (slopes := read_jacobians(program, zeros[place])) is None:
-                return None
-            for slope, other in zip(slopes, codes, strict=True):
-                if slope is not None:
-                    half = _recoded(code, slope).reshape(-1, other[0].size)
-                    blocks.append(_recoded(other, half.T).reshape(2 * code.shape[:2]))
-        return functools.reduce(jnp.add, blocks)
+    def _features_of(self, x: Array) -> Features:
+        arrays = self.features(x.reshape(self.features.shape(self.features.inputs[0])))
+        features = jnp.concatenate([array.reshape(self._sites, -1) for array in arrays], 1)
+        return features.astype(jnp.promote_types(features.dtype, jnp.float32))
 
-    def _diagonal_blocks(self, sites: int) -> Float[Array, "sites coupled coupled"]:
-        """Hᵢᵢ for every site. It is taken at a fixed point, so a batch needs it only once."""
-        outer, count = self.outer, self.num_coupled
-        ones = [jnp.ones(outer.shape(var), outer.types[var].dtype) for var in outer.inputs]
-        widths = [feature.size // sites for feature in ones[:count]]
+    def _codes(self, states: Shaped[Array, " states"]) -> Codes:
+        return jax.vmap(lambda state: self._features_of(jnp.full(self._sites, state)))(states)
 
-        def of_coupled(table: Float[Array, "sites coupled"]) -> Scalar:
-            parts = jnp.split(table, np.cumsum(widths[:-1], dtype=int), 1)
-            coupled = (
-                p.reshape(f.shape).astype(f.dtype) for p, f in zip(parts, ones, strict=False)
-            )
-            return outer(*coupled, *ones[count:])[0]
+    def _logdensity(self, features: Features) -> Scalar:
+        types = self.outer.types_of(self.outer.inputs)
+        parts = jnp.split(features, self._ends[:-1], 1)
+        arrays = (a.reshape(t.shape).astype(t.dtype) for a, t in zip(parts, types, strict=True))
+        return self.outer(*arrays)[0]
 
-        grad, hessian_product = jax.linearize(jax.grad(of_coupled), _by_site(ones[:count], sites))
+    def _hessian(self, like: Features, within_sites: bool) -> Float[Array, "sites coupled ..."]:
+        """The Hessian in the coupled features, by products: whole, or each site's own part.
+
+        It is taken at a fixed point, so a batch needs it only once.
+        """
+        width, ones = self._ends[self.num_coupled - 1], jnp.ones(like.shape, like.dtype)
+        grad, product = jax.linearize(jax.grad(self._logdensity), ones)
 
         def row(number: Array) -> Array:
-            unit = jax.nn.one_hot(number, grad.size, dtype=grad.dtype).reshape(grad.shape)
-            return hessian_product(unit)[number // sum(widths)]
+            site, column = jnp.divmod(number, width)
+            unit = jax.nn.one_hot(site * like.shape[1] + column, like.size, dtype=like.dtype)
+            found = product(unit.reshape(like.shape))
+            return found[site, :width] if within_sites else found
 
-        entries = grad.size + 2 * footprint(outer, outer.descendants(outer.inputs))
-        return map_in_blocks(row, grad.size, entries, grad).reshape(*grad.shape, -1)
-
-
-def _by_site(features: list[Array], sites: int) -> Float[Array, "sites features"]:
-    return jnp.concatenate([feature.reshape(sites, -1) for feature in features], 1)
+        entries = like.size + 2 * footprint(self.outer, self.outer.varying)
+        return map_in_blocks(row, len(like) * width, entries, grad).reshape(len(like), width, -1)
 
 
-def _recoded(code: Float[Array, "states sites features"], matrix: Array) -> Array:
-    """From a row for each site and feature to one for each state and site.
+def _recoded(left: Codes, matrix: Array, right: Codes) -> Float[Array, "states sites states sites"]:
+    """The transpose of a matrix between features of sites, as one between their states."""
 
-    The long axis stays last, where XLA's products and copies are quickest.
-    """
-    return (code.swapaxes(0, 1) @ matrix.reshape(*code.shape[1:], -1)).swapaxes(0, 1)
+    def by_state(codes: Codes, matrix: Array) -> Array:
+        # The long axis stays last, where XLA's products and copies are quickest.
+        return (codes.swapaxes(0, 1) @ matrix.reshape(*codes.shape[1:], -1)).swapaxes(0, 1)
+
+    half = by_state(left, matrix).reshape(-1, right[0].size)
+    return by_state(right, half.T).reshape(2 * left.shape[:2])
 
 
 def feature_form(program: Program) -> FeatureForm | None:
     """Split `program` after its non-polynomial sitewise equations, if the rest is quadratic."""
-    (point,), varying = program.inputs, program.descendants(program.inputs)
+    (point,), varying = program.inputs, program.varying
     sitewise, linear = {point}, []
     coupled = [point] if program.has_kind(point, jnp.floating) else []
     for eqn in program.eqns:
@@ -184,6 +177,7 @@ def feature_form(program: Program) -> FeatureForm | None:
 
 
 def _degree(program: Program, once: list[Var], twice: list[Var]) -> float:
+    """The degree of the result, if the variables `twice` count as already quadratic."""
     degrees = [1] * len(once) + [2] * len(twice)
     return polynomial_degree(program.replace(inputs=(*once, *twice)), degrees, strict=True)[0]
 

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from ..degree import polynomial_degree
-from ..integers import quantities
 from ..primitives import ELEMENTWISE, MOVES
 from ..program import Equation, Program, Var
 from .tables import Tables
@@ -25,14 +24,11 @@ Roles = tuple[Hashable, ...]
 
 
 def lookup_tables(program: Program, states: Shaped[Array, " states"]) -> Tables | None:
-    """None unless ℓ is affine in such terms, and they join enough of the pairs."""
+    """The density as tables, if it is affine in such terms and they join enough of the pairs."""
     reader, (point,) = _Reader(program), program.inputs
     rest = program.without(reader.terms).pruned()
-    terms, sites, count = (
-        [s for s in rest.used() if s in reader.terms],
-        program.size(point),
-        len(states),
-    )
+    terms = [var for var in rest.used() if var in reader.terms]
+    sites, count = program.size(point), len(states)
     if not terms or point in rest.used():
         return None
     rest = rest.replace(inputs=tuple(terms))
@@ -48,11 +44,11 @@ def lookup_tables(program: Program, states: Shaped[Array, " states"]) -> Tables 
     reached = jax.lax.stop_gradient(pull_back(jnp.full_like(constant, jnp.nan)))
     fields = jnp.zeros((sites, count), jnp.promote_types(constant.dtype, jnp.float32))
     couplings = jnp.zeros((sites, sites, count, count), fields.dtype)
-    for var, weight, trace in zip(terms, pull_back(jnp.ones_like(constant)), reached, strict=True):
+    for var, weight, reach in zip(terms, pull_back(jnp.ones_like(constant)), reached, strict=True):
         table, places = reader.table(var, states), tuple(a.ravel() for a in reader.sites(var))
-        weight, trace = (a.reshape(-1, *[1] * len(places)) for a in (weight, trace))
+        weight, reach = (a.reshape(-1, *[1] * len(places)) for a in (weight, reach))
         is_finite = jnp.isfinite(table)
-        beyond = jax.lax.stop_gradient(jnp.where(is_finite | (trace == 0), 0, weight * table))
+        beyond = jax.lax.stop_gradient(jnp.where(is_finite | (reach == 0), 0, weight * table))
         table = (weight * jnp.where(is_finite, table, 0) + beyond).astype(fields.dtype)
         if len(places) == 1:
             fields = fields.at[places].add(table)
@@ -70,10 +66,7 @@ class _Reader:
 
     def __init__(self, program: Program):
         self._program, (self._point,) = program, program.inputs
-        self._varying, self._fixed = (
-            program.descendants(program.inputs),
-            {**program.literals, **program.constants},
-        )
+        self._varying, self._fixed = program.varying, {**program.literals, **program.constants}
         self.roles: dict[Var, Roles] = {self._point: (None,)}
         self.terms: set[Var] = set()
         self.sites = functools.cache(self._sites)
@@ -92,7 +85,7 @@ class _Reader:
         return [var for var in eqn.inputs if var in self._varying]
 
     def _is_move(self, eqn: Equation) -> bool:
-        return eqn.name in MOVES and set(self._moving(eqn)) <= set(quantities(eqn))
+        return eqn.name in MOVES and set(self._moving(eqn)) <= set(eqn.quantities)
 
     def _columns(self, eqn: Equation) -> list[Var]:
         """What each entry of an equation that is not a move reads at its own place."""
@@ -103,6 +96,7 @@ class _Reader:
         return self._moving(maker if maker.params["dimension"] == last else eqn)
 
     def _after(self, eqn: Equation) -> Roles:
+        """The roles of an equation's result, or none if they are not clear."""
         program, (output,), moving = self._program, eqn.outputs, self._moving(eqn)
         if self._is_move(eqn):
             counts = [len(self.roles[var]) for var in moving]
@@ -118,21 +112,16 @@ class _Reader:
             )
         else:
             # Any other float might not have a derivative at a state of zero density.
-            is_exact = eqn.name == "convert_element_type" or not program.has_kind(
-                output, jnp.inexact
-            )
-            is_clear = eqn.name in ELEMENTWISE and is_exact
+            is_float = program.has_kind(output, jnp.inexact)
+            is_clear = eqn.name in (("convert_element_type",) if is_float else ELEMENTWISE)
         is_real = not program.has_kind(output, jnp.complexfloating)
         roles = (role for var in columns for role in self.roles[var])
         return tuple(dict.fromkeys(roles)) if is_clear and is_real else ()
 
     def _sites(self, var: Var) -> list[Int[Array, "..."]]:
         """For each role, the site of each entry. An entry that depends on none may have any."""
-        program, shape, total = (
-            self._program,
-            self._program.shape(var),
-            self._program.size(self._point),
-        )
+        program = self._program
+        shape, total = program.shape(var), program.size(self._point)
         if var == self._point:
             return [jnp.arange(total).reshape(shape)]
         eqn = program.makers[var]
@@ -155,7 +144,7 @@ class _Reader:
         return list(map(moved, range(len(self.roles[var]))))
 
     def table(self, var: Var, states: Shaped[Array, " states"]) -> Float[Array, "entries ..."]:
-        """Its entries, with a further axis for the state of each role."""
+        """The entries of `var`, with a further axis for the state of each role."""
 
         def at(*given: Array) -> Array:
             return self._value(var, given, {}).ravel()
@@ -165,7 +154,7 @@ class _Reader:
         return jax.vmap(jax.vmap(at, (None, 0), 1), (0, None), 1)(states, states)
 
     def _value(self, var: Var, states: Sequence[Array], known: dict[Hashable, Array]) -> Array:
-        """With the sites of each role in its one of `states`."""
+        """The value of `var` when all the sites of each role are in its one of `states`."""
         if var == self._point:
             return jnp.full(self._program.shape(var), states[0])
         if (key := (var, *map(id, states))) in known:

@@ -32,7 +32,7 @@ class Tables(NamedTuple):
         is_own, above = (middles[:-1] < x) & (x <= middles[1:]), x > middles[1:-1]
         matrix = self.couplings.reshape(count * sites, -1)
         fields = self.fields.ravel() + jnp.diagonal(matrix) / 2
-        # A site's own block of the matrix adds its fields, whatever its state.
+        # A site's own part of the matrix adds its fields, whatever its state.
         site = np.tile(np.arange(sites), count)
         matrix = jnp.where(jnp.equal(site[:, None], site), fields, matrix)
         indicators = jnp.asarray(is_own, matrix.dtype).ravel()

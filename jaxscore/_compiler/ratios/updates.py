@@ -26,7 +26,7 @@ _BRANCHING = frozenset({"is_finite", "select_n", "stop_gradient"})
 
 def is_regular(program: Program, also: frozenset[str] = frozenset()) -> bool:
     """Whether it is provably finite and continuous in its inputs, overflow aside."""
-    varying = program.descendants(program.inputs)
+    varying = program.varying
     positive = {
         s for s, value in program.literals.items() if not jnp.iscomplexobj(value) and value > 0
     }
@@ -53,7 +53,7 @@ def is_regular(program: Program, also: frozenset[str] = frozenset()) -> bool:
 
 
 def _tests_finiteness(program: Program, comparison: Equation) -> bool:
-    """Any other comparison has a threshold, which rounding may cross."""
+    """Whether a comparison tests for NaN or infinity. Rounding may cross any other threshold."""
     left, right = comparison.inputs
     return left == right or bool(np.isinf(program.uniform_value(right) or 0))
 
@@ -62,15 +62,14 @@ def updated_evaluation(
     program: Program, x: Point, alternatives: Float[Array, "alternatives sites"]
 ) -> tuple[Callable[[Array, Point], Scalar], float]:
     """A function of a neighbour's number and point, equal to `program` there, and its footprint."""
-    (point,), varying = program.inputs, program.descendants(program.inputs)
+    (point,), varying = program.inputs, program.varying
     sitewise, layers = {point}, []
     for eqn in program.eqns:
         moving = [var for var in eqn.inputs if var in varying]
         if not moving or not sitewise.issuperset(moving):
             continue
-        if (eqn.only_reshapes or eqn.name in ELEMENTWISE) and program.size(
-            eqn.outputs[0]
-        ) == x.size:
+        is_entrywise = eqn.only_reshapes or eqn.name in ELEMENTWISE
+        if is_entrywise and program.size(eqn.outputs[0]) == x.size:
             sitewise.update(eqn.outputs)
         elif len(moving) == 1 and _sums_over_sites(program, eqn, moving[0]):
             layers.append((eqn, moving[0]))
@@ -82,17 +81,17 @@ def updated_evaluation(
     changed = jax.vmap(features)(alternatives.reshape(-1, *x.shape))
     changes = [(new - old).ravel() for new, old in zip(changed, features(x), strict=True)]
     rows = [_rows(program, eqn, var) for eqn, var in layers]
-    rest = program.without(outputs).replace(inputs=(point, *outputs)).pruned()
+    rest = program.split_at(outputs)
 
     def at(number: Array, neighbour: Point) -> Scalar:
         updated = (
             start + (change[number] * row[number % x.size]).astype(start.dtype)
             for start, change, row in zip(starts, changes, rows, strict=True)
         )
-        return rest(neighbour, *updated)[0]
+        return rest(*updated, neighbour)[0]
 
     entries = sum(program.size(var) for var in rest.used() if var in rest.inputs)
-    return at, 1 + entries + footprint(rest, rest.descendants(rest.inputs))
+    return at, 1 + entries + footprint(rest, rest.varying)
 
 
 def _sums_over_sites(program: Program, eqn: Equation, features: Var) -> bool:

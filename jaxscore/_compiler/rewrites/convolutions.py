@@ -18,13 +18,10 @@ from ..program import Equation, Program
 _MOST_TAPS = 32
 
 
-def with_convolutions_as_products(program: Program) -> Program:
-    """The same equations, with the same names and settings, run as products if that is faster."""
-    return program.rewritten(_as_product) if jax.default_backend() == "cpu" else program
-
-
-def _as_product(program: Program, eqn: Equation) -> Equation:
-    if eqn.name != "conv_general_dilated" or eqn.params["batch_group_count"] > 1:
+def convolution_as_product(program: Program, eqn: Equation) -> Equation:
+    """Rewrite a convolution to run as a product. It keeps its name and its settings."""
+    is_on_cpu = jax.default_backend() == "cpu"
+    if eqn.name != "conv_general_dilated" or eqn.params["batch_group_count"] > 1 or not is_on_cpu:
         return eqn
     shape = program.shape(eqn.inputs[1])
     taps = sum(shape[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[2:])

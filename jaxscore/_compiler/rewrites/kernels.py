@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import jaxlib.version
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -14,47 +15,46 @@ from ..primitives import ELEMENTWISE
 from ..program import Equation, Program, Var, trace_with_structure
 from .arithmetic import is_plain
 
+# On a CPU, jaxlib 0.10.2 compiles some sums wrongly. 0.12 does not.
+_MISCOMPILES = jaxlib.version.__version_info__ < (0, 12)
 _LARGE_SUM, _LARGE_SUM_OF_ROW = 4096, 64
 _SHORT_RUN, _MOST_AXES = 8, 6
 _KEEP_UNIFORM = ELEMENTWISE | {"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"}
 
 
 def with_better_kernels(program: Program) -> Program:
-    """For a program whose shapes are final, with no `vmap` to come."""
-    return _rewritten(program, _without_uniform_operand, _as_matrix_product, _as_plain_sum)
+    """Rewrite the products and sums of a program whose shapes are final, with no `vmap` to come."""
+    shields = [_without_uniform_operand] if _MISCOMPILES else []
+    return program.rewritten_throughout(*shields, _as_matrix_product, _as_plain_sum)
 
 
-def with_safe_products(program: Program) -> Program:
-    return _rewritten(program, _without_uniform_operand)
+def run_shielded(function: Callable[[Array], PyTree], x: Array, *, sums: bool) -> PyTree:
+    """`function(x)`, without the products, and if asked the `sums`, that XLA may get wrong.
 
-
-def with_safe_products_and_sums(program: Program) -> Program:
-    """For a whole Hessian, whose sums over short axes JAX 0.10.2 can get wrong under `vmap`."""
-    as_plain_sum = functools.partial(_as_plain_sum, smallest=_LARGE_SUM_OF_ROW)
-    return _rewritten(program, _without_uniform_operand, as_plain_sum)
-
-
-def _rewritten(program: Program, *rewrites: Callable[[Program, Equation], Equation]) -> Program:
-    def first(program: Program, eqn: Equation) -> Equation:
-        return next((new for each in rewrites if (new := each(program, eqn)) is not eqn), eqn)
-
-    return program.rewritten_throughout(first)
+    Those are the sums over short axes of a whole Hessian, once it is under `vmap`.
+    """
+    if not _MISCOMPILES:
+        return function(x)
+    plain_sum = functools.partial(_as_plain_sum, smallest=_LARGE_SUM_OF_ROW)
+    shields = (_without_uniform_operand, plain_sum)[: 1 + sums]
+    return run_restated(lambda program: program.rewritten_throughout(*shields), function, x)
 
 
 def run_restated(
-    restate: Callable[[Program], Program], function: Callable[..., PyTree], *args: PyTree
+    rewrite: Callable[[Program], Program], function: Callable[..., PyTree], *args: PyTree
 ) -> PyTree:
-    """For a derivative, many of whose sums and products appear only once it has been taken."""
+    """`function(*args)`, by way of a `rewrite` of its program."""
     program, structure = trace_with_structure(function, *args)
-    return jax.tree.unflatten(structure, restate(program)(*jax.tree.leaves(args)))
+    return jax.tree.unflatten(structure, rewrite(program)(*jax.tree.leaves(args)))
 
 
 def _without_uniform_operand(program: Program, eqn: Equation) -> Equation:
     """Rewrite a product with an array of equal entries as a sum.
 
-    In JAX 0.10.2, XLA may count such an entry only once if a large sum follows.
+    In JAX 0.10.2, XLA may count such an entry only once if a large sum follows. A sum is less
+    work on any device, so this does not ask which one will run it.
     """
-    if eqn.name != "dot_general" or not _is_on_cpu(program, eqn):
+    if eqn.name != "dot_general" or not is_plain(program, eqn):
         return eqn
     summed = eqn.params["dimension_numbers"][0]
     side = next((i for i in (0, 1) if _is_uniform(program, eqn.inputs[i])), None)
@@ -69,10 +69,6 @@ def _without_uniform_operand(program: Program, eqn: Equation) -> Equation:
         return list(eqn.run(*(pair[::-1] if side else pair)))
 
     return eqn.replace(run=run)
-
-
-def _is_on_cpu(program: Program, eqn: Equation) -> bool:
-    return jax.default_backend() == "cpu" and is_plain(program, eqn)
 
 
 def _is_uniform(program: Program, var: Var) -> bool:
@@ -108,10 +104,12 @@ def _as_matrix_product(program: Program, eqn: Equation) -> Equation:
 
 
 def _as_plain_sum(program: Program, eqn: Equation, smallest: int = _LARGE_SUM) -> Equation:
-    """On a CPU, XLA hands large sums to a library. That takes 4 times as long as a plain loop if
-    the last axes are short, and 15 times as long on a product that has an axis of length 1.
-    In JAX 0.10.2 it can crash on seven axes."""
-    if eqn.name != "reduce_sum" or not _is_on_cpu(program, eqn):
+    """Rewrite a large sum as a plain loop, where a CPU would hand it to a slower library.
+
+    That takes 4 times as long if the last axes are short, and 15 times as long on a product that
+    has an axis of length 1. In JAX 0.10.2 it can crash on seven axes.
+    """
+    if eqn.name != "reduce_sum" or not is_plain(program, eqn):
         return eqn
     (operand,), axes = eqn.inputs, tuple(eqn.params["axes"])
     if program.size(operand) < smallest or program.types[operand].dtype.itemsize < 4:
@@ -137,14 +135,17 @@ def _is_product(program: Program, var: Var) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _plain_sum(array: Array, axes: tuple[int, ...]) -> Array:
-    if jax.device_count() > 1:
-        return _sum_by_slices(array, axes)
-    # Equal to an addition, and not recognised as one.
-    return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - (-b), axes)
+    def on_cpu(array: Array) -> Array:
+        if jax.device_count() > 1:
+            return _sum_by_slices(array, axes)
+        # Equal to an addition, and not recognised as one.
+        return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - (-b), axes)
+
+    return jax.lax.platform_dependent(array, cpu=on_cpu, default=lambda a: jnp.sum(a, axes))
 
 
 def _sum_by_slices(array: Array, axes: tuple[int, ...]) -> Array:
-    """Any axis may be split over devices, and those can only add in a way that XLA recognises."""
+    """A sum whose short axes are added slice by slice, which XLA can split over devices."""
     for axis in sorted(axes, reverse=True):
         if array.shape[axis] <= _SHORT_RUN:
             array = jnp.expand_dims(functools.reduce(jnp.add, jnp.unstack(array, axis=axis)), axis)

@@ -19,27 +19,15 @@ _BRANCHING = frozenset({"cond", "while"})
 _MOST_UNROLLED_EQNS = 96
 
 
-def without_needless_loops(program: Program) -> Program | None:
-    """The same function, to be traced again, or None if it has no such loop on the path from x."""
-    plainer = program.rewritten(functools.partial(_unlooped, program.descendants(program.inputs)))
-    return None if plainer is program else plainer
-
-
-def without_short_loops(program: Program) -> Program | None:
-    """The same function, to be traced again, with its short loops on the path from x unrolled."""
-    varying = program.descendants(program.inputs)
-
-    def unrolled(program: Program, eqn: Equation) -> Equation:
-        if eqn.name != "scan" or varying.isdisjoint(eqn.inputs) or eqn.has_effects:
-            return eqn
-        (body,), length = eqn.subprograms(), eqn.params["length"]
-        if not 0 < length * max(_unrolled_size(body), 1) <= _MOST_UNROLLED_EQNS:
-            return eqn
-        settings = carried_inputs(program, eqn, body), length, eqn.params["reverse"]
-        return eqn.replace(run=functools.partial(_unroll, body, *settings))
-
-    plainer = program.rewritten(unrolled)
-    return None if plainer is program else plainer
+def unrolled_if_short(program: Program, eqn: Equation) -> Equation:
+    """Rewrite a short scan on the path from x as its turns, one after another."""
+    if eqn.name != "scan" or program.varying.isdisjoint(eqn.inputs) or eqn.has_effects:
+        return eqn
+    (body,), length = eqn.subprograms(), eqn.params["length"]
+    if not 0 < length * max(_unrolled_size(body), 1) <= _MOST_UNROLLED_EQNS:
+        return eqn
+    settings = carried_inputs(program, eqn, body), length, eqn.params["reverse"]
+    return eqn.replace(run=functools.partial(_unroll, body, *settings))
 
 
 def _unrolled_size(program: Program) -> int:
@@ -73,8 +61,9 @@ def carried_inputs(program: Program, eqn: Equation, body: Program) -> slice:
     return slice(stop - count, stop)
 
 
-def _unlooped(varying: set[Var], program: Program, eqn: Equation) -> Equation:
-    if eqn.name != "scan" or varying.isdisjoint(eqn.inputs):
+def vectorised_if_parallel(program: Program, eqn: Equation) -> Equation:
+    """Rewrite a scan on the path from x with `vmap`, if it carries only copies and totals."""
+    if eqn.name != "scan" or program.varying.isdisjoint(eqn.inputs):
         return eqn
     (body,) = eqn.subprograms()
     branches = any(inner.name in _BRANCHING or inner.opaque for inner in body.all_eqns())
@@ -129,15 +118,15 @@ def _run(
     seen = [jnp.zeros((length, *start.shape), start.dtype) for start in starts]
     sliced, finals = [flip(array) for array in operands[carried.stop :]], list(starts)
 
-    def at_every_eqn(outputs: Sequence[Var]) -> list[Array]:
+    def at_every_turn(outputs: Sequence[Var]) -> list[Array]:
         part = functools.partial(body.yielding(outputs), *shared)
         return jax.vmap(part, axis_size=length)(*seen, *sliced)
 
     for position, is_total in order.items():
-        start, (values,) = starts[position], at_every_eqn([body.outputs[position]])
+        start, (values,) = starts[position], at_every_turn([body.outputs[position]])
         values, finals[position] = values.astype(start.dtype), values[-1].astype(start.dtype)
         if is_total:
             finals[position] = start + jnp.sum(values, 0, start.dtype)
             values = start + jnp.cumsum(values, 0, start.dtype)
         seen[position] = jnp.concatenate([start[None], values[:-1]])
-    return [*finals, *map(flip, at_every_eqn(body.outputs[len(starts) :]))]
+    return [*finals, *map(flip, at_every_turn(body.outputs[len(starts) :]))]

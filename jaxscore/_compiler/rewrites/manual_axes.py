@@ -10,32 +10,29 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
-from ..custom_rules import trace_rule
+from ..analyses.custom_rules import trace_rule
 from ..primitives import CHECKPOINTS, CUSTOM_JVP
-from ..program import Equation, Program, flatten, made_to_vary, varying_axes
+from ..program import Equation, Program, flatten, varying_like
 from .loops import carried_inputs
 
 # A body, whose results vary as all its equation's operands do.
 _Opener = Callable[[Program], Callable[..., list[Array]]]
+_Pair = tuple[list[Array], list[Array]]
 
 
-def for_varying_inputs(program: Program) -> Program:
-    return program.rewritten(_rebuilt)
-
-
-def _rebuilt(program: Program, eqn: Equation) -> Equation:
+def for_varying_operands(program: Program, eqn: Equation) -> Equation:
+    """Rewrite an equation with a body, so that its operands and results all vary alike."""
     if (build := _BUILDERS.get(eqn.name)) is None:
         return eqn
 
     def run(*operands: Array) -> Sequence[Array]:
-        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in operands))
-
         def opened(body: Program) -> Callable[..., list[Array]]:
-            return lambda *args: [made_to_vary(a, axes) for a in for_varying_inputs(body)(*args)]
+            body = body.rewritten(for_varying_operands)
+            return lambda *args: [varying_like(result, *operands) for result in body(*args)]
 
-        return build(program, eqn, opened, [made_to_vary(a, axes) for a in operands])
+        return build(program, eqn, opened, [varying_like(each, *operands) for each in operands])
 
     return eqn.replace(run=run)
 
@@ -44,7 +41,7 @@ def _scan(program: Program, eqn: Equation, opened: _Opener, operands: list[Array
     (body,) = eqn.subprograms()
     carried = carried_inputs(program, eqn, body)
 
-    def advance(carry: list[Array], sliced: list[Array]) -> PyTree:
+    def advance(carry: list[Array], sliced: list[Array]) -> _Pair:
         results = opened(body)(*operands[: carried.start], *carry, *sliced)
         return results[: len(carry)], results[len(carry) :]
 
@@ -76,13 +73,13 @@ def _custom(program: Program, eqn: Equation, opened: _Opener, operands: list[Arr
     call = jax.custom_jvp(opened(*eqn.subprograms()))
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
-    def _(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
+    def _(primals: Sequence[Array], tangents: Sequence[Array]) -> _Pair:
         moving = [
             i
             for i, t in enumerate(tangents)
             if isinstance(t, jax.Array) and jnp.issubdtype(t.dtype, jnp.inexact)
         ]
-        rule = trace_rule(eqn.run, [program.types[var] for var in eqn.inputs], moving)
+        rule = trace_rule(eqn.run, program.types_of(eqn.inputs), moving)
         results = opened(rule)(*primals, *(tangents[i] for i in moving))
         return results[: len(eqn.outputs)], results[len(eqn.outputs) :]
 

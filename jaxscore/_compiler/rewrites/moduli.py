@@ -7,13 +7,8 @@ from jaxtyping import Array
 from ..program import Equation, Program
 
 
-def with_real_moduli(program: Program) -> Program | None:
-    """The same function, to be traced again, or None if it takes no such modulus."""
-    restated = program.rewritten(_restated)
-    return None if restated is program else restated
-
-
-def _restated(program: Program, eqn: Equation) -> Equation:
+def modulus_of_parts(program: Program, eqn: Equation) -> Equation:
+    """Rewrite |z| and |z|² in terms of the real and imaginary parts of z."""
     if _is_modulus(program, eqn):
         return eqn.replace(run=lambda z: [_modulus(z.real, z.imag)])
     squares = eqn.name == "square" or (eqn.name == "integer_pow" and eqn.params["y"] == 2)

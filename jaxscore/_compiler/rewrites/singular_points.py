@@ -1,6 +1,6 @@
 """Rewrite a function so that JAX gets its derivatives right at ties, and at powers of zero.
 
-JAX settles each tie for itself: `max` takes the mean of two slopes, `abs` the slope on the right,
+JAX breaks each tie for itself: `max` takes the mean of two slopes, `abs` the slope on the right,
 `where(x > 0)` that on the left. A smooth function made of such pieces then gets a derivative that
 is none of its own. Here every piece takes the branch that holds just beyond x in one direction.
 """
@@ -11,14 +11,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jaxtyping import Array, PyTree
 
-from ..compile_cache import describe_program
-from ..custom_rules import trace_rule
+from ..analyses.custom_rules import is_call_of
 from ..degree import is_natural
 from ..primitives import CONSTANT_IN_PIECES, CUSTOM_JVP
-from ..program import Equation, Program, Values, Var, trace
+from ..program import Equation, Program, Values, Var, execute, trace_if_possible
 
 _Run = Callable[..., Sequence[Array]]
 _ORDERINGS = frozenset({"ge", "gt", "le", "lt"})
@@ -30,41 +28,38 @@ _LOW_POWERS = range(4)
 def with_ties_broken(
     f: Callable[[PyTree], Array], *, in_x: bool = True
 ) -> Callable[[PyTree], Array]:
-    """`f` with the same values. Ties in x are settled only if `in_x`."""
+    """`f` with the same values, and consistent derivatives: in x too, only if `in_x`."""
     sound: set[Hashable] = set()
 
     def function(x: PyTree) -> Array:
         leaves, tree = jax.tree.flatten(x)
-        if (kind := (tree, *map(jax.typeof, leaves))) in sound:
+        kind = tree, *map(jax.typeof, leaves)
+        if kind in sound or not (program := trace_if_possible(f, x)):
             return f(x)
-        try:
-            program = trace(f, x)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            return f(x)  # Python control flow on x cannot be traced.
-        restated = _restated(program, in_x)
-        if in_x and (ties := _ties(restated)):
-            return _from_one_side(restated, ties, leaves)
-        if restated is not program:
-            return jnp.asarray(restated(*leaves)[0])
+        rewritten = with_exact_singularities(program, in_x)
+        if in_x and (ties := _ties(rewritten)):
+            return _from_one_side(rewritten, ties, leaves)
+        if rewritten is not program:
+            return jnp.asarray(rewritten(*leaves)[0])
         sound.add(kind)
         return f(x)
 
     return function
 
 
-def _restated(program: Program, in_x: bool) -> Program:
-    """With the equations replaced that are wrong in the parameters as well as in x."""
+def with_exact_singularities(program: Program, in_x: bool) -> Program:
+    """Rewrite powers of 0 and sorted pairs, whose derivatives are wrong in the parameters too."""
     if not any(eqn.name in ("min", "pow") for eqn in program.eqns):
         return program
-    traced = program.descendants(s for s, c in program.constants.items() if isinstance(c, Tracer))
-    moving = traced | program.descendants(program.inputs) if in_x else traced
+    traced = program.traced
+    moving = traced | program.varying if in_x else traced
     pairs = {
         name: {tuple(map(program.origin, s.inputs)) for s in program.eqns if s.name == name}
         for name in ("min", "max")
     }
     ordered = pairs["min"] & pairs["max"]
 
-    def restate(program: Program, eqn: Equation) -> Equation:
+    def rewrite(program: Program, eqn: Equation) -> Equation:
         if moving.isdisjoint(eqn.inputs) or not program.has_kind(eqn.inputs[0], jnp.floating):
             return eqn
         if eqn.name in pairs and tuple(map(program.origin, eqn.inputs)) in ordered:
@@ -84,7 +79,7 @@ def _restated(program: Program, in_x: bool) -> Program:
             return eqn
         return eqn.replace(run=functools.partial(_power, eqn.run))
 
-    return program.rewritten(lambda p, eqn: restate(p, eqn) if eqn.inputs else eqn)
+    return program.rewritten(rewrite)
 
 
 def _power(power: _Run, x: Array, y: Array) -> list[Array]:
@@ -156,11 +151,8 @@ def _is_exponential(program: Program, var: Var) -> bool:
 def _is_relu(program: Program, eqn: Equation) -> bool:
     if eqn.name != CUSTOM_JVP or len(eqn.inputs) != 1:
         return False
-    if [inner.name for inner in next(eqn.subprograms()).eqns] != ["max"]:
-        return False
-    types = [program.types[eqn.inputs[0]]]
-    rules = (trace_rule(run, types, [0]) for run in (eqn.run, lambda a: [jax.nn.relu(a)]))
-    return len({*map(describe_program, rules)}) == 1
+    is_maximum = [inner.name for inner in next(eqn.subprograms()).eqns] == ["max"]
+    return is_maximum and is_call_of(program, eqn, "relu", [jax.nn.relu])
 
 
 def _from_one_side(
@@ -178,9 +170,8 @@ def _from_one_side(
     }
     for eqn in program.eqns:
         if eqn in ties:
-            eqn = eqn.replace(run=_settled(program, eqn, ties[eqn], values, slopes))
-        results = eqn.run(*(values[var] for var in eqn.inputs))
-        values.update(zip(eqn.outputs, results, strict=True))
+            eqn = eqn.replace(run=_with_tie_broken(program, eqn, ties[eqn], values, slopes))
+        execute(eqn, values)
         if outputs := [var for var in eqn.outputs if var in needed]:
             moving = [var for var in dict.fromkeys(eqn.inputs) if var in slopes]
             held = {var: jax.lax.stop_gradient(values[var]) for var in eqn.inputs}
@@ -189,7 +180,7 @@ def _from_one_side(
     return values[program.outputs[0]]
 
 
-def _settled(
+def _with_tie_broken(
     program: Program, eqn: Equation, compared: Sequence[Var], values: Values, slopes: Values
 ) -> _Run:
     """The equation, taking at an exact tie the branch that holds just beyond it."""

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from ..._compiler.ratios.density import DiscreteDensity, discrete_density
-from ..._compiler.rewrites.singular_points import with_ties_broken
 from ..._core.precision import full_precision
 from ..._core.settings import check_unnamed, is_concrete, scalar_valued, unmasked
 from ..._core.types import Key, LogDensity, Point, Scalar
@@ -35,7 +34,7 @@ class DiscreteRule(GuardedRule):
         # Under a trace there is no message to choose, and the domain's test covers NaN.
         guard = Guard(x if is_concrete(x) else jnp.zeros(()))
         guard.require(domain._inside(given, given.shape), domain._refusal)
-        x, model = jax.lax.stop_gradient(x), with_ties_broken(scalar_valued(logdensity), in_x=False)
+        x, model = jax.lax.stop_gradient(x), scalar_valued(logdensity)
         with full_precision():
             whole, boolean = domain._is_whole, domain._takes_booleans(given.dtype)
             density = discrete_density(model, given, whole=whole, boolean=boolean)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import jax
 from jaxtyping import Array
 
-from ...custom_rules import tangents_by_reverse_mode
+from ...analyses.custom_rules import jvp
 from ...footprint import interior
 from ..jacobians.factored import Dense, Directions, Jacobian, Term
 from ..jacobians.linear import push_linear
@@ -96,9 +96,7 @@ class Opaque(Linear):
             return results, pull_back(self.adjoints)
 
         def changes(*rows: Array) -> tuple[list[Array], Sequence[Array]]:
-            if node.reverse_only:
-                return tangents_by_reverse_mode(value_and_cotangents, self.primals, rows)
-            return jax.jvp(value_and_cotangents, self.primals, list(rows))[1]
+            return jvp(value_and_cotangents, self.primals, rows, node.reverse_only)[1]
 
         inner, outer = self.tables(request)
         tangents, products = jax.vmap(changes)(*outer)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ...custom_rules import tangents_by_reverse_mode
+from ...analyses.custom_rules import jvp
 from ..jacobians.factored import Jacobian, scaled
 from ..jacobians.moves import broadcast
 from .base import Answer, Linear, Request, Sides, is_one_sided, on_both_sides
@@ -112,14 +112,8 @@ class Elementwise(Linear):
             def first_order(arg: Array, b: int = b) -> FirstOrder:
                 return self._first_order(adjoint, *self._args[:b], arg, *self._args[b + 1 :])
 
-            at = [arg], [jnp.ones_like(arg)]
-            if self.node.reverse_only:
-                first, (slope, changes) = (
-                    first_order(arg),
-                    tangents_by_reverse_mode(first_order, *at),
-                )
-            else:
-                first, (slope, changes) = jax.jvp(first_order, *at)
+            ones = jnp.ones_like(arg)
+            first, (slope, changes) = jvp(first_order, [arg], [ones], self.node.reverse_only)
             slopes.append(slope)
             for a, change in enumerate(changes):
                 if len(changes) == 1 or (self.node.eqn.name, a, b) not in _NO_CURVATURE:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ...linear_algebra import linear_system
+from ...analyses.linear_algebra import linear_system
 from ..jacobians.factored import Directions, Jacobian, scaled, total
 from ..jacobians.linear import push_linear, push_sum
 from ..jacobians.slabs import gather_slabs, weighted_rows
@@ -114,17 +114,13 @@ class Solve(Linear):
 
     def evaluate(self) -> None:
         eqn = self.node.eqn
-        equation = linear_system(self.sweep.plan.program, eqn)
-        assert equation is not None
-        self._a, self._b = ([eqn.inputs[i] for i in each] for each in (equation.a, equation.b))
+        system = linear_system(self.sweep.plan.program, eqn)
+        assert system is not None
+        self._a, self._b = ([eqn.inputs[i] for i in each] for each in (system.a, system.b))
         # The right-hand side's cotangent is needed even if it does not move.
-        self._positions = [
-            *equation.b,
-            *(i for i in equation.a if eqn.inputs[i] in self.node.inputs),
-        ]
-        whole, values = self.node.replace(outputs=eqn.outputs).linear_in(
-            self._positions, self.values
-        )
+        self._positions = [*system.b, *(i for i in system.a if eqn.inputs[i] in self.node.inputs)]
+        whole = self.node.replace(outputs=eqn.outputs)
+        whole, values = whole.linear_in(self._positions, self.values)
         primals = [values[var] for var in whole.inputs]
         self._solution, self._pull_back = jax.vjp(whole.function(values), *primals)
         self.results = self._own(self._solution)

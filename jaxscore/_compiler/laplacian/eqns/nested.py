@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ...program import made_to_vary, varying_axes
+from ...program import varying_like
 from ...rewrites.loops import carried_inputs
 from ..jacobians.factored import Dense, Directions, Term
 from ..nodes import Plan
@@ -37,8 +37,8 @@ class Nested(Linear):
 
     def _varying(self, tree: PyTree) -> PyTree:
         """Inside `shard_map`, all turns and branches must give results that vary alike."""
-        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in self._operands()))
-        return jax.tree.map(lambda array: made_to_vary(array, axes), tree)
+        operands = self._operands()
+        return jax.tree.map(lambda array: varying_like(array, *operands), tree)
 
     def _answer(self, share: Array, tables: Sequence[Tables]) -> Answer:
         positions = map(self.node.eqn.outputs.index, self.node.outputs)

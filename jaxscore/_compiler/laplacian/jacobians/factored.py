@@ -20,7 +20,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int
 
-Shape = tuple[int, ...]
+from ...._core.types import Shape
+
 # Copies entries to new places, and fills the rest with zeros. It takes any dtype.
 Move = Callable[[Array], Array]
 # Where an equation sends each axis that it keeps whole, and None for the others. Empty if unknown.
@@ -146,6 +147,22 @@ def scale_of(term: Term, like: Array) -> Array:
     return jnp.ones(like.shape, like.dtype) if term.scale is None else term.scale
 
 
+def expanded(
+    jacobian: Jacobian, shape: Shape, kind: type[Implicit], parts: Callable[[Any], Jacobian]
+) -> Jacobian:
+    """The same Jacobian of a value of `shape`, with each basis of `kind` set out as its `parts`."""
+    terms: list[Term] = []
+    for term in jacobian:
+        if not isinstance(term.basis, kind):
+            terms.append(term)
+            continue
+        for part in expanded(parts(term.basis), term.basis.shape, kind, parts):
+            scale = product(part.scale, term.scale)
+            scale = None if scale is None else jnp.broadcast_to(scale, shape)
+            terms.append(Term(part.basis, scale, part.fixed and term.fixed))
+    return tuple(terms)
+
+
 class Directions:
     """The directions that rows refer to, their weights in the Laplacian, and a memory allowance.
 
@@ -193,16 +210,7 @@ class Directions:
 
     def explicit(self, jacobian: Jacobian, shape: Shape) -> Jacobian:
         """The same Jacobian, in selections and tables alone."""
-        terms: list[Term] = []
-        for term in jacobian:
-            if not isinstance(term.basis, Implicit):
-                terms.append(term)
-                continue
-            for part in self.explicit(self.written_out(term.basis), term.basis.shape):
-                scale = product(part.scale, term.scale)
-                scale = None if scale is None else jnp.broadcast_to(scale, shape)
-                terms.append(Term(part.basis, scale, part.fixed and term.fixed))
-        return tuple(terms)
+        return expanded(jacobian, shape, Implicit, self.written_out)
 
     def reserve(self, entries: float, shared: bool) -> None:
         self._allowance -= entries * _SHARED_COST if shared else entries

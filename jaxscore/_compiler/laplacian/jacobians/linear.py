@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from ...primitives import MOVES
 from ...program import Equation, Values
-from ..nodes import Kind, Node
+from ..nodes import Node
 from .complex_values import PART_PRIMITIVES, push_fourier, push_parts
 from .factored import (
     MOST_TERMS,
@@ -47,7 +47,7 @@ def push_linear(
     name, params, operand = node.eqn.name, node.eqn.params, values[node.inputs[0]]
     if not any(jacobians):
         return [()] * len(node.outputs)
-    if node.kind is not Kind.LINEAR:
+    if node.nonlinear:
         return _through_tables(node, values, jacobians, directions)
     if name in PART_PRIMITIVES:
         return [push_parts(node, values, jacobians, directions)]
@@ -66,7 +66,7 @@ def push_linear(
 def push_sum(jacobian: Jacobian, operand: Array, axes: Shape, directions: Directions) -> Jacobian:
     """The Jacobian of a sum that is only a part of some equation."""
     eqn = Equation("reduce_sum", {"axes": axes}, (0,), (1,), lambda a: [jnp.sum(a, axes)])
-    node = Node(eqn, Kind.LINEAR, (0,), (1,), nonlinear=False, fixed=True)
+    node = Node(eqn, (0,), (1,), nonlinear=False, fixed=True)
     return push_linear(node, {0: operand, 1: jnp.sum(operand, axes)}, [jacobian], directions)[0]
 
 

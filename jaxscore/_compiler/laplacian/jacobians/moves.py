@@ -23,7 +23,7 @@ from .factored import (
     Selection,
     Shape,
     Term,
-    product,
+    expanded,
     scale_of,
 )
 
@@ -65,16 +65,7 @@ class Bundle(Implicit):
 
 def unbundled(jacobian: Jacobian, shape: Shape) -> Jacobian:
     """The same Jacobian of a value of `shape`, with the terms of each bundle set out."""
-    terms: list[Term] = []
-    for term in jacobian:
-        if not isinstance(term.basis, Bundle):
-            terms.append(term)
-            continue
-        for part in unbundled(term.basis.terms, term.basis.shape):
-            scale = product(part.scale, term.scale)
-            scale = None if scale is None else jnp.broadcast_to(scale, shape)
-            terms.append(Term(part.basis, scale, part.fixed and term.fixed))
-    return tuple(terms)
+    return expanded(jacobian, shape, Bundle, Bundle.written_out)
 
 
 def move_terms(jacobian: Jacobian, move: Move, places: Places = ()) -> Jacobian:

@@ -109,10 +109,10 @@ def _remembered_colours(patterns: Sequence[Pattern], most: int) -> np.ndarray | 
     digest = hashlib.sha256(repr((sets.shape, most)).encode())
     digest.update(sets.indptr.tobytes())
     digest.update(sets.indices.tobytes())
-    return remembered(digest.digest(), lambda: _colour_greedily(sets, most))
+    return remembered(digest.digest(), lambda: colour_greedily(sets, most))
 
 
-def _colour_greedily(sets: scipy.sparse.csc_array, most: int) -> np.ndarray | None:
+def colour_greedily(sets: scipy.sparse.csc_array, most: int) -> np.ndarray | None:
     """Give each column of a CSC matrix in turn the first colour that none of its rows has yet.
 
     In this order a box stencil on a grid gets exactly as many colours as the box has entries.

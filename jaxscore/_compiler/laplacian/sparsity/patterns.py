@@ -16,8 +16,9 @@ from jaxtyping import Array, ArrayLike
 
 from ...primitives import ELEMENTWISE, MOVES
 from ...program import Program, Var
+from ..eqns.elementwise import Elementwise
 from ..jacobians.moves import destinations, run_move
-from ..nodes import Kind, Node
+from ..nodes import Node
 
 _ENTRYWISE = ELEMENTWISE | {"complex", "conj", "imag", "real", "sharding_constraint"}
 _REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_prod", "reduce_sum"})
@@ -59,8 +60,6 @@ class Patterns:
     def __init__(self, program: Program):
         self._program = program
         self._size = program.size(program.inputs[0])
-        traced = [var for var, value in program.constants.items() if isinstance(value, Tracer)]
-        self._traced = program.descendants([*program.inputs, *traced])
 
     def of_point(self) -> Pattern:
         ids = np.arange(1, self._size + 1, dtype=np.int32)
@@ -91,7 +90,7 @@ class Patterns:
         moves = any(pattern.width for pattern in given)
         if not moves or not any(map(self._program.size, node.outputs)):
             return [self.empty(var) for var in node.outputs]
-        if node.kind is Kind.ELEMENTWISE or name in _ENTRYWISE:
+        if node.kind is Elementwise or name in _ENTRYWISE:
             return [self.unite(given)]
         if name in MOVES:
             return self._move(node, given)
@@ -121,7 +120,7 @@ class Patterns:
 
     def _static(self, var: Var) -> Array:
         """The value of an index array, if it is known now."""
-        if var in self._traced:
+        if var in self._program.varying or var in self._program.traced:
             raise Unknown
         eqns = tuple(eqn for eqn in self._program.eqns if not eqn.has_effects)
         with jax.ensure_compile_time_eval():

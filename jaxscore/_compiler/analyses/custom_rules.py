@@ -10,62 +10,51 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jaxtyping import Array, PyTree
 
-from .compile_cache import describe_program, remembered
-from .primitives import CUSTOM_JVP, CUSTOM_VJP
-from .program import Equation, Program, trace
+from ..compile_cache import describe_program, remembered
+from ..primitives import CUSTOM_JVP, CUSTOM_VJP
+from ..program import Equation, Program, trace
 
 
 def trace_rule(
-    run: Callable[..., PyTree], types: Sequence[ShapedArray], moving: Sequence[int]
+    run: Callable[..., PyTree],
+    types: Sequence[ShapedArray],
+    moving: Sequence[int],
+    reverse_only: bool = False,
 ) -> Program:
-    """From the operands and the tangents of those `moving`, to the results and their tangents."""
+    """The derivative of `run`: from its operands and the tangents of those `moving`, to its
+    results and their tangents."""
 
     def differentiate(operands: list[Array], tangents: list[Array]) -> PyTree:
-        return jax.jvp(_of_moving(run, operands, moving), [operands[i] for i in moving], tangents)
+        def function(*varied: Array) -> PyTree:
+            given = dict(zip(moving, varied, strict=True))
+            return run(*(given.get(i, operand) for i, operand in enumerate(operands)))
+
+        return jvp(function, [operands[i] for i in moving], tangents, reverse_only)
 
     return trace(differentiate, list(types), [types[i] for i in moving])
 
 
-def tangents_by_reverse_mode(
-    function: Callable[..., PyTree], primals: Sequence[Array], tangents: Sequence[Array]
-) -> PyTree:
-    """What `jax.jvp` would give, for a function that has a `custom_vjp` and so no forward mode."""
+def jvp(
+    function: Callable[..., PyTree],
+    primals: Sequence[Array],
+    tangents: Sequence[Array],
+    reverse_only: bool,
+) -> tuple[PyTree, PyTree]:
+    """`jax.jvp`, by two reverse passes if a `custom_vjp` makes the function `reverse_only`."""
+    if not reverse_only:
+        return jax.jvp(function, list(primals), list(tangents))
     results, pull_back = jax.vjp(function, *primals)
-    return jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, results))[1](tuple(tangents))[0]
+    transposed = jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, results))[1]
+    return results, transposed(tuple(tangents))[0]
 
 
-def trace_reverse_rule(
-    run: Callable[..., PyTree], types: Sequence[ShapedArray], moving: Sequence[int]
-) -> Program:
-    """As `trace_rule`, by reverse mode."""
-
-    def differentiate(operands: list[Array], tangents: list[Array]) -> PyTree:
-        function, primals = _of_moving(run, operands, moving), [operands[i] for i in moving]
-        results = jax.vjp(function, *primals)[0]
-        return results, tangents_by_reverse_mode(function, primals, tangents)
-
-    return trace(differentiate, list(types), [types[i] for i in moving])
-
-
-def _of_moving(
-    run: Callable[..., PyTree], operands: Sequence[Array], moving: Sequence[int]
-) -> Callable[..., PyTree]:
-    def function(*varied: Array) -> PyTree:
-        given = dict(zip(moving, varied, strict=True))
-        return run(*(given.get(i, operand) for i, operand in enumerate(operands)))
-
-    return function
-
-
-def calls_itself(
-    rule: Program, moving: Sequence[int], tracer: Callable[..., Program] = trace_rule
-) -> bool:
-    """Whether a rule, as `tracer` gave it, gets its results from a call that has the same rule."""
+def calls_itself(rule: Program, moving: Sequence[int], reverse_only: bool) -> bool:
+    """Whether a traced rule gets its results from a call that has the same rule."""
     inputs, outputs = rule.inputs[: -len(moving)], rule.outputs[: len(rule.outputs) // 2]
     value = rule.replace(inputs=inputs).yielding(outputs)
     if [eqn.name for eqn in value.eqns] not in ([CUSTOM_JVP], [CUSTOM_VJP]):
         return False
-    again = tracer(value, [rule.types[var] for var in inputs], moving)
+    again = trace_rule(value, rule.types_of(inputs), moving, reverse_only)
     return describe_program(again) == describe_program(rule)
 
 
@@ -73,7 +62,7 @@ def is_call_of(
     program: Program, eqn: Equation, kind: str, candidates: Iterable[Callable[..., PyTree]]
 ) -> bool:
     """Whether a `custom_jvp` has the body and the rule of one of `candidates`, named `kind`."""
-    types = tuple(program.types[var] for var in eqn.inputs)
+    types = program.types_of(eqn.inputs)
     moving = [i for i, var in enumerate(eqn.inputs) if program.has_kind(var, jnp.inexact)]
     values = list(map(describe_program, eqn.subprograms()))
 
@@ -90,16 +79,11 @@ def is_call_of(
     return bool(rules) and describe_program(trace_rule(eqn.run, types, moving)) in rules
 
 
-def without_normaliser_rules(program: Program) -> Program | None:
-    """The same function, to be traced again, or None if it has no `logsumexp` or `softmax`.
+def without_normaliser_rule(program: Program, eqn: Equation) -> Equation:
+    """Rewrite a call of `logsumexp` or `softmax` as its body.
 
-    Later versions of JAX give these a rule that equals the derivative of the body.
+    Later versions of JAX give these a rule, which equals the derivative of the body and hides it.
     """
-    opened = program.rewritten(_opened)
-    return None if opened is program else opened
-
-
-def _opened(program: Program, eqn: Equation) -> Equation:
     if eqn.name != CUSTOM_JVP:
         return eqn
     (body,) = eqn.subprograms()
@@ -112,7 +96,7 @@ def _opened(program: Program, eqn: Equation) -> Equation:
 
 
 def _is_normaliser(program: Program, eqn: Equation, body: Program, maximum: Equation) -> bool:
-    types = [program.types[var] for var in eqn.inputs]
+    types = program.types_of(eqn.inputs)
     floats = sum(program.has_kind(var, jnp.inexact) for var in eqn.inputs)
     rank, axes = len(body.shape(maximum.inputs[0])), tuple(maximum.params["axes"])
     return is_call_of(program, eqn, "normaliser", _normalisers(types, floats, rank, axes))

@@ -1,4 +1,4 @@
-"""Which equations are determinants and solves, and the equations that those solve."""
+"""Recognise determinants and linear solves, and find the system that each solve solves."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..primitives import CUSTOM_JVP
+from ..program import Equation, Program, Var, flatten, trace
 from .custom_rules import is_call_of
-from .primitives import CUSTOM_JVP
-from .program import Equation, Program, Var, flatten, trace
 
 _KEEP_ZERO = frozenset({"abs", "integer_pow", "mul", "neg", "sqrt", "square"})
 
@@ -47,14 +47,12 @@ class LinearSystem:
 
 
 def linear_system(program: Program, eqn: Equation) -> LinearSystem | None:
-    """None unless `eqn` is a linear solve, with no other results than the solution."""
+    """The system that `eqn` solves, or None if it is no solve or has other results too."""
     if eqn.name == "custom_linear_solve":
         lengths = eqn.params["const_lengths"]
         b = range(sum(lengths), len(eqn.inputs))
-        operator = flatten(eqn.params["jaxprs"].matvec)
-        return (
-            LinearSystem(operator, range(lengths.matvec), b) if len(b) == len(eqn.outputs) else None
-        )
+        system = LinearSystem(flatten(eqn.params["jaxprs"].matvec), range(lengths.matvec), b)
+        return system if len(b) == len(eqn.outputs) else None
     if eqn.name != "triangular_solve":
         return None
     settings = eqn.params
@@ -67,4 +65,4 @@ def linear_system(program: Program, eqn: Equation) -> LinearSystem | None:
         product = matrix @ y if settings["left_side"] else y @ matrix
         return product + y if skipped else product
 
-    return LinearSystem(trace(multiply, *(program.types[var] for var in eqn.inputs)), [0], [1])
+    return LinearSystem(trace(multiply, *program.types_of(eqn.inputs)), [0], [1])

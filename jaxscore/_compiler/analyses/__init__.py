@@ -1,0 +1,1 @@
+"""Questions about a program that its equations answer, without running it."""

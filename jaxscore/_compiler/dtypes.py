@@ -1,0 +1,89 @@
+"""Find the types in which a model takes a point, by tracing it on each in turn.
+
+Floats come first, because their arithmetic neither wraps round, as that of small integers does, nor
+turns sums into "or". A model that does logic needs booleans, and one that indexes needs integers.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, DTypeLike, PyTree
+
+from .primitives import CALLS
+from .program import Program, trace
+
+# What JAX, and the libraries on it, raise for an array of the wrong type.
+REFUSALS = (TypeError, ValueError, IndexError, OverflowError, AssertionError, Warning)
+
+
+class Candidates(NamedTuple):
+    """The types that one leaf of a point may be given in, in order of preference."""
+
+    for_arithmetic: DTypeLike
+    for_logic: DTypeLike
+    for_indexing: DTypeLike
+
+
+def trace_if_accepted(
+    fn: Callable[..., ArrayLike], *args: PyTree, inline: frozenset[str] = CALLS
+) -> Program | None:
+    """Trace `fn`, or return None if it refuses these types.
+
+    A fault of the function itself may look the same, and comes up again when it is called.
+    """
+    try:
+        return trace(fn, *args, inline=inline)
+    except REFUSALS:
+        return None
+
+
+def accepted_types(
+    fn: Callable[[PyTree], ArrayLike], x: PyTree, candidates: Sequence[Candidates]
+) -> tuple[Sequence[DTypeLike], Program | None]:
+    """For each leaf of `x`, the first of its candidates that `fn` accepts; and `fn` traced so.
+
+    If it accepts none, there is no program.
+    """
+    leaves, tree = jax.tree.flatten(x)
+
+    @functools.cache
+    def traced(types: tuple[DTypeLike, ...], weak: bool = False) -> Program | None:
+        # Integers have no precision of their own, so as floats they take that of the parameters.
+        shapes = (
+            jax.ShapeDtypeStruct(a.shape, t, weak_type=weak or _is_float(t) > _is_float(a.dtype))
+            for a, t in zip(leaves, types, strict=True)
+        )
+        return trace_if_accepted(fn, tree.unflatten(shapes))
+
+    floats, logical, whole = zip(*candidates, strict=True)
+    if floats != whole and (program := traced(whole, weak=True)):
+        # Given floats, `one_hot` warns and does not refuse. A weak operand has not been cast.
+        uncast = {var for var in program.one_hots if program.types[var].weak_type}
+        pinned = (not uncast.isdisjoint(program.descendants([var])) for var in program.inputs)
+        pairs = zip(candidates, pinned, strict=True)
+        floats, logical, _ = zip(*([c.for_indexing] * 3 if p else c for c, p in pairs), strict=True)
+
+    types = next(filter(traced, (floats, logical, whole)), logical)
+    if types != floats:  # One leaf's need must not be forced on the others.
+        for wanted, place in itertools.product((logical, floats), range(len(types))):
+            relaxed = (*types[:place], wanted[place], *types[place + 1 :])
+            types = relaxed if traced(relaxed) else types
+    return types, traced(types)
+
+
+def refuse_inverted_integers(program: Program) -> None:
+    """Raise an error if a model that needs integers applies `~` to them, as if to booleans."""
+    inverted = (eqn.inputs[0] for eqn in program.eqns if eqn.name == "not")
+    if any(var in program.varying and program.has_kind(var, jnp.integer) for var in inverted):
+        raise TypeError(
+            "The model is given its point as integers, but inverts it with `~`, which turns an "
+            "integer 0 into −1. Write `1 - x`; or store booleans, and index with `x.astype(int)`."
+        )
+
+
+def _is_float(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
