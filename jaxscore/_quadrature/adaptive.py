@@ -1,16 +1,16 @@
-"""Integrals and sums of a function given by its logarithm. Each is NaN unless it converged."""
+"""Adaptive integrals and sums of a function given by its logarithm. NaN means no convergence."""
 
 import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 from jax.nn import logsumexp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._core.types import Scalar
 from .floats import by_precision, derivatives_of, nan_unless, real
@@ -21,48 +21,91 @@ MOST_DIMENSIONS = 2
 # Odd, so that every other node makes a coarser rule, whose difference estimates the error.
 _NODES = 33
 # A term this far below the total, as a logarithm, is lost in float64.
-NEGLIGIBLE = 45.0
+_NEGLIGIBLE = 45.0
 # A fall of log f between two nodes beyond which a peak may lie hidden there.
 _STEEP = 8
 # A block of a sum has this many strides. There is room to follow a tail like 1/y² to ten digits.
 _STRIDES, _MOST_BLOCKS = 32, 96
-_Parts = TypeVar("_Parts")
+
+LogFunction = Callable[[Array], Scalar]
+PerNode = Float[Array, "parts nodes"]
+
+
+class Partition(NamedTuple):
+    """The parts, with equally many nodes, into which an adaptive rule split the domain of f.
+
+    `values` are log f, in units of each part's size, and Σ `weights` × f is exp(`total`). The
+    search has no derivatives, so the methods add those of f at the same nodes.
+    """
+
+    log_f: LogFunction
+    parts: Array
+    nodes_of: Callable[[Array], Array]
+    values: PerNode
+    weights: PerNode | Float[Array, " nodes"]
+    total: Scalar
+    converged: Bool[Array, ""]
+
+    def log_total(self) -> Scalar:
+        logs, again = self._log_shares(), self._evaluated()
+        change = jnp.log(jnp.sum(jnp.exp(logs + (again - stop_gradient(again)))))
+        return nan_unless(self.converged, self.total + derivatives_of(change))
+
+    def heights(self) -> PerNode:
+        """f over its total."""
+        return jnp.exp(self.values - self.total + derivatives_of(self._evaluated()))
+
+    def _log_shares(self) -> PerNode:
+        return self.values + jnp.log(self.weights) - self.total
+
+    def _evaluated(self) -> PerNode:
+        # Far nodes may overflow, so the heaviest stands in for them.
+        logs = self._log_shares()
+        heaviest, node = jnp.unravel_index(jnp.argmax(logs), logs.shape)
+        safe = self.nodes_of(self.parts[heaviest])[node]
+
+        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+        def of_part(part: tuple[Array, Array]) -> Array:
+            counts = (part[1] > -_NEGLIGIBLE).reshape(-1, *[1] * safe.ndim)
+            return jax.vmap(self.log_f)(jnp.where(counts, self.nodes_of(part[0]), safe))
+
+        return jax.lax.map(of_part, (self.parts, logs))
 
 
 class _Panels(NamedTuple):
-    """Boxes that tile the domain. `mass`, `error` and `edge` are logarithms."""
+    """Boxes that tile the domain. All but the corners are logarithms."""
 
     corners: Float[Array, "panels 2 dim"]
-    terms: Float[Array, "panels nodes"]
+    values: PerNode
     mass: Float[Array, " panels"]
     error: Float[Array, "panels dim"]
     edge: Float[Array, " panels"]
 
 
-def log_integral(log_f: Callable[[Array], Array], dim: int) -> Scalar:
-    """log ∫ f over the line or the plane. It is quickest if f is near 0, with a width near 1.
+def log_integral(log_f: LogFunction, dim: int) -> Scalar:
+    """log ∫ f over the line or the plane. It is quickest if f is near 0, with a width near 1."""
+    return panels_of(log_f, dim).log_total()
 
-    Adaptive Clenshaw-Curtis in v, where z = sinh(sinh v), so that polynomial tails are covered.
-    Its nodes include the ends of each panel, so a narrow peak on a border is seen from both sides.
+
+def log_integral_within(log_f: LogFunction, dim: int, reach: Scalar | None) -> Scalar:
+    """The same for an f that cannot be trusted past the radius `reach`: NaN if it matters there."""
+    if reach is None:
+        return log_integral(log_f, dim)
+
+    def cut_off(z: Array) -> Scalar:
+        shrink = reach / jnp.sqrt(jnp.maximum(z @ z, reach**2))
+        return jnp.where(z @ z <= reach**2, log_f(z * shrink), -jnp.inf)
+
+    total, rim = log_integral(cut_off, dim), reach * real(np.vstack([np.eye(dim), -np.eye(dim)]))
+    beyond = jax.vmap(log_f)(rim).max() + dim * jnp.log(reach)
+    return nan_unless(beyond - total < np.log(1e-4), total)
+
+
+def panels_of(log_f: LogFunction, dim: int) -> Partition:
+    """Adaptive Clenshaw-Curtis in v, where z = sinh(sinh v), so that polynomial tails are covered.
+
+    The nodes include the ends of each panel, so a narrow peak on a border is seen from both sides.
     """
-    panels, total, converged, nodes_of = panels_of(log_f, dim)
-    total = _with_derivatives(total, stretched(log_f), panels, panels.terms, nodes_of)
-    return nan_unless(converged, total)
-
-
-def stretched(log_f: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """The integrand as a function of v."""
-
-    def integrand(v: Array) -> Array:
-        return log_f(jnp.sinh(jnp.sinh(v))) + jnp.sum(jnp.log(jnp.cosh(jnp.sinh(v)) * jnp.cosh(v)))
-
-    return integrand
-
-
-def panels_of(
-    log_f: Callable[[Array], Array], dim: int
-) -> tuple[_Panels, Scalar, Array, Callable[[_Panels], Array]]:
-    """The panels, their total with no derivatives, whether it converged, and a panel's nodes."""
     # v stops at `reach`, where z² still fits a float. The aim is well inside the `_tolerance`.
     reach, capacity = by_precision(3.5, 4.0), 64 * dim
     target = by_precision(1e-4, 1e-10 if dim == 1 else 1e-7)
@@ -74,13 +117,15 @@ def panels_of(
         for a in range(dim)
     ]
 
-    def nodes(corners: Array) -> tuple[Array, Array]:
-        lower, upper = corners
-        return lower + (upper - lower) * real(unit), jnp.sum(jnp.log(upper - lower))
+    def integrand(v: Array) -> Scalar:
+        return log_f(jnp.sinh(jnp.sinh(v))) + jnp.sum(jnp.log(jnp.cosh(jnp.sinh(v)) * jnp.cosh(v)))
+
+    def nodes(corners: Array) -> Array:
+        return corners[0] + (corners[1] - corners[0]) * real(unit)
 
     def measure(corners: Array) -> _Panels:
-        points, log_volume = nodes(corners)
-        values = stop_gradient(jax.vmap(stretched(log_f))(points))
+        points, log_volume = nodes(corners), jnp.sum(jnp.log(corners[1] - corners[0]))
+        values = stop_gradient(jax.vmap(integrand)(points))
         peak = jnp.max(values)
         scaled = jnp.exp(values - jnp.where(peak == -jnp.inf, 0, peak))
         error = jnp.log(jnp.abs(real(np.stack(excess)) @ scaled)) + peak
@@ -89,7 +134,7 @@ def panels_of(
         outermost = jnp.max(jnp.abs(points), 1) > reach * 0.999
         return _Panels(
             corners,
-            values + log_volume + real(np.log(weights)),
+            values + log_volume,
             jnp.log(real(weights) @ scaled) + peak + log_volume,
             jnp.maximum(error, hidden) + log_volume,
             jnp.max(jnp.where(outermost, values, -jnp.inf)),
@@ -116,33 +161,14 @@ def panels_of(
     panels, size = _first_panels(reach, dim, capacity)
     panels, _ = jax.lax.while_loop(unfinished, split_worst, (panels, jnp.array(size)))
     total = logsumexp(panels.mass)
-    doubt = jnp.maximum(logsumexp(panels.error), jnp.max(panels.edge)) - total
-    converged = jnp.isfinite(total) & (doubt < np.log(_tolerance()))
-    return panels, total, converged, lambda panel: nodes(panel.corners)[0]
+    error = jnp.maximum(logsumexp(panels.error), jnp.max(panels.edge)) - total
+    converged = jnp.isfinite(total) & (error < np.log(_tolerance()))
+    return Partition(
+        integrand, panels.corners, nodes, panels.values, real(weights), total, converged
+    )
 
 
-def _with_derivatives(
-    total: Scalar,
-    log_f: Callable[[Array], Array],
-    parts: _Parts,
-    terms: Float[Array, "parts nodes"],
-    nodes_of: Callable[[_Parts], Array],
-) -> Scalar:
-    """`total`, the log of the sum of `terms`, with the derivatives of `log_f` at the same nodes."""
-    # Far nodes may overflow, so the heaviest stands in for them.
-    heaviest, node = jnp.divmod(jnp.argmax(terms), terms.shape[1])
-    safe = nodes_of(jax.tree.map(lambda a: a[heaviest], parts))[node]
-
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def share(part: tuple[_Parts, Array]) -> Array:
-        counts = (part[1] > total - NEGLIGIBLE).reshape(-1, *[1] * safe.ndim)
-        values = jax.vmap(log_f)(jnp.where(counts, nodes_of(part[0]), safe))
-        return jnp.sum(jnp.exp(part[1] - total + (values - stop_gradient(values))))
-
-    return total + derivatives_of(jnp.log(jnp.sum(jax.lax.map(share, (parts, terms)))))
-
-
-def log_integral_near_normal(log_f: Callable[[Array], Array], dim: int) -> Scalar:
+def log_integral_near_normal(log_f: LogFunction, dim: int) -> Scalar:
     """`log_integral`, for a costly f: the trapezoid rule is tried first, on far fewer nodes."""
     steps = np.linspace(-12, 12, 49)
     nodes, weights = product([(5 * np.sinh(steps / 5), np.cosh(steps / 5) / 2)] * dim)
@@ -151,14 +177,14 @@ def log_integral_near_normal(log_f: Callable[[Array], Array], dim: int) -> Scala
         return jax.vmap(log_f)(real(nodes)) + real(np.log(weights))
 
     values = stop_gradient(terms()).reshape((len(steps),) * dim)
-    total, doubt = logsumexp(values), real(0)
+    total, error = logsumexp(values), real(0)
     for axis in range(dim):
         along = jnp.moveaxis(values, axis, 0) - total
         shares = jnp.exp(along)
-        doubt += jnp.abs(shares[::2].sum() - shares[1::2].sum()) + jnp.exp(_hidden_peak(along))
-        doubt += 1e4 * (shares[0] + shares[-1]).sum()
+        error += jnp.abs(shares[::2].sum() - shares[1::2].sum()) + jnp.exp(_hidden_peak(along))
+        error += 1e4 * (shares[0] + shares[-1]).sum()
     return jax.lax.cond(
-        doubt < by_precision(1e-4, 1e-6),
+        error < by_precision(1e-4, 1e-6),
         lambda: total + derivatives_of(logsumexp(terms())),
         lambda: log_integral(log_f, dim),
     )
@@ -186,8 +212,8 @@ def _first_panels(reach: float, dim: int, capacity: int) -> tuple[_Panels, int]:
     error = np.full((capacity, dim), -np.inf)
     error[: len(boxes), 0] = np.inf
     empty = real(jnp.full(capacity, -jnp.inf))
-    terms = real(jnp.full((capacity, _NODES**dim), -jnp.inf))
-    return _Panels(real(corners), terms, empty, real(error), empty), len(boxes)
+    values = real(jnp.full((capacity, _NODES**dim), -jnp.inf))
+    return _Panels(real(corners), values, empty, real(error), empty), len(boxes)
 
 
 def _hidden_peak(values: Array) -> Array:
@@ -200,12 +226,12 @@ def _hidden_peak(values: Array) -> Array:
 
 
 class _Blocks(NamedTuple):
-    """Runs of integers, each seen at every `stride`-th. The last four are logarithms."""
+    """Runs of integers, each seen at every `stride`-th. `mass` and `error` are logarithms."""
 
     first: Float[Array, " blocks"]
     stride: Float[Array, " blocks"]
-    values: Float[Array, "blocks nodes"]
-    terms: Float[Array, "blocks nodes"]
+    values: PerNode
+    weights: PerNode
     mass: Float[Array, " blocks"]
     error: Float[Array, " blocks"]
 
@@ -214,22 +240,12 @@ class _Blocks(NamedTuple):
 _Progress = tuple[_Blocks, Scalar, Scalar, Array]
 
 
-def log_sum_over_naturals(log_f: Callable[[Scalar], Scalar], past: Scalar) -> Scalar:
-    """log Σ f(y), for an f of any width or tail that is smooth beyond its first 32 terms.
+def blocks_of(log_f: LogFunction, past: Scalar) -> Partition:
+    """Sum f over 0, 1, 2, …. It may have any width or tail, if it is smooth beyond 32 terms.
 
     Blocks of doubling length are added until they pass `past` and the tail is negligible, and any
     with a large error is halved. f is only ever given integers.
     """
-    blocks, total, converged = blocks_of(log_f, past)
-    steps = real(np.arange(_STRIDES + 1))
-    total = _with_derivatives(
-        total, log_f, blocks, blocks.terms, lambda b: b.first + b.stride * steps
-    )
-    return nan_unless(converged, total)
-
-
-def blocks_of(log_f: Callable[[Scalar], Scalar], past: Scalar) -> tuple[_Blocks, Scalar, Array]:
-    """The blocks and their total, with no derivatives, and whether it converged."""
     target, steps = np.log(by_precision(1e-5, 1e-10)), np.arange(_STRIDES + 1)
     gaps = 2 ** np.arange(4)[:, None]
     trapezoids = real(gaps * (steps % gaps == 0) / np.where(steps % _STRIDES, 1, 2))
@@ -248,22 +264,22 @@ def blocks_of(log_f: Callable[[Scalar], Scalar], past: Scalar) -> tuple[_Blocks,
         mass = jnp.log(best @ scaled) + peak
         error = jnp.log(jnp.abs((best - weights(stride, 3)) @ scaled)) + peak
         error = jnp.where(stride > 1, jnp.maximum(error, _hidden_peak(values)), -jnp.inf)
-        return _Blocks(first, stride, values, values + jnp.log(best), mass, error), values[-1]
+        return _Blocks(first, stride, values, best, mass, error), values[-1]
 
-    def doubts(blocks: _Blocks, end: Scalar, edge: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    def errors(blocks: _Blocks, end: Scalar, edge: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         """The total, the error within the blocks, and the mass beyond them if f falls like 1/y²."""
         total = logsumexp(blocks.mass)
         is_unseen = (end <= past) | (total == -jnp.inf)
         return total, logsumexp(blocks.error), jnp.where(is_unseen, jnp.inf, edge + jnp.log(end))
 
     def unfinished(carry: _Progress) -> Array:
-        total, within, beyond = doubts(*carry[:3])
+        total, within, beyond = errors(*carry[:3])
         return (carry[3] + 2 <= _MOST_BLOCKS) & (jnp.maximum(within, beyond) > total + target)
 
     def improve(carry: _Progress) -> _Progress:
         blocks, end, edge, size = carry
         worst = jnp.argmax(blocks.error)
-        grows = doubts(blocks, end, edge)[2] > blocks.error[worst]
+        grows = errors(blocks, end, edge)[2] > blocks.error[worst]
         half, next_end = blocks.stride[worst] / 2, jnp.maximum(2 * end, _STRIDES)
         halves = blocks.first[worst] + half * real([0, _STRIDES]), jnp.stack([half, half])
         further = jnp.stack([end, next_end]), jnp.stack([next_end - end, next_end]) / _STRIDES
@@ -275,45 +291,32 @@ def blocks_of(log_f: Callable[[Scalar], Scalar], past: Scalar) -> tuple[_Blocks,
 
     zeros = real(np.zeros(_MOST_BLOCKS))
     nothing = real(np.full((_MOST_BLOCKS, len(steps)), -np.inf))
-    empty = _Blocks(zeros, zeros, nothing, nothing, nothing[:, 0], nothing[:, 0])
+    empty = _Blocks(zeros, zeros, nothing, jnp.exp(nothing), nothing[:, 0], nothing[:, 0])
     start = empty, real(0), real(0), jnp.array(0)
     blocks, end, edge, _ = jax.lax.while_loop(unfinished, improve, start)
-    total, within, beyond = doubts(blocks, end, edge)
-    return blocks, total, jnp.maximum(within, beyond) < total + np.log(_tolerance())
+    total, within, beyond = errors(blocks, end, edge)
+    return Partition(
+        log_f,
+        jnp.stack([blocks.first, blocks.stride], 1),
+        lambda block: block[0] + block[1] * real(steps),
+        blocks.values,
+        blocks.weights,
+        total,
+        jnp.maximum(within, beyond) < total + np.log(_tolerance()),
+    )
 
 
-def log_sum_near_poisson(
-    log_f: Callable[[Array], Array], mean: Array, spread: Array, *, search: bool
-) -> Scalar:
-    """log Σ f(y) over y = 0, 1, 2, …, for f near `mean` or, with `search`, anywhere.
+def log_sum_near_poisson(log_f: LogFunction, mean: Scalar, spread: Scalar) -> Scalar:
+    """log Σ f(y) over y = 0, 1, 2, …, for an f with light tails. One fixed grid is quickest then.
 
     A wide f is smooth, so every n-th term gives its sum to rounding error.
     """
-    # One grid of fixed size, for tails that are known to be light, is quicker than adapting.
-    size = 512 if search else 256
-    mean, spread = stop_gradient((mean, spread))
-
-    def between(lower: Array, upper: Array) -> Array:
-        lower = jnp.floor(jnp.maximum(lower, 0))
-        stride = jnp.maximum(jnp.ceil((upper - lower) / (size - 1)), 1)
-        return lower + stride * real(jnp.arange(size))
-
-    def narrow(_: Array, grid: Array) -> Array:
-        values = stop_gradient(jax.vmap(log_f)(grid))
-        kept = jnp.arange(size)
-        counts = values > jnp.max(values) - NEGLIGIBLE
-        counts |= values == jnp.max(values)
-        first, last = jnp.min(jnp.where(counts, kept, size)), jnp.max(jnp.where(counts, kept, 0))
-        return between(grid[jnp.maximum(first - 1, 0)], grid[jnp.minimum(last + 1, size - 1)])
-
-    if search:
-        wide = mean + (spread + 1) * real(np.sinh(np.linspace(-14, 14, size)))
-        grid = jax.lax.fori_loop(0, 3, narrow, jnp.round(jnp.maximum(wide, 0)))
-    else:
-        grid = between(mean - 12 * spread, mean + 12 * spread + 50)
-    values, stride = jax.vmap(log_f)(grid), (grid[-1] - grid[0]) / (size - 1)
+    size, (mean, spread) = 256, stop_gradient((mean, spread))
+    lower = jnp.floor(jnp.maximum(mean - 12 * spread, 0))
+    stride = jnp.maximum(jnp.ceil((mean + 12 * spread + 50 - lower) / (size - 1)), 1)
+    values = jax.vmap(log_f)(lower + stride * real(jnp.arange(size)))
     total = logsumexp(values)
     shares = jnp.exp(values - total)
     aliasing = jnp.abs(jnp.sum(shares[::2] - shares[1::2])) + shares[0]
-    doubt = size * shares[-1] + jnp.where(stride > 1, aliasing, 0)
-    return nan_unless(jnp.isfinite(total) & (doubt < _tolerance()), total + jnp.log(stride))
+    error = size * shares[-1] + jnp.where(stride > 1, aliasing, 0)
+    return nan_unless(jnp.isfinite(total) & (error < _tolerance()), total + jnp.log(stride))

@@ -1,8 +1,7 @@
-"""The running total of a function on the line or the counts, from the nodes of its integral."""
+"""Distribution functions on the line or the counts, from the nodes of an adaptive integral."""
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jax.lax import stop_gradient
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from .._core.types import Scalar
-from .adaptive import NEGLIGIBLE, blocks_of, clenshaw_curtis, panels_of, stretched
-from .floats import derivatives_of, nan_unless, real
+from .adaptive import LogFunction, Partition, PerNode, blocks_of, clenshaw_curtis, panels_of
+from .floats import nan_unless, real
 
 # Between two nodes, f is a polynomial with this many terms. More would lose digits in float32,
 # and fewer would err by more than the integral does in float64.
 _TERMS = 8
-_Values = Float[Array, "parts nodes"]
 
 
 class Cumulative(NamedTuple):
-    """Cells in order. A polynomial in the share of a cell that is passed adds to `before`."""
+    """A piecewise polynomial: `before`, plus powers of the share u of a cell that lies below v."""
 
     starts: Float[Array, " cells"]
     widths: Float[Array, " cells"]
@@ -38,43 +37,39 @@ class Cumulative(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The share of f below each point, and nodes with shares that give its other integrals.
+    """The distribution function of a density f, and nodes with shares that give its moments.
 
     All but the nodes are NaN unless the total converged.
     """
 
-    below: Callable[[Scalar], Scalar]  # A pytree.
-    nodes: _Values
-    shares: _Values
+    below: Partial
+    nodes: PerNode
+    shares: PerNode
     log_total: Scalar
 
 
-def table_on_line(log_f: Callable[[Array], Array]) -> Table:
+def table_on_line(log_f: LogFunction) -> Table:
     """For an f as `log_integral` takes it, in one dimension."""
-    panels, total, converged, _ = panels_of(log_f, 1)
-    unit, weights = clenshaw_curtis(panels.terms.shape[1])
-    lower, upper = panels.corners[:, 0], panels.corners[:, 1]
-    places = lower + (upper - lower) * real(unit)
-    shares = _shares(stretched(log_f), places[..., None], panels.terms - total)
-    coefficients = jnp.tensordot(shares / real(weights), real(_chebyshev_cells(len(unit))), 1)
-    below = jax.tree_util.Partial(_on_line, _in_order(places, coefficients, converged))
-    return _table(below, jnp.sinh(jnp.sinh(places)), shares, total, converged)
+    panels = panels_of(log_f, 1)
+    places, heights = jax.vmap(panels.nodes_of)(panels.parts)[..., 0], panels.heights()
+    coefficients = jnp.tensordot(heights, real(_chebyshev_cells(places.shape[1])), 1)
+    below = Partial(_on_line, _in_order(places, coefficients, panels.converged))
+    return _table(below, jnp.sinh(jnp.sinh(places)), heights, panels)
 
 
-def table_on_naturals(log_f: Callable[[Scalar], Scalar], past: Scalar) -> Table:
-    """For an f as `log_sum_over_naturals` takes it."""
-    blocks, total, converged = blocks_of(log_f, past)
-    size, stride = blocks.values.shape[1], jnp.maximum(blocks.stride, 1)[:, None]
-    counts = blocks.first[:, None] + stride * real(np.arange(size))
-    values = _shares(log_f, counts, blocks.values - total)
+def table_on_naturals(log_f: LogFunction, past: Scalar) -> Table:
+    """For an f as `blocks_of` takes it."""
+    blocks = blocks_of(log_f, past)
+    blocks = blocks._replace(parts=blocks.parts.at[:, 1].max(1))  # Unused ones have no stride.
+    counts, heights = jax.vmap(blocks.nodes_of)(blocks.parts), blocks.heights()
+    stride = blocks.parts[:, 1:]
     # Faulhaber's formula sums each power over the integers of a cell.
     powers = jnp.tensordot(stride ** real(1 - np.arange(_TERMS)), real(_faulhaber()), 1)
-    smooth = jnp.tensordot(values, real(_local_cells(size)), 1) @ powers
-    exact = values[:, :-1, None] * real(np.arange(_TERMS) == 0)
+    smooth = jnp.tensordot(heights, real(_local_cells(counts.shape[1])), 1) @ powers
+    exact = heights[:, :-1, None] * real(np.arange(_TERMS) == 0)
     coefficients = jnp.where(stride[..., None] == 1, exact, smooth)
-    below = jax.tree_util.Partial(_on_naturals, _in_order(counts, coefficients, converged))
-    weights = jnp.where(values > 0, jnp.exp(blocks.terms - blocks.values), 0)
-    return _table(below, counts, weights * values, total, converged)
+    below = Partial(_on_naturals, _in_order(counts, coefficients, blocks.converged))
+    return _table(below, counts, heights, blocks)
 
 
 def _on_line(cumulative: Cumulative, z: Scalar) -> Scalar:
@@ -90,22 +85,13 @@ def _finite(x: Scalar) -> Scalar:
     return jnp.clip(x, -most, most)
 
 
-def _shares(log_f: Callable[[Array], Array], nodes: Array, logs: _Values) -> _Values:
-    """exp(`logs`), with the derivatives of `log_f` at the nodes."""
-    # Far nodes may overflow, so the heaviest stands in for them.
-    counts = (logs > -NEGLIGIBLE).reshape(*logs.shape, *[1] * (nodes.ndim - 2))
-    safe = jnp.where(counts, nodes, nodes[jnp.unravel_index(jnp.argmax(logs), logs.shape)])
-    return jnp.exp(logs + derivatives_of(jax.lax.map(jax.vmap(log_f), safe)))
+def _table(below: Partial, nodes: PerNode, heights: PerNode, partition: Partition) -> Table:
+    shares = partition.weights * heights
+    whole = nan_unless(partition.converged, jnp.sum(shares))
+    return Table(below, nodes, shares / whole, partition.total + jnp.log(whole))
 
 
-def _table(
-    below: Callable[[Scalar], Scalar], nodes: _Values, shares: _Values, total: Scalar, ok: Array
-) -> Table:
-    whole = nan_unless(ok, jnp.sum(shares))
-    return Table(below, nodes, shares / whole, total + jnp.log(whole))
-
-
-def _in_order(places: _Values, coefficients: Array, ok: Array) -> Cumulative:
+def _in_order(places: PerNode, coefficients: Array, ok: Array) -> Cumulative:
     # Parts that were never used hold nothing, and lie on top of those that were.
     masses = coefficients.sum(2)
     starts = jnp.where(jnp.any(masses != 0, 1, keepdims=True), places[:, :-1], jnp.inf)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from .._data.frames import column_names, frame_columns, pandas_index
 from ..sequential._predictors.base import Predictor
 from ..sequential._prequential import one_step_intervals
 from ._canvas import MOST_LABELS, axes_for
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 def forecast(
     predictor: Predictor,
-    data: PyTree,
+    data: object,
     *,
     covariates: PyTree = None,
     level: float = 0.9,
@@ -38,10 +39,10 @@ def forecast(
         )
     points, ends = points.reshape(len(points), -1), ends.reshape(3, len(points), -1)
     ax, times, count = axes_for(ax), np.arange(len(points)), points.shape[1]
-    index = getattr(data, "index", None)
-    if has_times := getattr(getattr(index, "dtype", None), "kind", "O") in "iufM":
-        times = np.asarray(index)
-    names = getattr(data, "columns", range(count))
+    axis = "step"
+    if (index := pandas_index(data)) is not None and index.dtype.kind in "iufM":
+        times, axis = np.asarray(index), index.name or axis
+    names = frame_columns(data) or range(count)
     for name, series, (lower, median, upper) in zip(names, points.T, ends.T.mT, strict=True):
         (line,) = ax.plot(times, median, label="median" if count == 1 else str(name))
         colour, label = line.get_color(), f"{100 * level:g}% interval" if count == 1 else None
@@ -53,9 +54,9 @@ def forecast(
     if margin := (np.nanmax(shown) - np.nanmin(shown)) / 4:
         low, high = ax.get_ylim()
         ax.set_ylim(max(low, np.nanmin(shown) - margin), min(high, np.nanmax(shown) + margin))
-    ax.set_xlabel((has_times and getattr(index, "name", None)) or "step")
-    if isinstance(name := getattr(data, "name", None), str):
-        ax.set_ylabel(name)
+    ax.set_xlabel(axis)
+    if frame_columns(data) is None and (own := column_names(data)):
+        ax.set_ylabel(own[0])
     if count <= MOST_LABELS:
         ax.legend()
     return ax

@@ -4,16 +4,17 @@ from ._families.base import Family
 from ._families.categorical import Bernoulli, Categorical, Markov
 from ._families.custom import Custom
 from ._families.logistic import LogisticRegression
-from ._families.multivariate_normal import MultivariateNormal
-from ._families.normal import LinearRegression, Normal
-from ._families.poisson_exponential import Exponential, Poisson
+from ._families.normal import LinearRegression, MultivariateNormal, Normal
+from ._families.rates import Exponential, Poisson
 from ._files import load, save
 from ._geometry import fisher, natural_gradient, posterior_mean, shift, skewness
+from ._predictors.base import Predictor, State
 from ._predictors.minimum_score import MinimumScore
 from ._predictors.mixture import Mixture
 from ._predictors.of_family import SNML, Additive, Averaged, Bayes, Flattened, JointSNML, PlugIn
+from ._predictors.prediction import Prediction
 from ._predictors.switching import Switching, change_points
-from ._prequential import prequential
+from ._prequential import Run, prequential
 
 __all__ = [
     "SNML",
@@ -36,6 +37,10 @@ __all__ = [
     "Normal",
     "PlugIn",
     "Poisson",
+    "Prediction",
+    "Predictor",
+    "Run",
+    "State",
     "Switching",
     "change_points",
     "fisher",

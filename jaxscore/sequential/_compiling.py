@@ -1,7 +1,8 @@
 """Compile a computation on a family or predictor, and keep NaN out of the derivatives of a sum."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -10,32 +11,47 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, PyTree
 
 from .._compiler.compile_cache import compile_for
-from .._compiler.program import trace
+from .._compiler.program import trace_with_structure
 from .._core.precision import full_precision
 from .._core.settings import is_concrete
+from .._core.types import AnyRule
+from .._rules.base import unheld
+from .._rules.logarithmic import log_score
+
+_Result = TypeVar("_Result")
 
 
 def compiled_call(
-    function: Callable[..., PyTree], owner: PyTree, *args: PyTree, opaque: bool
-) -> PyTree:
-    """`function(owner, *args)`, compiled. `opaque` says that `owner` holds a user's function.
+    function: Callable[..., _Result],
+    owner: PyTree,
+    *args: PyTree,
+    static: tuple[Hashable, ...] = (),
+) -> _Result:
+    """`function(*static, owner, *args)`, compiled.
 
-    Such a function may close over values that change, so it is traced anew on each call.
+    A user's function in `owner` may close over values that change, so it is traced on each call.
+    Without one, `jax.jit` spares that trace, which takes far longer than an update.
     """
-    if not opaque:
-        return _compiled(function, owner, *args)
-    call = functools.partial(_plainly, function, owner)
-    if is_concrete(owner, args):
-        return compile_for(call, *args)(*args)
-    return jax.jit(call)(*args)
+    if not any(map(_is_users_code, jax.tree.leaves(owner, is_leaf=_is_users_code))):
+        return _jitted(function, static, owner, *args)
+    call = functools.partial(_with_standard_settings, function, static, owner)
+    return (compile_for(call, *args) if is_concrete(owner, args) else jax.jit(call))(*args)
 
 
-def _plainly(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+def _is_users_code(node: object) -> bool:
+    if callable(node):
+        return unheld(cast(AnyRule, node)) is not log_score
+    return isinstance(node, eqx.Module) and not type(node).__module__.startswith(f"{__package__}._")
+
+
+def _with_standard_settings(
+    function: Callable[..., _Result], static: tuple[Hashable, ...], *args: PyTree
+) -> _Result:
     with full_precision(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return function(*args)
+        return function(*static, *args)
 
 
-_compiled = jax.jit(_plainly, static_argnums=0)
+_jitted = jax.jit(_with_standard_settings, static_argnums=(0, 1))
 
 
 def skipping_non_finite(function: Callable[[], tuple[Array, PyTree]]) -> tuple[Array, PyTree]:
@@ -44,14 +60,7 @@ def skipping_non_finite(function: Callable[[], tuple[Array, PyTree]]) -> tuple[A
     Leaving a NaN loss out of a total is not enough, since its derivative is 0 × NaN. That is
     stopped at everything that the function closes over.
     """
-    layout = []
-
-    def flat() -> list[Array]:
-        leaves, tree = jax.tree.flatten(function())
-        layout.append(tree)
-        return leaves
-
-    program = trace(flat)
+    program, structure = trace_with_structure(function)
     closed = program.with_constants_as_inputs()
 
     def gated(*inputs: Array) -> list[Array]:
@@ -63,13 +72,13 @@ def skipping_non_finite(function: Callable[[], tuple[Array, PyTree]]) -> tuple[A
         return closed(*inputs)
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
-    def _(primals: PyTree, tangents: PyTree) -> PyTree:
+    def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> PyTree:
         moving = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
         varied, held = eqx.partition(list(primals), moving)
-        tangents = [t if moves else None for t, moves in zip(tangents, moving, strict=True)]
+        tangents = eqx.filter(list(tangents), moving)
         return jax.jvp(lambda varied: gated(*eqx.combine(varied, held)), (varied,), (tangents,))
 
-    return jax.tree.unflatten(layout[0], call(*program.constants.values()))
+    return jax.tree.unflatten(structure, call(*program.constants.values()))
 
 
 def _is_float(value: Array) -> bool:

@@ -1,5 +1,6 @@
 """Running totals and matrix factors that stay accurate over long float32 streams."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -99,6 +100,26 @@ class Factor(NamedTuple):
         return solve_triangular(
             self.upper.value.at[0].set(0), centred, trans="T", unit_diagonal=True
         )
+
+    def coefficients(self, k: int) -> Float[Array, "k rest"]:
+        """Those of least squares for the later columns on the first k."""
+        return solve_triangular(self.unit[:k, :k], self.upper.value[:k, k:])
+
+    def squares(self) -> tuple[Row, Float[Array, "k k"], Array, Callable[[Row], Array]]:
+        """A centre, a root of (ZᵀZ)⁻¹, and the parts of the last column's sum of squares.
+
+        With the coefficients centre + offset, that sum is least + excess(offset), at any rank.
+        """
+        pivots, unit, ranked = self.pivots.value, self.unit[:-1, :-1], self.independent()[:-1].all()
+        centre = stop_gradient(jnp.where(ranked, self.coefficients(len(unit))[:, 0], 0))
+        target = self.upper.high[:-1, -1] - unit @ centre + self.upper.low[:-1, -1]
+        root = solve_triangular(unit, jnp.diag(pivots[:-1] ** -0.5))
+
+        def excess(offset: Row) -> Array:
+            mix = jnp.append(centre + offset, -1)
+            return pivots[:-1] @ (unit @ offset - target) ** 2 + mix @ self.shadow @ mix
+
+        return centre, jnp.where(ranked, root, jnp.eye(len(unit))), pivots[-1], excess
 
     def independent(self) -> Bool[Array, " n"]:
         """Whether each column differs by more than rounding from a mix of those before it."""

@@ -1,6 +1,7 @@
 """What passes between a predictor and a family: the past, a forecast, or why there is none."""
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from ._laws.base import NextLaw
 
 Vector = Float[Array, " d"]
 Matrix = Float[Array, "d d"]
+# A `Trouble` as an array, or None where there can be none.
+Code = Int[Array, ""] | None
 # A log prior as a function of the flat parameter vector. None stands for Jeffreys' prior.
 Prior = Callable[[Vector], Scalar] | None
 
@@ -30,29 +33,38 @@ class Past(NamedTuple):
         return real(self.count)
 
 
+def no_formula() -> NextLaw:
+    """The law of a forecast that has only a density. A family's predictor tabulates it instead."""
+    raise ValueError("This forecast has only `log_prob`.")
+
+
 class Forecast(NamedTuple):
     """A predictive log-density, which is NaN where undefined, and any known reason for that.
 
-    `law` makes the rest of the law, if that has formulas. `is_negative` is given if the density may
-    be negative somewhere, and so no law at all.
+    `law` makes the moments, marginals and draws. `is_negative` is given if the density may be
+    negative somewhere, and so no law at all.
     """
 
     log_prob: Callable[[Array], Scalar]
-    trouble: Int[Array, ""] | None = None
-    law: Callable[[], NextLaw] | None = None
+    trouble: Code = None
+    law: Callable[[], NextLaw] = no_formula
     is_negative: Callable[[], Bool[Array, ""]] | None = None
 
 
 class Expansion(NamedTuple):
-    """The flattened predictor's parts. `terms(x)` is ½(sᵀJ⁻¹s − tr J⁻¹I), and J⁻¹s."""
+    """The parts of `Flattened`. `terms(x)` is ½(sᵀJ⁻¹s − tr J⁻¹I), and J⁻¹s.
+
+    `law(excess)` is that of the plug-in's density times 1 + excess(x), if it has formulas.
+    """
 
     plug_in: Forecast
     params: Vector
     terms: Callable[[Array], tuple[Scalar, Vector]]
+    law: Callable[[Callable[[Array], Scalar]], NextLaw] | None = None
 
 
 class Trouble(enum.IntEnum):
-    """Why a family that computes numerically has no answer."""
+    """Why a numerical computation has no answer. Saved states hold these numbers."""
 
     NONE = 0
     DOMAIN = 1
@@ -121,5 +133,7 @@ def advice(trouble: ArrayLike) -> str:
     return _ADVICE[Trouble(int(np.asarray(trouble)))]
 
 
-def first_trouble(earlier: Array, *later: Array) -> Int[Array, ""]:
-    return jnp.where(earlier != 0, earlier, first_trouble(*later)) if later else earlier
+def first_trouble(*codes: Code) -> Code:
+    """The first that is not 0."""
+    known = [code for code in reversed(codes) if code is not None]
+    return functools.reduce(lambda b, a: jnp.where(a != 0, a, b), known) if known else None

@@ -13,25 +13,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from .._core.settings import HeldFunction, held, is_concrete
+from .._core.settings import held, is_concrete
 from .._core.types import Scalar
 from .._quadrature.floats import nan_unless, real
 from ._compiling import compiled_call
 from ._factors import inverse_root
-from ._families.base import Family, check_family
-from ._families.built_in import positive_number
+from ._families.base import Family
 from ._families.custom import Custom
-from ._forecasts import Matrix, Trouble, Vector, advice, first_trouble
-from ._inputs import Namer, Steps, read_covariates, read_step, read_steps, stacked, whole
+from ._families.derived import learner_of
+from ._families.learner import FamilyLearner
+from ._forecasts import Code, Matrix, Trouble, Vector, advice, first_trouble
+from ._inputs import Reader, Steps, as_numbers
 from ._predictors.of_family import LogPrior, flat_prior
-
-_in_row: Namer = "In row {}".format
+from ._settings import positive_number
 
 
 class _Member(NamedTuple):
     """A family at some parameters. Everything is a mean over the rows of `covariates`."""
 
-    family: Family
+    family: FamilyLearner
     params: Vector
     covariates: PyTree
 
@@ -74,51 +74,54 @@ def _evaluate(
     compute: Callable[..., PyTree],
     family: Family,
     params: PyTree,
-    covariates: PyTree,
+    rows: PyTree,
     *extra: PyTree,
     functions: tuple[Callable[..., PyTree] | None, ...] = (),
 ) -> PyTree:
-    vector, opaque = family._flatten(params), family._is_opaque or bool(functions)
-    owner = family, HeldFunction(compute), functions
-    result, trouble = compiled_call(_guarded, owner, vector, covariates, *extra, opaque=opaque)
+    """`compute(member, *extra, *functions)` in the precision of `params`, if it is defined."""
+    learner = learner_of(family)
+    vector = learner._flatten(params)
+    owner = learner, functions
+    result, trouble = compiled_call(_guarded, owner, vector, rows, *extra, static=(compute,))
     if is_concrete(trouble) and trouble:
         reason = advice(trouble)
         if trouble == Trouble.DOMAIN:
             reason = "`params` is not finite, or not in the interior of the model's domain"
-        if trouble == Trouble.SINGULAR and covariates is not None:
+        if trouble == Trouble.SINGULAR and rows is not None:
             reason += ". One row rarely does: stack them all in `covariates`"
-        raise ValueError(f"The geometry of {family._name} is undefined here, because {reason}.")
+        raise ValueError(f"The geometry of {learner._name} is undefined here, because {reason}.")
     given = [a.dtype for a in jax.tree.leaves(params) if eqx.is_inexact_array(a)]
     dtype = jnp.result_type(jnp.float32, *given) if given else vector.dtype
     return jax.tree.map(lambda a: a.astype(dtype), result)
 
 
 def _guarded(
-    owner: PyTree, params: Vector, covariates: PyTree, *extra: PyTree
-) -> tuple[PyTree, Array]:
-    family, compute, functions = owner
-    point = _Member(family, params, jax.tree.map(jnp.asarray, covariates))
-    if family._width:
-        point = point._replace(covariates=real(covariates))
+    compute: Callable[..., PyTree], owner: PyTree, params: Vector, rows: PyTree, *extra: PyTree
+) -> tuple[PyTree, Code]:
+    family, functions = owner
+    point = _Member(family, params, family._space.cast_covariates(rows))
     trouble = jnp.max(point.over_rows(lambda row: family._trouble_at(params, row)))
     trouble = Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(params)), trouble)
-    if compute.function not in (_Member.fisher, _Member.skewness):
+    if compute not in (_Member.fisher, _Member.skewness):
         root, regular = inverse_root(point.fisher())
         trouble, extra = first_trouble(trouble, Trouble.SINGULAR.unless(regular)), (root, *extra)
     result = compute(point, *extra, *functions)
     return jax.tree.map(lambda a: nan_unless(trouble == 0, a), result), trouble
 
 
+def _reader(family: Family) -> Reader:
+    learner = learner_of(family)
+    return Reader(learner._space, learner._name, "In row {}".format)
+
+
 def _is_one_row(family: Family, params: PyTree, covariates: PyTree) -> bool:
-    check_family(family)
-    if covariates is None or family._width == 0:
+    reader = _reader(family)
+    if covariates is None or (width := reader.space.width) == 0:
         return True
     if not isinstance(family, Custom):
-        return np.ndim(whole(covariates)) < 2 and not (
-            family._width == 1 and np.size(whole(covariates)) > 1
-        )
+        return np.ndim(rows := as_numbers(covariates)) < 2 and (width != 1 or np.size(rows) <= 1)
     # Only the model knows the shape of a row: it is one if the model takes it and gives a scalar.
-    rows = read_covariates(family, stacked(covariates), _in_row)
+    rows = reader.covariates(reader.stacked(covariates))
     try:
         at = family._flatten(params), family._edges.nodes[0]
         jax.eval_shape(lambda row: family._model(row)(*at), jax.tree.map(lambda a: a[0], rows))
@@ -128,15 +131,13 @@ def _is_one_row(family: Family, params: PyTree, covariates: PyTree) -> bool:
 
 
 def _rows(family: Family, params: PyTree, covariates: PyTree) -> PyTree:
-    if _is_one_row(family, params, covariates) and covariates is not None:
-        covariates = stacked(whole(covariates) if family._width else covariates)
-    return read_covariates(family, covariates, _in_row)
+    reader, is_one = _reader(family), _is_one_row(family, params, covariates)
+    return reader.covariates(reader.stacked(covariates) if is_one else covariates)
 
 
 def _like_params(family: Family, vector: Vector) -> PyTree:
-    return jax.tree.map(
-        lambda a: a.astype(vector.dtype) if eqx.is_inexact_array(a) else a, family._present(vector)
-    )
+    params = learner_of(family)._present(vector)
+    return jax.tree.map(lambda a: a.astype(vector.dtype) if eqx.is_inexact_array(a) else a, params)
 
 
 def fisher(family: Family, params: PyTree, *, covariates: PyTree = None) -> Matrix:
@@ -187,14 +188,14 @@ def natural_gradient(
     >>> round(float(natural_gradient(Poisson(), 2.0, 5)), 4)  # x − rate
     3.0
     """
-    read = read_step if _is_one_row(family, params, covariates) else read_steps
-    steps = read(family, x, covariates, _in_row)
+    read = Reader.step if _is_one_row(family, params, covariates) else Reader.steps
+    steps = read(_reader(family), x, covariates)
     step = _evaluate(_natural_gradient, family, params, steps.covariates, steps)
     return _like_params(family, step)
 
 
 def _natural_gradient(point: _Member, root: Array, steps: Steps) -> Vector:
-    rows, ok = steps.checked(point.family)
+    rows, ok = steps.checked(point.family._space)
     scores = jax.vmap(jax.grad(point.family._log_density), (None, 0, 0))(point.params, *rows)
     return nan_unless(jnp.all(ok), root @ (scores.mean(0) @ root))
 

@@ -1,115 +1,138 @@
-"""What reads a stream's points and keeps their statistics: a family, or a predictor's own rule."""
+"""A learner keeps the statistics of a stream, whose steps come from its sample space."""
 
-import os
-from typing import ClassVar
+import abc
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Bool, PyTree
 
-from .._core.types import Flags, Shape
-from ._forecasts import Past
+from .._core.types import AnyRule, Flags, Model, Numbers, Shape
+from .._domains.base import Domain
+from .._domains.named import Domains, contains, each_domain
+from .._quadrature.floats import real
+from .._rules.base import declared
+from ._forecasts import Code, Past
+
+
+class Condition(NamedTuple):
+    """A test of a stack of points, in NumPy where possible, and what to say of one that fails."""
+
+    holds: Callable[[PyTree], Flags]
+    refusal: str
+
+
+class SampleSpace(NamedTuple):
+    """What a learner takes at each step. None means any shape or width, or an unknown kind."""
+
+    shape: Shape | None
+    width: int | None  # The number of covariates.
+    is_discrete: bool | None
+    cast: Callable[[PyTree], PyTree]  # To the type that the learner computes with.
+    conditions: tuple[Condition, ...] = ()
+    capacity: int | None = None  # The most points that can be learned, if there is a limit.
+    rules: tuple[AnyRule, ...] = ()  # Those that score the points, and may name their parts.
+    members: tuple["SampleSpace", ...] = ()  # Those of a mixture.
+
+    def scored_by(self, rule: AnyRule) -> "SampleSpace":
+        """The part of this space that `rule` can score."""
+        if (domain := declared(rule).domain) is None:
+            return self._replace(rules=(*self.rules, rule))
+        refusal = " Or it ".join(dict.fromkeys(part._refusal for part in each_domain(domain)))
+        inside = Condition(functools.partial(_in_domain, domain), refusal)
+        return self._replace(conditions=(*self.conditions, inside), rules=(*self.rules, rule))
+
+    def supports(self, x: Array) -> Bool[Array, ""]:
+        """Whether a forecast may have mass at x. In a mixture, one member is enough for that."""
+        if self.members:
+            return jnp.any(jnp.stack([member.supports(x) for member in self.members]))
+        return jnp.all(jnp.array([jnp.all(holds(x[None])) for holds, _ in self.conditions], bool))
+
+    def cast_covariates(self, covariates: PyTree) -> PyTree:
+        """A member of a mixture that takes no covariates ignores those of the others."""
+
+        def converted(leaf: Numbers) -> Array:
+            # A model of the user's own may index with its integer covariates.
+            keep = self.width is None and not jnp.issubdtype(leaf.dtype, jnp.floating)
+            return jnp.asarray(leaf) if keep else real(leaf)
+
+        return None if self.width == 0 else jax.tree.map(converted, covariates)
+
+    @property
+    def most_steps(self) -> int:
+        return self.capacity or jnp.iinfo(jnp.result_type(int)).max
+
+
+def _in_domain(domain: Domains, points: PyTree) -> Flags:
+    if isinstance(domain, Domain) and not isinstance(points, dict):
+        return domain._inside(points, points.shape[1:])
+    with jax.ensure_compile_time_eval():
+        return jax.vmap(lambda x: contains(domain, x))(jax.tree.map(jnp.asarray, points))
+
+
+def all_by_row(flags: Iterable[Flags]) -> Flags:
+    """Whether each row is true in every entry of every stack."""
+    rows = (each.all(tuple(range(1, each.ndim))) for each in flags)
+    return functools.reduce(operator.and_, rows)  # pyright: ignore[reportReturnType]
+
+
+class UserModel(NamedTuple):
+    """A user's log-density, its starting parameters, and the rule that it is learned by, if any."""
+
+    logdensity: Model
+    params: PyTree
+    rule: AnyRule | None
+    space: SampleSpace
 
 
 class Learner(eqx.Module):
-    """The hooks trust their inputs."""
+    """What keeps a stream's statistics: a family, or a predictor that needs none.
 
-    # Whether it holds a user's functions, which may read values that change between calls.
-    _is_opaque: ClassVar[bool] = True
-    _is_normalised: ClassVar[bool] = True
-    _shape_remedy: ClassVar[str] = "Correct its width"
+    The methods trust their inputs.
+    """
+
     # A sentence on what the estimate needs, for warnings.
     _needs: ClassVar[str] = ""
 
     @property
+    @abc.abstractmethod
     def _name(self) -> str:
         """A name, with the settings that fix the layout of the state."""
-        raise NotImplementedError
-
-    # What a point is.
 
     @property
-    def _point_shape(self) -> Shape | None:
-        """None if a point may have any shape, or be a dict."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _space(self) -> SampleSpace: ...
 
-    @property
-    def _width(self) -> int | None:
-        """The number of covariates, or None if it is not fixed."""
-        return 0
-
-    @property
-    def _discrete(self) -> bool | None:
-        """None if it cannot be told."""
-        raise NotImplementedError
-
-    def _named(self, data: PyTree) -> PyTree:
-        """The user's stream, with a frame's columns taken by name if points have names."""
-        return data
-
-    def _admits(self, x: PyTree) -> Flags | bool:
-        """Whether each finite point of a stack is in the support, in NumPy where possible."""
-        raise NotImplementedError
-
-    def _supports(self, x: PyTree) -> Flags | bool:
-        """The same for a forecast, which in a mixture may reach points that cannot be learned."""
-        return self._admits(x)
-
-    def _refusal(self) -> str:
-        """What is wrong with a point that is not admitted, and the remedy."""
-        raise NotImplementedError
-
-    def _cast(self, x: Array) -> Array:
-        return x
-
-    @property
-    def _capacity(self) -> int:
-        return jnp.iinfo(jnp.result_type(int)).max
-
-    # Learning.
-
+    @abc.abstractmethod
     def _start(self, has_prior: bool) -> PyTree:
-        raise NotImplementedError
+        """The statistics of no points."""
 
     def _absorb(self, past: Past, x: PyTree) -> PyTree:
+        """The statistics after x. A learner defines either this or `_update`."""
         raise NotImplementedError
 
-    def _absorb_unless(self, is_gap: Array | None, past: Past, x: PyTree) -> PyTree:
-        """`is_gap` is None in a stream that can have no gaps."""
+    def _update(self, past: Past, x: PyTree, is_gap: Array | None = None) -> PyTree:
+        """The same for a step that may be a gap. The branch here copies the statistics."""
         if is_gap is None:
             return self._absorb(past, x)
         return jax.lax.cond(is_gap, lambda: past.stats, lambda: self._absorb(past, x))
 
+    @abc.abstractmethod
     def _estimate(self, past: Past) -> PyTree:
-        raise NotImplementedError
+        """The estimate, as vectors."""
 
+    @abc.abstractmethod
     def _present(self, params: PyTree) -> PyTree:
-        """The estimate as users see it."""
-        raise NotImplementedError
+        """The same, as users see it."""
 
-    def _failure(self, stats: PyTree) -> Int[Array, ""] | None:
-        """The trouble that stopped the learning, if any can. `stats` may be a stack."""
+    def _trouble(self, past: Past, *, thorough: bool = False) -> Code:
+        """What stopped the learning. `thorough` adds checks that are too costly for each step."""
         return None
 
-    def _audit(self, past: Past) -> Int[Array, ""] | None:
-        """The trouble found by a check that is too costly to make at each step."""
-        return None
-
-
-def most_entries() -> float:
-    """The size of the largest state, in numbers of the working precision."""
-    try:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        memory = 16 * 2**30  # Windows does not say.
-    # A run holds up to three states: its input, its result, and one that it works on.
-    return min(2**31 - 1, memory / (4 * jnp.result_type(int).itemsize))
-
-
-def check_memory(entries: int, name: str, remedy: str) -> None:
-    if entries > most_entries():
-        raise ValueError(
-            f"{name} needs {entries:.3g} numbers in memory, and the limit here is "
-            f"{most_entries():.3g}. {remedy}."
-        )
+    def _models(self) -> list[UserModel]:
+        """Those that `prequential` checks."""
+        return []

@@ -9,12 +9,11 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array
 
 from .._core.types import Scalar
-from .._quadrature.adaptive import log_integral
+from .._quadrature.adaptive import LogFunction, log_integral
 from .._quadrature.floats import by_precision, log_range, real
 from ._forecasts import Forecast, Vector
 
 LOG_2PI = math.log(2 * math.pi)
-OfVector = Callable[[Vector], Scalar]
 Likelihood = Callable[[Vector, Array], Scalar]
 
 
@@ -80,7 +79,7 @@ def log_gamma_kernel(shape: Array, rate: Array, offset: Array) -> Array:
     return jnp.where(close, series, direct)
 
 
-def posterior_predictive(log_posterior: OfVector, log_prob: Likelihood, dim: int) -> Forecast:
+def posterior_predictive(log_posterior: LogFunction, log_prob: Likelihood, dim: int) -> Forecast:
     """∫ p(x | z) posterior(z) dz. The posterior need not be normalised."""
 
     def predict(x: Array) -> Scalar:
@@ -97,11 +96,11 @@ def posterior_predictive(log_posterior: OfVector, log_prob: Likelihood, dim: int
 
 
 def posterior_outcomes(
-    log_posterior: OfVector,
+    log_posterior: LogFunction,
     log_prob: Likelihood,
     dim: int,
     outcomes: int,
-    integrate: Callable[[OfVector, int], Scalar] = log_integral,
+    integrate: Callable[[LogFunction, int], Scalar] = log_integral,
 ) -> Forecast:
     """`posterior_predictive` for a few outcomes, whose integrals add up to the normaliser."""
 
@@ -117,7 +116,7 @@ def times(log_weight: Array, log_factor: Array) -> Array:
     return jnp.where(log_weight == -jnp.inf, -jnp.inf, log_weight + log_factor)
 
 
-def continued(log_f: OfVector, free: Vector, nearest: Vector) -> Scalar:
+def continued(log_f: LogFunction, free: Vector, nearest: Vector) -> Scalar:
     """log f(free), continued linearly from the `nearest` point that floats can represent.
 
     The coordinates are logarithms, so this is exact for a prior with power-law tails.
@@ -126,7 +125,7 @@ def continued(log_f: OfVector, free: Vector, nearest: Vector) -> Scalar:
     return times(value, jnp.where(jnp.isnan(change), 0, change))
 
 
-def prior_in_logarithm(prior: OfVector, free: Vector) -> Scalar:
+def prior_in_logarithm(prior: LogFunction, free: Vector) -> Scalar:
     """The log prior density of `free`, whose last entry is the logarithm of the last parameter."""
 
     def log_density(free: Vector) -> Scalar:

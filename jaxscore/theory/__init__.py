@@ -2,13 +2,15 @@
 
 from .._quadrature.nodes import Quadrature
 from .functionals import decision_metric, divergence, entropy, expected_score
-from .operators import D, L, Lambda
-from .propriety import check_propriety
+from .operators import D, L, Lambda, LocalFunction
+from .propriety import ProprietyResult, check_propriety
 
 __all__ = [
     "D",
     "L",
     "Lambda",
+    "LocalFunction",
+    "ProprietyResult",
     "Quadrature",
     "check_propriety",
     "decision_metric",

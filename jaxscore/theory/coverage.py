@@ -1,4 +1,4 @@
-"""Whether a quadrature holds a density's mass: a look beyond its bounds and between its points."""
+"""Measure the mass that a quadrature misses, beyond its bounds and between its points."""
 
 import dataclasses
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.settings import scalar_valued
 from .._core.types import AnyRule, LogDensity, Numbers
-from .._domains.discrete import Naturals
+from .._domains.base import Domain
 from .._domains.named import contains
 from .._quadrature.nodes import Quadrature, extent_of, gauss_legendre, product
 from .._rules.base import declared
@@ -102,7 +102,9 @@ class MassSurvey:
         extent = extent_of(over)
         self.is_sum = declared(rule).is_discrete or bool(extent.is_sum)
         self._axes = _axes_of(points.astype(float), weights, extent.bounds, self.is_sum)
-        if self.is_sum and not isinstance(declared(rule).domain, Naturals):
+        domain = declared(rule).domain
+        on_counts = isinstance(domain, Domain) and domain._is_discrete and domain._states is None
+        if self.is_sum and not on_counts:
             short = any(len(axis.nodes) < _FEWEST_COUNTS for axis in self._axes)
             self._axes = [] if short or declared(rule).is_discrete else self._axes
         self._depth = 96 if len(self._axes) == 1 else 32
@@ -151,7 +153,7 @@ class MassSurvey:
         peak = np.max(heights[: len(own)]) - total
         return Coverage(outside, decays > 0, reach, bool(is_resolved), float(peak))
 
-    def complaint(self, coverage: Coverage, name: str) -> str | None:
+    def warning(self, coverage: Coverage, name: str) -> str | None:
         """What to tell the user, if the quadrature visibly misses mass."""
         missed = np.where(coverage.decays, coverage.outside, 0)
         if missed.sum() > VISIBLE_MASS:

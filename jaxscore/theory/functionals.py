@@ -149,9 +149,9 @@ def _checked(
     survey, (truth, *_) = MassSurvey(rule, over), densities.values()
     for number, (name, logdensity) in enumerate(densities.items()):
         heights = run(functools.partial(survey.heights, logdensity), survey.points)
-        complaint = is_concrete(heights) and survey.complaint(survey.coverage(heights), name)
-        if complaint and (number == 0 or _needs_normaliser(rule, truth, over, key)):
-            warn(complaint)
+        missed = is_concrete(heights) and survey.warning(survey.coverage(heights), name)
+        if missed and (number == 0 or _needs_normaliser(rule, truth, over, key)):
+            warn(missed)
             break
     return result
 

@@ -75,8 +75,6 @@ def normalised(logdensity: LogDensity, over: Quadrature) -> Law:
 
 
 def at_each(f: Callable[[PyTree], Array], points: PyTree) -> Array:
-    if len(jax.tree.leaves(points)[0]) <= 2 * _POINTS_AT_ONCE:
-        return jax.vmap(f)(points)
     return jax.lax.map(f, points, batch_size=_POINTS_AT_ONCE)
 
 

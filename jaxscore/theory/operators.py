@@ -4,6 +4,7 @@ import inspect
 import numbers
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,16 @@ from .._rules.jets import Jet, alternating_sum, total_derivative
 Operand = ArrayLike | Callable[..., ArrayLike]
 
 
-class Local:
-    """A function of (x, ℓ₀, …, ℓₘ). It ignores further derivatives, and broadcasts over arrays."""
+class LocalFunction:
+    """A function of (x, ℓ₀, …, ℓₘ), as `D`, `L` and `Lambda` return it.
 
-    def __init__(self, of_jet: Callable[[Scalar, Jet], Scalar], order: int):
+    It ignores further derivatives, broadcasts over arrays, and supports `+`, `-` and `*`.
+
+    >>> float((2 * D(lambda x, l0: l0) + 1)(0.0, 0.0, 3.0))  # 2ℓ₁ + 1
+    7.0
+    """
+
+    def __init__(self, of_jet: Callable[..., Any], order: int):
         self._of_jet, self._order = of_jet, order
         names = ["x", *(f"l{k}" for k in range(order + 1))]
         self.__signature__ = inspect.Signature(
@@ -42,40 +49,36 @@ class Local:
             of_scalars = jnp.vectorize(lambda x, *jet: self._of_jet(x, jet))
             return of_scalars(*(value.astype(dtype) for value in arguments))
 
-    def _combined(self, operation: Callable[[Array, ArrayLike], Array], other: Operand) -> "Local":
-        if not callable(other):
-            return Local(lambda x, jet: operation(self._at(x, jet), other), self._order)
-        second = _local(other, None)
-        return Local(
-            lambda x, jet: operation(self._at(x, jet), second._at(x, jet)),
-            max(self._order, second._order),
-        )
+    def _combined(self, operation: Callable[..., Array], other: Operand) -> "LocalFunction":
+        second = _local(other, None) if callable(other) else LocalFunction(lambda *_: other, 0)
 
-    def _at(self, x: Scalar, jet: Jet) -> Scalar:
-        return self._of_jet(x, jet[: self._order + 1])
+        def of_jet(x: Scalar, jet: Jet) -> Scalar:
+            return operation(*(f._of_jet(x, jet[: f._order + 1]) for f in (self, second)))
+
+        return LocalFunction(of_jet, max(self._order, second._order))
 
     def _partials(self, x: Scalar, jet: Jet) -> Jet:
         return jax.grad(self._of_jet, 1)(x, jet)
 
-    def __add__(self, other: Operand) -> "Local":
+    def __add__(self, other: Operand) -> "LocalFunction":
         return self._combined(operator.add, other)
 
-    def __sub__(self, other: Operand) -> "Local":
+    def __sub__(self, other: Operand) -> "LocalFunction":
         return self._combined(operator.sub, other)
 
-    def __rsub__(self, other: Operand) -> "Local":
+    def __rsub__(self, other: Operand) -> "LocalFunction":
         return -(self - other)
 
-    def __mul__(self, other: Operand) -> "Local":
+    def __mul__(self, other: Operand) -> "LocalFunction":
         return self._combined(operator.mul, other)
 
-    def __neg__(self) -> "Local":
+    def __neg__(self) -> "LocalFunction":
         return self * -1
 
     __radd__, __rmul__ = __add__, __mul__
 
 
-def D(f: Callable[..., ArrayLike], *, order: int | None = None) -> Local:
+def D(f: Callable[..., ArrayLike], *, order: int | None = None) -> LocalFunction:
     """The total derivative, Df = ∂f/∂x + Σₖ ℓₖ₊₁ ∂f/∂ℓₖ.
 
     `f(x, l0, …, lm)` is a function of a point of the line, the log-density ℓ₀ there, and its
@@ -91,10 +94,10 @@ def D(f: Callable[..., ArrayLike], *, order: int | None = None) -> Local:
     def of_jet(x: Scalar, jet: Jet) -> Scalar:
         return total_derivative(lambda x, jet: (local._of_jet(x, jet), None), x, jet)[1]
 
-    return Local(of_jet, local._order + 1)
+    return LocalFunction(of_jet, local._order + 1)
 
 
-def L(f: Callable[..., ArrayLike], *, order: int | None = None) -> Local:
+def L(f: Callable[..., ArrayLike], *, order: int | None = None) -> LocalFunction:
     """Lf = e^(−ℓ₀) Σₖ (−1)ᵏ⁺¹ Dᵏ(e^(ℓ₀) ∂f/∂ℓₖ), of twice the order of `f`. See `D` for `f`.
 
     A score s is stationary at the truth if Ls is a constant. If f does not depend on ℓ₀, then
@@ -105,12 +108,12 @@ def L(f: Callable[..., ArrayLike], *, order: int | None = None) -> Local:
     3.5
     """
     local = _local(f, order)
-    return Local(
+    return LocalFunction(
         lambda x, jet: alternating_sum(local._partials, x, jet, tilted=True), 2 * local._order
     )
 
 
-def Lambda(phi: Callable[..., ArrayLike], *, order: int | None = None) -> Local:
+def Lambda(phi: Callable[..., ArrayLike], *, order: int | None = None) -> LocalFunction:
     """Λφ = e^(−ℓ₀) Σₖ (−1)ᵏ⁺¹ Dᵏ(∂φ/∂ℓₖ), of twice the order of `phi`.
 
     `phi(x, l0, …, lm)` is written in the derivatives of ℓ, as for `D`. Λ(e^(ℓ₀) f) = Lf − f, and
@@ -121,15 +124,15 @@ def Lambda(phi: Callable[..., ArrayLike], *, order: int | None = None) -> Local:
     3.5
     """
     local = _local(phi, order)
-    return Local(
+    return LocalFunction(
         lambda x, jet: jnp.exp(-jet[0]) * alternating_sum(local._partials, x, jet), 2 * local._order
     )
 
 
-def _local(f: Callable[..., ArrayLike], order: int | None) -> Local:
+def _local(f: Callable[..., ArrayLike], order: int | None) -> LocalFunction:
     if not callable(f):
         raise TypeError(f"An operator acts on a function `f(x, l0, l1, …)`, got {f!r}.")
-    if order is None and isinstance(f, Local):
+    if order is None and isinstance(f, LocalFunction):
         return f
     order = _order_of(f) if order is None else order
     if not isinstance(order, numbers.Integral) or order < 0:
@@ -141,7 +144,7 @@ def _local(f: Callable[..., ArrayLike], order: int | None) -> Local:
     def of_jet(x: Scalar, jet: Jet) -> Scalar:
         return scalar_valued(lambda x: f(x, *jet), "The function")(x).astype(x.dtype)
 
-    return Local(of_jet, int(order))
+    return LocalFunction(of_jet, int(order))
 
 
 def _order_of(f: Callable[..., ArrayLike]) -> int:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._compiler.compile_cache import compile_for
 from .._core.precision import full_precision, in_best_precision
-from .._core.settings import is_concrete, required_key
+from .._core.settings import host_generator, is_concrete
 from .._core.types import AnyRule, Key, LogDensity, Model, Numbers
 from .._core.warnings import warn
 from .._quadrature.nodes import Quadrature
@@ -36,8 +36,20 @@ Pairs = Float[np.ndarray, "pairs 2 size"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
-    """What `check_propriety` found. It is true if that is a counterexample."""
+class ProprietyResult:
+    """What `check_propriety` found. It is true if that is a counterexample.
+
+    Attributes:
+        found: whether d(`truth`, `forecast`) < 0.
+        divergence: that divergence, or 0 if nothing was found.
+        truth, forecast: the parameters of the pair, or else the `params` given.
+        num_pairs: the number of pairs compared.
+
+    >>> coin, over = (lambda a, x: a * x), Quadrature.finite([0, 1])
+    >>> result = check_propriety(log_score, coin, 0.0, over, key=jax.random.key(0))
+    >>> bool(result), result.divergence
+    (False, 0.0)
+    """
 
     found: bool
     divergence: float
@@ -60,29 +72,26 @@ class Finding:
 
 def check_propriety(
     rule: AnyRule, logdensity: Model, params: PyTree, over: Quadrature, *, key: PRNGKeyArray
-) -> Finding:
+) -> ProprietyResult:
     """Look near `params` for two members P and Q of a model with d(P, Q) < 0.
 
     Such a pair shows that the rule is improper on the model, because its generator is not convex,
-    say, or because it leaves a boundary term. Finding nothing is no proof of propriety.
+    say, or because it leaves a boundary term. ProprietyResult nothing is no proof of propriety.
 
     Random pairs are improved by gradient steps, in float64. A pair counts only if `over` holds the
     mass of both laws, and if a second quadrature confirms the sign. A bound of `over` at which the
     density of `params` has not died away is taken for the end of the support.
 
-    The result has `found`, which is also its truth value; the parameters `truth` and `forecast`;
-    their `divergence`; and `num_pairs`, the number of pairs compared. If nothing is found, both
-    are `params` and the divergence is 0. This function cannot be traced.
+    This function cannot be traced.
 
     >>> exponential, over = (lambda rate, x: -rate * x), Quadrature.interval(0, 40, 100)
     >>> check_propriety(Hyvarinen(), exponential, 1.0, over, key=jax.random.key(0)).found
     True
     """
     rule = checked_rule(rule, over, key)
-    key = required_key(key, "The search is random")
     if not is_concrete(rule, params, over, key):
         raise TypeError("`check_propriety` cannot run under `jit`, `vmap` or `grad`.")
-    rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
+    rng = host_generator(key)
 
     def search_in(dtype: type) -> tuple[_Search, float, np.ndarray]:
         with full_precision():
@@ -92,8 +101,8 @@ def check_propriety(
             return search, *search.run(rng)
 
     search, lowest, pair = in_best_precision(search_in)
-    if search.complaint:
-        warn(search.complaint)
+    if search.warning:
+        warn(search.warning)
     if not search.num_pairs:
         raise ValueError(
             "The quadrature could integrate no pair of members near `params`, so nothing was "
@@ -102,10 +111,12 @@ def check_propriety(
     check_unestimated(lambda p: logdensity(p, over.points[0]), params)
     as_params = as_vector(params)[1]
     truth, forecast = (as_params(jnp.asarray(vector)) for vector in pair)
-    return Finding(lowest < 0, lowest, truth, forecast, search.num_pairs)
+    return ProprietyResult(lowest < 0, lowest, truth, forecast, search.num_pairs)
 
 
 class _Comparison(NamedTuple):
+    """The divergence of a pair of laws, with its error and their squared Hellinger distance."""
+
     divergence: Numbers
     margin: Numbers  # The error that the divergence must exceed to count.
     distance: Numbers
@@ -113,6 +124,8 @@ class _Comparison(NamedTuple):
 
 
 class _Search:
+    """Gradient descent on the divergence of many random pairs at once."""
+
     def __init__(
         self, rule: AnyRule, model: Model, params: PyTree, over: Quadrature, key: PRNGKeyArray
     ):
@@ -128,13 +141,13 @@ class _Search:
         if np.isnan(comparison.divergence[0]):
             raise explained(rule, over, key, {"the model": self._member(start)})
         coverage = self._survey.coverage(heights[0, 0])
-        self.complaint = self._survey.complaint(coverage, "the model")
+        self.warning = self._survey.warning(coverage, "the model")
         # Where the start has died away the support goes on, and so must every member's density.
         self._is_open = coverage.decays & (coverage.outside <= VISIBLE_MASS)
         self._improved = self._survey.improved(np.where(self._is_open, coverage.reach, 0))
         # With no better quadrature to ask, a singular density shows only by its height.
-        self._is_on_trust = self._improved is None and not self._survey.is_sum
-        self._highest_peak = coverage.peak + np.log(8) if self._is_on_trust else np.inf
+        self._is_unrefinable = self._improved is None and not self._survey.is_sum
+        self._highest_peak = coverage.peak + np.log(8) if self._is_unrefinable else np.inf
 
     def run(self, rng: np.random.Generator) -> tuple[float, np.ndarray]:
         """The lowest divergence that is confirmed, and its pair of parameter vectors."""
@@ -184,13 +197,13 @@ class _Search:
         return is_inside and coverage.is_resolved and coverage.peak <= self._highest_peak
 
     def _confirms(self, pair: np.ndarray, divergence: float, halves: np.ndarray) -> bool:
-        if self._is_on_trust and not np.all(halves < 0):
+        if self._is_unrefinable and not np.all(halves < 0):
             return False
-        second = self._second_opinion(pair, self._improved or self._over)
+        second = self._compare_again(pair, self._improved or self._over)
         return bool(second.divergence < min(_CONFIRMED * divergence, -second.margin))
 
     @functools.cached_property
-    def _second_opinion(self) -> Callable[..., _Comparison]:
+    def _compare_again(self) -> Callable[..., _Comparison]:
         compare = functools.partial(self._compare, key=self._second_key)
         return compile_for(compare, np.tile(self._start, (2, 1)), self._improved or self._over)
 
@@ -207,9 +220,8 @@ class _Search:
             heights = jax.vmap(lambda v: self._survey.heights(self._member(v), probes))(pair)
             return comparison, value, grad, heights
 
-        if _PAIRS * len(over.points) <= _POINTS_AT_ONCE:
-            return jax.vmap(examine)(pairs)
-        return jax.lax.map(examine, pairs)
+        together = _PAIRS * len(over.points) <= _POINTS_AT_ONCE
+        return jax.lax.map(examine, pairs, batch_size=_PAIRS if together else None)
 
     def _compare(self, pair: Array, over: Quadrature, key: Key) -> _Comparison:
         truth = normalised(self._member(pair[0]), over)

@@ -9,7 +9,7 @@ import scipy.stats
 from jax.scipy.special import gammaln
 
 import jaxscore.sequential as seq
-from jaxscore import Quadrature
+from jaxscore import Hyvarinen, Quadrature
 from tests.sequential.test_predictors import cases, densities, learned
 from tests.support.sequential_definitions import MODELS, ROWS, logistic_fit
 
@@ -135,6 +135,21 @@ def test_a_failed_update_raises_and_a_parameter_that_only_scales_is_singular():
         seq.prequential(predictor, [0.0, 15.0])
     with pytest.raises(ValueError, match=r"step 2.*outside the quadrature"):
         seq.prequential(seq.SNML(seq.Custom(poisson, 1.0, COUNTS, count=1)), [0, 1, 1.5])
+
+
+@pytest.mark.slow
+def test_a_model_is_checked_inside_other_predictors_and_for_the_rule_of_the_run():
+    def short(params, x):
+        return location(params[1], x)
+
+    inner = seq.PlugIn(seq.Custom(short, np.zeros(1), LINE, count=5))
+    with pytest.raises(ValueError, match="index 1 of an axis of length 1"):
+        seq.prequential(seq.Mixture([seq.Switching(inner, hazard=0.1, capacity=2)]), [1.0, 2.0])
+    over = Quadrature.interval(-20, 20, 2000)
+    laplace = seq.PlugIn(seq.Custom(lambda m, x: -jnp.abs(x - m), 0.0, over, count=5))
+    assert seq.prequential(laplace, [-1.0, 2.0]).losses[0] == pytest.approx(1 + np.log(2), 1e-3)
+    with pytest.raises(ValueError, match="not smooth enough"):
+        seq.prequential(laplace, [-1.0, 2.0], rule=Hyvarinen())
 
 
 GEOMETRY = {

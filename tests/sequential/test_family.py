@@ -294,3 +294,34 @@ def test_the_built_in_families_have_the_same_methods(family, data, law):
     assert value == pytest.approx(law(data[0]))
     assert np.linalg.eigvalsh(fisher).min() > 0
     assert family.support is None or family.support.contains(data[0])
+
+
+def test_the_regressions_take_one_row_of_covariates_in_the_same_methods():
+    rows, data = np.array([[1.0, 0], [1, 1], [1, 2], [1, 4]]), np.array([1.0, 2, 6, 8])
+    linear, logistic = seq.LinearRegression(2), seq.LogisticRegression(2, capacity=1)
+    beta, (squares,), *_ = np.linalg.lstsq(rows, data)
+    z, variance, chance = rows[2], squares / 4, scipy.special.expit(rows[2] @ beta)
+
+    @jax.jit
+    def at_the_estimate(data):
+        each = jax.vmap(lambda x, z: linear.statistic(x, covariates=z))(data, rows)
+        params = linear.estimate(each.mean(0))
+        return (
+            params,
+            linear.log_density(params, 6.0, covariates=z),
+            logistic.log_density(beta, 1, covariates=z),
+            logistic.fisher(beta, covariates=z),
+        )
+
+    expected = (
+        [*beta, variance],
+        stats.norm.logpdf(6, z @ beta, variance**0.5),
+        np.log(chance),
+        chance * (1 - chance) * np.outer(z, z),
+    )
+    for found, wanted in zip(at_the_estimate(data), expected, strict=True):
+        np.testing.assert_allclose(found, wanted)
+    with pytest.raises(ValueError, match="needs `covariates`"):
+        linear.statistic(1.0)
+    with pytest.raises(TypeError, match="no sufficient statistic"):
+        logistic.statistic(1)

@@ -166,3 +166,28 @@ def test_what_has_no_meaning_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             action()
+
+
+@pytest.mark.parametrize(
+    ("rule", "model", "message"),
+    [
+        (js.Hyvarinen(), lambda p, x: -jnp.abs(x - p[0]) - p[1] * x**2, "not smooth enough"),
+        (js.Hyvarinen(), lambda p, x: p[0] * x - p[2] * x**2, "index 2 of an axis of length 2"),
+        (js.Hyvarinen(js.Circle()), lambda p, x: p[0] * x - p[1] * x**2, "not periodic"),
+    ],
+    ids=["kink", "index", "period"],
+)
+def test_a_model_that_fit_refuses_is_refused(rule, model, message):
+    predictor, data = seq.MinimumScore(rule, model, np.ones(2)), [0.3, 2.0, np.nan, -1.0]
+    with pytest.raises(ValueError, match=message):
+        seq.prequential(predictor, data, rule=rule, missing="skip")
+
+
+@slow
+def test_a_model_that_closes_over_a_traced_value_is_not_checked():
+    def total(precision):
+        predictor = seq.MinimumScore(js.Hyvarinen(), lambda m, x: precision * location(m, x), 0.0)
+        return seq.prequential(predictor, [1.0, 3.0], rule=js.Hyvarinen()).total
+
+    # The total is (2 × precision)²/2 − precision.
+    assert jax.grad(total)(1.0) == pytest.approx(3, rel=1e-4)

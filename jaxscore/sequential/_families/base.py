@@ -1,32 +1,27 @@
-"""What a family is, and what it supplies to the predictors and to the geometry."""
+"""The public interface of a family, and the shapes that a user's methods take and give."""
 
 import abc
-import dataclasses
-from typing import TYPE_CHECKING, ClassVar
+import contextlib
+import weakref
+from typing import TYPE_CHECKING, NamedTuple
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
-from ..._core.types import Flags, Numbers, Scalar, Shape
+from ..._core.settings import checked_count, scalar_valued
+from ..._core.types import Shape
 from ..._domains.base import Domain
-from ..._domains.circle import Circle
-from ..._domains.discrete import Finite
-from ..._domains.interval import Interval
-from ..._quadrature.floats import nan_unless, real
-from ..._quadrature.over_domains import OfPoint, Space, outcomes_of, why_not_integrable
-from .._compiling import compiled_call
-from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
-from .._laws.base import NextLaw
-from .._laws.closed import Atoms
-from .._laws.numerical import Tabulated, Unlisted
-from .._learner import Learner
-from . import derived
-from .shapes import flattened, shaped_like, shapes_of, size_of
+from ..._quadrature.floats import real
+from .._settings import size_of
+from .learner import FamilyLearner, cast_to, name_of
+
+# The shapes tried for a point, each at the cost of a trace. Any other must be declared.
+_LONGEST_GUESS = 16
 
 
-class Family(Learner):
+class Family(eqx.Module):
     """An exponential family, p(x | θ) = h(x) exp(λ(θ)·T(x) − A(θ)). Subclass it for your own.
 
     Write the four methods for one point, in `jax.numpy`, and set `support`. `params` is θ in any
@@ -64,12 +59,6 @@ class Family(Learner):
         @property
         def support(self) -> Domain | None: ...
 
-    _shape_remedy: ClassVar[str] = "Set the family's `point_shape`"
-    _needs: ClassVar[str] = (
-        "The estimate needs enough observations for `log_density` to be a number there, and for "
-        "`fisher` to be finite and positive definite."
-    )
-
     @abc.abstractmethod
     def log_density(self, params: PyTree, x: Array, /) -> ArrayLike:
         """log p(x | params), with its normaliser and every constant."""
@@ -87,157 +76,86 @@ class Family(Learner):
         """The Fisher matrix of one point, or a number. A dict's keys are in sorted order."""
 
     def __check_init__(self) -> None:
-        self._check_declarations()
-
-    def _check_declarations(self) -> None:
-        shapes_of(self)
-
-    @property
-    def _name(self) -> str:
-        fixed = [field.name for field in dataclasses.fields(self) if field.metadata.get("static")]
-        shown = ", ".join(f"{name}={getattr(self, name)}" for name in fixed).partition("=")[2]
-        return f"`{type(self).__name__}({shown})`" if fixed else f"`{type(self).__name__}`"
-
-    # The hooks below trust their inputs, and take flat parameter vectors. First, what a point is.
-
-    @property
-    def _point_shape(self) -> Shape:
-        return shapes_of(self).point
-
-    @property
-    def _discrete(self) -> bool | None:
-        return self.support is not None and self.support._is_discrete
-
-    def _admits(self, x: Numbers) -> Flags | bool:
-        return self.support is None or self.support._inside(x, self._point_shape)
-
-    def _refusal(self) -> str:
-        return f"is outside {self.support!r}, the `support` of {self._name}. Drop or correct it."
-
-    def _cast(self, x: Array) -> Array:
-        """Labels are integers, so that they can index. Counts are floats, which do not overflow."""
-        is_label = isinstance(self.support, Finite) and self.support._is_whole
-        return x.astype(int) if is_label else real(x)
-
-    # Learning.
-
-    def _start(self, has_prior: bool) -> PyTree:
-        return derived.Totals.empty(self)
-
-    def _absorb(self, past: Past, x: Array) -> PyTree:
-        return past.stats.plus(self, x, past.t)
-
-    def _statistic(self, x: Array) -> Vector:
-        return flattened(self.statistic(self._cast(x)))
-
-    def _params_for(self, mean: Vector) -> Vector:
-        return flattened(self.estimate(shaped_like(shapes_of(self).statistic, mean)))
-
-    def _estimate(self, past: Past) -> Vector:
-        mean = past.stats.statistic.value / jnp.maximum(past.t, 1)
-        return nan_unless(past.count > 0, self._params_for(mean))
-
-    def _audit(self, past: Past) -> Int[Array, ""] | None:
-        return compiled_call(lambda *at: derived.Fitted(*at).audit(), self, past, opaque=True)
-
-    def _present(self, params: Vector) -> PyTree:
-        return shaped_like(shapes_of(self).params, params)
-
-    # Predicting.
-
-    def _plug_in(self, past: Past) -> Forecast:
-        return derived.Fitted(self, past).plug_in()
-
-    def _expansion(self, past: Past) -> Expansion:
-        return derived.Fitted(self, past).expansion()
-
-    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
-        """With `joint`, the weights hold the past's likelihood, and β in place of β²."""
-        fitted = derived.Fitted(self, past)
-        return fitted.joint_snml(prior) if joint else fitted.snml(prior)
-
-    def _bayes(self, past: Past, prior: Prior) -> Forecast:
-        raise ValueError(self._obstacle("Bayes", prior is not None))
-
-    def _tabulated(self, past: Past, log_prob: OfPoint) -> NextLaw:
-        """The law with this density, by sums or integrals over the support."""
-        support, shape = self.support, self._point_shape
-        if reason := why_not_integrable(support, shape):
-            return Unlisted(f"has only `log_prob`, since all else {reason}")
-        if isinstance(support, Finite):
-            return Atoms(log_prob, self._cast(outcomes_of(support, shape)))
-        centre, largest = self._landmarks(past)
-        if isinstance(support, Circle):
-            support, centre = Interval(0, support.period), centre % support.period
-        return Tabulated(log_prob, Space(support, (centre, centre, largest), log_prob), shape)
-
-    def _landmarks(self, past: Past) -> tuple[Array, Array]:
-        """A point in the bulk of the forecast, and one that a sum over counts must pass."""
-        totals = past.stats
-        mean = totals.points.value / jnp.maximum(past.t, 1)
-        return totals.witnesses[0] if isinstance(self.support, Circle) else mean, totals.largest
-
-    def _flattened(self, past: Past, log_prob: OfPoint, excess: OfPoint) -> NextLaw:
-        """The law whose density is the plug-in's, times 1 + `excess`."""
-        return self._tabulated(past, log_prob)
-
-    def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
-        """½ log det J, up to a constant."""
-        fisher = self._fisher(params)
-        return (jnp.log(fisher[0, 0]) if self._size == 1 else jnp.linalg.slogdet(fisher)[1]) / 2
-
-    def _log_beta(self, past: Past, prior: Prior, params: Vector) -> Scalar:
-        return real(0) if prior is None else prior(params) - self._log_jeffreys(past, params)
-
-    def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
-        """Why "SNML", "JointSNML" or "Bayes" cannot be computed, if that is so."""
-        if predictor == "Bayes":
-            return (
-                "its methods do not say over which parameters to integrate. `JointSNML` and "
-                "`Flattened` agree with it to O(1/t²)."
-            )
-        reason = why_not_integrable(self.support, self._point_shape)
-        return reason and f"its normaliser {reason}. `Flattened` needs none."
-
-    # Geometry.
-
-    @property
-    def _size(self) -> int:
-        """The number of parameters."""
-        return size_of(shapes_of(self).params)
-
-    def _flatten(self, params: PyTree) -> Vector:
-        """A list, a tuple and a vector stand for each other. A dict must have the same keys."""
-        own, vector = shapes_of(self).params, flattened(params)
-        keys = [set(tree) if isinstance(tree, dict) else None for tree in (params, own)]
-        if len(vector) != self._size or keys[0] != keys[1]:
-            raise ValueError(
-                f"`params` must be shaped like the estimate of {self._name}, "
-                f"{jax.tree.map(np.shape, own)}, but is shaped {jax.tree.map(np.shape, params)}."
-            )
-        return vector
-
-    def _trouble_at(self, params: Vector, covariates: PyTree) -> Int[Array, ""]:
-        return derived.trouble_at(self, params)
-
-    def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
-        """log p(x), up to terms that are free of the parameters."""
-        return real(self.log_density(self._present(params), self._cast(x)))
-
-    def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
-        """The mean of `_log_density` when x follows `truth`. All the geometry comes from it."""
-        return derived.mean_log_density(self, truth, params)
-
-    def _fisher(self, params: Vector, covariates: PyTree = None) -> Matrix:
-        return real(self.fisher(self._present(params))).reshape(self._size, self._size)
+        if not isinstance(self, FamilyLearner):
+            shapes_of(self)
+            return
+        for name in Family.__abstractmethods__:
+            if not getattr(type(self), name).__module__.startswith(f"{__package__}."):
+                raise TypeError(
+                    f"{self._name} overrides `{name}`, which the closed forms that it inherits "
+                    "would ignore. Subclass `Family` itself."
+                )
 
 
-def check_family(family: object) -> None:
-    if isinstance(family, type) and issubclass(family, Family):
-        name = family.__name__
-        raise TypeError(f"`family` is the class `{name}`. Pass an instance: `{name}(...)`.")
-    if not isinstance(family, Family):
+class _Shapes(NamedTuple):
+    point: Shape
+    statistic: PyTree[jax.ShapeDtypeStruct]
+    params: PyTree[jax.ShapeDtypeStruct]
+
+
+# By the identity of a family, which is immutable but may hold arrays and so have no hash.
+_known: dict[int, _Shapes] = {}
+
+
+def shapes_of(family: Family) -> _Shapes:
+    if id(family) not in _known:
+        _known[id(family)] = _find_shapes(family)
+        weakref.finalize(family, _known.pop, id(family))
+    return _known[id(family)]
+
+
+def _find_shapes(family: Family) -> _Shapes:
+    """A state is made before any data are seen, so the shape of a point comes from the methods."""
+    support = getattr(family, "support", ...)
+    if not (support is None or isinstance(support, Domain)):
+        fault = "declares no `support`" if support is ... else f"has the `support` {support!r}"
         raise TypeError(
-            f"`family` must be a family such as `Poisson()`, got {type(family).__name__}. "
-            "Subclass `Family`, or wrap your own log-density in `Custom`."
+            f"{name_of(family)} {fault}. Set it to an instance of a domain, as in `support = "
+            "js.Naturals()`, `js.Positive()` or `js.Finite((0, 1))`, or to None for the real line."
         )
+    shapes: list[Shape] = [(), *((n,) for n in range(1, _LONGEST_GUESS + 1))]
+    if (declared := getattr(family, "point_shape", None)) is not None:
+        shapes = [tuple(checked_count(n, "point_shape") for n in np.ravel(declared).tolist())]
+
+    failures = []
+    for shape in shapes:
+        reached: list[str] = []
+        try:
+            return _traced(family, shape, reached)
+        except (TypeError, ValueError, IndexError) as error:
+            failures.append((reached, shape, error))
+    # The shape that got furthest is the likeliest to be the one that was meant.
+    reached, shape, error = max(failures, key=lambda failure: len(failure[0]))
+    raise ValueError(
+        f"`{reached[-1]}` of {name_of(family)} fails for a point of shape {shape}: {error}\nWrite "
+        "the methods in `jax.numpy`, for one point. If that has another shape, set `point_shape`."
+    ) from error
+
+
+def _traced(family: Family, shape: Shape, reached: list[str]) -> _Shapes:
+    """Call each method in turn, and note it in `reached`."""
+
+    def call(x: Array) -> tuple[PyTree, PyTree]:
+        reached.append("statistic")
+        x = cast_to(family.support, x)
+        statistic = jax.tree.map(real, family.statistic(x))
+        # JAX clamps an index that is out of range, where NumPy shows that the point is too short.
+        with contextlib.suppress(TypeError, AttributeError), np.errstate(all="ignore"):
+            family.statistic(np.ones(shape, x.dtype))  # pyright: ignore[reportArgumentType]
+        reached.append("estimate")
+        params = jax.tree.map(real, family.estimate(statistic))
+        if not (size := size_of(params)):
+            raise ValueError(f"It must return the parameters, but returned {params!r}.")
+        reached.append("log_density")
+        scalar_valued(lambda x: family.log_density(params, x), "It")(x)
+        reached.append("fisher")
+        fisher = real(family.fisher(params))
+        if fisher.size != size**2 or (size > 1 and fisher.ndim < 2):
+            raise ValueError(
+                f"It must return a {size} × {size} matrix, with a row for each number that "
+                f"`estimate` returns, but returned shape {fisher.shape}."
+            )
+        return statistic, params
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return _Shapes(shape, *jax.eval_shape(call, real(np.zeros(shape))))

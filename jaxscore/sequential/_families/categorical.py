@@ -13,12 +13,11 @@ from ..._core.settings import checked_count
 from ..._core.types import Scalar
 from ..._domains.base import Domain
 from ..._domains.discrete import Outcomes
+from ..._quadrature.adaptive import LogFunction
 from ..._quadrature.floats import by_precision, log_range, nan_unless, real, resolution
-from ..._quadrature.over_domains import OfPoint
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._laws.base import NextLaw
 from .._laws.closed import Atoms
-from .._learner import most_entries
 from .._log_densities import (
     continued,
     deviance,
@@ -27,10 +26,12 @@ from .._log_densities import (
     posterior_outcomes,
     times,
 )
-from .built_in import BuiltIn
+from .._settings import MOST_ENTRIES
+from .base import Family
+from .learner import FamilyLearner
 
 
-class OnOutcomes(BuiltIn):
+class OnOutcomes(FamilyLearner, Family):
     """A family whose points are the integers 0, …, k − 1."""
 
     @property
@@ -41,9 +42,10 @@ class OnOutcomes(BuiltIn):
     def _outcomes(self) -> int:
         return 2
 
-    def _tabulated(self, past: Past, log_prob: OfPoint) -> NextLaw:
+    def _tabulated(self, past: Past, log_prob: LogFunction) -> NextLaw:
         return Atoms(log_prob, jnp.arange(self._outcomes))
 
+    @property
     def _refusal(self) -> str:
         return f"is not an outcome. Code the outcomes as the integers 0 to {self._outcomes - 1}."
 
@@ -258,12 +260,12 @@ class Markov(Tallied):
     def __init__(self, k: int, *, order: int = 1):
         self.k, self.order = checked_count(k, "k", 2), checked_count(order, "order", 0)
         digits = (self.order + 1) * math.log10(self.k)
-        width, most = jnp.result_type(int).itemsize, most_entries()
+        width, most = jnp.result_type(int).itemsize, MOST_ENTRIES
         if digits > math.log10(most):
             cells = float(self.k) ** (self.order + 1) if digits < 300 else math.inf
             raise ValueError(
                 f"{self._name} needs a table of {self.k}^{self.order + 1} = {cells:.3g} counts, "
-                f"which is {cells * width / 2**30:.4g} GiB. The limit here is "
+                f"which is {cells * width / 2**30:.4g} GiB. The limit is "
                 f"{most * width / 2**30:.3g} GiB. Lower `order`, or merge outcomes to lower `k`."
             )
 
@@ -275,10 +277,7 @@ class Markov(Tallied):
         table = jnp.zeros((self.k**self.order, self.k), int)
         return _Chain(table, jnp.zeros((), int), jnp.zeros(self.k, int))
 
-    def _absorb(self, past: Past, x: Array) -> _Chain:
-        return self._absorb_unless(None, past, x)
-
-    def _absorb_unless(self, is_gap: Array | None, past: Past, x: Array) -> _Chain:
+    def _update(self, past: Past, x: Array, is_gap: Array | None = None) -> _Chain:
         # A branch would copy the table.
         table, context, row = past.stats
         is_gap = jnp.array(False) if is_gap is None else is_gap

@@ -7,42 +7,60 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
 from ..._compiler.integers import without_wrapping
 from ..._core.parameters import split_estimated
 from ..._core.settings import held, is_concrete, scalar_valued
-from ..._core.types import Flags, Model, Numbers, Scalar
+from ..._core.types import Model, Scalar, Shape
 from ..._domains.base import Domain
 from ..._domains.interval import Interval
-from ..._quadrature.adaptive import MOST_DIMENSIONS
+from ..._quadrature.adaptive import MOST_DIMENSIONS, LogFunction
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import Quadrature, check_quadrature
-from ..._quadrature.over_domains import OfPoint, Space
+from ..._quadrature.over_domains import BoxSpace
 from ..._scoring.unestimated import check_unestimated
 from .._factors import Sum, inverse_root
-from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector, first_trouble
+from .._forecasts import (
+    Code,
+    Expansion,
+    Forecast,
+    Matrix,
+    Past,
+    Prior,
+    Trouble,
+    Vector,
+    first_trouble,
+)
 from .._laws.base import NextLaw
 from .._laws.closed import Atoms
 from .._laws.numerical import Tabulated, Unlisted
-from .._models import checked_start, held_model, num_entries, with_entries
-from .built_in import BuiltIn, positive_number
+from .._learner import Condition, SampleSpace, UserModel
+from .._settings import (
+    checked_start,
+    flattened,
+    held_model,
+    num_entries,
+    positive_number,
+    with_entries,
+)
+from .base import Family
 from .custom_nodes import EDGE_LIMIT, PAIRS_AT_ONCE, Edges, NodeLaw
+from .learner import FamilyLearner, not_exponential
 
 
 class _Learned(NamedTuple):
+    """The estimate, and the sums of Fisher matrices that set the length of its steps."""
+
     params: Sum
     information: Sum  # Σ Iₙ, which is kept only with covariates.
     slope: Sum | None  # Its derivative in the parameters, which only a prior needs.
     initial: Sum  # Σ Iₙ at the starting parameters.
-    trouble: Int[Array, ""]
+    trouble: Code
 
 
-def _forecast(
-    past: Past, law: NodeLaw, log_prob: Callable[[Array], Scalar], *troubles: Array
-) -> Forecast:
+def _forecast(past: Past, law: NodeLaw, log_prob: LogFunction, *troubles: Array) -> Forecast:
     params, shares = past.stats.params.value, law.shares(past.stats.params.value)
     trouble = first_trouble(past.stats.trouble, law.trouble(params), *troubles)
     return Forecast(
@@ -51,7 +69,7 @@ def _forecast(
     )
 
 
-class Custom(BuiltIn):
+class Custom(FamilyLearner, Family):
     """Your own model, `logdensity(params, x)` or `logdensity(params, x, covariates)`.
 
     It need not be normalised: the normaliser, the gradient s of the normalised log-density and
@@ -66,7 +84,6 @@ class Custom(BuiltIn):
     0.75
     """
 
-    _is_opaque: ClassVar[bool] = True
     _needs: ClassVar[str] = "Between the nodes, the density must be wider than their spacing."
 
     logdensity: Model
@@ -78,31 +95,27 @@ class Custom(BuiltIn):
 
     def __init__(self, logdensity: Model, params: PyTree, over: Quadrature, *, count: ArrayLike):
         check_quadrature(over)
-        self.logdensity, self.params, self.over = (
-            held_model(logdensity),
-            checked_start(params),
-            over,
-        )
-        self.count, self._edges = positive_number(count, "count"), Edges(over)
+        self.logdensity, self.params = held_model(logdensity), checked_start(params)
+        self.over, self.count, self._edges = over, positive_number(count, "count"), Edges(over)
         is_sum, is_box, *_ = self._edges.extent
         is_known = is_concrete(is_sum, is_box) and not (is_sum and is_box)
         self._counts = bool(is_sum) if is_known else None
+
+    statistic = estimate = not_exponential
 
     @property
     def support(self) -> Domain | None:
         raise AttributeError("`Custom` has no `support`. Its quadrature `over` stands for that.")
 
     @property
-    def _discrete(self) -> bool | None:
-        return self._counts
-
-    @property
-    def _point_shape(self) -> tuple[int, ...]:
+    def _point_shape(self) -> Shape:
         return self.over.points.shape[1:]
 
     @property
-    def _width(self) -> None:
-        return None
+    def _space(self) -> SampleSpace:
+        refusal = "is outside the quadrature `over`. Correct it, or extend the quadrature."
+        inside = Condition(self._edges.holds, refusal)
+        return SampleSpace(self._point_shape, None, self._counts, self._edges.cast, (inside,))
 
     @property
     def _size(self) -> int:
@@ -111,15 +124,6 @@ class Custom(BuiltIn):
     @property
     def _name(self) -> str:
         return f"`Custom` with {self._size} parameter{'s' * (self._size > 1)}"
-
-    def _admits(self, x: Numbers) -> Flags:
-        return self._edges.holds(x)
-
-    def _refusal(self) -> str:
-        return "is outside the quadrature `over`. Correct it, or extend the quadrature."
-
-    def _cast(self, x: Array) -> Array:
-        return self._edges.cast(x)
 
     def _flatten(self, params: PyTree) -> Vector:
         own = split_estimated(self.params)[0]
@@ -130,10 +134,13 @@ class Custom(BuiltIn):
                 f"`params` must be shaped like those given to `Custom`, {shapes[0]}, but is "
                 f"shaped {shapes[1]}."
             )
-        return ravel_pytree(jax.tree.map(real, given))[0]
+        return flattened(given)
 
     def _present(self, params: Vector) -> PyTree:
         return with_entries(self.params, params)
+
+    def _models(self) -> list[UserModel]:
+        return [UserModel(self.logdensity, self.params, None, self._space)]
 
     def _model(self, covariates: PyTree) -> Callable[[Vector, Array], Scalar]:
         extra = () if covariates is None else (covariates,)
@@ -228,8 +235,8 @@ class Custom(BuiltIn):
         )
         return _Learned(moved, information, slope, initial, trouble)
 
-    def _failure(self, stats: PyTree) -> Int[Array, ""]:
-        return stats.trouble
+    def _trouble(self, past: Past, *, thorough: bool = False) -> Code:
+        return past.stats.trouble
 
     def _estimate(self, past: Past) -> Vector:
         return nan_unless(past.stats.trouble == 0, past.stats.params.value)
@@ -285,7 +292,7 @@ class Custom(BuiltIn):
         plug_in = _forecast(past, law, law.density(params), Trouble.SINGULAR.unless(regular))
         return Expansion(plug_in, params, terms)
 
-    def _tabulated(self, past: Past, log_prob: OfPoint) -> NextLaw:
+    def _tabulated(self, past: Past, log_prob: LogFunction) -> NextLaw:
         (is_sum, is_box, bounds, *_), shape = self._edges.extent, self._point_shape
         nodes, weights = self._edges.nodes, real(self.over.weights)
         if self._counts is not False:
@@ -300,8 +307,10 @@ class Custom(BuiltIn):
             )
         mean, variance = on_nodes.moments(2)
         box = Interval(*(bound.reshape(shape) for bound in bounds))
-        space = Space(box, [nan_unless(is_box, mean)] * 3, log_prob)
-        return Tabulated(log_prob, space, shape, (mean, variance))
+        space = BoxSpace.around(box, shape).placed(
+            stop_gradient(nan_unless(is_box, mean)), log_prob
+        )
+        return Tabulated(log_prob, space, (mean, variance))
 
     def _jeffreys_near(self, past: Past, law: NodeLaw) -> Callable[[Vector], Scalar]:
         """½ log det J. Past rows are not kept, so their part is linear around the estimate."""

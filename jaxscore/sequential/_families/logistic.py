@@ -18,8 +18,10 @@ from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral_near_normal
 from ..._quadrature.floats import by_precision, nan_unless, real, resolution
 from .._factors import inverse_root
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
+from .._learner import SampleSpace
 from .._log_densities import posterior_outcomes
 from .categorical import OnOutcomes
+from .learner import not_exponential
 
 # Each row is the covariates times 2x − 1, so that its likelihood is σ(row · θ). Rows of zeros,
 # which are those not yet filled, do not affect any fit.
@@ -125,13 +127,15 @@ class LogisticRegression(OnOutcomes):
         self.num_features = checked_count(num_features, "num_features")
         self.capacity = checked_count(capacity, "capacity")
 
+    statistic = estimate = not_exponential
+
     @property
     def _width(self) -> int:
         return self.num_features
 
     @property
-    def _capacity(self) -> int:
-        return self.capacity
+    def _space(self) -> SampleSpace:
+        return super()._space._replace(capacity=self.capacity)
 
     def _start(self, has_prior: bool) -> Rows:
         return real(jnp.zeros((self.capacity, self.num_features)))

@@ -1,22 +1,22 @@
-"""Families whose point is one normal variable with a mean that is linear in the parameters."""
+"""The normal families, as cases of one regression: x ~ N(Bᵀz, Σ), with k features and p entries."""
 
+import math
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..._core.settings import checked_count
-from ..._core.types import Scalar
-from ..._quadrature.adaptive import log_integral
-from ..._quadrature.floats import log_range, nan_unless, real
-from ..._quadrature.over_domains import OfPoint
+from ..._core.types import Point, Scalar, Shape
+from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral_within
+from ..._quadrature.floats import log_range, nan_unless, real, resolution
 from .._factors import Factor, Sum
-from .._forecasts import Expansion, Forecast, Past, Prior, Vector
-from .._laws.base import NextLaw
+from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._laws.closed import Elliptical
 from .._laws.quartic import Quartic
 from .._log_densities import (
@@ -28,125 +28,181 @@ from .._log_densities import (
     prior_in_logarithm,
     times,
 )
-from .built_in import BuiltIn, positive_number
+from .._settings import positive_number
+from .base import Family
+from .learner import INFINITE_SNML, FamilyLearner
+
+Coefficients = Float[Array, "k p"]
 
 
 class _LeastSquares(NamedTuple):
-    """Least squares on the past, seen from the next features z. All NaN if it is not unique."""
+    """Least squares on the past, seen from the next features z, with Σ = L diag(variances) Lᵀ."""
 
-    coefficients: Vector
-    variance: Scalar  # The known one, or RSS/t, which is NaN if it is 0.
-    gain: Vector  # (XᵀX)⁻¹z
-    leverage: Scalar  # zᵀ(XᵀX)⁻¹z
-    residual: Callable[[Array], Scalar]
-
-    @property
-    def mean(self) -> Scalar:
-        return 0 - self.residual(real(0))
-
-
-class _Squares(NamedTuple):
-    """The sum of squares at `centre` + offset is `least` + `excess(offset)`, at any rank."""
-
-    centre: Vector
-    scale: Float[Array, "d d"]  # Its product with its transpose is (XᵀX)⁻¹, if that exists.
-    least: Scalar
-    excess: Callable[[Vector], Scalar]
-
-
-class _Gaussian(BuiltIn):
-    """The parameters are the coefficients, and then the variance unless it is known."""
-
-    variance: eqx.AbstractVar[Array | float | None]
-
-    def _fit(self, past: Past) -> _LeastSquares:
-        raise NotImplementedError
-
-    def _squares(self, past: Past) -> _Squares:
-        raise NotImplementedError
+    coefficients: Coefficients
+    mean: Point
+    lower: Float[Array, "p p"]
+    variances: Float[Array, " p"]  # NaN unless the fit is unique and Σ is nonsingular.
+    gain: Float[Array, " k"]  # (ZᵀZ)⁻¹z
+    leverage: Scalar  # zᵀ(ZᵀZ)⁻¹z
+    innovations: Callable[[Point], Float[Array, " p"]]  # L⁻¹(x − mean)
 
     @property
-    def _known(self) -> bool:
-        return self.variance is not None
+    def root(self) -> Matrix:
+        return self.lower * jnp.sqrt(self.variances)
 
     @property
-    def _has_snml(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self._known
+    def covariance(self) -> Matrix:
+        return self.lower * self.variances @ self.lower.T
+
+
+class _Gaussian(FamilyLearner, Family):
+    """The parameters are B, and then the lower triangle of Σ unless that is known.
+
+    The statistics are the triangular factor of the rows (z, x). Without covariates, z is 1.
+    """
+
+    @property
+    def _known(self) -> Array | float | None:
+        """The variance, if it is given."""
+        return getattr(self, "variance", None)
+
+    @property
+    def _sizes(self) -> tuple[int, int]:
+        """k and p."""
+        return self._width or 1, math.prod(self._point_shape)
 
     @property
     def _size(self) -> int:
-        return (self._width or 1) + (not self._known)
+        k, p = self._sizes
+        return k * p + (self._known is None) * p * (p + 1) // 2
 
-    def _pack(self, coefficients: Vector, variance: Scalar) -> Vector:
-        return coefficients if self._known else jnp.append(coefficients, variance)
+    def statistic(self, x: ArrayLike) -> Array:
+        return self._present(self._pack(real(x), jnp.outer(real(x), real(x))))
 
-    def _unpack(self, params: Vector) -> tuple[Vector, Scalar]:
-        return (params, real(self.variance)) if self._known else (params[:-1], params[-1])
+    def estimate(self, mean_statistic: ArrayLike) -> Array:
+        moments = real(mean_statistic).ravel()
+        mean = moments[: self._sizes[1]]
+        return self._present(moments - self._pack(0 * mean, jnp.outer(mean, mean)))
 
-    def _variance(self, past: Past, squares: Scalar, spread: Bool[Array, ""]) -> Scalar:
-        return real(self.variance) if self._known else nan_unless(spread, squares / past.t)
+    def _pack(self, coefficients: Array, covariance: Matrix) -> Vector:
+        if self._known is not None:
+            return coefficients.ravel()
+        return jnp.append(coefficients, covariance[np.tril_indices(len(covariance))])
 
-    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
-        fit, power = self._fit(past), 1 if joint else 2
-        spread = fit.variance * (1 + fit.leverage) ** power
+    def _unpack(self, params: Vector) -> tuple[Coefficients, Matrix, Vector]:
+        """B, and the unit triangle L and the diagonal D of Σ = LDLᵀ."""
+        k, p = self._sizes
+        coefficients, places = params[: k * p].reshape(k, p), np.zeros((p, p), int)
+        if p == 1:
+            variance = params[-1] if self._known is None else real(self._known)
+            return coefficients, real([[1]]), variance[None]
+        places[np.tril_indices(p)] = np.arange(k * p, self._size)
+        root = jnp.linalg.cholesky(params[np.maximum(places, places.T)])
+        return coefficients, root / jnp.diag(root), jnp.diag(root) ** 2
 
-        def log_density(e: Array) -> Scalar:
-            if self._known:
-                return log_normal(e, spread)
-            return log_student(e**2 / spread, jnp.log(spread), past.t)
+    def _start(self, has_prior: bool) -> PyTree:
+        return Factor.empty(sum(self._sizes))
 
-        def law() -> NextLaw:
-            return Elliptical(fit.mean, jnp.sqrt(spread), None if self._known else past.t)
+    def _absorb(self, past: Past, x: Array) -> PyTree:
+        return past.stats.absorb(jnp.append(_features(past.covariates), x))
 
-        if prior is None:
-            return Forecast(lambda x: log_density(fit.residual(x)), law=law)
+    def _factor(self, past: Past) -> Factor:
+        return past.stats
 
-        def log_weight(e: Array) -> Scalar:
-            left = e / (1 + fit.leverage)
-            variance = (past.t * fit.variance + e * left) / (past.t + 1)
-            refit = self._pack(fit.coefficients + fit.gain * left, variance)
-            return times(log_density(e), power * self._log_beta(past, prior, refit))
+    def _estimate(self, past: Past) -> Vector:
+        factor, (k, _) = past.stats.differentiable(), self._sizes
+        covariance = factor.unit[k:, k:].T * factor.pivots.value[k:] @ factor.unit[k:, k:] / past.t
+        params = self._pack(factor.coefficients(k), covariance)
+        return nan_unless(jnp.all(factor.independent()[:k]), params)
 
-        scale = stop_gradient(jnp.sqrt(spread))
-        normaliser = log_integral(lambda z: log_weight(scale * z[0]), 1) + jnp.log(scale)
-        return Forecast(lambda x: log_weight(fit.residual(x)) - normaliser)
+    def _fit(self, past: Past) -> _LeastSquares:
+        factor, (k, p), z = past.stats.differentiable(), self._sizes, _features(past.covariates)
+        independent, pivots = factor.independent(), factor.pivots.value
+        novel = z if k == 1 else factor.innovations(jnp.pad(z, (0, p)))[:k]
+        variances = nan_unless(jnp.all(independent), pivots[k:] / past.t)
+        if self._known is not None:
+            variances = nan_unless(jnp.all(independent[:k]), real(self._known)[None])
+        return _LeastSquares(
+            factor.coefficients(k),
+            (novel @ factor.upper.value[:k, k:]).reshape(self._point_shape),
+            factor.unit[k:, k:].T,
+            variances,
+            solve_triangular(factor.unit[:k, :k], novel / pivots[:k]),
+            jnp.sum(novel**2 / pivots[:k]),
+            lambda x: factor.innovations(jnp.append(z, x))[k:],
+        )
 
     def _expansion(self, past: Past) -> Expansion:
-        fit = self._fit(past)
+        fit, t, (_, p) = self._fit(past), past.t, self._sizes
+        quartic = 1 / (4 * t) if self._known is None else real(0)
 
         def terms(x: Array) -> tuple[Scalar, Vector]:
-            e = fit.residual(x)
-            surprise = e**2 / fit.variance - 1
-            excess = fit.leverage * surprise / 2
-            if not self._known:
-                excess += (surprise**2 / 2 - 1) / (2 * past.t)
-            return excess, self._pack(fit.gain * e, fit.variance * surprise / past.t)
+            own = fit.innovations(x)
+            e, distance = fit.lower @ own, jnp.sum(own**2 / fit.variances)
+            excess = fit.leverage * (distance - p) / 2
+            if self._known is None:
+                excess += quartic * (distance * (distance - 2) - p**2)
+            return excess, self._pack(
+                jnp.outer(fit.gain, e), (jnp.outer(e, e) - fit.covariance) / t
+            )
 
         plug_in = Forecast(
-            lambda x: log_normal(fit.residual(x), fit.variance),
-            law=lambda: Elliptical(fit.mean, jnp.sqrt(fit.variance)),
+            lambda x: jnp.sum(log_normal(fit.innovations(x), fit.variances)),
+            law=lambda: Elliptical(fit.mean, fit.root),
         )
-        return Expansion(plug_in, self._pack(fit.coefficients, fit.variance), terms)
+        params = self._pack(fit.coefficients, fit.covariance)
+        return Expansion(plug_in, params, terms, lambda f: Quartic(fit.mean, fit.root, quartic, f))
 
-    def _flattened(self, past: Past, log_prob: OfPoint, excess: OfPoint) -> NextLaw:
-        fit, quartic = self._fit(past), real(0) if self._known else 1 / (4 * past.t)
-        return Quartic(fit.mean, jnp.sqrt(fit.variance), quartic, excess)
+    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
+        fit, t, (k, p), power = self._fit(past), past.t, self._sizes, 1 if joint else 2
+        freedom = t - (p - 1) if self._known is None else None
+        widening = (1 + fit.leverage) ** power * (1 if freedom is None or p == 1 else t / freedom)
+        spreads = fit.variances * widening
 
-    def _landmarks(self, past: Past) -> tuple[Array, Array]:
-        mean = _features(past.covariates) @ self._squares(past).centre
-        return mean, mean
+        def log_density(own: Vector) -> Scalar:
+            if freedom is None:
+                return jnp.sum(log_normal(own, spreads))
+            return log_student(jnp.sum(own**2 / spreads), jnp.sum(jnp.log(spreads)), freedom, p)
+
+        if prior is None:
+            return Forecast(
+                lambda x: log_density(fit.innovations(x)),
+                law=lambda: Elliptical(fit.mean, fit.root * jnp.sqrt(widening), freedom),
+            )
+
+        def log_weight(own: Vector) -> Scalar:
+            e, share = fit.lower @ own, 1 / (1 + fit.leverage)
+            covariance = (t * fit.covariance + share * jnp.outer(e, e)) / (t + 1)
+            log_beta = prior(
+                self._pack(fit.coefficients + share * jnp.outer(fit.gain, e), covariance)
+            )
+            if freedom is not None:
+                # The change in det Σ is known exactly, where a factorisation could fail.
+                log_beta += (k + p + 1) / 2 * jnp.log1p(share * jnp.sum(own**2 / fit.variances) / t)
+            return times(log_density(own), power * log_beta)
+
+        scale = stop_gradient(jnp.sqrt(spreads))
+        # Farther out, a refitted matrix Σ is singular to rounding, and a prior may be NaN there.
+        reach = (
+            None if p == 1 else stop_gradient(jnp.sqrt((t + 1) * 0.01 / resolution() / widening))
+        )
+        normaliser = log_integral_within(lambda z: log_weight(scale * z), p, reach)
+        normaliser += jnp.sum(jnp.log(scale))
+        return Forecast(lambda x: log_weight(fit.innovations(x)) - normaliser)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         if prior is None:
             return self._snml(past, None, joint=True)
-        squares, t, features = self._squares(past), past.t, _features(past.covariates)
-        typical = jnp.where(squares.least > 0, squares.least / jnp.maximum(t, 1), 1)
-        typical = real(self.variance) if self._known else stop_gradient(typical)
-        scale = stop_gradient(squares.scale * jnp.sqrt(typical))
+        # Only a point of one entry has few enough parameters.
+        factor, t, features = self._factor(past), past.t, _features(past.covariates)
+        centre, scale, least, excess = factor.squares()
+        typical = jnp.where(least > 0, least / jnp.maximum(t, 1), 1)
+        typical = stop_gradient(typical) if self._known is None else real(self._known)
+        scale = stop_gradient(scale * jnp.sqrt(typical))
 
         def locate(z: Vector) -> tuple[Vector, Scalar, Scalar]:
             """The coefficients' offset, log(variance/typical), and the precision."""
-            if self._known:
+            if self._known is not None:
                 return scale @ z, real(0), 1 / typical
             stretch = z[-1] * jnp.sqrt(2 / (t + 2))
             precision = jnp.exp(jnp.minimum(-stretch - jnp.log(typical), log_range()))
@@ -154,31 +210,51 @@ class _Gaussian(BuiltIn):
 
         def log_posterior(z: Vector) -> Scalar:
             offset, stretch, precision = locate(z)
-            likelihood = -squares.excess(offset) * precision / 2
-            if self._known:
-                return times(likelihood, prior(squares.centre + offset))
-            likelihood += log_gamma_kernel(t / 2, squares.least / (2 * typical), -stretch)
-            free = jnp.append(squares.centre + offset, jnp.log(typical) + stretch)
+            likelihood = -excess(offset) * precision / 2
+            if self._known is not None:
+                return times(likelihood, prior(centre + offset))
+            likelihood += log_gamma_kernel(t / 2, least / (2 * typical), -stretch)
+            free = jnp.append(centre + offset, jnp.log(typical) + stretch)
             return times(likelihood, prior_in_logarithm(prior, free))
 
         def log_prob(z: Vector, x: Array) -> Scalar:
             offset, stretch, precision = locate(z)
-            e = x - features @ squares.centre - features @ offset
+            e = x.reshape(()) - features @ centre - features @ offset
             return -(e**2 * precision + jnp.log(typical) + stretch + LOG_2PI) / 2
 
         return posterior_predictive(log_posterior, log_prob, self._size)
 
+    def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
+        if predictor == "SNML" and self._known is None:
+            return INFINITE_SNML
+        if predictor == "JointSNML" and has_prior and (p := self._sizes[1]) > MOST_DIMENSIONS:
+            return (
+                f"with `log_prior` its normaliser is an integral in {p} dimensions, and at most "
+                f"{MOST_DIMENSIONS} can be done. `Flattened` agrees with it to O(1/t²)."
+            )
+        return super()._obstacle(predictor, has_prior)
+
+    def _landmarks(self, past: Past) -> tuple[Point, Point]:
+        mean = _features(past.covariates) @ self._factor(past).coefficients(self._sizes[0])
+        return mean.reshape(self._point_shape), mean
+
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
-        return real(0) if self._known else -(self._size + 1) / 2 * jnp.log(params[-1])
+        return -(sum(self._sizes) + 1) / 2 * jnp.sum(jnp.log(self._unpack(params)[2]))
 
     def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
-        coefficients, variance = self._unpack(params)
-        return log_normal(x - _features(covariates) @ coefficients, variance)
+        coefficients, lower, variances = self._unpack(params)
+        e = x.ravel() - _features(covariates) @ coefficients
+        return jnp.sum(log_normal(solve_triangular(lower, e, lower=True), variances))
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
-        (true, noise), (coefficients, variance) = self._unpack(truth), self._unpack(params)
-        bias = _features(covariates) @ (true - coefficients)
-        return log_normal(bias, variance) - noise / (2 * variance)
+        (true, mixing, noise), (_, lower, variances) = self._unpack(truth), self._unpack(params)
+        spreads = solve_triangular(lower, mixing, lower=True) ** 2 @ noise
+        mean = _features(covariates) @ true
+        return self._log_density(params, mean, covariates) - jnp.sum(spreads / (2 * variances))
+
+
+def _features(covariates: Vector | None) -> Vector:
+    return real([1]) if covariates is None else covariates
 
 
 class Normal(_Gaussian):
@@ -200,12 +276,7 @@ class Normal(_Gaussian):
     def __init__(self, *, variance: ArrayLike | None = None):
         self.variance = None if variance is None else positive_number(variance, "variance")
 
-    def statistic(self, x: ArrayLike) -> Array:
-        return real(x) if self._known else jnp.stack([real(x), real(x) ** 2])
-
-    def estimate(self, mean_statistic: ArrayLike) -> Array:
-        moments = real(mean_statistic)
-        return moments if self._known else moments.at[1].add(-(moments[0] ** 2))
+    # Welford's mean and sum of squares are the factor's two entries, and far quicker to update.
 
     def _start(self, has_prior: bool) -> tuple[Sum, Sum]:
         return Sum.of(0), Sum.of(0)
@@ -216,29 +287,28 @@ class Normal(_Gaussian):
         step = e / (past.t + 1)
         return mean.plus(step), squares.plus(past.t * step * e)
 
+    def _factor(self, past: Past) -> Factor:
+        (mean, squares), zeros = past.stats, real(jnp.zeros((2, 2)))
+        upper = Sum(*(zeros.at[0, 1].set(part) for part in mean))
+        return Factor(Sum.of(jnp.stack([past.t, squares.value])), upper, zeros)
+
     def _estimate(self, past: Past) -> Vector:
         mean, squares = past.stats
-        return nan_unless(past.count > 0, self._pack(mean.value[None], squares.value / past.t))
+        params = self._pack(mean.value, (squares.value / past.t)[None, None])
+        return nan_unless(past.count > 0, params)
 
     def _fit(self, past: Past) -> _LeastSquares:
-        mean, squares = past.stats
-        variance = self._variance(past, squares.value, squares.value > 0)
+        (mean, squares), t = past.stats, past.t
+        variance = nan_unless(squares.value > 0, squares.value / t)
+        variance = variance if self.variance is None else real(self.variance)
         return _LeastSquares(
-            mean.value[None],
-            nan_unless(past.count > 0, variance),
-            1 / past.t[None],
-            1 / past.t,
-            lambda x: x - mean.high - mean.low,
-        )
-
-    def _squares(self, past: Past) -> _Squares:
-        mean, squares = past.stats
-        centre = stop_gradient(mean.high)
-        return _Squares(
-            centre[None],
-            jnp.maximum(past.t, 1)[None, None] ** -0.5,
-            squares.value,
-            lambda offset: past.t * (offset[0] - (mean.high - centre) - mean.low) ** 2,
+            mean.value[None, None],
+            mean.value,
+            real([[1]]),
+            nan_unless(past.count > 0, variance)[None],
+            1 / t[None],
+            1 / t,
+            lambda x: (x - mean.high - mean.low)[None],
         )
 
 
@@ -266,52 +336,43 @@ class LinearRegression(_Gaussian):
         self.num_features = checked_count(num_features, "num_features")
         self.variance = None if variance is None else positive_number(variance, "variance")
 
+    def statistic(self, x: ArrayLike, *, covariates: ArrayLike | None = None) -> Matrix:
+        """aaᵀ, where a is one row of `covariates` followed by x."""
+        if covariates is None or jnp.size(real(covariates)) != self.num_features:
+            raise ValueError(
+                f"{self._name} needs `covariates`: {self.num_features} for each point."
+            )
+        return jnp.outer(row := jnp.append(real(covariates), real(x)), row)
+
+    def estimate(self, mean_statistic: ArrayLike) -> Array:
+        moments = real(mean_statistic)
+        coefficients = jnp.linalg.solve(moments[:-1, :-1], moments[:-1, -1:])
+        residual = moments[-1:, -1:] - moments[-1:, :-1] @ coefficients
+        return self._present(self._pack(coefficients, residual))
+
     @property
     def _width(self) -> int:
         return self.num_features
 
-    def _start(self, has_prior: bool) -> Factor:
-        return Factor.empty(self.num_features + 1)
 
-    def _absorb(self, past: Past, x: Array) -> Factor:
-        return past.stats.absorb(jnp.append(past.covariates, x))
+class MultivariateNormal(_Gaussian):
+    """Vectors x ~ N(mean, Σ) of length `dim`.
 
-    def _estimate(self, past: Past) -> Vector:
-        factor = past.stats.differentiable()
-        params = self._pack(_coefficients(factor), factor.pivots.value[-1] / past.t)
-        return nan_unless(jnp.all(factor.independent()[:-1]), params)
+    The parameters are the mean, and then the lower triangle of Σ, row by row.
 
-    def _fit(self, past: Past) -> _LeastSquares:
-        factor = past.stats.differentiable()
-        independent, pivots = factor.independent(), factor.pivots.value
-        novel = factor.innovations(jnp.append(past.covariates, 0))[:-1]
-        variance = self._variance(past, pivots[-1], independent[-1])
-        return _LeastSquares(
-            _coefficients(factor),
-            nan_unless(jnp.all(independent[:-1]), variance),
-            solve_triangular(factor.unit[:-1, :-1], novel / pivots[:-1]),
-            jnp.sum(novel**2 / pivots[:-1]),
-            lambda x: factor.innovations(jnp.append(past.covariates, x))[-1],
-        )
+    >>> predictor = JointSNML(MultivariateNormal(2))
+    >>> run = prequential(predictor, [[0, 0], [2, 4], [2, 0], [0, 4]])
+    >>> np.allclose(predictor.params(run.state), [1, 2, 1, 0, 4], atol=1e-6)
+    True
+    """
 
-    def _squares(self, past: Past) -> _Squares:
-        factor = past.stats
-        pivots, unit = factor.pivots.value, factor.unit[:-1, :-1]
-        ranked = jnp.all(factor.independent()[:-1])
-        centre = jnp.where(ranked, _coefficients(factor), 0)
-        target = jnp.where(ranked, 0, factor.upper.value[:-1, -1])
-        scale = solve_triangular(unit, jnp.diag(pivots[:-1] ** -0.5))
+    _needs: ClassVar[str] = "The estimate needs observations that do not all lie in one hyperplane."
 
-        def excess(offset: Vector) -> Scalar:
-            mix = jnp.append(centre + offset, -1)
-            return pivots[:-1] @ (unit @ offset - target) ** 2 + mix @ factor.shadow @ mix
+    dim: int = eqx.field(static=True)
 
-        return _Squares(centre, jnp.where(ranked, scale, jnp.eye(len(unit))), pivots[-1], excess)
+    def __init__(self, dim: int):
+        self.dim = checked_count(dim, "dim")
 
-
-def _features(covariates: Vector | None) -> Vector:
-    return real([1]) if covariates is None else covariates
-
-
-def _coefficients(factor: Factor) -> Vector:
-    return solve_triangular(factor.unit[:-1, :-1], factor.upper.value[:-1, -1])
+    @property
+    def _point_shape(self) -> Shape:
+        return (self.dim,)

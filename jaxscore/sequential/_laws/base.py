@@ -18,7 +18,7 @@ AT_ONCE = 1024
 
 
 class NextLaw(abc.ABC):
-    """Nothing is computed until it is asked for. Every answer is NaN if the law is undefined."""
+    """The law of the next point, computed on demand. Every answer is NaN if it is undefined."""
 
     @abc.abstractmethod
     def moments(self, order: int) -> tuple[Point, Point]:

@@ -15,6 +15,8 @@ LogWeights = Float[Array, " parts"]
 
 
 class Blend(NextLaw):
+    """A mixture of a few laws."""
+
     def __init__(self, log_weights: LogWeights, laws: Sequence[NextLaw]):
         self._log_weights, self._laws = log_weights, laws
 
@@ -33,7 +35,7 @@ class Blend(NextLaw):
 
 
 class Stack(NextLaw):
-    """`law_of` takes one row of `states`. It is built for each in turn, never as a batch."""
+    """A mixture of `law_of(state)` over the rows of `states`, built in turn and not as a batch."""
 
     def __init__(
         self, log_weights: LogWeights, law_of: Callable[[PyTree], NextLaw], states: PyTree

@@ -9,9 +9,10 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray
 
 from ..._core.types import Point, Scalar, Shape
+from ..._quadrature.adaptive import LogFunction
 from ..._quadrature.cumulative import Table
 from ..._quadrature.floats import by_precision, nan_unless
-from ..._quadrature.over_domains import OfPoint, Space
+from ..._quadrature.over_domains import BoxSpace, CountSpace
 from .base import Draws, Marginals, NextLaw, inverted, quantile_of, uniforms
 
 # How far the log of the total may be from 0. A density with a normaliser of its own errs by less,
@@ -22,22 +23,22 @@ _CORE = 1e-3
 
 
 class Tabulated(NextLaw):
-    """`known` is the mean and the variance, where they have formulas."""
+    """A law found by integrating its density. `known` is its mean and variance, if those are."""
 
     def __init__(
         self,
-        log_prob: OfPoint,
-        space: Space,
-        shape: Shape,
+        log_prob: LogFunction,
+        space: BoxSpace | CountSpace,
         known: tuple[Point, Point] | None = None,
     ):
-        self._log_prob, self._shape, self._known = log_prob, shape, known
-        self._lines = space.lines()
+        self._log_prob, self._shape, self._known = log_prob, space.centre.shape, known
+        # The space of each entry alone.
+        self._lines = [type(space)(*entry) for entry in zip(*map(jnp.ravel, space), strict=True)]
 
     def _joint(self, *entries: Scalar) -> Scalar:
         return self._log_prob(jnp.stack(entries).reshape(self._shape))
 
-    def _marginal(self, axis: int) -> OfPoint:
+    def _marginal(self, axis: int) -> LogFunction:
         if len(self._lines) == 1:
             return self._joint
         order, other = (-1 if axis else 1), self._lines[1 - axis]

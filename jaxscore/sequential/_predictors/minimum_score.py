@@ -3,24 +3,29 @@
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from ..._compiler.degree import polynomial_degree
 from ..._compiler.program import trace
 from ..._core.settings import check_call
-from ..._core.types import AnyRule, Flags, Model, Scalar
-from ..._data.rows import with_names
+from ..._core.types import AnyRule, Model, Scalar
 from ..._domains.named import map_named
 from ..._quadrature.floats import nan_unless, real
 from ..._rules.base import declared, held_rule, unheld
 from ..._scoring.scoring import Scorer
 from ..._scoring.unestimated import check_unestimated
-from .._families.built_in import positive_number
-from .._forecasts import Forecast, Past, Trouble, Vector
-from .._learner import Learner, check_memory
-from .._models import checked_start, entries_of, held_model, num_entries, with_entries
+from .._forecasts import Code, Forecast, Past, Trouble, Vector, first_trouble
+from .._learner import Learner, SampleSpace, UserModel
 from .._newton import Expansions
-from .._scores import domain_refusal, in_domain
+from .._settings import (
+    check_memory,
+    checked_start,
+    entries_of,
+    held_model,
+    num_entries,
+    positive_number,
+    with_entries,
+)
 from .base import Predictor
 
 
@@ -44,7 +49,6 @@ class MinimumScore(Predictor, Learner):
     4.500 3.000
     """
 
-    _is_normalised: ClassVar[bool] = False
     _needs: ClassVar[str] = (
         "The estimate needs enough points to determine every parameter. Remove any that is "
         "redundant, or that only scales the density. In float32, centre the data too."
@@ -66,44 +70,29 @@ class MinimumScore(Predictor, Learner):
                 "Use `Hyvarinen`, or a discrete rule."
             )
         self.logdensity, self.initial = held_model(logdensity), checked_start(params)
-        check_memory(4 * self._size**2, self._name, "Use fewer, or `fit` with `batch_size`")
+        entries = 4 * num_entries(self.initial) ** 2
+        check_memory(entries, self._name, "Use fewer, or `fit` with `batch_size`")
 
     @property
-    def _learner(self) -> Learner:
-        return self
-
-    @property
-    def _size(self) -> int:
-        return num_entries(self.initial)
+    def _is_normalised(self) -> bool:
+        return False
 
     @property
     def _name(self) -> str:
-        return f"`MinimumScore` with {self._size} parameter{'s' * (self._size > 1)}"
+        size = num_entries(self.initial)
+        return f"`MinimumScore` with {size} parameter{'s' * (size > 1)}"
 
     @property
-    def _point_shape(self) -> None:
-        return None
+    def _space(self) -> SampleSpace:
+        def cast(x: PyTree) -> PyTree:
+            return map_named(lambda a: real(a) if jnp.issubdtype(a.dtype, jnp.floating) else a, x)
 
-    @property
-    def _width(self) -> None:
-        return None
+        rule = declared(self.rule)
+        kind = rule.is_discrete or (False if rule.order and not rule.has_discrete_part else None)
+        return SampleSpace(None, None, kind, cast).scored_by(self.rule)
 
-    @property
-    def _discrete(self) -> bool | None:
-        found = declared(self.rule)
-        return found.is_discrete or (False if found.order and not found.has_discrete_part else None)
-
-    def _named(self, data: PyTree) -> PyTree:
-        return with_names(self.rule, data)
-
-    def _admits(self, x: PyTree) -> Flags | bool:
-        return in_domain(self.rule, x)
-
-    def _refusal(self) -> str:
-        return domain_refusal(self.rule)
-
-    def _cast(self, x: PyTree) -> PyTree:
-        return map_named(lambda a: real(a) if jnp.issubdtype(a.dtype, jnp.floating) else a, x)
+    def _models(self) -> list[UserModel]:
+        return [UserModel(self.logdensity, self.initial, self.rule, self._space)]
 
     def _present(self, params: Vector) -> PyTree:
         return with_entries(self.initial, params)
@@ -126,11 +115,9 @@ class MinimumScore(Predictor, Learner):
     def _estimate(self, past: Past) -> Vector:
         return nan_unless(past.stats.trouble == 0, past.stats.params)
 
-    def _failure(self, stats: Expansions) -> Int[Array, ""]:
-        return stats.trouble
-
-    def _audit(self, past: Past) -> Int[Array, ""]:
-        return Trouble.LAGGING.unless(~past.stats.is_lagging())
+    def _trouble(self, past: Past, *, thorough: bool = False) -> Code:
+        lagging = Trouble.LAGGING.unless(~past.stats.is_lagging()) if thorough else None
+        return first_trouble(past.stats.trouble, lagging)
 
     def _forecast(self, past: Past) -> Forecast:
         params, ok = self._estimate(past), past.stats.is_determined(past.count)

@@ -1,35 +1,37 @@
 """Weigh several predictors by how well each has done."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from ..._core.types import AnyRule, Flags, Scalar
+from ..._core.types import AnyRule, Scalar
 from ..._quadrature.floats import nan_unless, real
-from ..._rules.base import held_rule, unheld
+from ..._rules.base import held_rule
 from ..._rules.logarithmic import log_score
 from .._compiling import compiled_call, skipping_non_finite
 from .._factors import Sum
-from .._families.built_in import positive_number
-from .._forecasts import Forecast, Past, first_trouble
+from .._forecasts import Code, Forecast, Past, first_trouble
 from .._laws.base import NextLaw
 from .._laws.blends import Blend
+from .._learner import Learner, SampleSpace, UserModel
 from .._log_densities import times
-from .._scores import check_rule, domain_refusal, in_domain, loss_of
+from .._scores import check_rule, loss_of
+from .._settings import positive_number
 from .base import Predictor, State, check_predictor
-from .composite import Composite, past_of
 
 
 class _Standings(NamedTuple):
+    """Each member's statistics and total loss."""
+
     stats: tuple[PyTree, ...]
     behind: Sum  # Each total loss, less the least, so that a long stream costs no digits.
     is_out: Bool[Array, " members"]  # Whether a loss was infinite.
 
 
-class Mixture(Composite):
+class Mixture(Predictor, Learner):
     """p(x) = Σₖ wₖ pₖ(x), with wₖ ∝ exp(−rate × predictor k's total loss under `rule`).
 
     The totals count the steps at which all are defined. With the defaults this is Bayesian model
@@ -58,12 +60,13 @@ class Mixture(Composite):
         for index, member in enumerate(self.predictors):
             check_predictor(member, f"`predictors[{index}]`")
             check_rule(self.rule, member)
+        spaces = self._space.members
         for values, fault in [
-            (self._declared("_point_shape"), "take points of different shapes"),
-            (self._declared("_discrete"), "are not all discrete or all continuous"),
-            (self._declared("_width") - {0}, "take different numbers of covariates"),
+            ({space.shape for space in spaces}, "take points of different shapes"),
+            ({space.is_discrete for space in spaces}, "are not all discrete or all continuous"),
+            ({space.width or None for space in spaces}, "take different numbers of covariates"),
         ]:
-            if len(values) > 1:
+            if len(values - {None}) > 1:
                 raise ValueError(
                     f"The members of {self._name} {fault}. Mix predictors of the same data."
                 )
@@ -71,36 +74,53 @@ class Mixture(Composite):
     def weights(self, state: State) -> Float[Array, " members"]:
         """The weight of each predictor in the next forecast."""
         self._check_state(state)
-        return compiled_call(_weights, self, state, opaque=self._opaque)
+        return compiled_call(_weights, self, state)
 
     @property
-    def _members(self) -> Sequence[Predictor]:
-        return self.predictors
+    def _name(self) -> str:
+        return f"`Mixture({', '.join(m._label for m in self.predictors).replace('`', '')})`"
 
     @property
-    def _is_opaque(self) -> bool:
-        return super()._is_opaque or unheld(self.rule) is not log_score
+    def _needs(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        notes = (note for m in self.predictors for note in (m._learner._needs, m._caveat))
+        return " ".join(filter(None, dict.fromkeys(notes)))
 
-    def _admits(self, x: PyTree) -> Flags | bool:
-        return super()._admits(x) & in_domain(self.rule, x)
+    @property
+    def _is_normalised(self) -> bool:
+        return all(member._is_normalised for member in self.predictors)
 
-    def _refusal(self) -> str:
-        return " Or it ".join(filter(None, [super()._refusal(), domain_refusal(self.rule)]))
+    @property
+    def _space(self) -> SampleSpace:
+        """The points that every member takes. Each casts them for itself."""
+        members = tuple(member._learner._space for member in self.predictors)
+        shapes, widths, kinds, _, conditions, capacities, rules, _ = zip(*members, strict=True)
+        return SampleSpace(
+            next((shape for shape in shapes if shape is not None), None),
+            next(filter(None, widths), None if None in widths else 0),
+            next((kind for kind in kinds if kind is not None), None),
+            lambda x: x,
+            sum(conditions, ()),
+            min(filter(None, capacities), default=None),
+            sum(rules, ()),
+            members,
+        ).scored_by(self.rule)
+
+    def _models(self) -> list[UserModel]:
+        return [model for member in self.predictors for model in member._learner._models()]
 
     def _pasts(self, past: Past) -> list[tuple[Predictor, Past]]:
-        pairs = zip(self.predictors, past.stats.stats, strict=True)
-        return [(m, past_of(m, stats, past.count, past.covariates)) for m, stats in pairs]
+        return [
+            (m, Past(stats, past.count, m._learner._space.cast_covariates(past.covariates)))
+            for m, stats in zip(self.predictors, past.stats.stats, strict=True)
+        ]
 
     def _start(self, has_prior: bool) -> _Standings:
         stats, zeros = tuple(m.init()._stats for m in self.predictors), [0] * len(self.predictors)
         return _Standings(stats, Sum.of(jnp.array(zeros)), jnp.array(zeros, bool))
 
-    def _absorb(self, past: Past, x: PyTree) -> _Standings:
-        return self._absorb_unless(None, past, x)
-
-    def _absorb_unless(self, is_gap: Array | None, past: Past, x: PyTree) -> _Standings:
+    def _update(self, past: Past, x: PyTree, is_gap: Array | None = None) -> _Standings:
         _, behind, was_out = past.stats
-        steps = [(m, own, m._learner._cast(x)) for m, own in self._pasts(past)]
+        steps = [(m, own, m._learner._space.cast(x)) for m, own in self._pasts(past)]
         losses = real([loss_of(self.rule, *step)[0] for step in steps])
         losses = jnp.where(was_out, jnp.inf, losses)
         # Nothing can be compared if a loss is undefined, or if all are infinite.
@@ -109,7 +129,7 @@ class Mixture(Composite):
         is_out = jnp.where(counts, losses == jnp.inf, was_out)
         losses = jnp.where(counts & ~is_out, losses, 0)
         least = jax.lax.stop_gradient(jnp.where(is_out, jnp.inf, behind.value + losses).min())
-        stats = tuple(m._learner._absorb_unless(is_gap, own, point) for m, own, point in steps)
+        stats = tuple(m._learner._update(own, point, is_gap) for m, own, point in steps)
         return _Standings(stats, behind.plus(losses - least), is_out)
 
     def _log_weights(self, stats: _Standings) -> Float[Array, " members"]:
@@ -125,14 +145,14 @@ class Mixture(Composite):
         def log_prob(x: PyTree) -> Scalar:
             if not self._is_normalised:
                 # A sum of densities would depend on constants that mean nothing.
-                pairs = zip(self._learners, forecasts, strict=True)
-                logs = real([forecast.log_prob(learner._cast(x)) for learner, forecast in pairs])
+                pairs = zip(self._space.members, forecasts, strict=True)
+                logs = real([forecast.log_prob(space.cast(x)) for space, forecast in pairs])
                 return jnp.exp(log_weights) @ jnp.where(is_out, 0, logs)
             logs = real([_log_prob_anywhere(member, own, x) for member, own in pasts])
             return jax.nn.logsumexp(times(log_weights, logs))
 
         def law() -> NextLaw:
-            return Blend(log_weights, [m._law(own, f) for (m, own), f in zip(pasts, forecasts)])  # noqa: B905
+            return Blend(log_weights, [forecast.law() for forecast in forecasts])
 
         tests = [(k, f.is_negative) for k, f in enumerate(forecasts) if f.is_negative]
 
@@ -146,32 +166,30 @@ class Mixture(Composite):
         return [member._learner._estimate(own) for member, own in self._pasts(past)]
 
     def _present(self, params: PyTree) -> PyTree:
-        return [learner._present(own) for learner, own in zip(self._learners, params, strict=True)]
+        return [m._learner._present(own) for m, own in zip(self.predictors, params, strict=True)]
 
-    def _failure(self, stats: _Standings) -> Int[Array, ""] | None:
-        pairs = zip(self._learners, stats.stats, strict=True)
-        return _first([learner._failure(own) for learner, own in pairs], stats.is_out)
-
-    def _audit(self, past: Past) -> Int[Array, ""] | None:
-        return _first([m._learner._audit(own) for m, own in self._pasts(past)], past.stats.is_out)
+    def _trouble(self, past: Past, *, thorough: bool = False) -> Code:
+        troubles = [m._learner._trouble(own, thorough=thorough) for m, own in self._pasts(past)]
+        return _first(troubles, past.stats.is_out)
 
 
 def _weights(predictor: Mixture, state: State) -> Float[Array, " members"]:
-    failure = predictor._failure(state._stats)
-    ok = state._valid if failure is None else state._valid & (failure == 0)
-    return nan_unless(ok, jnp.exp(predictor._log_weights(state._stats)))
+    ok = first_trouble(predictor._trouble(state._past()), jnp.int8(0)) == 0
+    return nan_unless(state._valid & ok, jnp.exp(predictor._log_weights(state._stats)))
 
 
 def _log_prob_anywhere(member: Predictor, past: Past, x: Array) -> Scalar:
     """The members' supports may differ, and one's zero must not spoil the others' derivatives."""
 
     def log_prob() -> tuple[Scalar, None]:
-        value = member._forecast(past).log_prob(member._learner._cast(x))
-        return jnp.where(jnp.all(member._learner._supports(x[None])), value, -jnp.inf), None
+        space = member._learner._space
+        value = member._forecast(past).log_prob(space.cast(x))
+        return jnp.where(space.supports(x), value, -jnp.inf), None
 
     return skipping_non_finite(log_prob)[0]
 
 
-def _first(troubles: list[Array | None], is_out: Array) -> Int[Array, ""] | None:
-    known = [jnp.where(is_out[..., k], 0, own) for k, own in enumerate(troubles) if own is not None]
-    return first_trouble(*known) if known else None
+def _first(troubles: list[Code], is_out: Array) -> Code:
+    """The first trouble of a member that still has weight."""
+    pairs = zip(troubles, is_out, strict=True)
+    return first_trouble(*(jnp.where(out, 0, own) for own, out in pairs if own is not None))

@@ -1,5 +1,6 @@
 """The predictors that turn a family's statistics into a law for the next point."""
 
+import abc
 import math
 from collections.abc import Callable
 from typing import ClassVar
@@ -12,41 +13,52 @@ from jaxtyping import Array, ArrayLike, PyTree
 from ..._core.settings import held, scalar_valued
 from ..._core.types import Numbers, Scalar
 from ..._quadrature.floats import nan_unless, real
-from .._families.base import Family, check_family
-from .._families.built_in import signed
+from .._families.base import Family
 from .._families.categorical import Markov, Tallied
-from .._forecasts import Forecast, Past, Prior
+from .._families.derived import learner_of
+from .._families.learner import FamilyLearner
+from .._forecasts import Forecast, Past, Prior, no_formula
 from .._laws.base import NextLaw
 from .._laws.blends import Blend
-from .._learner import Learner
+from .._settings import signed
 from .base import Predictor
 
 LogPrior = Callable[[PyTree], ArrayLike]
 
 
 class _OfFamily(Predictor):
+    """A predictor whose statistics are a family's."""
+
     family: eqx.AbstractVar[Family]
-    # Whether, without a prior, an outcome's probability depends on no other outcome's count.
-    _is_additive: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def _formula(self, family: FamilyLearner, past: Past) -> Forecast: ...
+
+    def _forecast(self, past: Past) -> Forecast:
+        family = self._learner
+        forecast = self._formula(family, past)
+        if forecast.law is not no_formula:
+            return forecast
+        return forecast._replace(law=lambda: family._tabulated(past, forecast.log_prob))
 
     @property
-    def _learner(self) -> Learner:
-        return self.family
+    def _learner(self) -> FamilyLearner:
+        return learner_of(self.family)
 
     @property
     def _label(self) -> str:
-        return f"`{type(self).__name__}({self.family._name.replace('`', '')})`"
+        return f"`{type(self).__name__}({self._learner._name.replace('`', '')})`"
 
     def _replayed(self, past: Past, points: Array, gaps: Array) -> tuple[Past, Past] | None:
-        if isinstance(self.family, Markov) and self._is_additive and self._prior() is None:
+        # With the others, an outcome's probability depends on no other outcome's count.
+        reads_row = isinstance(self, Flattened | JointSNML) or self._has_prior
+        if isinstance(self.family, Markov) and not reads_row:
             return self.family._cells(past, points, gaps)
         return None
 
-    def _tabulated(self, past: Past, forecast: Forecast) -> NextLaw:
-        return self.family._tabulated(past, forecast.log_prob)
 
-
-def flat_prior(family: Family, log_prior: LogPrior | None) -> Prior:
+def flat_prior(family: FamilyLearner, log_prior: LogPrior | None) -> Prior:
+    """The user's prior as a function of the flat parameter vector."""
     if log_prior is None:
         return None
     checked = scalar_valued(lambda params: log_prior(family._present(params)), "`log_prior`")
@@ -54,25 +66,30 @@ def flat_prior(family: Family, log_prior: LogPrior | None) -> Prior:
 
 
 class _WithPrior(_OfFamily):
+    """A predictor of a family that takes `log_prior`."""
+
     family: Family
     log_prior: LogPrior | None
     # The predictor whose formula the family must supply, beyond the expansion that all have.
-    _needs: ClassVar[str] = ""
+    _built_on: ClassVar[str] = ""
     _caveat: ClassVar[str] = (
         "With `log_prior`, the weights must also be finite and have a finite, positive sum."
     )
 
     def __init__(self, family: Family, *, log_prior: LogPrior | None = None):
-        check_family(family)
-        self.family = family
+        self.family, learner = family, learner_of(family)
         self.log_prior = None if log_prior is None else held(log_prior, "log_prior", "params")
-        if reason := self._needs and family._obstacle(self._needs, log_prior is not None):
+        if reason := self._built_on and learner._obstacle(self._built_on, self._has_prior):
             raise ValueError(
-                f"`{type(self).__name__}` cannot be used with {family._name}: {reason}"
+                f"`{type(self).__name__}` cannot be used with {learner._name}: {reason}"
             )
 
+    @property
+    def _has_prior(self) -> bool:
+        return self.log_prior is not None
+
     def _prior(self) -> Prior:
-        return flat_prior(self.family, self.log_prior)
+        return flat_prior(self._learner, self.log_prior)
 
 
 class SNML(_WithPrior):
@@ -86,10 +103,10 @@ class SNML(_WithPrior):
     array([0.5  , 0.667, 0.25 ], dtype=float32)
     """
 
-    _needs: ClassVar[str] = "SNML"
+    _built_on: ClassVar[str] = "SNML"
 
-    def _forecast(self, past: Past) -> Forecast:
-        return self.family._snml(past, self._prior(), joint=False)
+    def _formula(self, family: FamilyLearner, past: Past) -> Forecast:
+        return family._snml(past, self._prior(), joint=False)
 
 
 class Averaged(_WithPrior):
@@ -100,16 +117,16 @@ class Averaged(_WithPrior):
     0.2917
     """
 
-    _needs: ClassVar[str] = "SNML"
+    _built_on: ClassVar[str] = "SNML"
 
-    def _forecast(self, past: Past) -> Forecast:
-        plug_in = self.family._plug_in(past)
-        snml = self.family._snml(past, self._prior(), joint=False)
+    def _formula(self, family: FamilyLearner, past: Past) -> Forecast:
+        plug_in = family._plug_in(past)
+        snml = family._snml(past, self._prior(), joint=False)
 
         def log_prob(x: Array) -> Scalar:
             return jnp.logaddexp(plug_in.log_prob(x), snml.log_prob(x)) - jnp.log(2)
 
-        if not (plug_in.law and snml.law):
+        if no_formula in (plug_in.law, snml.law):
             return Forecast(log_prob, snml.trouble)
         parts, halves = (plug_in.law, snml.law), real([-math.log(2)] * 2)
         return Forecast(log_prob, snml.trouble, lambda: Blend(halves, [law() for law in parts]))
@@ -127,17 +144,16 @@ class Flattened(_WithPrior):
     0.3125
     """
 
-    _is_additive: ClassVar[bool] = False
     _caveat: ClassVar[str] = (
         "`Flattened` is also undefined on the boundary, and where its correction makes the "
         "density negative, as a strong prior or unusual covariates can. `JointSNML` is not."
     )
 
-    def _forecast(self, past: Past) -> Forecast:
-        plug_in, params, terms = self.family._expansion(past)
+    def _formula(self, family: FamilyLearner, past: Past) -> Forecast:
+        plug_in, params, terms, exact = family._expansion(past)
         pull, allowed, prior = None, True, self._prior()
         if prior is not None:
-            log_beta, pull = jax.value_and_grad(self.family._log_beta, 2)(past, prior, params)
+            log_beta, pull = jax.value_and_grad(family._log_beta, 2)(past, prior, params)
             allowed = jnp.isfinite(log_beta)
 
         def excess(x: Array) -> Scalar:
@@ -149,14 +165,13 @@ class Flattened(_WithPrior):
             return plug_in.log_prob(x) + jnp.log1p(jnp.minimum(value, jnp.finfo(value.dtype).max))
 
         def law() -> NextLaw:
-            return self.family._flattened(past, log_prob, excess)
+            return exact(excess) if exact else family._tabulated(past, log_prob)
 
         def is_negative() -> Array:
-            exists = law().exists(self.family._point_shape)
-            return jnp.all(jnp.isfinite(params)) & ~exists
+            return jnp.all(jnp.isfinite(params)) & ~law().exists(family._point_shape)
 
         # The bracket is at least 1 − d/2t, unless a prior or covariates add to it.
-        is_safe = prior is None and past.covariates is None and self.family._size <= 2
+        is_safe = prior is None and past.covariates is None and family._size <= 2
         return Forecast(log_prob, plug_in.trouble, law, None if is_safe else is_negative)
 
 
@@ -171,11 +186,10 @@ class JointSNML(_WithPrior):
     0.8
     """
 
-    _needs: ClassVar[str] = "JointSNML"
-    _is_additive: ClassVar[bool] = False
+    _built_on: ClassVar[str] = "JointSNML"
 
-    def _forecast(self, past: Past) -> Forecast:
-        return self.family._snml(past, self._prior(), joint=True)
+    def _formula(self, family: FamilyLearner, past: Past) -> Forecast:
+        return family._snml(past, self._prior(), joint=True)
 
 
 class Bayes(_WithPrior):
@@ -189,14 +203,14 @@ class Bayes(_WithPrior):
     0.25
     """
 
-    _needs: ClassVar[str] = "Bayes"
+    _built_on: ClassVar[str] = "Bayes"
     _caveat: ClassVar[str] = (
         "`Bayes` needs only a proper posterior, but its integral can fail for a prior that is "
         "NaN somewhere, or very rough or narrow, above all in float32."
     )
 
-    def _forecast(self, past: Past) -> Forecast:
-        return self.family._bayes(past, self._prior())
+    def _formula(self, family: FamilyLearner, past: Past) -> Forecast:
+        return family._bayes(past, self._prior())
 
 
 class PlugIn(_OfFamily):
@@ -211,11 +225,11 @@ class PlugIn(_OfFamily):
     family: Family
 
     def __init__(self, family: Family):
-        check_family(family)
+        learner_of(family)  # It refuses anything but a family.
         self.family = family
 
-    def _forecast(self, past: Past) -> Forecast:
-        return self.family._plug_in(past)
+    def _formula(self, family: FamilyLearner, past: Past) -> Forecast:
+        return family._plug_in(past)
 
 
 class Additive(_OfFamily):
@@ -232,11 +246,10 @@ class Additive(_OfFamily):
     pseudocount: Numbers | float
 
     def __init__(self, family: Family, pseudocount: ArrayLike):
-        check_family(family)
         if not isinstance(family, Tallied):
             raise ValueError(
                 f"`Additive` smooths the counts of `Bernoulli`, `Categorical` or `Markov`, not "
-                f"{family._name}. Use a predictor that takes `log_prior`."
+                f"{learner_of(family)._name}. Use a predictor that takes `log_prior`."
             )
         self.family = family  # pyright: ignore[reportIncompatibleVariableOverride]
         self.pseudocount = signed(pseudocount, "pseudocount", "non-negative")
@@ -246,5 +259,5 @@ class Additive(_OfFamily):
                 f"outcomes, got shape {jnp.shape(self.pseudocount)}."
             )
 
-    def _forecast(self, past: Past) -> Forecast:
+    def _formula(self, family: FamilyLearner, past: Past) -> Forecast:
         return self.family._additive(past, self.pseudocount)

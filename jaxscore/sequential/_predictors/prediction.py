@@ -1,6 +1,5 @@
-"""What `forecast` returns: the law of the next point, as users question it."""
+"""What `forecast` returns: the predictive distribution of the next point."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,9 +15,10 @@ from ..._core.types import Numbers, Point, Scalar, Shape
 from ..._core.warnings import warn
 from ..._quadrature.floats import nan_unless, real, resolution
 from .._compiling import compiled_call
-from .._forecasts import Forecast, Past, Trouble, advice, first_trouble
-from .._inputs import cast_covariates, whole
-from .._laws.base import AT_ONCE, NextLaw, quantile_of
+from .._forecasts import Code, Forecast, Trouble, advice, first_trouble
+from .._inputs import as_numbers
+from .._laws.base import AT_ONCE, quantile_of
+from .._learner import SampleSpace
 
 if TYPE_CHECKING:
     from .base import Predictor, State
@@ -28,6 +28,11 @@ class Prediction(eqx.Module):
     """The law of the next point. For vectors, all but `log_prob` and `sample` are marginal.
 
     Where it is undefined every answer is NaN, and outside a trace a warning says why.
+
+    >>> predictor = PlugIn(Normal(variance=4.0))
+    >>> law = predictor.forecast(predictor.update(predictor.init(), 1.0))
+    >>> [round(float(end), 2) for end in law.interval(0.95)]  # 1 ∓ 1.96 × 2
+    [-2.92, 4.92]
     """
 
     _predictor: "Predictor"
@@ -40,12 +45,12 @@ class Prediction(eqx.Module):
     @property
     def mean(self) -> Point:
         """E[x]. It is inf or NaN if it does not exist."""
-        return self._answer(_mean)
+        return self._answer(_moment, options=(1,))
 
     @property
     def variance(self) -> Point:
         """Each entry's variance. It is inf or NaN if it does not exist."""
-        return self._answer(_variance)
+        return self._answer(_moment, options=(2,))
 
     def log_prob(self, x: ArrayLike) -> Array:
         """The log-density of a point, or of each in a stack. It is −inf outside the support."""
@@ -70,14 +75,10 @@ class Prediction(eqx.Module):
         check_key(key)
         key = required_key(key, "`sample` draws random numbers")
         shape = tuple(checked_count(n, "shape", 0) for n in np.ravel(shape).tolist())
-        return self._answer(_sampler(shape), key)
-
-    @property
-    def _shape(self) -> Shape:
-        return self._predictor._learner._point_shape or ()
+        return self._answer(_sample, key, options=(shape,))
 
     def _points(self, x: ArrayLike) -> Numbers:
-        points, shape = whole(x), self._shape
+        points, shape = as_numbers(x), self._predictor._learner._space.shape
         if not (eqx.is_array(points) and points.dtype.kind in "biufV"):
             raise TypeError(f"`x` must be an array of real numbers, got {x!r}.")
         if shape and points.shape[-len(shape) :] != shape:
@@ -89,31 +90,24 @@ class Prediction(eqx.Module):
             raise ValueError("`x` holds NaN. Drop or impute it.")
         return points if jnp.issubdtype(points.dtype, jnp.floating) else points.astype(float)
 
-    def _answer(self, question: Callable[..., Array], *args: PyTree) -> Array:
-        predictor = self._predictor
-        predictor._check_state(self._state)
-        given = self._state, self._covariates, args
+    def _answer(self, question: Callable[..., Array], *args: Numbers, options: tuple = ()) -> Array:
+        predictor, state = self._predictor, self._state
+        predictor._check_state(state)
         result, trouble = compiled_call(
-            _asked(question), predictor, *given, opaque=predictor._opaque
+            _ask, predictor, state, self._covariates, args, static=(question, options)
         )
         if is_concrete(result) and np.isnan(result).any():
-            reason = f"The cause is that {advice(trouble)}." if trouble else _why(self)
+            reason = predictor._why_undefined(
+                state,
+                "Without a formula, NaN may also mean that an integral did not converge, as for a "
+                "moment that does not exist.",
+            )
+            reason = f"The cause is that {advice(trouble)}." if trouble else reason
             warn(
-                f"The forecast of {predictor._label} after {self._state.count} observations is "
+                f"The forecast of {predictor._label} after {state.count} observations is "
                 f"undefined, so this is NaN. {reason}"
             )
         return result
-
-
-def _why(prediction: Prediction) -> str:
-    if not prediction._state._valid:
-        return "The state has met bad input under a trace, and cannot be used again."
-    numerical = (
-        "Without a formula, NaN may also mean that an integral did not converge, as for a moment "
-        "that does not exist."
-    )
-    predictor = prediction._predictor
-    return " ".join(filter(None, [predictor._learner._needs, predictor._caveat, numerical]))
 
 
 def checked_levels(value: ArrayLike, name: str) -> Array:
@@ -125,74 +119,58 @@ def checked_levels(value: ArrayLike, name: str) -> Array:
     return nan_unless((level > 0) & (level < 1), level)
 
 
-class _Next:
-    """A forecast under a trace, with what the questions need to know of its predictor."""
-
-    def __init__(self, predictor: "Predictor", state: "State", covariates: PyTree):
-        self.learner = learner = predictor._learner
-        self.shape = learner._point_shape or ()
-        covariates = jax.tree.map(lambda a: a[0], cast_covariates(learner, covariates))
-        finite = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(covariates)]
-        self.ok = jnp.all(jnp.stack([state._valid, *finite]))
-        self._predictor, self._past = predictor, Past(state._stats, state.count, covariates)
-        self.forecast: Forecast = predictor._forecast(self._past)
-
-    def law(self) -> NextLaw:
-        return self._predictor._law(self._past, self.forecast)
-
-    def at_each(self, function: Callable[[Array], Array], points: Array) -> Array:
-        batch = points.shape[: points.ndim - len(self.shape)]
-        values = jax.lax.map(function, real(points).reshape(-1, *self.shape), batch_size=AT_ONCE)
-        dtype = jnp.result_type(jnp.float32, points.dtype)
-        return values.reshape(batch + values.shape[1:]).astype(dtype)
+def _ask(
+    question: Callable[..., Array],
+    options: tuple,
+    predictor: "Predictor",
+    state: "State",
+    covariates: PyTree,
+    args: tuple[Array, ...],
+) -> tuple[Array, Code]:
+    """`question(space, forecast, *args, *options)`, which is NaN unless the forecast is a law."""
+    space = predictor._learner._space
+    row = jax.tree.map(lambda a: a[0], space.cast_covariates(covariates))
+    forecast = predictor._forecast(state._past(row))
+    negative = forecast.is_negative and Trouble.NEGATIVE.unless(~forecast.is_negative())
+    trouble = first_trouble(forecast.trouble, negative, jnp.int8(0))
+    finite = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(row)]
+    ok = jnp.all(jnp.array([state._valid, trouble == 0, *finite]))
+    return nan_unless(ok, question(space, forecast, *args, *options)), trouble
 
 
-@functools.cache
-def _asked(question: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
-    """One function for each question, since compiled programs are kept by its identity."""
-
-    def answer(predictor: "Predictor", state: "State", covariates: PyTree, args: PyTree) -> PyTree:
-        step = _Next(predictor, state, covariates)
-        trouble = jnp.int8(0) if step.forecast.trouble is None else step.forecast.trouble
-        is_negative = step.forecast.is_negative
-        if is_negative is not None:
-            trouble = first_trouble(trouble, Trouble.NEGATIVE.unless(~is_negative()))
-        return nan_unless(step.ok & (trouble == 0), question(step, *args)), trouble
-
-    return answer
+def _at_each(space: SampleSpace, function: Callable[[Array], Array], points: Array) -> Array:
+    shape = space.shape or ()
+    values = jax.lax.map(function, real(points).reshape(-1, *shape), batch_size=AT_ONCE)
+    values = values.reshape(points.shape[: points.ndim - len(shape)] + values.shape[1:])
+    return values.astype(jnp.result_type(jnp.float32, points.dtype))
 
 
-def _mean(step: _Next) -> Point:
-    return step.law().moments(1)[0]
+def _moment(space: SampleSpace, forecast: Forecast, order: int) -> Point:
+    return forecast.law().moments(order)[order - 1]
 
 
-def _variance(step: _Next) -> Point:
-    return step.law().moments(2)[1]
-
-
-def _log_prob(step: _Next, points: Array) -> Array:
+def _log_prob(space: SampleSpace, forecast: Forecast, points: Array) -> Array:
     def at(x: Array) -> Scalar:
-        inside = jnp.all(step.learner._supports(x[None])) & jnp.all(jnp.isfinite(x))
-        value = step.forecast.log_prob(step.learner._cast(x))
+        inside = space.supports(x) & jnp.all(jnp.isfinite(x))
+        value = forecast.log_prob(space.cast(x))
         value = jnp.where(inside, nan_unless(value < jnp.inf, value), -jnp.inf)
         return nan_unless(~jnp.isnan(x).any(), value)
 
-    return step.at_each(at, points)
+    return _at_each(space, at, points)
 
 
-def _cdf(step: _Next, points: Array) -> Array:
-    cdf = step.law().marginals()
-    return step.at_each(lambda x: nan_unless(~jnp.isnan(x), cdf(x)), points)
+def _cdf(space: SampleSpace, forecast: Forecast, points: Array) -> Array:
+    cdf = forecast.law().marginals()
+    return _at_each(space, lambda x: nan_unless(~jnp.isnan(x), cdf(x)), points)
 
 
-def _quantile(step: _Next, p: Array) -> Array:
-    if step.learner._discrete is not False:
+def _quantile(space: SampleSpace, forecast: Forecast, p: Array) -> Array:
+    if space.is_discrete is not False:
         p *= 1 - 8 * resolution()  # A level that an outcome reaches exactly must survive rounding.
-    cdf = step.law().marginals()
-    levels = jnp.broadcast_to(p.reshape(p.shape + (1,) * len(step.shape)), p.shape + step.shape)
-    return step.at_each(lambda level: quantile_of(cdf, level), levels)
+    cdf, shape = forecast.law().marginals(), space.shape or ()
+    levels = jnp.broadcast_to(p.reshape(p.shape + (1,) * len(shape)), p.shape + shape)
+    return _at_each(space, lambda level: quantile_of(cdf, level), levels)
 
 
-@functools.lru_cache(64)
-def _sampler(shape: Shape) -> Callable[[_Next, PRNGKeyArray], Array]:
-    return lambda step, key: step.law().draw(key, math.prod(shape)).reshape(shape + step.shape)
+def _sample(space: SampleSpace, forecast: Forecast, key: PRNGKeyArray, shape: Shape) -> Array:
+    return forecast.law().draw(key, math.prod(shape)).reshape(shape + (space.shape or ()))

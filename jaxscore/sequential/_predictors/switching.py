@@ -1,6 +1,6 @@
 """Predict a stream whose law changes now and then, and find where it did."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -14,20 +14,20 @@ from ..._core.types import Point, Scalar
 from ..._core.warnings import warn
 from ..._quadrature.floats import nan_unless, real
 from .._compiling import compiled_call, skipping_non_finite
-from .._forecasts import Forecast, Past, advice
-from .._inputs import Steps, at_step, read_steps
+from .._forecasts import Code, Forecast, Past, advice
+from .._inputs import Reader, Steps
 from .._laws.base import NextLaw
 from .._laws.blends import Stack
-from .._learner import check_memory
+from .._learner import Learner, SampleSpace, UserModel
 from .._log_densities import times
-from .base import Predictor, State, check_predictor, check_room
-from .composite import Composite
+from .._settings import check_memory
+from .base import Predictor, State, check_predictor
 
 _PerSlot = Float[Array, " slots"]
 
 
 class _Segments(NamedTuple):
-    """Slot 0 has seen everything. One more than `capacity` is held, for the next to start."""
+    """The candidate segments, one in each slot, with a spare. Slot 0 has seen everything."""
 
     stats: PyTree
     starts: Int[Array, " slots"]
@@ -36,7 +36,7 @@ class _Segments(NamedTuple):
     last: Point  # A point at which to ask whether a forecast is defined.
 
 
-class Switching(Composite):
+class Switching(Predictor, Learner):
     """Before each point, `predictor` starts afresh with probability h, the `hazard`.
 
     p(x) = (1 − h) Σₛ wₛ pₛ(x) + h p_new(x), where wₛ is the posterior probability that the current
@@ -56,7 +56,7 @@ class Switching(Composite):
 
     def __init__(self, predictor: Predictor, *, hazard: ArrayLike, capacity: int = 100):
         check_predictor(predictor)
-        if not predictor._learner._is_normalised:
+        if not predictor._is_normalised:
             raise ValueError(
                 f"`Switching` weighs segments by their probabilities, but {predictor._label} is "
                 "unnormalised. Use a family, such as `Custom`."
@@ -81,24 +81,28 @@ class Switching(Composite):
         A start counts the points learned before it. An unused place has start −1 and probability 0.
         """
         self._check_state(state)
-        return compiled_call(_listed, None, state, opaque=False)
+        return compiled_call(_listed, None, state)
 
     @property
-    def _members(self) -> Sequence[Predictor]:
-        return (self.predictor,)
+    def _name(self) -> str:
+        return f"`Switching({self.predictor._label.replace('`', '')}, capacity={self.capacity})`"
 
     @property
-    def _layout(self) -> str:
-        return f"{self.predictor._label}, capacity={self.capacity}"
+    def _needs(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return f"{self.predictor._learner._needs} {self.predictor._caveat}".strip()
 
-    def _cast(self, x: Array) -> Array:
-        return self.predictor._learner._cast(x)
+    @property
+    def _space(self) -> SampleSpace:
+        return self.predictor._learner._space
+
+    def _models(self) -> list[UserModel]:
+        return self.predictor._learner._models()
 
     def _start(self, has_prior: bool) -> _Segments:
         slots = self.capacity + 1
         stats = jax.tree.map(lambda a: jnp.repeat(a[None], slots, 0), self.predictor.init()._stats)
         log_weights = real(jnp.where(jnp.arange(slots) == 0, 0, -jnp.inf))
-        last = real(jnp.zeros(self._point_shape))
+        last = real(jnp.zeros(self._space.shape))
         return _Segments(stats, jnp.zeros(slots, int), log_weights, jnp.ones((), int), last)
 
     def _each(self, function: Callable[[Past], PyTree], past: Past) -> PyTree:
@@ -133,19 +137,16 @@ class Switching(Composite):
         return times(self._log_priors(past), values)
 
     def _forecast(self, past: Past) -> Forecast:
-        stats, starts = past.stats.stats, past.stats.starts
-        whole = self.predictor._forecast(past._replace(stats=_slot(stats, 0)))
-
-        def law_of(slot: Array) -> NextLaw:
-            own = Past(_slot(stats, slot), past.count - starts[slot], past.covariates)
-            return self.predictor._law(own, self.predictor._forecast(own))
+        whole = self.predictor._forecast(_segment(past, 0))
 
         def law() -> NextLaw:
             log_priors, borrows = self._log_priors(past), self._log_probs(past, last)[1]
-            slots = jnp.where(borrows | (log_priors == -jnp.inf), 0, jnp.arange(len(starts)))
-            return Stack(log_priors, law_of, slots)
+            slots = jnp.where(borrows | (log_priors == -jnp.inf), 0, jnp.arange(len(borrows)))
+            return Stack(
+                log_priors, lambda s: self.predictor._forecast(_segment(past, s)).law(), slots
+            )
 
-        last = self._cast(past.stats.last)
+        last = self._space.cast(past.stats.last)
         return whole._replace(
             log_prob=lambda x: jax.nn.logsumexp(self._log_joint(past, x)), law=law
         )
@@ -163,7 +164,7 @@ class Switching(Composite):
         freed = 1 + jnp.argmin(log_weights[1:])
         is_freed = jnp.arange(len(joint)) == freed
         kept = jnp.where(is_freed, -jnp.inf, log_weights)
-        stats = self._each(lambda own: learner._absorb(own, x), past)
+        stats = self._each(lambda own: learner._update(own, x), past)
         stats = jax.tree.map(lambda a, b: a.at[freed].set(b), stats, self.predictor.init()._stats)
         # Slot 0 may be all that is kept although it gave x no chance.
         kept = jnp.where(jnp.any(kept > -jnp.inf), kept, kept.at[0].set(0))
@@ -172,23 +173,19 @@ class Switching(Composite):
 
     def _estimate(self, past: Past) -> PyTree:
         """That of the likeliest segment."""
-        slot = jnp.argmax(past.stats.log_weights)
-        own = Past(_slot(past.stats.stats, slot), past.count - past.stats.starts[slot])
-        return self.predictor._learner._estimate(own)
+        return self.predictor._learner._estimate(_segment(past, jnp.argmax(past.stats.log_weights)))
 
     def _present(self, params: PyTree) -> PyTree:
         return self.predictor._learner._present(params)
 
-    def _failure(self, stats: _Segments) -> Int[Array, ""] | None:
-        troubles = self.predictor._learner._failure(stats.stats)
-        return None if troubles is None else troubles[..., 0]
-
-    def _audit(self, past: Past) -> Int[Array, ""] | None:
-        return self.predictor._learner._audit(past._replace(stats=_slot(past.stats.stats, 0)))
+    def _trouble(self, past: Past, *, thorough: bool = False) -> Code:
+        return self.predictor._learner._trouble(_segment(past, 0), thorough=thorough)
 
 
-def _slot(stats: PyTree, slot: ArrayLike) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[slot], stats)
+def _segment(past: Past, slot: ArrayLike) -> Past:
+    """The past of the segment in one slot."""
+    stats, start = jax.tree.map(lambda leaf: leaf[slot], (past.stats.stats, past.stats.starts))
+    return Past(stats, past.count - start, past.covariates)
 
 
 def _listed(_: None, state: State) -> tuple[Array, Array]:
@@ -215,9 +212,10 @@ def change_points(
             "`predictor` must be a `Switching`, such as `Switching(Bayes(Normal()), hazard=0.01)`, "
             f"got {type(predictor).__name__}."
         )
-    steps, state = read_steps(predictor, data, covariates, at_step), predictor.init()
-    check_room(predictor, state, steps.size, at_step)
-    found = compiled_call(_likeliest_starts, predictor, state, steps, opaque=predictor._opaque)
+    reader = Reader(predictor._space, predictor._name)
+    steps = reader.steps(data, covariates)
+    reader.check_room(0, steps.size)
+    found = compiled_call(_likeliest_starts, predictor, predictor.init(), steps)
     if not is_concrete(found):
         raise TypeError("The number of changes depends on the data. Call this outside `jit`.")
     (starts, counted), failure = jax.tree.map(np.asarray, found)
@@ -242,5 +240,5 @@ def _likeliest_starts(predictor: Switching, state: State, steps: Steps) -> PyTre
         start = segments.starts[jnp.argmax(segments.log_weights)]
         return Past(segments, past.count + 1), (start, counts)
 
-    past, found = jax.lax.scan(step, Past(state._stats, state.count), steps.checked(predictor)[0])
-    return found, predictor._failure(past.stats)
+    past, found = jax.lax.scan(step, state._past(), steps.checked(predictor._space)[0])
+    return found, predictor._trouble(past)

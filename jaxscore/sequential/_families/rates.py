@@ -1,5 +1,6 @@
 """The Poisson and exponential families, which need only the sum of the observations."""
 
+import abc
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -12,16 +13,15 @@ from ..._core.types import Scalar
 from ..._domains.base import Domain
 from ..._domains.discrete import Naturals
 from ..._domains.interval import Positive
-from ..._quadrature.adaptive import log_integral, log_sum_near_poisson
+from ..._quadrature.adaptive import LogFunction, blocks_of, log_sum_near_poisson
 from ..._quadrature.floats import log_range, nan_unless, real
-from ..._quadrature.over_domains import OfPoint, Space
+from ..._quadrature.over_domains import BoxSpace, CountSpace
 from .._factors import Sum
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._laws.base import NextLaw
 from .._laws.closed import Waiting
 from .._laws.numerical import Tabulated
 from .._log_densities import (
-    OfVector,
     deviance,
     limit_at_zero,
     log_gamma_kernel,
@@ -30,10 +30,11 @@ from .._log_densities import (
     prior_in_logarithm,
     times,
 )
-from .built_in import BuiltIn
+from .base import Family
+from .learner import INFINITE_SNML, FamilyLearner
 
 
-class _Rate(BuiltIn):
+class _Rate(FamilyLearner, Family):
     """The likelihood is a gamma kernel in the rate: rateˢʰᵃᵖᵉ exp(−exposure · rate)."""
 
     def statistic(self, x: ArrayLike) -> Array:
@@ -45,9 +46,9 @@ class _Rate(BuiltIn):
     def _absorb(self, past: Past, x: Array) -> Sum:
         return past.stats.plus(x)
 
+    @abc.abstractmethod
     def _kernel(self, past: Past) -> tuple[Scalar, Scalar]:
         """The shape and the exposure."""
-        raise NotImplementedError
 
     def _estimate(self, past: Past) -> Vector:
         shape, exposure = self._kernel(past)
@@ -57,10 +58,10 @@ class _Rate(BuiltIn):
         mean = past.stats.value / jnp.maximum(past.t, 1)
         return jnp.where(mean > 0, mean, 1), mean
 
-    def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar: ...
 
-    def _integrated(self, past: Past, prior: OfVector) -> Forecast:
+    def _integrated(self, past: Past, prior: LogFunction) -> Forecast:
         shape, exposure = self._kernel(past)
         centre = stop_gradient(jnp.maximum(shape, 1) / jnp.where(exposure > 0, exposure, 1))
         scale = stop_gradient((shape + 1) ** -0.5)
@@ -98,6 +99,7 @@ class Poisson(_Rate):
     def estimate(self, mean_statistic: ArrayLike) -> Array:
         return real(mean_statistic)
 
+    @property
     def _refusal(self) -> str:
         return "is not a count. `Poisson` takes the non-negative integers: drop or correct it."
 
@@ -108,13 +110,12 @@ class Poisson(_Rate):
         return _log_poisson(x, jnp.exp(jnp.minimum(log_rate, log_range())))
 
     def _with_moments(
-        self, past: Past, log_prob: OfPoint, moments: Callable[[], tuple[Scalar, Scalar]]
+        self, past: Past, log_prob: LogFunction, moments: Callable[[], tuple[Scalar, Scalar]]
     ) -> Forecast:
         def law() -> NextLaw:
             # JAX's incomplete gamma and beta functions fail for the sizes that streams reach.
             mean, variance = (nan_unless(past.count > 0, moment) for moment in moments())
-            space = Space(self.support, [mean] * 3, log_prob)
-            return Tabulated(log_prob, space, (), (mean, variance))
+            return Tabulated(log_prob, CountSpace(mean, mean), (mean, variance))
 
         return Forecast(log_prob, law=law)
 
@@ -135,12 +136,13 @@ class Poisson(_Rate):
 
             return value + (1 if joint else 2) * limit_at_zero(nudged, 1e-15)
 
-        if prior is None and not joint:
-            normaliser = jnp.log1p(1 / t)
+        n = jnp.maximum(t, 1)
+        if prior is not None:
+            normaliser = blocks_of(log_weight, total / n).log_total()
+        elif joint:
+            normaliser = log_sum_near_poisson(log_weight, total / n, jnp.sqrt(total * (n + 1)) / n)
         else:
-            n = jnp.maximum(t, 1)
-            mean, spread = total / n, jnp.sqrt(total * (n + 1)) / n
-            normaliser = log_sum_near_poisson(log_weight, mean, spread, search=prior is not None)
+            normaliser = jnp.log1p(1 / t)
         defined = (past.count > 0) | (prior is not None)
         return Forecast(lambda x: nan_unless(defined, log_weight(x) - normaliser))
 
@@ -190,7 +192,6 @@ class Exponential(_Rate):
     0.5
     """
 
-    _has_snml: ClassVar[bool] = False
     _needs: ClassVar[str] = "The estimate needs one positive observation."
 
     @property
@@ -200,6 +201,7 @@ class Exponential(_Rate):
     def estimate(self, mean_statistic: ArrayLike) -> Array:
         return 1 / real(mean_statistic)
 
+    @property
     def _refusal(self) -> str:
         return "is negative. `Exponential` takes non-negative values: drop or correct it."
 
@@ -228,19 +230,17 @@ class Exponential(_Rate):
 
         if prior is None:
             return Forecast(log_weight, law=lambda: Waiting(rate, t))
-        mean = stop_gradient(1 / rate)
-
-        def on_the_line(z: Vector) -> Scalar:
-            x = mean * jnp.exp(jnp.arcsinh(z[0]))
-            return log_weight(x) + jnp.log(x) - jnp.log1p(z[0] ** 2) / 2
-
-        normaliser = log_integral(on_the_line, 1)
+        space = BoxSpace.around(self.support, ())._replace(centre=stop_gradient(-jnp.log(rate)))
+        normaliser = space.log_total(log_weight)
         return Forecast(lambda x: log_weight(x) - normaliser)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         return (
             self._snml(past, None, joint=True) if prior is None else self._integrated(past, prior)
         )
+
+    def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
+        return INFINITE_SNML if predictor == "SNML" else None
 
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         return -jnp.log(params[0])
