@@ -2,8 +2,8 @@
 
     taskset -c 0 python benchmarks/goodness.py [TABLE ...] [--tests 1000] [--rows 200 5000]
 
-Prints Markdown tables. Tracing would take most of the time of so many small tests, so `size` and
-`power` call the private steps of `goodness_of_fit` with its programs compiled once.
+Prints Markdown tables. Tracing would take most of the time of so many small tests, so all but
+`cost` call the private steps of `goodness_of_fit` with its programs compiled once.
 """
 
 import argparse
@@ -13,36 +13,47 @@ import time
 import jax
 import jax.random as jr
 import numpy as np
+import scipy.special
 import scipy.stats
 from training import heading, row
-from true_models import MODELS, gaussian
+from true_models import DEPENDENT, MODELS, gaussian
 
 import jaxscore as js
 from jaxscore._core.parameters import Parameters
 from jaxscore._data.rows import read_rows
-from jaxscore._inference.goodness.signs import judge
+from jaxscore._domains.named import chart_of
+from jaxscore._inference.goodness.features import SOFTENING, draw_features
+from jaxscore._inference.goodness.signs import sign_test
 from jaxscore._inference.goodness.tilting import Tilting
-from jaxscore._scoring.scoring import Scorer
+from jaxscore._inference.sandwich import read_dependence
+from jaxscore._scoring.density import Density, guide_from
 
 
 def tester(model, example):
     """A function from data to the p-value of the model, fitted to them by Newton's method."""
-    start, key = np.array(model.params, float), jr.key(0)
-    scorer, rows = Scorer(model.rule, model.logdensity), read_rows(model.rule, *example)
-    tilting = Tilting(scorer, start, Parameters(start), rows, key, float)
+    start, guide = np.array(model.params, float), guide_from(read_rows(model.rule, *example))
+    density = Density(model.logdensity, Parameters(start), model.rule, guide, float)
+    tilting, chart = (
+        Tilting(density, jr.key(0)),
+        chart_of(density.domain, guide.rows.data, SOFTENING),
+    )
 
     @jax.jit
-    def newton(at, data, covariates=None):
+    def newton(at, data, covariates, weights):
         def loss(at):
-            return js.loss(model.rule, model.logdensity, at, data, covariates=covariates)
+            options = {"covariates": covariates, "weights": weights}
+            return js.loss(model.rule, model.logdensity, at, data, **options)
 
         return at - jax.numpy.linalg.solve(jax.hessian(loss)(at), jax.grad(loss)(at))
 
-    def pvalue(given, rng):
-        at, before = newton(start, *given), start
+    def pvalue(given, rng, weights=None, clusters=None, lags=0):
+        rows = read_rows(model.rule, *given, weights=weights)
+        at, before = newton(start, *rows), start
         while np.abs(at - before).max() > 1e-5:
-            at, before = newton(at, *given), at
-        return judge(tilting, np.asarray(at), read_rows(model.rule, *given), key, rng).pvalue
+            at, before = newton(at, *rows), at
+        features = draw_features(chart, guide_from(rows).rows, rng)
+        dependence = read_dependence(clusters, lags, rows, None)
+        return sign_test(tilting, np.asarray(at), features, rows, dependence, rng).pvalue
 
     return pvalue
 
@@ -76,6 +87,22 @@ def power(options):
     row("200 × 1, Shapiro and Wilk", *(f"{p:.0%}" for p in np.mean(np.less(found, 0.05), 1)))
 
 
+def dependence(options):
+    """A fitted normal law on 600 rows, which are made skewed to measure the power."""
+    heading("Rows", "True model, as if independent", "True model", "Gamma, shape 5")
+    rng = np.random.default_rng(0)
+    with jax.enable_x64(True):
+        test = tester(gaussian(1), [np.ones((600, 1))])
+        for name, draw in DEPENDENT.items():
+            found = []
+            for _ in range(options.tests):
+                x, keywords = draw(rng, 600)
+                skewed = scipy.stats.gamma.ppf(scipy.special.ndtr(x), 5)
+                cases = (x, {}), (x, keywords), (skewed, keywords)
+                found.append([test([y[:, None]], rng, **each) for y, each in cases])
+            row(name, *(f"{p:.1%}" for p in np.mean(np.less_equal(found, 0.05), 0)))
+
+
 def cost(_):
     """A Gaussian of 10 columns, which has 65 parameters. Compiling is included."""
     heading("Rows", "CPU seconds", "Peak memory of the process, MB")
@@ -92,7 +119,7 @@ def cost(_):
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (cost, size, power)}
+    tables = {table.__name__: table for table in (cost, size, power, dependence)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}")
     parser.add_argument("--tests", type=int, default=1000)

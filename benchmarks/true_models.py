@@ -1,4 +1,4 @@
-"""A true model on each kind of domain, for the size of `goodness_of_fit`."""
+"""True models on each kind of domain, and dependent rows, for the size of `goodness_of_fit`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.signal
 import scipy.special
 import scipy.stats
 
@@ -110,4 +111,29 @@ MODELS = {
     "regression, with covariates": Model(
         js.Hyvarinen(), lambda p, x, z: (p[0] + p[1] * z) * x - p[2] * x**2, [0, 1, 0.5], regression
     ),
+}
+
+
+# Each of these gives rows for a standard normal model, and the keywords that describe them.
+def in_clusters(rng, rows):
+    labels = rng.permutation(np.arange(rows) // 6)
+    shared = rng.normal(size=rows)[labels]
+    return 0.9 * shared + 0.19**0.5 * rng.normal(size=rows), {"clusters": labels}
+
+
+def autoregressive(rng, rows):
+    series = scipy.signal.lfilter([0.19**0.5], [1, -0.9], rng.normal(size=rows + 100))
+    return series[100:], {"lags": 15}
+
+
+def oversampled(rng, rows):
+    """A positive row is kept three times as often as a negative one."""
+    x = np.abs(rng.normal(size=rows)) * np.where(rng.random(rows) < 0.75, 1, -1)
+    return x, {"weights": np.where(x > 0, 1, 3)}
+
+
+DEPENDENT = {
+    "clusters of 6, correlation 0.81": in_clusters,
+    "a series with autocorrelation 0.9, `lags=15`": autoregressive,
+    "one half oversampled threefold, with `weights`": oversampled,
 }

@@ -2,9 +2,8 @@
 
 import abc
 import functools
-import types
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,8 +17,9 @@ from .._compiler.laplacian.derivatives import (
     divergence,
     weight_drift,
 )
-from .._core.settings import as_one_array, as_point, is_concrete
+from .._core.settings import as_one_array, as_point
 from .._core.types import Flags, Method, Numbers, Point, Scalar, Shape
+from .charts import Chart, WalkChart
 from .tangents import is_a_weight, normal_projection
 
 
@@ -59,6 +59,8 @@ class Domain(eqx.Module):
     # Whether it is all of the box that `_bounds` gives, and whether it has no volume.
     _is_box: ClassVar[bool] = False
     _is_surface: ClassVar[bool] = False
+    # Whether `_chart` takes named points as they are, and not as vectors.
+    _takes_names: ClassVar[bool] = False
     _remedy: ClassVar[str] = "Drop or correct it, or choose a domain that holds it."
 
     @abc.abstractmethod
@@ -111,6 +113,10 @@ class Domain(eqx.Module):
     def _for_vector(self, unravel: Callable[[Array], PyTree]) -> "Domain":
         """The domain of the vector that holds all the leaves of a named point."""
         return self
+
+    def _chart(self, points: Any, softening: float) -> Chart:
+        """Unconstrained coordinates that suit this stack of points. See `chart_of`."""
+        return WalkChart(self, points.shape[1:])
 
     @property
     def _default_weight(self) -> Callable[[Point], Array] | None:
@@ -188,8 +194,3 @@ class SolidDomain(Domain):
 
     def _normals(self, x: Point) -> None:
         return None
-
-
-def array_module(*arrays: ArrayLike) -> types.ModuleType:
-    """NumPy for concrete values, which spares a compilation, and JAX for traced ones."""
-    return np if is_concrete(arrays) else jnp

@@ -1,147 +1,151 @@
-"""Unconstrained coordinates for each continuous domain, in which one sampler serves them all."""
+"""Unconstrained coordinates, which each domain supplies through its method `_chart`."""
 
 import math
-from typing import ClassVar
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._core.types import Scalar
-from .base import Domain
-from .circle import Circle
-from .interval import Interval, Positive
-from .region import Region
-from .simplex import Simplex
-from .sphere import Sphere
+from .._core.settings import is_concrete
+from .._core.types import Numbers, Scalar, Shape
 
+if TYPE_CHECKING:
+    from .base import Domain
+
+# Points as rows, with a column for each entry or coordinate.
 Table = Float[np.ndarray, "rows columns"]
 Coordinates = Float[Array, " coordinates"]
-# The entries of x, the term that turns ℓ into a density of the coordinates, and whether floats
-# can tell x from the boundary.
-Charted = tuple[Float[Array, " entries"], Scalar | float, Bool[Array, ""] | bool]
-# In units of the last place. Any nearer to a bound, the model sees mostly rounding.
-_ROUNDINGS = 8
+
+
+class Charted(NamedTuple):
+    """The point at some coordinates.
+
+    Attributes:
+        log_volume: what turns ℓ into a density of the coordinates. It is −inf outside the domain.
+        is_resolved: whether floats can tell the point from the boundary.
+    """
+
+    entries: Float[Array, " entries"]
+    log_volume: Scalar | float = 0.0
+    is_resolved: Bool[Array, ""] | bool = True
 
 
 class Chart:
-    """x itself, on the whole space. ∫ exp(ℓ + term) over the coordinates is Z in every chart."""
+    """A map from `size` coordinates to the entries of a point. This one is the identity.
 
-    has_tails: ClassVar[bool] = True
+    In every chart, the integral of exp(ℓ + log_volume) over the coordinates is Z.
 
-    def __init__(self, entries: int):
-        self.size = entries
+    Attributes:
+        sources: for each coordinate, the entry to name in a message.
+        has_tails: whether a density can have infinite mass far out in the coordinates.
+        has_bounds: whether it can have mass nearer to a boundary than float32 resolves.
+        states: the values of each coordinate, in order, if there are finitely many.
+    """
+
+    has_tails, has_bounds, is_discrete = True, False, False
+    states: np.ndarray | None = None
+
+    def __init__(self, num_entries: int, size: int | None = None):
+        self.num_entries, self.size = num_entries, num_entries if size is None else size
+        self.sources = np.arange(self.size) % num_entries
+
+    @property
+    def pieces(self) -> "list[Chart]":
+        """The charts of single domains, whose coordinates stand side by side in this one's."""
+        return [self]
 
     def point(self, u: Coordinates) -> Charted:
-        return u, 0.0, True
+        return Charted(u)
 
-    def coordinates(self, x: Table) -> Table:
-        """They may be infinite for a point on the boundary."""
+    def coordinates(self, x: Numbers) -> Numbers:
+        """The inverse of `point` along the last axis, in NumPy for a table."""
         return x
 
-
-class BoxChart(Chart):
-    """The logarithm of the distance to one bound, or the logit between two."""
-
-    def __init__(self, lower: np.ndarray, upper: np.ndarray):
-        super().__init__(len(lower))
-        self._has_lower, self._has_upper = np.isfinite(lower), np.isfinite(upper)
-        self._lower = np.where(self._has_lower, lower, 0)
-        self._upper = np.where(self._has_upper, upper, 0)
-
-    def point(self, u: Coordinates) -> Charted:
-        both, one = self._has_lower & self._has_upper, self._has_lower ^ self._has_upper
-        lower, upper = jnp.asarray(self._lower, u.dtype), jnp.asarray(self._upper, u.dtype)
-        distance, term, rises = jnp.exp(jnp.where(one, u, 0)), jnp.where(one, u, 0), self._has_lower
-        if both.any():
-            # Measuring from the nearer bound keeps the digits at both ends.
-            width, inward = jnp.where(both, upper - lower, 1), jnp.where(u < 0, u, -u)
-            log_share = inward - jnp.log1p(jnp.exp(inward))
-            distance = jnp.where(both, width * jnp.exp(log_share), distance)
-            term = jnp.where(both, jnp.log(width) + 2 * log_share - inward, term)
-            rises = jnp.where(both, u < 0, rises)
-        bound, limits = jnp.where(rises, lower, upper), jnp.finfo(u.dtype)
-        least = jnp.maximum(_ROUNDINGS * limits.eps * jnp.abs(bound), limits.tiny / limits.eps)
-        x = jnp.where(both | one, bound + jnp.where(rises, distance, -distance), u)
-        return x, term.sum(), jnp.all(~(both | one) | ((distance > least) & (distance < jnp.inf)))
-
-    def coordinates(self, x: Table) -> Table:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            above = np.log(np.maximum(x - self._lower, 0))
-            below = np.log(np.maximum(self._upper - x, 0))
-            kinds = [self._has_lower & self._has_upper, self._has_lower, self._has_upper]
-            return np.select(kinds, [above - below, above, below], x)
+    def as_draws(self, table: Table) -> Table:
+        """The coordinates as a sampler holds them, with exact states and random norms."""
+        return table
 
 
-class SimplexChart(Chart):
-    """The logarithms of each part over the last."""
+class MaskedChart(Chart):
+    """The identity, on the points that a domain contains."""
 
-    def __init__(self, entries: int):
-        super().__init__(entries - 1)
+    def __init__(self, domain: "Domain", shape: Shape):
+        super().__init__(math.prod(shape))
+        self.domain, self.shape = domain, shape
 
     def point(self, u: Coordinates) -> Charted:
-        logs, limits = jax.nn.log_softmax(jnp.append(u, 0)), jnp.finfo(u.dtype)
-        return jnp.exp(logs), logs.sum(), logs.min() > math.log(limits.tiny / limits.eps)
-
-    def coordinates(self, x: Table) -> Table:
-        least = x[x > 0].min()
-        return np.log(np.maximum(x[:, :-1], least) / np.maximum(x[:, -1:], least))
+        is_inside = jnp.all(self.domain.contains(u.reshape(self.shape)))
+        return Charted(u, jnp.where(is_inside, 0, -jnp.inf).astype(u.dtype))
 
 
-class SphereChart(Chart):
-    """A vector in the direction of x, whose squared length has the law Gamma(n, rate n).
+class WalkChart(MaskedChart):
+    """That of a user's domain. Its measure is not known, so only its `perturb` can explore it."""
 
-    Unlike angles, this has no seam and no pole.
+
+class JoinedChart(Chart):
+    """Several charts side by side, for the parts of a named point."""
+
+    def __init__(self, charts: Sequence[Chart]):
+        self._charts, self._ends = charts, np.cumsum([chart.num_entries for chart in charts])
+        super().__init__(int(self._ends[-1]), sum(chart.size for chart in charts))
+        pairs = zip(charts, self._ends, strict=True)
+        self.sources = np.hstack([end - chart.num_entries + chart.sources for chart, end in pairs])
+        self.has_bounds = any(chart.has_bounds for chart in charts)
+
+    @property
+    def pieces(self) -> list[Chart]:
+        return [piece for chart in self._charts for piece in chart.pieces]
+
+    def point(self, u: Coordinates) -> Charted:
+        parts = jnp.split(u, np.cumsum([chart.size for chart in self._charts])[:-1])
+        found = (chart.point(part) for chart, part in zip(self._charts, parts, strict=True))
+        entries, volumes, flags = zip(*found, strict=True)
+        return Charted(jnp.concatenate(entries), sum(volumes), jnp.all(jnp.array(flags)))
+
+    def coordinates(self, x: Numbers) -> Numbers:
+        xp = array_module(x)
+        pairs = zip(self._charts, xp.split(x, self._ends[:-1], -1), strict=True)
+        return xp.concatenate([chart.coordinates(part) for chart, part in pairs], -1)
+
+
+class RadialChart(Chart):
+    """Unit vectors of `length` entries, each as a vector in its direction: no seam and no pole.
+
+    The squared norm of that vector has the law Gamma(`length`, rate `length`).
     """
 
     has_tails = False
 
-    def point(self, u: Coordinates) -> Charted:
-        return u * jax.lax.rsqrt(u @ u), _log_radial(u @ u, self.size), True
+    def __init__(self, num_entries: int, length: int, count: int):
+        super().__init__(num_entries, length * count)
+        self._shape = length, count
 
-    def coordinates(self, x: Table) -> Table:
-        return x * _some_lengths((len(x), 1), self.size)
+    def as_draws(self, table: Table) -> Table:
+        length, count = self._shape
+        squares = np.random.default_rng(0).gamma(length, 1 / length, (len(table), count))
+        return table * np.tile(np.sqrt(squares), length)
 
-
-class CircleChart(Chart):
-    """The same, with a vector of two entries for each angle."""
-
-    has_tails = False
-
-    def __init__(self, entries: int, period: float):
-        super().__init__(2 * entries)
-        self._unit = period / (2 * math.pi)
-
-    def point(self, u: Coordinates) -> Charted:
-        first, second = u.reshape(2, -1)
-        term = _log_radial(first**2 + second**2, 2) + math.log(self._unit)
-        return (jnp.arctan2(-second, -first) + math.pi) * self._unit, term.sum(), True
-
-    def coordinates(self, x: Table) -> Table:
-        lengths = _some_lengths(x.shape, 2)
-        return np.hstack([np.cos(x / self._unit) * lengths, np.sin(x / self._unit) * lengths])
+    def _log_volume(self, u: Coordinates) -> Scalar:
+        """The density of each norm r, over the rⁿ⁻¹ by which volume exceeds surface measure."""
+        n, squares = self._shape[0], jnp.sum(u.reshape(self._shape) ** 2, 0)
+        level = math.log(2) + n * math.log(n) - math.lgamma(n)
+        return jnp.sum(level + n / 2 * jnp.log(squares) - n * squares)
 
 
-def _log_radial(square: Array, n: int) -> Array:
-    """The density of the length, over the rⁿ⁻¹ by which volume exceeds surface measure."""
-    return math.log(2) + n * math.log(n) - math.lgamma(n) + n / 2 * jnp.log(square) - n * square
+def log_offsets(distances: Table, softening: float) -> Float[np.ndarray, " columns"]:
+    """What to add to distances from a bound, so that each row's has a finite logarithm.
+
+    With `softening`, it is that quantile of them. Otherwise it is 0 unless a row is on the bound.
+    """
+    positive = np.where(distances > 0, distances, np.maximum(distances.max(0), 1e-30))
+    least = distances.min(0)
+    offsets = np.quantile(positive, softening, 0) - np.minimum(least, 0)
+    return offsets if softening else offsets * (least <= 0)
 
 
-def _some_lengths(shape: tuple[int, ...], n: int) -> np.ndarray:
-    return np.sqrt(np.random.default_rng(0).gamma(n, 1 / n, shape))
-
-
-def chart_of(domain: Domain | None, shape: tuple[int, ...]) -> Chart | None:
-    """None for a domain whose measure is not known. A `Region` masks the whole space."""
-    size = math.prod(shape)
-    if isinstance(domain, Positive | Interval):
-        bounds = (np.asarray(bound, float) for bound in domain._bounds(shape))
-        return BoxChart(*(np.broadcast_to(bound, shape).ravel() for bound in bounds))
-    if isinstance(domain, Circle):
-        return CircleChart(size, domain.period)
-    if isinstance(domain, Sphere):
-        return SphereChart(size)
-    if isinstance(domain, Simplex):
-        return SimplexChart(size)
-    return Chart(size) if isinstance(domain, Region | None) else None
+def array_module(*arrays: ArrayLike) -> types.ModuleType:
+    """NumPy for concrete values, which spares a compilation, and JAX for traced ones."""
+    return np if is_concrete(arrays) else jnp

@@ -15,10 +15,13 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from .._core.settings import as_one_array, check_number, is_concrete
 from .._core.types import Flags, Numbers, Point, Shape
-from .base import PlainDomain, array_module
+from .base import PlainDomain
+from .charts import Chart, Charted, Coordinates, Table, array_module
 
 # Up to this many, comparing with each state in turn is quicker than a search.
 _FEW_STATES = 8
+# The sampler keeps a probability for each state of each site.
+_MOST_STATES = 2**20
 
 
 class _Discrete(PlainDomain):
@@ -95,6 +98,9 @@ class Finite(_Discrete):
     def _bounds(self, shape: Shape) -> tuple[float, float]:
         return min(self.states), max(self.states)
 
+    def _chart(self, points: np.ndarray, softening: float) -> Chart:
+        return _FiniteChart(points[0].size, self._states)
+
     def _takes_booleans(self, dtype: np.dtype) -> bool:
         is_logical = dtype.kind == "b" or isinstance(self.states[0], bool)
         return is_logical and len(self.states) == 2 and set(self.states) == {0, 1}
@@ -128,6 +134,11 @@ class Outcomes(Finite):
     def _bounds(self, shape: Shape) -> tuple[float, float]:
         return 0, self.states[-1]
 
+    def _chart(self, points: np.ndarray, softening: float) -> Chart:
+        if len(self.states) > _MOST_STATES:
+            return _CountChart(points[0].size, len(self.states))
+        return super()._chart(points, softening)
+
 
 class Naturals(_Discrete):
     """Points whose every entry is one of 0, 1, 2, …: the domain of `Counts`.
@@ -153,10 +164,40 @@ class Naturals(_Discrete):
     def _bounds(self, shape: Shape) -> tuple[float, float]:
         return 0, math.inf
 
+    def _chart(self, points: np.ndarray, softening: float) -> Chart:
+        return _CountChart(points[0].size, math.inf)
+
     def _changed(self, key: PRNGKeyArray, x: Array) -> Array:
         # A small integer type would wrap round.
         x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(int)
         return jnp.maximum(x + jr.rademacher(key, x.shape, x.dtype), 0)
+
+
+class _FiniteChart(Chart):
+    """The states themselves."""
+
+    has_tails, is_discrete = False, True
+
+    def __init__(self, size: int, states: np.ndarray):
+        super().__init__(size)
+        self.states = self._states = states
+
+    def as_draws(self, table: Table) -> Table:
+        return self._states[np.searchsorted((self._states[1:] + self._states[:-1]) / 2, table)]
+
+
+class _CountChart(Chart):
+    """The whole numbers below `stop`, which are too many to list."""
+
+    is_discrete = True
+
+    def __init__(self, size: int, stop: float):
+        super().__init__(size)
+        self._stop, self.has_tails = float(stop), stop == math.inf
+        self.has_bounds = not self.has_tails
+
+    def point(self, u: Coordinates) -> Charted:
+        return Charted(u, jnp.where(jnp.all(u < self._stop), 0, -jnp.inf).astype(u.dtype))
 
 
 def is_whole_below(x: Numbers, stop: float) -> Flags:

@@ -8,17 +8,30 @@ from jaxtyping import ArrayLike
 from .._core.settings import is_concrete
 from .._core.types import Flags, Numbers, Point, Shape
 from .base import PlainDomain, SolidDomain
+from .charts import Chart, Charted, Coordinates, Table, array_module, log_offsets
+
+# In units of the last place. Any nearer to a bound, the model sees mostly rounding.
+_ROUNDINGS = 8
 
 
-class Positive(PlainDomain, SolidDomain):
+class _Box(PlainDomain, SolidDomain):
+    """All the points within `_bounds`."""
+
+    _is_box = True
+
+    def _chart(self, points: np.ndarray, softening: float) -> Chart:
+        shape = points.shape[1:]
+        bounds = (np.broadcast_to(np.asarray(b, float), shape).ravel() for b in self._bounds(shape))
+        return _BoxChart(points.reshape(len(points), -1), softening, *bounds)
+
+
+class Positive(_Box):
     """Points with no negative coordinate. The default weight is wᵢ(x) = xᵢ².
 
     >>> exponential = lambda x: -3 * x
     >>> float(Hyvarinen(Positive())(exponential, 2.0))  # x² 3²/2 − 2x·3
     6.0
     """
-
-    _is_box = True
 
     def _inside(self, points: Numbers, point_shape: Shape) -> Flags:
         return points >= 0
@@ -30,7 +43,7 @@ class Positive(PlainDomain, SolidDomain):
         return x**2
 
 
-class Interval(PlainDomain, SolidDomain):
+class Interval(_Box):
     """Points with `lower` ≤ x ≤ `upper`. The bounds are numbers, or arrays that broadcast to x.
 
     The default weight is wᵢ(x) = ((xᵢ − lower)(upper − xᵢ)/(upper − lower))². Where one bound is
@@ -42,7 +55,6 @@ class Interval(PlainDomain, SolidDomain):
 
     lower: ArrayLike
     upper: ArrayLike
-    _is_box = True
 
     def __init__(self, lower: ArrayLike, upper: ArrayLike):
         self.lower, self.upper = _as_bound(lower, "lower"), _as_bound(upper, "upper")
@@ -96,6 +108,44 @@ class Interval(PlainDomain, SolidDomain):
                 f"Bounds of shapes {[bound.shape for bound in bounds]} do not fit a point of "
                 f"shape {point_shape}. Give one bound for all coordinates, or one for each."
             ) from None
+
+
+class _BoxChart(Chart):
+    """The logarithm of the distance to one bound, or the logit between two."""
+
+    has_bounds = True
+
+    def __init__(self, table: Table, softening: float, lower: np.ndarray, upper: np.ndarray):
+        super().__init__(len(lower))
+        self._has_lower, self._has_upper = np.isfinite(lower), np.isfinite(upper)
+        self._lower = np.where(self._has_lower, lower, 0)
+        self._upper = np.where(self._has_upper, upper, 0)
+        distances = table - self._lower, self._upper - table
+        self._offsets = [log_offsets(each, softening) for each in distances]
+
+    def point(self, u: Coordinates) -> Charted:
+        both, one = self._has_lower & self._has_upper, self._has_lower ^ self._has_upper
+        lower, upper = jnp.asarray(self._lower, u.dtype), jnp.asarray(self._upper, u.dtype)
+        distance, term, rises = jnp.exp(jnp.where(one, u, 0)), jnp.where(one, u, 0), self._has_lower
+        if both.any():
+            # Measuring from the nearer bound keeps the digits at both ends.
+            width, inward = jnp.where(both, upper - lower, 1), jnp.where(u < 0, u, -u)
+            log_share = inward - jnp.log1p(jnp.exp(inward))
+            distance = jnp.where(both, width * jnp.exp(log_share), distance)
+            term = jnp.where(both, jnp.log(width) + 2 * log_share - inward, term)
+            rises = jnp.where(both, u < 0, rises)
+        bound, limits = jnp.where(rises, lower, upper), jnp.finfo(u.dtype)
+        least = jnp.maximum(_ROUNDINGS * limits.eps * jnp.abs(bound), limits.tiny / limits.eps)
+        x = jnp.where(both | one, bound + jnp.where(rises, distance, -distance), u)
+        is_resolved = ~(both | one) | ((distance > least) & (distance < jnp.inf))
+        return Charted(x, term.sum(), jnp.all(is_resolved))
+
+    def coordinates(self, x: Numbers) -> Numbers:
+        xp = array_module(x)
+        above = xp.where(self._has_lower, x - self._lower + self._offsets[0], 1)
+        below = xp.where(self._has_upper, self._upper - x + self._offsets[1], 1)
+        logit = (xp.log(above) - xp.log(below)) * np.where(self._has_lower, 1, -1)
+        return xp.where(self._has_lower | self._has_upper, logit, x)
 
 
 def _as_bound(bound: ArrayLike, name: str) -> ArrayLike:

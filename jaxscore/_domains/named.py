@@ -2,15 +2,19 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PyTree
 
 from .._core.settings import as_point
+from .._core.types import Numbers
 from .base import Domain
+from .charts import Chart, JoinedChart, Table
 
 Domains = Domain | dict[str, "Domains"] | None
 
@@ -75,3 +79,32 @@ def alias(domain: Domains, x: PyTree, turns: Float[Array, " entries"]) -> PyTree
 
 def each_domain(domain: Domains) -> list[Domain]:
     return jax.tree.leaves(domain, is_leaf=lambda node: isinstance(node, Domain))
+
+
+def chart_of(domain: Domains, points: PyTree, softening: float = 0) -> Chart:
+    """Unconstrained coordinates for points like these, whose entries are in the order of a table.
+
+    `softening` is a quantile of the points' distances from a bound. Nearer than that a logarithm
+    flattens out, so that the coordinates are smooth up to the bound but no longer invert the chart.
+    """
+    if isinstance(domain, dict):
+        return JoinedChart([chart_of(domain[k], points[k], softening) for k in sorted(domain)])
+    if domain is None:
+        return Chart(sum(leaf[0].size for leaf in jax.tree.leaves(points)))
+    if isinstance(points, dict) and not domain._takes_names:
+        unravel = ravel_point(jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:]), points))[1]
+        domain, points = domain._for_vector(unravel), as_table(points)
+    return domain._chart(points, softening)
+
+
+def as_table(points: PyTree) -> Table:
+    """Stacked points as the rows of one array."""
+    return np.hstack([np.asarray(a, float).reshape(len(a), -1) for a in jax.tree.leaves(points)])
+
+
+def split_like(like: PyTree, entries: Numbers) -> PyTree:
+    """A point with these entries, and the structure, shapes and types of `like`."""
+    leaves, tree = jax.tree.flatten(like)
+    pieces = jnp.split(entries, np.cumsum([math.prod(leaf.shape) for leaf in leaves])[:-1])
+    pairs = zip(pieces, leaves, strict=True)
+    return tree.unflatten(piece.astype(leaf.dtype).reshape(leaf.shape) for piece, leaf in pairs)

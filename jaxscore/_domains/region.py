@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from .._core.settings import as_point, held
 from .._core.types import Point, Scalar
 from .base import SolidDomain
+from .charts import Chart, MaskedChart
 from .named import contains
 
 # A point on the boundary must stay in the region when it is rounded to float32.
@@ -51,6 +52,9 @@ class Region(SolidDomain):
 
     def _for_vector(self, unravel: Callable[[Array], PyTree]) -> "Region":
         return Region(lambda vector: self.inside(unravel(vector)))
+
+    def _chart(self, points: np.ndarray, softening: float) -> Chart:
+        return MaskedChart(self, points.shape[1:])
 
     def _margins(self, x: Point) -> Float[Array, " numbers"]:
         parts = [jnp.ravel(part) for part in jax.tree.leaves(self.inside(x))]

@@ -1,17 +1,20 @@
 """Compositions."""
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._compiler.laplacian.derivatives import derivatives
 from .._core.settings import as_point, check_choice
 from .._core.types import Flags, Method, Numbers, Point, Scalar, Shape
 from .base import Terms
+from .charts import Chart, Charted, Coordinates, Table, array_module, log_offsets
 from .surface import Surface, hessian_form
 
 
@@ -62,6 +65,9 @@ class Simplex(Surface):
     def _normals(self, x: Point) -> Float[Array, "1 size"]:
         return jnp.full((1, x.size), x.size**-0.5, x.dtype)
 
+    def _chart(self, points: np.ndarray, softening: float) -> Chart:
+        return _SimplexChart(points.reshape(len(points), -1), softening)
+
     def _terms(self, logdensity: Callable[[Array], Scalar], x: Point, method: Method) -> Terms:
         is_fisher, shares = self.metric == "fisher", x / jnp.sum(x)
         value, grad, laplacian = derivatives(logdensity, x, x if is_fisher else x**2, method=method)
@@ -77,3 +83,21 @@ class Simplex(Surface):
             flux = x * (flux - jnp.sum(shares * flux))
         curvature = laplacian + hessian_form(logdensity, x, shares, partner)
         return Terms(value, curvature + drift + energy / 2, flux)
+
+
+class _SimplexChart(Chart):
+    """The logarithms of each part over the last."""
+
+    has_bounds = True
+
+    def __init__(self, table: Table, softening: float):
+        super().__init__(table.shape[1], table.shape[1] - 1)
+        self._offsets = log_offsets(table, softening)
+
+    def point(self, u: Coordinates) -> Charted:
+        logs, limits = jax.nn.log_softmax(jnp.append(u, 0)), jnp.finfo(u.dtype)
+        return Charted(jnp.exp(logs), logs.sum(), logs.min() > math.log(limits.tiny / limits.eps))
+
+    def coordinates(self, x: Numbers) -> Numbers:
+        logs = array_module(x).log(x + self._offsets)
+        return logs[..., :-1] - logs[..., -1:]

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._compiler.laplacian.derivatives import derivatives
 from .._core.settings import as_point
 from .._core.types import Flags, Method, Numbers, Point, Scalar, Shape
 from .base import Terms
+from .charts import Chart, Charted, Coordinates, RadialChart
 from .surface import Surface, hessian_form
 
 
@@ -50,6 +52,9 @@ class Sphere(Surface):
     def _normals(self, x: Point) -> Float[Array, "1 size"]:
         return self._nearest(x).reshape(1, -1)
 
+    def _chart(self, points: np.ndarray, softening: float) -> Chart:
+        return _SphereChart(points[0].size, points[0].size, 1)
+
     def _terms(self, logdensity: Callable[[Array], Scalar], x: Point, method: Method) -> Terms:
         value, grad, laplacian = derivatives(logdensity, x, method=method)
         inward = x / jnp.sum(x * x)
@@ -60,3 +65,8 @@ class Sphere(Surface):
         return Terms(
             value, curvature - (x.size - 1) * radial + jnp.sum(tangential**2) / 2, tangential
         )
+
+
+class _SphereChart(RadialChart):
+    def point(self, u: Coordinates) -> Charted:
+        return Charted(u * jax.lax.rsqrt(u @ u), self._log_volume(u))

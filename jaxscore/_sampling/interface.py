@@ -1,9 +1,7 @@
 """`sample` and `log_normalizer`."""
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,26 +9,41 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 from tqdm import tqdm
 
+from .._checks.findings import report
+from .._checks.review import check_model
+from .._core.parameters import refuse_result
 from .._core.precision import in_best_precision, using_x64
-from .._core.settings import check_flag, checked_count, host_generator, plain_number
-from .._core.types import Model
+from .._core.progress import progress_bar
+from .._core.settings import (
+    check_call,
+    checked_count,
+    host_generator,
+    is_concrete,
+    plain_number,
+    requires_keyword,
+)
+from .._core.types import AnyRule, Model
+from .._data.frames import column_names
+from .._data.rows import is_list_of_numbers, read_rows
 from .._domains.charts import Table
-from .._domains.circle import Circle
 from .._domains.named import Domains, each_domain
+from .._rules.base import Declared, declared, on_domain
 from .._rules.noise import read_scales
+from .._scoring.density import Density, from_table, guide_from
 from .annealing import Annealer
-from .doubts import Estimate, check_guide, review_draws
+from .diagnostics import check_draws, check_guide, check_mass
+from .importance import MOST_COLUMNS, ImportanceSampler
 from .langevin import Langevin
-from .request import GuidedModel, read_request
-from .small import Listing, can_be_listed, find_cover, pick
-from .tails import check_tails
-from .target import Target, as_point_like, named_parts
+from .listing import Listing, can_be_listed
+from .target import Target
+from .weights import Answer, Estimate
 
-_Made = TypeVar("_Made")
-_SECONDS_BEFORE_BAR = 2.0
+_Sampler = Listing | ImportanceSampler | Annealer
 # The draws are held on the host in float64, more than once.
 _MOST_ENTRIES = 2**28
 _MOST_EFFORT = 10_000
+# Enough draws for the checks, however few are wanted.
+_FEWEST_DRAWS = 500
 
 
 def sample(
@@ -56,6 +69,7 @@ def sample(
         data: a guide: rows that show a point's shape and where to look. Their proportions do not
             matter. A frame gives a dict if `domain` is one, and otherwise an array.
         domain: the model's support: any `Domain`, a dict of them, or None for the whole space.
+            With that of a `Transformed` rule, the draws are still of x.
         covariates: one row, on which all the draws are conditional.
         noise_scales: for a model that was fitted by `NoiseConditional`, the same scales. The draws
             follow the model at the least of them. Only then may it be `from_gradient`.
@@ -66,28 +80,33 @@ def sample(
     >>> print(draws.shape, f"{draws.mean():.1f}")  # shape/rate
     (9000,) 1.0
     """
-    num, rng, is_annealed = checked_count(num, "num"), host_generator(key), noise_scales is not None
-    request = read_request(logdensity, params, data, domain, covariates, is_annealed=is_annealed)
-    width = sum(leaf[0].size for leaf in jax.tree.leaves(request.guide))
-    if num * width > _MOST_ENTRIES:
-        raise ValueError(
-            f"{num:,} draws of {width:,} entries are more than the limit of {_MOST_ENTRIES:,} "
-            "numbers. Lower `num`, and call `sample` again with other keys."
-        )
-    if noise_scales is None:
-        with _working(request, Target, progress, "sample") as (target, bar):
-            review_draws(target, table := _draws(target, rng, num, bar))
-            entries = target.values(table[:num]).entries
-    else:
+    num, rng, known = checked_count(num, "num"), host_generator(key), on_domain(domain)
+    scales = None
+    if noise_scales is not None:
         scales = np.atleast_1d(np.asarray(read_scales(noise_scales, "noise_scales"), float))
         if each_domain(domain):
             raise ValueError(
                 "A law with normal noise added fills the whole space, so `noise_scales` takes no "
                 "`domain`. Leave it out."
             )
-        with _working(request, Langevin, progress, "sample") as (langevin, bar):
-            entries = langevin.draws(rng, scales, num, bar)
-    return _like_the_guide(request, entries)
+        # Langevin dynamics, like a homogeneous rule of order 1, needs only the gradient.
+        known = Declared(order=1, is_homogeneous=True, finest_scale=scales.min())
+    density = _read_density(logdensity, params, data, known, covariates)
+    if num * (width := density.table.shape[1]) > _MOST_ENTRIES:
+        raise ValueError(
+            f"{num:,} draws of {width:,} entries are more than the limit of {_MOST_ENTRIES:,} "
+            "numbers. Lower `num`, and call `sample` again with other keys."
+        )
+    with progress_bar(progress, "sample") as bar:
+        if scales is None:
+            target, count = Target(density), max(num, _FEWEST_DRAWS)
+            answer = _answer(target, rng, bar, lambda sampler: sampler.draw(count))
+            entries = target.values(answer.particles[:num]).entries
+        else:
+            with using_x64(density.dtype == np.float64):
+                entries, _, findings = Langevin(density, num, rng, bar).draw(scales)
+            report(findings)
+    return _like_the_guide(density.guide.rows.data, entries[:num])
 
 
 def log_normalizer(
@@ -121,74 +140,89 @@ def log_normalizer(
         raise ValueError(
             f"`effort` multiplies the work, and is at most {_MOST_EFFORT:,}. Lower it."
         )
-    request = read_request(logdensity, params, data, domain, covariates)
-    with _working(request, Target, progress, "log Z") as (target, bar):
-        if target.own:
-            raise ValueError(
-                f"`log_normalizer` does not know the measure on {target.own[0].domain!r}. Describe "
-                "the support with `Region` or another built-in domain. `sample` works on any."
-            )
-        if can_be_listed(target):
-            return Listing(target, bar).estimate
-        _check_model(target)
-        cover = find_cover(target, rng)
-        if not (found := cover and cover.estimate(rng, effort, bar)):
-            estimate, table, weights = Annealer(target, rng, bar).estimate(effort)
-            found = estimate, table[pick(rng, weights, 1000)]
-        review_draws(target, found[1])
-        return found[0]
+    target = Target(_read_density(logdensity, params, data, on_domain(domain), covariates))
+    if target.walks:
+        raise ValueError(
+            f"`log_normalizer` does not know the measure on {target.walks[0][0].domain!r}. "
+            "Describe the support with `Region` or another built-in domain. `sample` works on any."
+        )
+    with progress_bar(progress, "log Z") as bar:
+        return _answer(target, rng, bar, lambda sampler: sampler.normalize(effort)).log_z
 
 
-def _draws(target: Target, rng: np.random.Generator, num: int, bar: tqdm) -> Table:
-    num = max(num, 500)  # Enough for the review, however few are wanted.
+def _answer(
+    target: Target, rng: np.random.Generator, bar: tqdm, ask: Callable[[_Sampler], Answer | None]
+) -> Answer:
+    """That of the cheapest sampler that has one. Findings are reported as soon as they are made."""
+    answer = None
     if can_be_listed(target):
-        return Listing(target, bar).draws(rng, num)
-    _check_model(target)
-    cover = find_cover(target, rng)
-    table = cover and cover.draws(rng, num, bar)
-    return Annealer(target, rng, bar).draws(num) if table is None else table
+        report((listing := Listing(target, rng, bar)).check())
+        answer = ask(listing)
+    else:
+        report(check_guide(target))
+    if answer is None and target.size <= MOST_COLUMNS and not target.walks:
+        importance = ImportanceSampler(target, rng, bar)
+        if (draws := importance.adapt()) is not None:
+            report(check_mass(target, draws))
+            answer = ask(importance)
+    if answer is None:
+        annealer = Annealer(target, rng, bar)
+        report(check_mass(target, annealer.warm_up()))
+        report(check_mass(target, annealer.pilot()))
+        answer = cast(Answer, ask(annealer))
+    report(answer.findings)
+    report(check_draws(target, answer.particles))
+    return answer
 
 
-def _check_model(target: Target) -> None:
-    if len(alive := check_guide(target)):
-        check_tails(target, alive)
+def _read_density(
+    logdensity: Model, params: PyTree, data: PyTree, known: Declared, covariates: PyTree
+) -> Density:
+    """The checked model: in float64 if it allows, since float32 loses the mass beside a bound."""
+    if declared(cast(AnyRule, logdensity)).is_homogeneous is not None:
+        raise TypeError(
+            "Draws and normalisers need no rule. Pass the model, its `params` and the guide rows, "
+            "and `domain=rule.domain`."
+        )
+    refuse_result(params)
+    if not is_concrete(params, data, known.domain, covariates):
+        raise TypeError(
+            "Sampling and normalising adapt as they run, so they cannot be traced. Call them "
+            "outside `jit`, `vmap` and `grad`."
+        )
+    hint = " A model takes a third argument exactly when `covariates` are given."
+    told = {} if known.finest_scale is None else {"noise_scale": None}
+    if callable(logdensity) and requires_keyword(logdensity, "key"):
+        hint += " A random model has no one density: fix its `key` with `functools.partial`."
+    if told or (callable(logdensity) and requires_keyword(logdensity, "noise_scale")):
+        hint += " It takes `noise_scale` exactly when `sample` is given `noise_scales`."
+    arguments = ("params", "x", "covariates")[: 2 + (covariates is not None)]
+    check_call(logdensity, "logdensity", *arguments, hint=hint, **told)
+    guide = guide_from(read_rows(known, data), column_names(data))
+    if any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(guide.rows.data)):
+        raise TypeError("`data` is complex. Stack its real and imaginary parts in one real array.")
+
+    def for_each_row(leaf: ArrayLike) -> np.ndarray:
+        array = np.asarray(leaf)
+        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            raise ValueError(f"`covariates` must be one row of finite numbers, got {leaf!r}.")
+        return np.broadcast_to(array, (guide.rows.size, *array.shape))
+
+    covariates = jax.tree.map(for_each_row, covariates, is_leaf=is_list_of_numbers)
+    guide = guide._replace(rows=guide.rows._replace(covariates=covariates))
+    density = in_best_precision(Density(logdensity, params, known, guide, float).in_precision)
+    report(check_model(density))
+    return density
 
 
-@contextlib.contextmanager
-def _working(
-    request: GuidedModel,
-    make: Callable[[GuidedModel, type], _Made],
-    progress: bool | None,
-    name: str,
-) -> Iterator[tuple[_Made, tqdm]]:
-    """In float64 unless the model refuses it, since float32 loses the mass beside a bound."""
-    if progress is not None:
-        check_flag(progress, "progress")
-    made, is_wide = in_best_precision(lambda dtype: (make(request, dtype), dtype is np.float64))
-    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    is_shown, delay = (is_watched, _SECONDS_BEFORE_BAR) if progress is None else (progress, 0)
-    with using_x64(is_wide), tqdm(desc=name, unit="step", disable=not is_shown, delay=delay) as bar:
-        yield made, bar
-
-
-def _like_the_guide(request: GuidedModel, entries: Table) -> PyTree:
-    points = as_point_like(
-        jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:]), request.guide), entries, (len(entries),)
-    )
-    pairs = named_parts(request.domain, request.guide)
-    domains = [domain for domain, part in pairs for _ in jax.tree.leaves(part)]
-
-    def convert(domain: Domains, given: np.ndarray, drawn: np.ndarray) -> jax.Array:
-        if isinstance(domain, Circle) and given.min() < 0:
-            drawn = (drawn + domain.period / 2) % domain.period - domain.period / 2
+def _like_the_guide(guide: PyTree, entries: Table) -> PyTree:
+    def convert(given: np.ndarray, drawn: np.ndarray) -> jax.Array:
         if jnp.issubdtype(given.dtype, jnp.floating):
             return jnp.asarray(drawn.astype(given.dtype))
-        is_whole = getattr(domain, "_is_whole", False)
-        # A draw may be a count or a state that the guide's own type cannot hold.
-        kinds = (given.dtype, jnp.result_type(int)) if is_whole else ()
+        # A draw may be a count, a state or a real number that the guide's own type cannot hold.
+        kinds = given.dtype, jnp.result_type(int)
         with np.errstate(invalid="ignore"):
             fits = (kind for kind in kinds if np.array_equal(drawn.astype(kind), drawn))
             return jnp.asarray(drawn.astype(next(fits, jnp.result_type(float))))
 
-    guides, tree = jax.tree.flatten(request.guide)
-    return tree.unflatten(map(convert, domains, guides, jax.tree.leaves(points)))
+    return jax.tree.map(convert, guide, from_table(entries, guide))

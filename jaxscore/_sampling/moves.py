@@ -1,6 +1,6 @@
 """One step of sequential Monte Carlo: resample, move at one temperature, and weigh for the next."""
 
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,226 +9,231 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from .._checks.modes.groups import spreads
 from .._core.types import Numbers, Scalar
-from .._domains.charts import Table
-from .groups import Factor, covariance_factor, spreads
+from .._domains.charts import Table, WalkChart
+from .covariance import Factor, covariance_factor
 from .reference import Reference
-from .sweeps import KEENNESS, Blocks, sweep_blocks, sweep_sites, tempered
+from .sweeps import MOST_ACCEPTED, Colours, sweep_colours, sweep_sites, tempered
 from .target import Particle, Target
 
-MOST_FLIPS, _LEAPS, _WALKS = 16, 8, 16
-_WANTED_FOR_LEAPS, _WANTED_FOR_WALKS = 0.8, 0.35
+METROPOLIS_STEPS, _LEAPFROG_STEPS = 16, 8
+# The acceptance rates that tuning aims at.
+_FOR_HMC, _FOR_WALKS = 0.8, 0.35
+
+_LogDensity = Callable[[Particle], Scalar]
 
 
 class Tuning(NamedTuple):
-    """`axes` scale the gradient moves, `strides` those of counts, and `scales` the walks."""
+    """`axes` are a square root of HMC's inverse mass matrix. `strides` scale the moves of counts,
+    and `scales` the random walks on a user's domains."""
 
     step_size: float
     axes: Factor
     strides: Float[np.ndarray, " columns"]
-    scales: Float[np.ndarray, " own"]
+    scales: Float[np.ndarray, " walks"]
 
 
-class Leeway(NamedTuple):
-    """The moves that pass between modes, which are made only while some of them succeed.
+class Proposals(NamedTuple):
+    """The moves that pass between modes, which are made only while some of them are accepted.
 
-    A particle may jump to its one of the `proposals`, which are draws from the reference. And
-    `flips` of the `columns` are each reflected in their one of the `mirrors`.
+    A particle may jump to its one of the `draws` from the reference. And `num_reflections` of the
+    `columns` are each reflected in their one of the `centres`.
     """
 
     may_jump: Numbers
-    proposals: Numbers
-    flips: Numbers
+    draws: Numbers
+    num_reflections: Numbers
     columns: Numbers
-    mirrors: Numbers
+    centres: Numbers
 
 
-class Swarm(NamedTuple):
-    """Particles after a step, with log p − log r for each, and how their moves fared."""
+class Acceptance(NamedTuple):
+    """Each particle's acceptance rate for each kind of move."""
+
+    hmc: Numbers
+    jumps: Numbers
+    reflections: Numbers
+    walks: Numbers
+
+
+class Particles(NamedTuple):
+    """The state after a step. `log_ratios` are log p − log r, and `slopes` HMC's last gradients."""
 
     table: Numbers
     weights: Numbers
-    gaps: Numbers
+    log_ratios: Numbers
     log_increment: Numbers
-    leapt: Numbers
-    jumped: Numbers
-    flipped: Numbers
-    walked: Numbers
+    acceptance: Acceptance
     slopes: Numbers
 
 
 def smc_step(
     target: Target,
-    blocks: Blocks | None,
-    key: PRNGKeyArray,
+    colours: Colours | None,
+    key_data: Array,
     table: Float[Array, "particles columns"],
     weights: Float[Array, " particles"],
     betas: Float[Array, " 2"],
     reference: Reference,
     tuning: Tuning,
-    leeway: Leeway,
-) -> Swarm:
+    proposals: Proposals,
+) -> Particles:
     """The particles follow r^(1 − β) p^β at the first of `betas`, and are weighed for the next."""
     from blackjax.smc import base, resampling
 
     beta = betas[0]
 
-    def move(key: PRNGKeyArray, x: Particle, proposal: Particle) -> PyTree:
-        keys, leapt, slopes = jr.split(key, 5), jnp.ones(()), x[:0]
-        if any(part.chart for part in target.parts):
-            x, leapt, slopes = _leap(target, reference, beta, tuning, keys[0], x)
-        x, flipped = _flip(target, reference, beta, leeway, keys[4], x)
-        x, walked = _walk(target, reference, beta, tuning, keys[1], x)
-        if blocks is not None:
-            x = sweep_blocks(target, blocks, reference, beta, keys[2], x)
+    def log_density(x: Particle) -> Scalar:
+        return tempered(beta, target.log_density(x), reference.log_density(target, x))
+
+    def log_ratio(x: Particle) -> Scalar:
+        return target.log_density(x) - reference.log_density(target, x)
+
+    def move(key: PRNGKeyArray, x: Particle, draw: Particle) -> PyTree:
+        keys, walks = jr.split(key, 4 + len(target.walks)), []
+        x, hmc, slopes = _hmc(target, log_density, tuning, keys[0], x)
+        x, reflections = _reflect(log_density, proposals, keys[1], x)
+        for number, (chart, columns) in enumerate(target.walks):
+            x, rate = _walk(log_density, chart, columns, tuning.scales[number], keys[4 + number], x)
+            walks.append(rate)
+        if colours is not None:
+            x = sweep_colours(target, colours, reference, beta, keys[2], x)
         elif target.sites:
             x = sweep_sites(target, reference, beta, jnp.asarray(tuning.strides), keys[2], x)
-        gaps = jax.vmap(lambda y: target.log_density(y) - reference.log_density(target, y))(
-            jnp.stack([x, proposal])
-        )
-        jumps = leeway.may_jump & (jnp.log(jr.uniform(keys[3])) < beta * (gaps[1] - gaps[0]))
-        moved = jnp.where(jumps, proposal, x), jnp.where(jumps, gaps[1], gaps[0])
-        return moved, (leapt, jumps, flipped, walked, slopes)
+        here, there = jax.vmap(log_ratio)(jnp.stack([x, draw]))
+        jumps = proposals.may_jump & (jnp.log(jr.uniform(keys[3])) < beta * (there - here))
+        moved = jnp.where(jumps, draw, x), jnp.where(jumps, there, here)
+        return moved, (Acceptance(hmc, jumps, reflections, jnp.array(walks, x.dtype)), slopes)
 
     def update(keys: PRNGKeyArray, particles: PyTree, _: None) -> PyTree:
-        return target.for_each(move, keys, particles[0], leeway.proposals, cost=4)
+        return target.for_each(move, keys, particles[0], jnp.asarray(proposals.draws), cost=4)
 
     def weigh(particles: PyTree) -> Array:
         return jnp.where(betas[1] > beta, (betas[1] - beta) * particles[1], 0)
 
+    key = jr.wrap_key_data(key_data, impl="threefry2x32")
     start = base.SMCState((table, jnp.zeros_like(weights)), weights, None)  # pyright: ignore[reportArgumentType]
     state, info = base.step(key, start, update, weigh, resampling.systematic)
     moved: PyTree = state.particles
     increment = jnp.asarray(info.log_likelihood_increment)
-    return Swarm(moved[0], state.weights, moved[1], increment, *info.update_info)
+    return Particles(moved[0], state.weights, moved[1], increment, *info.update_info)
 
 
-def _log_tempered(target: Target, reference: Reference, beta: Scalar, x: Particle) -> Scalar:
-    return tempered(beta, target.log_density(x), reference.log_density(target, x))
-
-
-def _leap(
-    target: Target,
-    reference: Reference,
-    beta: Scalar,
-    tuning: Tuning,
-    key: PRNGKeyArray,
-    x: Particle,
+def _hmc(
+    target: Target, log_density: _LogDensity, tuning: Tuning, key: PRNGKeyArray, x: Particle
 ) -> tuple[Particle, Scalar, Array]:
     """Hamiltonian Monte Carlo, in coordinates where the law is about round."""
     from blackjax.mcmc import hmc
 
     size, axes = target.smooth, jnp.asarray(tuning.axes)
-    is_charted = target.columns_of(lambda part: part.chart is not None)[:size]
+    is_moved = target.columns_of(lambda chart: not isinstance(chart, WalkChart))[:size]
+    if not is_moved.any():
+        return x, jnp.ones(()), x[:0]
 
     def place(z: Array) -> Particle:
-        shift = jnp.where(is_charted, axes @ z if axes.ndim == 2 else axes * z, 0)
+        shift = jnp.where(is_moved, axes @ z if axes.ndim == 2 else axes * z, 0)
         return jnp.concatenate([x[:size] + shift, x[size:]])
 
-    def log_density(z: Array) -> Scalar:
-        return _log_tempered(target, reference, beta, place(z))
+    def whitened(z: Array) -> Scalar:
+        return log_density(place(z))
 
     # Random lengths avoid resonance, and a few short ones let a particle out of a stiff corner.
     key, own = jr.split(key)
     uniform = jr.uniform(own, dtype=x.dtype)
-    step_size: PyTree = tuning.step_size * jnp.where(
-        uniform < 0.1, 30 * uniform**2, 0.3 + 0.7 * uniform
-    )
-    state = hmc.init(jnp.zeros(size, x.dtype), log_density)
-    state, info = hmc.build_kernel()(
-        key, state, log_density, step_size, jnp.ones(size, x.dtype), _LEAPS
-    )
+    jitter = jnp.where(uniform < 0.1, 30 * uniform**2, 0.3 + 0.7 * uniform)
+    step_size: PyTree = tuning.step_size * jitter
+    state, masses = hmc.init(jnp.zeros(size, x.dtype), whitened), jnp.ones(size, x.dtype)
+    state, info = hmc.build_kernel()(key, state, whitened, step_size, masses, _LEAPFROG_STEPS)
     return place(state.position), info.acceptance_rate, state.logdensity_grad  # pyright: ignore[reportReturnType, reportArgumentType]
 
 
-def _flip(
-    target: Target,
-    reference: Reference,
-    beta: Scalar,
-    leeway: Leeway,
+def _reflect(
+    log_density: _LogDensity, proposals: Proposals, key: PRNGKeyArray, x: Particle
+) -> tuple[Particle, Scalar]:
+    """Reflect one column at a time. Modes that multiply are too many for the reference to list."""
+    if not (count := len(proposals.columns)):
+        return x, jnp.zeros((), x.dtype)
+    key, own = jr.split(key)
+    first = (jr.uniform(own, dtype=jnp.float32) * count).astype(int)
+
+    def propose(turn: Array, x: Particle) -> Particle:
+        place = (first + turn) % count
+        is_chosen = jnp.arange(len(x)) == proposals.columns[place]
+        return jnp.where(is_chosen, 2 * proposals.centres[place] - x, x)
+
+    return _metropolis(log_density, propose, proposals.num_reflections, key, x)
+
+
+def _walk(
+    log_density: _LogDensity,
+    chart: WalkChart,
+    columns: slice,
+    scale: Scalar,
     key: PRNGKeyArray,
     x: Particle,
 ) -> tuple[Particle, Scalar]:
-    """Reflect one column at a time. Modes that multiply are too many for the reference to list."""
-    if not (count := len(leeway.columns)):
-        return x, jnp.zeros((), x.dtype)
-    uniforms = jr.uniform(key, (MOST_FLIPS + 1,), jnp.float32)
-    first, columns, mirrors = (uniforms[-1] * count).astype(int), leeway.columns, leeway.mirrors
+    """A random walk by the `perturb` of a user's domain."""
+    key, own = jr.split(key)
+
+    def propose(turn: Array, x: Particle) -> Particle:
+        first, second = jr.split(jr.fold_in(own, turn + 1))
+        length = scale * jnp.exp(jr.normal(second, dtype=x.dtype))
+        moved = chart.domain.perturb(first, x[columns].reshape(chart.shape), length)
+        # The reference has mass outside the domain, so it would not refuse such a move.
+        is_inside = jnp.all(chart.domain.contains(moved))
+        return jnp.where(is_inside, x.at[columns].set(jnp.ravel(moved).astype(x.dtype)), x)
+
+    return _metropolis(log_density, propose, METROPOLIS_STEPS, key, x)
+
+
+def _metropolis(
+    log_density: _LogDensity,
+    propose: Callable[[Array, Particle], Particle],
+    count: Numbers | int,
+    key: PRNGKeyArray,
+    x: Particle,
+) -> tuple[Particle, Scalar]:
+    """`count` steps by the symmetric `propose(turn, x)`, and the share of them that moved."""
+    thresholds = jnp.log(jr.uniform(key, (METROPOLIS_STEPS,), jnp.float32) / MOST_ACCEPTED)
 
     def step(
         turn: Array, state: tuple[Particle, Scalar, Scalar]
     ) -> tuple[Particle, Scalar, Scalar]:
-        # The first turn reflects nothing and finds the value, which spares compiling the model.
-        (x, value, total), place = state, (first + turn) % count
-        is_chosen = (jnp.arange(len(x)) == columns[place]) & (turn >= 0)
-        moved = jnp.where(is_chosen, 2 * mirrors[place] - x, x)
-        found = _log_tempered(target, reference, beta, moved)
-        accepts = jnp.log(uniforms[turn] / KEENNESS) < jnp.minimum(found - value, 0)
-        keeps = ~accepts & (turn >= 0)
-        return jnp.where(keeps, x, moved), jnp.where(keeps, value, found), total + ~keeps
+        # The turn −1 only finds the value at x, which spares compiling the model twice.
+        x, value, total = state
+        moved = jnp.where(turn < 0, x, propose(turn, x))
+        found = log_density(moved)
+        accepts = (turn < 0) | (thresholds[turn] < jnp.minimum(found - value, 0))
+        total += accepts & jnp.any(moved != x)
+        return jnp.where(accepts, moved, x), jnp.where(accepts, found, value), total
 
-    start = x, jnp.zeros((), x.dtype), -jnp.ones((), x.dtype)
-    x, _, total = jax.lax.fori_loop(jnp.where(leeway.flips > 0, -1, 0), leeway.flips, step, start)
-    return x, total / jnp.maximum(leeway.flips, 1)
-
-
-def _walk(
-    target: Target,
-    reference: Reference,
-    beta: Scalar,
-    tuning: Tuning,
-    key: PRNGKeyArray,
-    x: Particle,
-) -> tuple[Particle, Float[Array, " own"]]:
-    """Metropolis steps by the `perturb` of each domain that has no chart."""
-    rates = []
-
-    def log_density(x: Particle, number: int) -> Scalar:
-        part = target.own[number]
-        assert part.domain is not None
-        inside = jnp.all(part.domain.contains(x[part.columns].reshape(part.shape)))
-        return jnp.where(inside, _log_tempered(target, reference, beta, x), -jnp.inf)
-
-    def step(number: int, state: tuple[Particle, Scalar], key: PRNGKeyArray) -> PyTree:
-        (x, value), part, keys = state, target.own[number], jr.split(key, 3)
-        assert part.domain is not None
-        scale = tuning.scales[number] * jnp.exp(jr.normal(keys[0], dtype=x.dtype))
-        moved = part.domain.perturb(keys[1], x[part.columns].reshape(part.shape), scale)
-        moved = x.at[part.columns].set(jnp.ravel(moved).astype(x.dtype))
-        found = log_density(moved, number)
-        accepts = (jnp.log(jr.uniform(keys[2])) < found - value) & jnp.any(moved != x)
-        return (jnp.where(accepts, moved, x), jnp.where(accepts, found, value)), accepts
-
-    for number in range(len(target.own)):
-        keys = jr.split(jr.fold_in(key, number), _WALKS)
-        start = x, log_density(x, number)
-        (x, _), accepted = jax.lax.scan(functools.partial(step, number), start, keys)
-        rates.append(accepted.mean())
-    return x, jnp.array(rates, x.dtype)
+    zero = jnp.zeros((), x.dtype)
+    x, _, total = jax.lax.fori_loop(jnp.where(count > 0, -1, 0), count, step, (x, zero, zero))
+    return x, total / jnp.maximum(count, 1)
 
 
 def first_tuning(target: Target, table: Table) -> Tuning:
     smooth, widths = table[:, : target.smooth], spreads(table)
-    scales = np.array([widths[part.columns].mean() for part in target.own])
+    scales = np.array([widths[columns].mean() for _, columns in target.walks])
     return Tuning(0.3, covariance_factor(smooth - smooth.mean(0)), widths, scales)
 
 
-def retuned(target: Target, tuning: Tuning, swarm: Swarm) -> Tuning:
+def retuned(target: Target, tuning: Tuning, particles: Particles) -> Tuning:
     """The settings that suit these particles, for the next temperature."""
-    table, alive = np.asarray(swarm.table, float), np.isfinite(swarm.gaps)
+    table, alive = np.asarray(particles.table, float), np.isfinite(particles.log_ratios)
     if alive.sum() < 8:
         return tuning
     table, axes = table[alive], tuning.axes
-    if swarm.slopes.size:
-        slopes = np.nan_to_num(np.asarray(swarm.slopes, float)[alive], posinf=0, neginf=0)
+    if particles.slopes.size:
+        slopes = np.nan_to_num(np.asarray(particles.slopes, float)[alive], posinf=0, neginf=0)
         slopes = np.linalg.solve(axes.T, slopes.T).T if axes.ndim == 2 else slopes / axes
         axes = _axes(table[:, : target.smooth], slopes)
-    leapt = np.nan_to_num(np.asarray(swarm.leapt)[alive]).mean()
-    step_size = min(tuning.step_size * np.exp(1.5 * (leapt - _WANTED_FOR_LEAPS)), 1.5)
-    walked = np.asarray(swarm.walked)[alive].mean(0)
+    hmc, _, _, walks = (np.nan_to_num(rates[alive]).mean(0) for rates in particles.acceptance)
+    step_size = min(tuning.step_size * np.exp(1.5 * (hmc - _FOR_HMC)), 1.5)
     # On a compact domain a flat law accepts every move, however long.
-    longest = [10 * max(spreads(table)[part.columns].max(), 1) for part in target.own]
-    scales = np.minimum(tuning.scales * np.exp(2 * (walked - _WANTED_FOR_WALKS)), longest)
+    longest = [10 * max(spreads(table)[columns].max(), 1) for _, columns in target.walks]
+    scales = np.minimum(tuning.scales * np.exp(2 * (walks - _FOR_WALKS)), longest)
     strides = np.subtract(*np.quantile(table, [0.84, 0.16], 0)) / 2 + 0.3 if target.sites else 0
     return Tuning(float(step_size), axes, strides + np.zeros(target.size), scales)
 

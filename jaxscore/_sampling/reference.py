@@ -14,10 +14,12 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, Float
 
+from .._checks.modes.groups import bimodal_columns, find_groups, spreads
 from .._core.types import Numbers, Vector
 from .._domains.charts import Table
-from .groups import Factor, Index, covariance_factor, find_groups, in_bands, mirrors_of, spreads
-from .target import PointPart, Target
+from .._scoring.density import PerPoint, RowNumbers
+from .covariance import Factor, covariance_factor
+from .target import ChartedPart, Target
 
 # The standard deviations of the wide component over those of the rows.
 _WIDE = 3.0
@@ -25,13 +27,13 @@ _WIDE = 3.0
 _MARGIN = 0.3
 # Each component costs a product with a matrix in every gradient.
 _MOST_ENTRIES, _FEWEST_ALLOWED, _MOST_ALLOWED = 2**12, 4, 32
-_FEWEST_BANDS = 8
+_FEWEST_BANDS, _LEAST_BAND = 8, 12
 # The share of a site's law that is spread over all its states.
 _SMOOTHING = 0.04
 _FEW_STATES = 8
-# A group's own pull on its sites may add to the model's half-way along the path, and leave the
-# particles more ordered than either law. So one of these shares of it is kept.
-_OWN_PULLS = 0.25, 0.5, 0.75, 1
+# A group's own site probabilities may add to the model's order half-way along the path, and leave
+# the particles more ordered than either law. So they shrink to the pooled ones by one of these.
+_SHRINKAGES = 0.75, 0.5, 0.25, 0
 # Moves even out the weights within a group, but seldom those between groups, which count more.
 _BETWEEN_GROUPS = 3
 _ROWS_AT_ONCE = 512
@@ -67,8 +69,8 @@ class Reference(NamedTuple):
             total = total + logs - self.log_volumes
         for part, table in zip(target.sites, self.sites, strict=True):
             x = particle[..., part.columns]
-            if part.states is not None and len(part.states) <= _FEW_STATES:
-                for place, state in enumerate(part.states.astype(x.dtype)):
+            if part.chart.states is not None and len(part.chart.states) <= _FEW_STATES:
+                for place, state in enumerate(part.chart.states.astype(x.dtype)):
                     total = total + (x == state).astype(x.dtype) @ table[..., place].T
             else:
                 total = total + site_logs(part, table, x[..., None, :], xp).sum(-1)
@@ -104,9 +106,9 @@ class Reference(NamedTuple):
         return table
 
 
-def site_logs(part: PointPart, table: Numbers, x: Numbers, xp: types.ModuleType = jnp) -> Numbers:
+def site_logs(part: ChartedPart, table: Numbers, x: Numbers, xp: types.ModuleType = jnp) -> Numbers:
     """Each component's log-probability of each site's value."""
-    if (states := part.states) is None:
+    if (states := part.chart.states) is None:
         location, scale = table[..., 0], table[..., 1]
         # The chance that a logistic variable falls between log x and log(x + 1).
         some = xp.maximum(x, 1)
@@ -122,14 +124,14 @@ def site_logs(part: PointPart, table: Numbers, x: Numbers, xp: types.ModuleType 
     return table[np.arange(len(table))[:, None], np.arange(table.shape[1]), places]
 
 
-def _draw_sites(part: PointPart, laws: np.ndarray, uniforms: Table) -> Table:
-    if part.states is None:
+def _draw_sites(part: ChartedPart, laws: np.ndarray, uniforms: Table) -> Table:
+    if part.chart.states is None:
         logs = laws[:, 0] + laws[:, 1] * scipy.special.logit(uniforms)
         return np.floor(np.exp(np.minimum(logs, 35)))
     ends = np.cumsum(np.exp(laws), 1)[:, :-1]
-    if len(part.states) <= _FEW_STATES:
-        return part.states[sum(uniforms > end for end in ends.T)]
-    return part.states[np.array([*map(np.searchsorted, ends, uniforms.T)]).T]
+    if len(part.chart.states) <= _FEW_STATES:
+        return part.chart.states[sum(uniforms > end for end in ends.T)]
+    return part.chart.states[np.array([*map(np.searchsorted, ends, uniforms.T)]).T]
 
 
 def _most_components(target: Target) -> int:
@@ -137,13 +139,40 @@ def _most_components(target: Target) -> int:
     return int(np.clip(_MOST_ENTRIES // cost, _FEWEST_ALLOWED, _MOST_ALLOWED))
 
 
-def groups_of(target: Target, table: Table) -> list[Index]:
+def groups_of(target: Target, table: Table) -> list[RowNumbers]:
+    """The groups of rows that deserve a component each."""
     groups = find_groups(table, most := _most_components(target))
+    if len(groups) < most:
+        return groups
     # Where columns have modes of their own, a few groups would cost much and explain little.
-    if len(groups) == most and len(
-        mirrors_of(table[max(groups, key=len), : target.smooth])[0]
-    ) >= max(_FEWEST_ALLOWED, 0.7 * len(mirrors_of(table[:, : target.smooth])[0])):
-        return [np.arange(len(table))]
+    smooth, largest = table[:, : target.smooth], max(groups, key=len)
+    left, total = (len(bimodal_columns(rows)[0]) for rows in (smooth[largest], smooth))
+    return [np.arange(len(table))] if left >= max(_FEWEST_ALLOWED, 0.7 * total) else groups
+
+
+def _in_bands(groups: list[RowNumbers], levels: PerPoint, size: int, most: int) -> list[RowNumbers]:
+    """Halve groups by their log-densities, the `levels`, while those vary far more than a normal's.
+
+    A funnel or a heavy tail has many scales, and each band then has about one.
+    """
+
+    def spread(rows: RowNumbers) -> float:
+        if len(rows) < 4 * _LEAST_BAND or not np.isfinite(levels[rows]).all():
+            return 0
+        # The range counts too, because a few far rows can set the width of a component.
+        bulk = np.subtract(*np.quantile(levels[rows], [0.95, 0.05]))
+        return max(bulk / 3.3, np.ptp(levels[rows]) / (5 + np.log2(size)))
+
+    groups = sorted(groups, key=spread)
+    # A normal's log-density has the variance size/2.
+    while len(groups) < most and spread(groups[-1]) > 1 + 1.3 * (size / 2) ** 0.5:
+        rows = groups.pop()
+        is_low = levels[rows] < np.mean(np.quantile(levels[rows], [0.05, 0.95]))
+        if min(is_low.sum(), (~is_low).sum()) < _LEAST_BAND:
+            is_low = levels[rows] < np.median(levels[rows])
+        if not is_low.any():
+            return [*groups, rows]
+        groups = sorted([*groups, rows[is_low], rows[~is_low]], key=spread)
     return groups
 
 
@@ -166,10 +195,10 @@ def fitted_reference(target: Target, table: Table, wide_share: float) -> Referen
     groups, levels = groups_of(target, table), target.values(table).known
     if not target.sites:
         most = max(_most_components(target), _FEWEST_BANDS)
-        bands = in_bands(groups, levels, target.size, most + _FEWEST_BANDS)
+        bands = _in_bands(groups, levels, target.size, most + _FEWEST_BANDS)
         # Stray rows in a wide part may have taken the places that the bands need.
         if len(bands) > most:
-            bands = in_bands(find_groups(table, most // 4), levels, target.size, most)
+            bands = _in_bands(find_groups(table, most // 4), levels, target.size, most)
         groups = bands
     # Repeating some, up to a power of 2, lets other requests use the same compiled program.
     picks = np.arange(_padded(len(groups))) % len(groups)
@@ -177,22 +206,33 @@ def fitted_reference(target: Target, table: Table, wide_share: float) -> Referen
     fitted = [_component(target, table[rows], floor=floor) for rows in groups]
     shares = np.sqrt([len(rows) for rows in groups])[picks] / np.bincount(picks)[picks]
     shares = np.append((1 - wide_share) * shares / shares.sum(), wide_share)
-    whole, wide = (_component(target, table, is_wide=is_wide) for is_wide in (False, True))
-
-    def with_pull(pull: float) -> Reference:
-        return _mixture([*(_drawn_in(target, fitted[i], whole, pull) for i in picks), wide], shares)
+    wide = _component(target, table, is_wide=True)
+    reference = _mixture([*(fitted[pick] for pick in picks), wide], shares)
+    if len(groups) == 1 or all(part.chart.states is None for part in target.sites):
+        return reference
 
     def unevenness(reference: Reference) -> float:
         gaps = np.ma.masked_invalid(levels - reference.logs(target, table))
         between = sum(len(rows) * (gaps[rows].mean() - gaps.mean()) ** 2 for rows in groups)
         return float(np.ma.filled(gaps.var() + _BETWEEN_GROUPS * between / len(gaps), np.inf))
 
-    if len(groups) == 1 or all(part.states is None for part in target.sites):
-        return with_pull(1)
-    return min(map(with_pull, _OWN_PULLS), key=unevenness)
+    return min((_shrunk(target, reference, table, share) for share in _SHRINKAGES), key=unevenness)
 
 
-_Component = tuple[np.ndarray, Factor, list[np.ndarray]]
+def _shrunk(target: Target, reference: Reference, table: Table, share: float) -> Reference:
+    """With each group's laws of its finite sites moved towards those of all the rows."""
+    sites = tuple(laws.copy() for laws in reference.sites)
+    for part, laws in zip(target.sites, sites, strict=True):
+        if part.chart.states is not None:
+            pooled = _site_laws(part, table[:, part.columns], is_wide=False)
+            laws[:-1] = scipy.special.log_softmax(share * pooled + (1 - share) * laws[:-1], -1)
+    return reference._replace(sites=sites)
+
+
+class _Component(NamedTuple):
+    mean: Float[np.ndarray, " smooth"]
+    factor: Factor
+    sites: list[Float[np.ndarray, "sites values"]]
 
 
 def _component(
@@ -205,20 +245,12 @@ def _component(
     else:
         factor = covariance_factor(smooth - mean, np.maximum(floor, 1e-9 * spreads(smooth)))
         factor = factor * (1 + _MARGIN / math.sqrt(target.smooth or 1))
-    return mean, factor, [_site_laws(p, table[:, p.columns], is_wide) for p in target.sites]
+    sites = [_site_laws(part, table[:, part.columns], is_wide) for part in target.sites]
+    return _Component(mean, factor, sites)
 
 
-def _drawn_in(target: Target, group: _Component, whole: _Component, pull: float) -> _Component:
-    """With the laws of its finite sites moved towards those of the `whole`."""
-    laws = [
-        own if part.states is None else scipy.special.log_softmax(base + pull * (own - base), 1)
-        for part, own, base in zip(target.sites, group[2], whole[2], strict=True)
-    ]
-    return *group[:2], laws
-
-
-def _site_laws(part: PointPart, x: Table, is_wide: bool) -> np.ndarray:
-    if (states := part.states) is None:
+def _site_laws(part: ChartedPart, x: Table, is_wide: bool) -> np.ndarray:
+    if (states := part.chart.states) is None:
         logs = np.log(x + 0.5)
         spread = np.hypot(logs.std(0), 0.5 / (1 + x.mean(0)))
         # A logistic law's standard deviation is 1.8 times its scale.

@@ -14,15 +14,15 @@ from .._compiler.program import trace
 from .._compiler.ratios.density import discrete_density
 from .._core.types import Numbers, Scalar
 from .reference import Reference, site_logs
-from .target import Particle, PointPart, Target
+from .target import ChartedPart, Particle, Target
 
-Blocks = Bool[np.ndarray, "blocks sites"]
-# A site that always changed would only swing to and fro under a flat law.
-KEENNESS = 0.9
+Colours = Bool[np.ndarray, "colours sites"]
+# The chain is lazy, since a site that always changed would only swing to and fro under a flat law.
+MOST_ACCEPTED = 0.9
 _MOST_TRIES_AT_A_SITE = 3
-# Finding the blocks takes memory for every pair of sites.
-_SITES_IN_BLOCKS = range(16, 4097)
-# The sum of squared interactions in a block at which about half of its moves are still accepted.
+# Finding the colours takes memory for every pair of sites.
+_COLOURED_SITES = range(16, 4097)
+# The sum of squared interactions in a colour at which about half of its moves are still accepted.
 _TOLERANCE = 3.0
 
 
@@ -41,7 +41,7 @@ def sweep_sites(
     """A Metropolis step at each site in turn. A count moves by about its column's `strides`."""
 
     def visit(
-        part: PointPart, table: Numbers, state: tuple[Array, ...], turn: tuple[Array, ...]
+        part: ChartedPart, table: Numbers, state: tuple[Array, ...], turn: tuple[Array, ...]
     ) -> tuple:
         (x, value, components), (site, choice, chance) = state, turn
         column, own = part.columns.start + site, jax.lax.dynamic_slice_in_dim(table, site, 1, 1)
@@ -56,7 +56,7 @@ def sweep_sites(
             beta, found - value, jax.nn.logsumexp(changed) - jax.nn.logsumexp(components)
         )
         # A particle of zero density wanders until it finds the support.
-        accepts = (jnp.log(chance / KEENNESS) < jnp.minimum(gain, 0)) | (
+        accepts = (jnp.log(chance / MOST_ACCEPTED) < jnp.minimum(gain, 0)) | (
             (value == -jnp.inf) & (beta > 0)
         )
         x = x.at[column].set(jnp.where(accepts, new, old))
@@ -64,7 +64,7 @@ def sweep_sites(
 
     state = x, target.log_density(x), reference.components(target, x)
     for number, (part, table) in enumerate(zip(target.sites, reference.sites, strict=True)):
-        others = _MOST_TRIES_AT_A_SITE if part.states is None else len(part.states) - 1
+        others = _MOST_TRIES_AT_A_SITE if part.chart.states is None else len(part.chart.states) - 1
         sites = jnp.tile(jnp.arange(table.shape[1]), min(others, _MOST_TRIES_AT_A_SITE))
         choices, chances = jr.uniform(jr.fold_in(key, number), (2, len(sites)), jnp.float32)
         state, _ = jax.lax.scan(
@@ -73,9 +73,9 @@ def sweep_sites(
     return state[0]
 
 
-def _other_value(part: PointPart, x: Array, uniform: Array, stride: Array | float = 1) -> Array:
+def _other_value(part: ChartedPart, x: Array, uniform: Array, stride: Array | float = 1) -> Array:
     """A symmetric proposal, from one uniform number."""
-    if (states := part.states) is None:
+    if (states := part.chart.states) is None:
         side = 2 * uniform.astype(x.dtype) - 1 + 2.0**-23
         moved = x + jnp.sign(side) * jnp.floor(1 - stride * jnp.log(jnp.abs(side)))
         return jnp.where(moved < 0, x, moved)
@@ -89,7 +89,7 @@ def _other_value(part: PointPart, x: Array, uniform: Array, stride: Array | floa
 
 def _ratios_of(target: Target) -> Callable[[Array, Array], tuple[Scalar, Array]]:
     """ℓ, and its change as each site alone takes its entry of `others`."""
-    (part,), given = target.parts, target.request.guide.dtype
+    (part,), given = target.density.parts, target.density.guide.rows.data.dtype
     assert part.domain is not None
     whole, boolean = part.domain._is_whole, part.domain._takes_booleans(given)
     example = np.zeros(part.shape, target.dtype)
@@ -102,22 +102,18 @@ def _ratios_of(target: Target) -> Callable[[Array, Array], tuple[Scalar, Array]]
     return ratios
 
 
-def find_blocks(target: Target) -> Blocks | None:
-    """Sets of sites that hardly interact, if moving each set at once is the quicker sweep."""
-    part, size = target.parts[0], target.size
-    if (
-        isinstance(target.request.guide, dict)
-        or part.states is None
-        or size not in _SITES_IN_BLOCKS
-    ):
+def find_colours(target: Target) -> Colours | None:
+    """A colouring in which sites of one colour hardly interact, if that makes a quicker sweep."""
+    part, size, domain = target.parts[0], target.size, target.density.parts[0].domain
+    states, is_named = domain and domain._states, isinstance(target.density.guide.rows.data, dict)
+    if states is None or is_named or size not in _COLOURED_SITES:
         return None
     ratios, x = _ratios_of(target), jnp.zeros(size, target.dtype)
     programs = trace(ratios, x, x), trace(target.log_density, x)
     of_all, of_one = (size + footprint(p, p.descendants(p.inputs)) for p in programs)
     if (most := size * of_one / of_all / 2) < 4:
         return None
-    states, rng = part.states, np.random.default_rng(0)
-    probes = [np.zeros(size, int), rng.integers(len(states), size=size)]
+    probes = [np.zeros(size, int), np.random.default_rng(0).integers(len(states), size=size)]
     following = lambda x: _other_value(part, x, jnp.zeros(()))  # noqa: E731
     run, squares = target.batched(lambda x: ratios(x, following(x))[1]), np.zeros((size, size))
     for places in probes:
@@ -127,11 +123,11 @@ def find_blocks(target: Target) -> Blocks | None:
             changes = np.nan_to_num(found[:-1] - found[-1], nan=9, posinf=9, neginf=9)
         squares = np.maximum(squares, np.maximum(changes**2, changes.T**2))
     exact, loose = _colouring(squares, 1e-6), _colouring(squares, _TOLERANCE)
-    blocks = exact if len(exact) <= 3 * len(loose) else loose
-    return blocks if len(blocks) <= most else None
+    colours = exact if len(exact) <= 3 * len(loose) else loose
+    return colours if len(colours) <= most else None
 
 
-def _colouring(squares: Float[np.ndarray, "sites sites"], tolerance: float) -> Blocks:
+def _colouring(squares: Float[np.ndarray, "sites sites"], tolerance: float) -> Colours:
     size = len(squares)
     colours, loads = np.zeros(size, int), np.zeros(size)
     for site in range(1, size):
@@ -141,20 +137,19 @@ def _colouring(squares: Float[np.ndarray, "sites sites"], tolerance: float) -> B
     return colours == np.arange(colours.max() + 1)[:, None]
 
 
-def sweep_blocks(
+def sweep_colours(
     target: Target,
-    blocks: Blocks,
+    colours: Colours,
     reference: Reference,
     beta: Scalar,
     key: PRNGKeyArray,
     x: Particle,
 ) -> Particle:
-    """Propose to change each site of a block by its own ratio, and then accept or refuse them all.
+    """Propose to change each site of a colour by its own ratio, and then accept or refuse them all.
 
-    So the blocks need not be right for the move to be exact. If they are, nothing is refused.
+    So the colours need not be right for the move to be exact. If they are, nothing is refused.
     """
     (part,), (table,), ratios = target.parts, reference.sites, _ratios_of(target)
-    assert part.states is not None
 
     def state_at(x: Array, others: Array) -> tuple[Array, ...]:
         value, changes = ratios(x, others)
@@ -164,20 +159,20 @@ def sweep_blocks(
         mean = jnp.stack([shares @ table[..., s] for s in range(table.shape[-1])], -1)[None]
         slopes = (site_logs(part, mean, others) - site_logs(part, mean, x))[0]
         gains = jnp.nan_to_num(tempered(beta, changes, slopes).astype(jnp.float32))
-        chances = KEENNESS * jnp.exp(jnp.clip(gains, -60, 0))
+        chances = MOST_ACCEPTED * jnp.exp(jnp.clip(gains, -60, 0))
         return x, others, tempered(beta, value, jax.nn.logsumexp(components)), chances
 
     def visit(state: tuple[Array, ...], turn: tuple[Array, Array]) -> tuple:
-        (x, others, value, chances), (block, uniform) = state, turn
-        flips = block & (uniforms < chances)
+        (x, others, value, chances), (colour, uniform) = state, turn
+        flips = colour & (uniforms < chances)
         moved = state_at(jnp.where(flips, others, x), jnp.where(flips, x, others))
         odds = jnp.where(flips, moved[3], 1 - moved[3]) / jnp.where(flips, chances, 1 - chances)
-        gain = moved[2] - value + jnp.sum(jnp.log(jnp.where(block, odds, 1)))
+        gain = moved[2] - value + jnp.sum(jnp.log(jnp.where(colour, odds, 1)))
         accepts = ((jnp.log(uniform) < gain) & (moved[2] < jnp.inf)) | ~(value > -jnp.inf)
         return jax.tree.map(functools.partial(jnp.where, accepts), moved, state), None
 
     keys = jr.split(key, 3)
-    # Each site is in one block, so its number is used once.
+    # Each site is in one colour, so its number is used once.
     uniforms, choices = (jr.uniform(key, x.shape, jnp.float32) for key in keys[:2])
-    turns = jnp.asarray(blocks), jr.uniform(keys[2], (len(blocks),), jnp.float32)
+    turns = jnp.asarray(colours), jr.uniform(keys[2], (len(colours),), jnp.float32)
     return jax.lax.scan(visit, state_at(x, _other_value(part, x, choices)), turns)[0][0]

@@ -19,7 +19,8 @@ from .._core.precision import full_precision, using_x64
 from .._core.types import AnyRule, Model, Scalar, Shape, Vector
 from .._data.rows import Rows
 from .._domains.base import Domain
-from .._domains.named import contains, each_domain, map_parts, ravel_point
+from .._domains.charts import Table
+from .._domains.named import as_table, contains, each_domain, map_parts, ravel_point, split_like
 from .._rules.base import Declared, Path, declared
 from .._rules.order import inferred_order
 from .._rules.product import as_model_takes
@@ -27,8 +28,6 @@ from .batched import Batched
 from .model import call_model
 
 _Kept = TypeVar("_Kept")
-# Points as rows, with a column for each entry of their leaves.
-Table = Float[np.ndarray, "rows columns"]
 Columns = Int[np.ndarray, " chosen"]
 ColumnFlags = Bool[np.ndarray, " columns"]
 PerPoint = Float[np.ndarray, " points"]
@@ -130,6 +129,13 @@ class Density:
         moved.vector = vector
         return moved
 
+    def in_precision(self, dtype: DTypeLike) -> "Density":
+        """The same law in another float type. It raises `TypeError` if the model refuses that."""
+        other = copy.copy(self)
+        other.dtype, other._kept = np.dtype(dtype), {}
+        _ = other.program
+        return other
+
     def nudged(self) -> "Density":
         """At nearby parameters, without the zeros and symmetries that starts often have."""
         offset = self.parameters.nudged() - self.parameters.start if self.parameters else 0
@@ -159,12 +165,7 @@ class Density:
 
     def point(self, row: Float[Array, " columns"]) -> PyTree:
         """A row of the table, with the structure and the types that the model takes."""
-        leaves, tree = jax.tree.flatten(self._point_type)
-        pieces = jnp.split(row, self._first_columns[1:])
-        return tree.unflatten(
-            piece.astype(like.dtype).reshape(like.shape)
-            for piece, like in zip(pieces, leaves, strict=True)
-        )
+        return split_like(self._point_type, row)
 
     def nearest(self, row: Float[Array, " columns"]) -> PyTree:
         """The point, brought back onto any surface of its domain."""
@@ -294,11 +295,6 @@ class Density:
         """That in the entries of x that are not discrete, or in all of them if there are none."""
         moving = ~self.is_discrete | self.is_discrete.all()
         return self.kept("degree", lambda: self.degree_in(self.variables(moving)))
-
-
-def as_table(points: PyTree) -> Table:
-    """Stacked points as the rows of one array."""
-    return np.hstack([np.asarray(a, float).reshape(len(a), -1) for a in jax.tree.leaves(points)])
 
 
 def from_table(table: Table, like: PyTree) -> PyTree:

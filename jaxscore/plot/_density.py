@@ -4,21 +4,31 @@ import math
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import Array, Float, PyTree
+from numpy.typing import ArrayLike
 
+from .._checks.periodicity import turned
+from .._core.parameters import refuse_result
+from .._core.settings import check_call
 from .._core.types import Model
+from .._data.frames import column_names
 from .._data.rows import read_rows
 from .._data.sharding import to_host
-from .._rules.logarithmic import log_score
-from .._scoring.scoring import score
+from .._domains.named import Domains, as_table, contains
+from .._rules.base import Declared, on_domain
+from .._scoring.batched import Batched
+from .._scoring.density import Density, PerPoint, Table, guide_from
 from ._canvas import MOST_BINS, axes_for, window_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Finer than a screen shows, and still one quick call of the model.
-_CELLS_PER_AXIS = {1: 1000, 2: 200}
+# Finer than a screen shows, and still a few quick calls of the model.
+_CELLS_PER_AXIS, _CELLS_PER_CALL = {1: 1000, 2: 200}, 1000
+
+_Window = Float[np.ndarray, " 2"]
 
 
 def density(
@@ -26,7 +36,8 @@ def density(
     params: PyTree,
     data: PyTree,
     *,
-    limits: PyTree = None,
+    domain: Domains = None,
+    limits: ArrayLike | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Draw a model of one or two variables over its data: a curve on a histogram, or contours.
@@ -37,9 +48,11 @@ def density(
 
     Args:
         logdensity, params, data: as for `score`, without covariates.
+        domain: the model's support, as for `sample`. The density is 0 outside it, and angles on a
+            `Circle` are drawn over one turn.
         limits: the window, as `(lower, upper)` or one such pair for each variable. The default
-            is a little wider than the data, less far outliers. It does not cross 0 for
-            non-negative data, or 1 for proportions.
+            is a little wider than the data, less far outliers. It does not cross the domain's
+            bounds, nor 0 for non-negative data, or 1 for proportions.
         ax: matplotlib axes to draw on.
 
     >>> normal = lambda mean, x: -((x - mean) ** 2) / 2
@@ -47,25 +60,29 @@ def density(
     >>> print(f"{ax.lines[0].get_ydata().max():.3f}")  # 1/√(2π)
     0.399
     """
-    rows = read_rows(log_score, to_host(data)).loaded().data
-    parts = {name: rows[name] for name in data} if isinstance(rows, dict) else {None: rows}
-    columns = [c for part in parts.values() for c in np.reshape(part, (len(part), -1)).T]
-    count = len(columns)
+    refuse_result(params)
+    check_call(logdensity, "logdensity", "params", "x")
+    known = Declared() if domain is None else on_domain(domain)
+    rows = read_rows(known, to_host(data)).loaded()
+    model = Density(logdensity, params, known, guide_from(rows), jnp.result_type(float))
+    count, points = model.table.shape[1], as_table(rows.data)
     if count not in _CELLS_PER_AXIS:
-        shapes = jax.tree.map(lambda array: array.shape[1:], rows)
+        shapes = jax.tree.map(lambda array: array.shape[1:], rows.data)
         raise ValueError(
-            f"`density` draws one or two variables, but each point has shape {shapes}. "
-            "Pass two columns, with a log-density that holds the others fixed."
+            f"`density` draws one or two variables, but each point has shape {shapes}. Pass two "
+            "columns, with a log-density that holds the others fixed."
         )
-    windows = zip(map(np.asarray, columns), _read_limits(limits, count), strict=True)
-    centres, edges = zip(*(_cells(*pair, _CELLS_PER_AXIS[count]) for pair in windows), strict=True)
-    grid = np.stack(np.meshgrid(*centres), -1)
-    cells, points = iter(np.meshgrid(*centres)), np.stack(columns, 1)
-    nodes = {
-        name: np.stack([next(cells) for _ in range(part[0].size)], -1).reshape(-1, *part.shape[1:])
-        for name, part in parts.items()
-    }
-    heights = _heights(logdensity, params, nodes.get(None, nodes))
+    if any(part.is_on_surface for part in model.parts):
+        raise ValueError("A surface has no area. Pass angles for a `Sphere`, or one part of two.")
+    names, order = column_names(data) or [], slice(None)
+    if isinstance(rows.data, dict):
+        # The table's columns are sorted by name, and the axes are in the user's order.
+        names = [name for name in names or data if name in rows.data]
+        order = slice(None, None, 1 if names == sorted(names) else -1)
+    found = zip(range(count)[order], _read_limits(limits, count), strict=True)
+    columns, centres, edges = zip(*(_axis(model, points, *pair) for pair in found), strict=True)
+    points, grid = np.stack(columns, 1), np.stack(np.meshgrid(*centres), -1)
+    heights = _heights(model, grid.reshape(-1, count)[:, order].astype(float))
     lower, upper = np.array([edge[[0, -1]] for edge in edges]).T
     share = np.all((lower <= points) & (points <= upper), 1).mean() or 1
     heights = heights.reshape(grid.shape[:-1]) * share / heights.mean() / np.prod(upper - lower)
@@ -75,7 +92,7 @@ def density(
     if discrete:
         heights *= share / heights.sum()
     if count == 1:
-        _draw_histogram(ax, points[:, 0].astype(float), edges[0], discrete)
+        _draw_histogram(ax, points[:, 0], edges[0], discrete)
         ax.plot(centres[0], heights, "o" if discrete else "-", markersize=4, label="model")
         ax.set(xlim=(lower[0], upper[0]), ylabel=title)
     else:
@@ -87,7 +104,6 @@ def density(
         size = np.clip(2000 / len(points), 0.5, 10)
         ax.scatter(*points.T, s=size, color="darkorange", linewidths=0, label="data")
         ax.set(xlim=(lower[0], upper[0]), ylim=(lower[1], upper[1]))
-    names = getattr(data, "columns", [getattr(data, "name", None)] if None in parts else parts)
     for set_label, name in zip((ax.set_xlabel, ax.set_ylabel), names, strict=False):
         if isinstance(name, str):
             set_label(name)
@@ -95,7 +111,7 @@ def density(
     return ax
 
 
-def _read_limits(limits: PyTree, count: int) -> list[np.ndarray | None]:
+def _read_limits(limits: ArrayLike | None, count: int) -> list[_Window | None]:
     if limits is None:
         return [None] * count
     try:
@@ -110,14 +126,33 @@ def _read_limits(limits: PyTree, count: int) -> list[np.ndarray | None]:
     return list(pairs)
 
 
-def _cells(
-    column: np.ndarray, limits: np.ndarray | None, most: int
+def _axis(
+    model: Density, table: Table, number: int, limits: _Window | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A column's values as they are drawn, and the centres and edges of its cells."""
+    column, most = table[:, number], _CELLS_PER_AXIS[table.shape[1]]
+    leaves = jax.tree.leaves(model.guide.rows.data)
+    kind = [leaf.dtype.kind for leaf in leaves for _ in range(leaf[0].size)][number]
+    is_lattice = model.is_discrete[number] if model.knows_domain[number] else kind in "biu"
+    if is_lattice and not np.any(column % 1):
+        return column, *_lattice(column, limits, most)
+    if period := abs(turned(model, table[:1], np.ones(1)) - table[:1])[0, number]:
+        turn = period * (np.arange(2) - (column.min() < 0) / 2)
+        first, last = limits = turn if limits is None else limits
+        if last - first > 1.001 * period:
+            raise ValueError(f"`limits` span more than one turn of the angle, {period:.4g}.")
+        column = first + (column - first) % period
+    if limits is None:
+        limits = np.clip(window_of(column), model.lower[number], model.upper[number])
+    edges = np.linspace(limits[0], limits[1], most + 1)
+    # Centres avoid a pole at the end of the support.
+    return column, (edges[:-1] + edges[1:]) / 2, edges
+
+
+def _lattice(
+    column: np.ndarray, limits: _Window | None, most: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The centres and edges of equal cells. Centres avoid a pole at the end of the support."""
-    if column.dtype.kind not in "biu":
-        lower, upper = window_of(column.astype(float)) if limits is None else limits
-        edges = np.linspace(lower, upper, most + 1)
-        return (edges[:-1] + edges[1:]) / 2, edges
+    """The centres and edges of cells around evenly spaced whole numbers."""
     # There is no margin, because a table of probabilities has no entry beyond its ends.
     least = int(column.min())
     spacing = int(np.gcd.reduce(column.astype(np.int64) - least)) or 1
@@ -130,11 +165,14 @@ def _cells(
     return centres, np.append(centres, centres[-1] + spacing) - spacing / 2
 
 
-def _heights(logdensity: Model, params: PyTree, grid: PyTree) -> Float[np.ndarray, " cells"]:
-    # Under a trace, a point outside the support scores NaN instead of raising an error.
-    logs = -np.asarray(
-        jax.jit(lambda grid: score(log_score, logdensity, params, grid))(grid), float
-    )
+def _heights(model: Density, grid: Table) -> PerPoint:
+    """exp(ℓ) over its largest value."""
+
+    def of_cell(_: PyTree, row: Array) -> Array:
+        value = model(model.params(), x := model.point(row), None)
+        return jnp.where(contains(model.domain, x), value, -jnp.inf)
+
+    logs = Batched(jax.vmap(of_cell, (None, 0)), _CELLS_PER_CALL, model.dtype)((), grid)
     if not (finite := np.isfinite(logs)).any():
         raise ValueError(
             "The log-density is not finite anywhere in the window. Check `params` and `limits`."

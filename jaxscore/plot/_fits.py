@@ -9,6 +9,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from .._core.settings import plain_number
+from .._data.frames import frame_columns
 from .._fit.result import FitResult
 from .._fit.sparse.path import PathResult
 from .._fit.sparse.selection import ChosenFit
@@ -178,7 +179,7 @@ def graph(
     """
     edges = _read_edges(matrix)
     count = len(edges)
-    columns = list(getattr(matrix, "columns", range(count)))
+    columns = frame_columns(matrix) or range(count)
     texts = _read_names(columns if names is None else names, count, "`names`", "rows in `matrix`")
     ax, nodes = axes_for(ax), 1j * np.exp(-2j * np.pi * np.arange(count) / count)
     largest = np.abs(edges).max()

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from .._data.arrays import as_array
+from .._data.frames import column_names, frame_columns, is_frame
 from .._data.rows import is_list_of_numbers, with_names
 from .._inference.goodness.interface import WitnessedTest
 from .._inference.wald import Test
@@ -35,10 +36,10 @@ def pairs(data: PyTree, draws: PyTree, *, columns: Iterable[object] | None = Non
     >>> axes.shape, axes[1, 0].get_xlabel(), axes[1, 0].get_ylabel()
     ((2, 2), 'a', 'b')
     """
-    if isinstance(draws, Mapping) and hasattr(data, "columns"):
-        data = {name: data[name] for name in data.columns if name in draws}
+    if isinstance(draws, Mapping) and (names := frame_columns(data)):
+        data = {name: data[name] for name in names if name in draws}
     real, drawn = _variables(data, "data"), _variables(draws, "draws")
-    are_named = all(isinstance(rows, Mapping) or hasattr(rows, "columns") for rows in (data, draws))
+    are_named = all(isinstance(rows, Mapping) or is_frame(rows) for rows in (data, draws))
     if are_named and set(real) == set(drawn):
         drawn = {name: drawn[name] for name in real}
     elif len(real) != len(drawn) or are_named or isinstance(draws, Mapping):
@@ -141,9 +142,8 @@ def _variables(
     if not array.size or not np.isfinite(array).all():
         raise ValueError(f"`{argument}` must have at least one row, and be finite.")
     names = [f"{letter}{list(index) or ''}" for index in np.ndindex(array.shape[1:])]
-    if letter in ("x", "z") and isinstance(own := getattr(points, "name", None), str):
-        names = [own]
-    names = [*map(str, getattr(points, "columns", names))]
+    if letter in ("x", "z") or is_frame(points):
+        names = [*map(str, column_names(points) or names)]
     names = [name + "′" * (name in taken) for name in names]
     return dict(zip(names, array.reshape(len(array), -1).T, strict=True))
 

@@ -12,54 +12,100 @@ import scipy.stats
 import jaxscore as js
 from jaxscore._core.parameters import Parameters
 from jaxscore._data.rows import read_rows
-from jaxscore._inference.goodness.signs import judge
+from jaxscore._domains.charts import Chart
+from jaxscore._inference.goodness.features import draw_features
+from jaxscore._inference.goodness.signs import sign_test
 from jaxscore._inference.goodness.tilting import Tilting
-from jaxscore._scoring.scoring import Scorer
+from jaxscore._inference.sandwich import read_dependence
+from jaxscore._scoring.density import Density, guide_from
 from tests import ROOT
 from tests.support.optional import load
 
 pd, pyplot = load("pandas"), load("matplotlib.pyplot")
-MODELS = runpy.run_path(str(ROOT / "benchmarks/true_models.py"))["MODELS"]
+TRUE = runpy.run_path(str(ROOT / "benchmarks/true_models.py"))
+MODELS = TRUE["MODELS"]
 KEY, RULE, slow = jr.key(0), js.Hyvarinen(), pytest.mark.slow
-DATA = np.random.default_rng(0).normal(size=200)
+DATA, LINE = np.random.default_rng(0).normal(size=200), Chart(1)
 
 
 def normal(p, x):
     return -jnp.sum(p[1] * (x - p[0]) ** 2) / 2
 
 
-def estimate(data):
-    return np.array([data.mean(), 1 / data.var()])
+def estimate(data, weights=None):
+    mean = np.average(data, weights=weights)
+    return np.array([mean, 1 / np.average((data - mean) ** 2, weights=weights)])
 
 
 @pytest.fixture(scope="module")
 def tilting():
-    start, rows = estimate(DATA), read_rows(RULE, DATA)
-    return Tilting(Scorer(RULE, normal), start, Parameters(start), rows, KEY, float)
+    guide = guide_from(read_rows(RULE, DATA))
+    return Tilting(Density(normal, Parameters(estimate(DATA)), RULE, guide, float), KEY)
+
+
+def pvalue_after_a_fit(tilting, rng, data, weights=None, clusters=None, lags=0):
+    """The steps of `goodness_of_fit`, on programs that are traced only once."""
+    rows = read_rows(RULE, data, weights=weights)
+    features = draw_features(LINE, guide_from(rows).rows, rng)
+    dependence = read_dependence(clusters, lags, rows, None)
+    return sign_test(tilting, estimate(data, weights), features, rows, dependence, rng).pvalue
 
 
 def test_the_terms_are_stein_s_operator_and_the_curvature_its_slope(tilting):
     rows, (mean, precision) = read_rows(RULE, DATA), (0.3, 2.0)
-    features, at = tilting.features(rows, np.random.default_rng(0)), np.array([mean, precision])
+    features = draw_features(LINE, rows, np.random.default_rng(0))
+    given = np.array([mean, precision]), features, rows, np.arange(200)
     (frequencies,), x = features.frequencies, DATA[:, None]
     waves = np.exp(1j * (x - features.centre) * frequencies)
     stein = waves * (-(frequencies**2) - 1j * frequencies * precision * (x - mean))
-    (terms,) = tilting.terms(at, features, rows, KEY)
+    terms = tilting.terms(*given)
     np.testing.assert_allclose(terms[:, 2:-1], np.hstack([stein.real, stein.imag]), atol=1e-10)
     slope = np.mean(1j * frequencies * precision * waves, 0)
-    columns = tilting.curvature(at, features, rows, KEY, np.arange(200))
-    np.testing.assert_allclose(columns[2:-1, 0], np.append(slope.real, slope.imag), atol=1e-10)
+    hessian = tilting.curvature(*given)
+    np.testing.assert_allclose(hessian[0, 2:-1], np.append(slope.real, slope.imag), atol=1e-10)
 
 
 def test_p_values_after_a_fit_are_uniform_and_a_skewed_law_is_caught(tilting):
     rng = np.random.default_rng(1)
-
-    def pvalue(data):
-        return judge(tilting, estimate(data), read_rows(RULE, data), KEY, rng).pvalue
-
-    true = [pvalue(rng.normal(3, 2, 200)) for _ in range(80)]
+    true = [pvalue_after_a_fit(tilting, rng, rng.normal(3, 2, 200)) for _ in range(80)]
     assert scipy.stats.kstest(true, "uniform").pvalue > 0.01
-    assert np.mean([pvalue(rng.gamma(5, size=200)) < 0.05 for _ in range(20)]) >= 0.9
+    skewed = [pvalue_after_a_fit(tilting, rng, rng.gamma(5, size=200)) for _ in range(20)]
+    assert np.mean(np.less(skewed, 0.05)) >= 0.9
+
+
+@slow
+@pytest.mark.parametrize("name", TRUE["DEPENDENT"])
+def test_size_and_power_for_rows_that_are_not_independent_draws(tilting, name):
+    rng = np.random.default_rng(0)
+    cases = [TRUE["DEPENDENT"][name](rng, 600) for _ in range(100)]
+    true = [pvalue_after_a_fit(tilting, rng, x, **told) for x, told in cases]
+    assert scipy.stats.binomtest(np.sum(np.less_equal(true, 0.05)), 100, 0.05).pvalue > 0.01
+    skewed = [pvalue_after_a_fit(tilting, rng, np.exp(x / 2), **told) for x, told in cases[:30]]
+    assert np.mean(np.less_equal(skewed, 0.05)) > 0.6
+
+
+@pytest.mark.parametrize("kind", ["weights", "clusters"])
+def test_rows_of_weight_0_and_copies_within_a_cluster_change_nothing(kind):
+    data, order = np.exp(DATA / 4), np.random.default_rng(0).permutation(400)
+    if kind == "weights":
+        more, told = np.append(data, np.full(200, np.nan)), np.arange(400) < 200
+    else:
+        more, told = np.tile(data, 2)[order], order % 200
+    plain, found = (
+        js.goodness_of_fit(RULE, normal, estimate(data), rows, key=KEY, **options)
+        for rows, options in ((data, {}), (more, {kind: told}))
+    )
+    assert found.statistic == pytest.approx(plain.statistic)
+    np.testing.assert_allclose(found.witness(data), plain.witness(data), atol=1e-9)
+
+
+@slow
+def test_a_boundary_that_the_rule_does_not_know_is_named():
+    def half(p, x):
+        return jnp.where(x > 0, normal(p, x), -jnp.inf)
+
+    with pytest.warns(js.FitWarning, match="edge that the rule does not know"):
+        js.goodness_of_fit(RULE, half, [0.0, 1.0], np.abs(DATA), key=KEY, fitted=False)
 
 
 def test_the_witness_points_at_a_bump_and_can_be_drawn(float32):
@@ -104,7 +150,7 @@ def test_pairs_match_the_variables_by_name():
 
 
 @slow
-@pytest.mark.parametrize("name", [*MODELS][2:])
+@pytest.mark.parametrize("name", [name for name in MODELS if "column" not in name])
 def test_each_domain_passes_its_true_model_and_fails_a_wrong_one(name):
     rule, model, truth, draw = MODELS[name]
     data, covariates = [*draw(np.random.default_rng(0), 1000), None][:2]
@@ -160,6 +206,11 @@ def test_other_rules_test_the_law_that_they_fit(rule, model, variance):
         ({"params": np.ones(300)}, ValueError, "fewer than the 200 rows"),
         ({"params": None}, ValueError, "`fitted=False`"),
         ({"data": DATA[:5]}, ValueError, "at least 10 rows"),
+        ({"weights": np.arange(200) < 5}, ValueError, "at least 10 rows.*has 5 rows"),
+        ({"clusters": np.arange(200) % 4}, ValueError, "at least 10 rows.*has 4 clusters"),
+        ({"lags": 99}, ValueError, "has 2 stretches of the series"),
+        ({"lags": 1, "clusters": np.arange(200)}, ValueError, "not both"),
+        ({"rule": js.Hyvarinen(js.Circle())}, ValueError, "not periodic"),
         ({"data": np.append(DATA, np.nan)}, ValueError, "Row 200"),
         ({"fitted": False, "frozen": False}, ValueError, "leave it out"),
         ({"fitted": "no"}, TypeError, "True or False"),

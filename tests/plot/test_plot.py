@@ -59,6 +59,30 @@ def test_the_density_keeps_to_its_support(ax):
         js.plot.density(gamma, None, [-2.0, -3.0], ax=ax)
 
 
+@pytest.mark.parametrize("first", [0, -np.pi], ids=["from 0", "centred"])
+def test_an_angle_has_von_mises_s_density_over_one_turn(ax, first):
+    data = (np.random.default_rng(0).vonmises(0, 2, 500) - first) % (2 * np.pi) + first
+    data[:50] += 2 * np.pi
+    options = {"domain": js.Circle(), "ax": ax}
+    js.plot.density(lambda kappa, x: kappa * jnp.cos(x), 2.0, data, **options)
+    x, y = ax.lines[0].get_data()
+    np.testing.assert_allclose(y, np.exp(2 * np.cos(x)) / (2 * np.pi * scipy.special.i0(2)))
+    np.testing.assert_allclose(ax.get_xlim(), [first, first + 2 * np.pi])
+    assert sum(bar.get_width() * bar.get_height() for bar in ax.patches) == pytest.approx(1)
+    with pytest.raises(ValueError, match="more than one turn"):
+        js.plot.density(lambda kappa, x: kappa * jnp.cos(x), 2.0, data, limits=(-7, 7), **options)
+
+
+def test_the_density_is_0_outside_the_domain(ax):
+    disc = js.Region(lambda x: 1 - x["east"] ** 2 - (x["north"] / 2) ** 2)
+    data = {"north": [0.0, 1.0], "east": [0.5, 0.0]}
+    js.plot.density(lambda _, x: 0.0, None, data, domain=disc, limits=[(-3, 3), (-1, 1)], ax=ax)
+    assert ax.collections[0].zmax == pytest.approx(1 / (2 * np.pi), rel=0.01)
+    assert (ax.get_xlabel(), ax.get_xlim()) == ("north", (-3, 3))
+    with pytest.raises(ValueError, match="angles for a `Sphere`"):
+        js.plot.density(normal, 0.0, [[1.0, 0.0]], domain=js.Sphere())
+
+
 def test_integer_data_get_probabilities_on_their_lattice(ax):
     js.plot.density(lambda logs, x: logs[x // 2], np.log([1, 2, 5]), [0, 4, 4, 2], ax=ax)
     np.testing.assert_allclose(ax.lines[0].get_data(), [[0, 2, 4], [1 / 8, 2 / 8, 5 / 8]])

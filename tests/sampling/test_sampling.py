@@ -12,9 +12,14 @@ import scipy.special
 import scipy.stats
 
 import jaxscore as js
-from jaxscore._sampling import doubts, groups, reference, small
-from jaxscore._sampling.request import read_request
+from jaxscore._checks.modes.groups import find_groups
+from jaxscore._data.rows import read_rows
+from jaxscore._rules.base import on_domain
+from jaxscore._sampling.diagnostics import check_convergence, check_reach
+from jaxscore._sampling.reference import fitted_reference
 from jaxscore._sampling.target import Target
+from jaxscore._sampling.weights import Estimate, pooled, resample
+from jaxscore._scoring.density import Density, guide_from
 from tests import ROOT
 from tests.support.optional import given, load, settings, st
 
@@ -115,6 +120,138 @@ def test_modes_get_the_model_s_masses_even_one_that_the_guide_has_once(float32):
     assert len(np.unique(draws)) > 3900
 
 
+def transformed(forward, inverse, rule=None):
+    return js.Transformed(rule or js.Hyvarinen(), forward, inverse).domain
+
+
+def gamma(_, x):
+    return 2 * jnp.log(x) - 2 * x
+
+
+def dirichlet(_, x):
+    return np.array([-0.5, 1, 2]) @ jnp.log(x)
+
+
+def label_and_size(_, x):
+    return gamma(_, x["size"]) + x["label"] * x["size"]
+
+
+def each_size(function):
+    return lambda x: {"label": x["label"], "size": function(x["size"])}
+
+
+LOG, LOGIT = transformed(jnp.log, jnp.exp), transformed(jax.scipy.special.logit, jax.nn.sigmoid)
+SIZES, PARTS = np.exp(NORMAL[:, 0]), np.random.default_rng(0).dirichlet([0.5, 2, 3], 200)
+LABELLED = {"label": 1 * (NORMAL[:, 1] > 0), "size": SIZES}
+LOG_BETA = scipy.special.gammaln([0.5, 2, 3]).sum() - math.lgamma(5.5)
+ON_CIRCLE, BINARY = js.Hyvarinen(js.Circle()), js.PseudoLikelihood((0, 1))
+I0, I1 = scipy.special.iv([0, 1], 2)
+# The model, the guide, the domain, log Z, and the mean of x's entries.
+TRANSFORMED = {
+    "log": (gamma, SIZES, LOG, math.log(2 / 8), 1.5),
+    "square root": (gamma, SIZES, transformed(jnp.sqrt, jnp.square), math.log(2 / 8), 1.5),
+    "logit": (
+        lambda _, x: jnp.log(x) - jnp.log1p(-x) / 2,
+        scipy.special.expit(2 * NORMAL[:, 0] + 2),
+        LOGIT,
+        scipy.special.betaln(2, 0.5),
+        0.8,
+    ),
+    "log-ratios": (
+        dirichlet,
+        PARTS,
+        transformed(lambda x: jnp.log(x[:-1] / x[-1]), lambda y: jax.nn.softmax(jnp.append(y, 0))),
+        LOG_BETA,
+        np.array([0.5, 2, 3]) / 5.5,
+    ),
+    "roots on the sphere": (
+        dirichlet,
+        PARTS,
+        transformed(jnp.sqrt, jnp.square, js.Hyvarinen(js.Sphere())),
+        LOG_BETA,
+        np.array([0.5, 2, 3]) / 5.5,
+    ),
+    "hours as an angle": (
+        lambda _, x: -2 * jnp.cos(x * np.pi / 12),
+        12 + 3 * NORMAL[:, 0].clip(-3, 3),
+        transformed(lambda x: x * np.pi / 12, lambda y: y * 12 / np.pi, ON_CIRCLE),
+        math.log(24 * I0),
+        12,
+    ),
+    "a unit vector as an angle": (
+        lambda _, x: 2 * x[0],
+        np.c_[np.cos(NORMAL[:, 0]), np.sin(NORMAL[:, 0])],
+        transformed(
+            lambda x: jnp.arctan2(x[1], x[0]),
+            lambda y: jnp.stack([jnp.cos(y), jnp.sin(y)]),
+            ON_CIRCLE,
+        ),
+        math.log(2 * math.pi * I0),
+        [I1 / I0, 0],
+    ),
+    "within a product": (
+        label_and_size,
+        LABELLED,
+        {"label": BINARY.domain, "size": LOG},
+        math.log(2 / 8 + 2),
+        [8 / 9, 25.5 / 9],
+    ),
+    "around a product": (
+        label_and_size,
+        LABELLED,
+        transformed(
+            each_size(jnp.log),
+            each_size(jnp.exp),
+            js.Product({"label": BINARY, "size": js.Hyvarinen()}),
+        ),
+        math.log(2 / 8 + 2),
+        [8 / 9, 25.5 / 9],
+    ),
+    "even numbers": (
+        lambda _, x: jnp.log(1.0 + x),
+        [0, 2, 4],
+        transformed(lambda x: x // 2, lambda y: 2 * y, js.PseudoLikelihood(range(3))),
+        math.log(9),
+        26 / 9,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[] if n in ("log-ratios", "around a product") else slow)
+        for n in TRANSFORMED
+    ],
+)
+def test_under_a_change_of_variable_the_answers_are_those_of_x(name, float32):
+    model, guide, domain, truth, mean = TRANSFORMED[name]
+    found = js.log_normalizer(model, None, guide, key=KEY, domain=domain)
+    assert found.value == pytest.approx(truth, abs=0.01)
+    draws = js.sample(model, None, guide, key=KEY, num=4000, domain=domain)
+    table = np.column_stack(jax.tree.leaves(draws))
+    assert np.all(np.abs(table.mean(0) - mean) < 4 * scipy.stats.sem(table))
+
+
+@slow
+def test_annealing_under_a_change_of_variable(float32):
+    guide, model = np.exp(NORMAL), lambda _, x: jnp.sum(gamma(_, x))
+    found = js.log_normalizer(model, None, guide, key=KEY, domain=LOG)
+    assert_covers(found, 6 * math.log(2 / 8), 0.02)
+
+
+@pytest.mark.parametrize("last", [5, 10**7], ids=["listed", "too many to list"])
+def test_the_outcomes_of_cliques_are_a_domain(last):
+    domain = js.Clique([[0, 1], [1, last]], lambda a: jnp.sqrt(a.prod())).domain
+    model, guide = lambda _, x: 0.5 * (x - last), last - np.arange(6)
+    found = js.log_normalizer(model, None, guide, key=KEY, domain=domain)
+    total = (1 - math.exp(-0.5 * (last + 1))) / (1 - math.exp(-0.5))
+    assert found.value == pytest.approx(math.log(total), abs=0.01)
+    draws = js.sample(model, None, guide, key=KEY, num=4000, domain=domain)
+    assert draws.max() == last
+    assert np.mean(draws == last) == pytest.approx(1 / total, abs=0.03)
+
+
 def test_a_frame_with_covariates_gives_named_draws_that_the_key_fixes(capsys):
     frame = pd.DataFrame({"on": [True, False] * 5, "angle": np.linspace(-3, 3, 10), "other": 1})
     domain = {"angle": js.Circle(), "on": js.Finite((0, 1))}
@@ -201,16 +338,15 @@ def test_laws_with_many_scales(name, float32):
     assert_covers(js.log_normalizer(model, None, guide, key=KEY, domain=domain), truth, 0.04)
 
 
-def test_a_neck_that_no_particle_enters_warns(monkeypatch):
+def test_a_neck_that_no_particle_enters_is_a_finding():
     """Exact draws stand for the chains and for the particles, which may lack the neck."""
-    monkeypatch.setattr(reference, "in_bands", lambda groups, *_: groups)
-    draws = many_scales("funnel")[1]
-    target = Target(read_request(funnel, None, draws, None, None), np.float64)
-    fitted = reference.fitted_reference(target, draws, 0.03)
-    scouts, particles = np.split(draws, 2)
-    doubts.warn_if_unreached(target, fitted, scouts, particles)
-    with pytest.warns(js.FitWarning, match="never reached"):
-        doubts.warn_if_unreached(target, fitted, scouts, particles[particles[:, 0] > -2])
+    draws, known = many_scales("funnel")[1], on_domain(None)
+    target = Target(Density(funnel, None, known, guide_from(read_rows(known, draws)), float))
+    reference = fitted_reference(target, np.random.default_rng(0).normal(0, 3, (500, 10)), 0.03)
+    chains, particles = np.split(draws, 2)
+    assert not list(check_reach(target, reference, chains, particles))
+    (found,) = check_reach(target, reference, chains, particles[particles[:, 0] > -2])
+    assert "never reached" in found.message
 
 
 @slow
@@ -290,6 +426,8 @@ IMPROPER = {
     "a pole at 0": (lambda _, x: -jnp.log(x) - x, [1.0, 2.0], js.Positive(), "levels off"),
     "a pole at 1": (lambda _, x: -1.2 * jnp.log1p(-x), [0.3, 0.6], js.Interval(0, 1), "grows"),
     "counts": (lambda _, x: -jnp.log1p(x), [0, 1, 5], js.Naturals(), "too slowly"),
+    "a pole under log": (lambda _, x: -jnp.log(x) - x, [1.0, 2.0], LOG, "levels off"),
+    "a pole under logit": (lambda _, x: -1.2 * jnp.log1p(-x), [0.3, 0.6], LOGIT, "grows"),
 }
 
 
@@ -297,7 +435,7 @@ IMPROPER = {
 def test_an_infinite_normaliser_is_refused(name):
     model, guide, domain, how = IMPROPER[name]
     function = js.sample if len(name) % 2 else js.log_normalizer
-    with pytest.raises(ValueError, match=f"{how} far from the data, along `x.*Z is infinite"):
+    with pytest.raises(ValueError, match=f"{how} far from the data, along .*`data`.*Z is infinite"):
         function(model, None, guide, key=KEY, domain=domain)
 
 
@@ -325,20 +463,20 @@ def test_too_little_effort_warns():
 def test_runs_are_pooled_on_the_scale_of_z_and_doubted_when_they_disagree():
     values = np.random.default_rng(0).uniform(1, 2, 50)
     expected = math.log(values.mean()), scipy.stats.sem(values) / values.mean()
-    assert doubts.pooled(np.log(values)) == pytest.approx(expected, rel=0.01)
-    with pytest.warns(js.FitWarning, match="still moves with the effort"):
-        doubts.warn_if_moving(doubts.Estimate(11.3, 0.1), doubts.Estimate(17.4, 0.1), 200, 1000)
-    lopsided = doubts.pooled([0, 0, 0, 9])
-    with pytest.warns(js.FitWarning, match="Few particles survive"):
-        doubts.warn_if_moving(lopsided, lopsided, 200, 1000)
+    assert pooled(np.log(values)) == pytest.approx(expected, rel=0.01)
+    (moving,) = check_convergence(Estimate(11.3, 0.1), Estimate(17.4, 0.1), 200, 1000)
+    assert "still moves with the effort" in moving.message
+    lopsided = pooled([0, 0, 0, 9])
+    (few,) = check_convergence(lopsided, lopsided, 200, 1000)
+    assert "Few particles survive" in few.message
 
 
 @settings(max_examples=20)
 @given(st.integers(0, 999), st.integers(1, 300))
-def test_picks_follow_the_weights_to_within_one(seed, count):
+def test_resampling_follows_the_weights_to_within_one(seed, count):
     rng = np.random.default_rng(seed)
     weights = rng.exponential(size=40) * (rng.random(40) < 0.8)
-    picked = np.bincount(small.pick(rng, weights, count), minlength=40)
+    picked = np.bincount(resample(rng, weights, count), minlength=40)
     assert np.all(np.abs(picked - count * weights / weights.sum()) < 1)
 
 
@@ -347,13 +485,12 @@ def test_picks_follow_the_weights_to_within_one(seed, count):
 def test_groups_are_the_separated_clusters(seed, size, count):
     labels = np.repeat(np.arange(count), [300, 60, 12][:count])
     table = np.random.default_rng(seed).normal(size=(len(labels), size)) + 30 * labels[:, None]
-    found = groups.find_groups(table, 8)
+    found = find_groups(table, 8)
     assert sorted(np.concatenate(found)) == list(range(len(labels)))
     assert all(np.ptp(labels[rows]) == 0 for rows in found)
     assert len(found) <= count + 1
 
 
-LOGS = js.Transformed(js.Hyvarinen(), jnp.log, jnp.exp).domain
 REFUSALS = [
     ({"num": 0}, ValueError, "`num` must be at least 1"),
     ({"num": 10**9}, ValueError, "more than the limit"),
@@ -364,7 +501,7 @@ REFUSALS = [
     ({"domain": "positive"}, TypeError, "`domain` must be a `Domain`"),
     ({"domain": js.Positive()}, ValueError, "Row .* outside the domain"),
     ({"domain": {"a": None}}, TypeError, "has no names"),
-    ({"domain": LOGS}, TypeError, "the support of x itself"),
+    ({"logdensity": lambda _, x: normal(_, x) + x[2]}, ValueError, "reads index 2"),
     ({"domain": Ring(), "effort": 1}, ValueError, "does not know the measure"),
     ({"domain": js.Circle()}, ValueError, "not periodic"),
     ({"covariates": 1.0}, TypeError, "third argument"),

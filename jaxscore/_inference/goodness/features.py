@@ -1,22 +1,19 @@
 """Bounded random features φ(x, covariates), by which a model is tilted."""
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jaxtyping import Array, Bool, Float, PyTree
 
+from ..._checks.modes.groups import spreads
 from ..._core.types import Numbers
-from ..._domains.circle import Circle
-from ..._domains.discrete import Naturals
-from ..._domains.interval import Interval, Positive
-from ..._domains.named import Domains
-from ..._domains.preimage import Preimage
-from ..._domains.simplex import Simplex
+from ..._data.rows import Rows
+from ..._domains.charts import Chart, array_module
+from ..._domains.named import as_table
 
 _BOTH, _COSINES, _SINES = (True, True), (True, False), (False, True)
 # The families at each bandwidth. Cosines alone see heavy tails and sines alone skewness. Wider ones
@@ -25,91 +22,51 @@ _BANDWIDTHS = {0.5: [_BOTH], 1: [_BOTH, _COSINES], 2: [_BOTH, _SINES]}
 _FREQUENCIES = 24
 # A logarithm is softened below this quantile of the distance to its bound. It is then smooth up to
 # the bound, so that the test needs no more of a rule's weight than the rule itself does.
-_SOFTENED = 0.01
+SOFTENING = 0.01
 
 
-class Features(NamedTuple):
-    """The cosine and sine of each frequency's product with the standardised coordinates."""
+class Features(eqx.Module):
+    """Cosines and sines of random combinations of a row's coordinates and covariates."""
 
-    softening: Float[Numbers, " columns"]
+    chart: Chart = eqx.field(static=True)
     centre: Float[Numbers, " columns"]
     frequencies: Float[Numbers, "columns frequencies"]
 
-    def at(self, domain: Domains, x: PyTree, covariates: PyTree) -> Float[Array, "2 frequencies"]:
-        angles = self.angles(domain, x, covariates)
-        return jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+    def combine(
+        self, coefficients: Float[Array, "2 frequencies"], x: PyTree, covariates: PyTree
+    ) -> Float[Array, ""]:
+        """Σ coefficient × feature, at one row."""
 
-    def angles(
-        self, domain: Domains, x: PyTree, covariates: PyTree
-    ) -> Float[Array, " frequencies"]:
-        values, is_distance = coordinates(domain, x, covariates, self.centre.dtype)
-        if is_distance.any():
-            logs = jnp.log(jnp.where(is_distance, values + self.softening, 1))
-            values = jnp.where(is_distance, logs, values)
-        return (values - self.centre) @ self.frequencies
+        def entries(tree: PyTree) -> list[Array]:
+            return [jnp.ravel(leaf).astype(self.centre.dtype) for leaf in jax.tree.leaves(tree)]
 
-
-def coordinates(
-    domain: Domains, x: PyTree, covariates: PyTree, dtype: np.dtype
-) -> tuple[Float[Array, " columns"], Bool[np.ndarray, " columns"]]:
-    """Smooth functions of a row, and which of them are distances to a bound."""
-    pieces = [*_pieces(domain, x, dtype), *_pieces(None, covariates, dtype)]
-    flags = [np.full(values.size, flag) for values, flag in pieces]
-    return jnp.concatenate([values for values, _ in pieces]), np.concatenate(flags)
+        own = _coordinates(self.chart, jnp.concatenate(entries(x)))
+        angles = (jnp.concatenate([own, *entries(covariates)]) - self.centre) @ self.frequencies
+        return jnp.sum(coefficients[0] * jnp.cos(angles) + coefficients[1] * jnp.sin(angles))
 
 
-def _pieces(domain: Domains, x: PyTree, dtype: np.dtype) -> Iterator[tuple[Numbers, bool]]:
-    if isinstance(domain, Preimage):
-        yield from _pieces(domain.image, domain._forward(x), dtype)
-        return
-    if isinstance(domain, dict):
-        for name in sorted(domain):
-            yield from _pieces(domain[name], x[name], dtype)
-        return
-    if not (leaves := [jnp.asarray(leaf).astype(dtype) for leaf in jax.tree.leaves(x)]):
-        return
-    vector = jnp.concatenate([leaf.ravel() for leaf in leaves])
-    if isinstance(domain, Positive | Interval):
-        shape = vector.shape if isinstance(x, dict) else leaves[0].shape
-        lower, upper = (np.broadcast_to(b, shape).ravel() for b in domain._bounds(shape))
-        is_free = np.isinf(lower) & np.isinf(upper)
-        for has, values, flag in (
-            (np.isfinite(lower), vector - np.nan_to_num(lower, neginf=0).astype(dtype), True),
-            (np.isfinite(upper), np.nan_to_num(upper, posinf=0).astype(dtype) - vector, True),
-            (is_free, vector, False),
-        ):
-            if has.any():
-                yield values if has.all() else values[np.flatnonzero(has)], flag
-    elif isinstance(domain, Circle):
-        angles = vector * (2 * np.pi / domain.period)
-        yield from ((jnp.cos(angles), False), (jnp.sin(angles), False))
-    elif isinstance(domain, Naturals):
-        yield jnp.sqrt(vector + 3 / 8), False  # This steadies the variance of a count.
-    else:
-        yield vector, isinstance(domain, Simplex)
+def _coordinates(chart: Chart, x: Numbers) -> Numbers:
+    """The chart's, with square roots of counts, which steady their variance."""
+    xp, u = array_module(x), chart.coordinates(x).astype(x.dtype)
+    flags = [np.full(piece.size, piece.is_discrete and piece.has_tails) for piece in chart.pieces]
+    if not (is_count := np.concatenate(flags)).any():
+        return u
+    return xp.where(is_count, xp.sqrt(xp.where(is_count, u, 0) + 3 / 8), u)
 
 
-def draw_features(
-    table: Float[np.ndarray, "rows columns"],
-    is_distance: Bool[np.ndarray, " columns"],
-    num_own: int,
-    rng: np.random.Generator,
-) -> Features:
-    """For some rows' coordinates, of which the first `num_own` are those of x.
+def draw_features(chart: Chart, guide: Rows, rng: np.random.Generator) -> Features:
+    """Features on the scale of the `guide`.
 
     Each bandwidth has frequencies in all directions and, for several columns, as many that involve
     only one or two. Among many columns the first kind would miss a fault in a few.
     """
-    positive = np.where(table > 0, table, np.maximum(table.max(0), 1e-30))
-    softening = np.quantile(positive, _SOFTENED, 0) * is_distance
-    table = np.where(is_distance, np.log(np.where(is_distance, table + softening, 1)), table)
-    spreads, size = table.std(0), table.shape[1]
-    spreads = np.where(spreads > 1e-12 * np.abs(table).max(0), spreads, 1)
-    kinds = [_sparse(rng, size, num_own) for _ in _BANDWIDTHS]
+    table = as_table((_coordinates(chart, as_table(guide.data)), guide.covariates))
+    size = table.shape[1]
+    kinds = [_sparse(rng, size, chart.size) for _ in _BANDWIDTHS]
     if size > 1:
         kinds += [rng.normal(size=(size, _FREQUENCIES)) / np.sqrt(size) for _ in _BANDWIDTHS]
     scaled = [kind / width for kind, width in zip(kinds, itertools.cycle(_BANDWIDTHS))]
-    return Features(softening, table.mean(0), np.hstack(scaled) / spreads[:, None])
+    return Features(chart, table.mean(0), np.hstack(scaled) / spreads(table)[:, None])
 
 
 def _sparse(rng: np.random.Generator, size: int, num_own: int) -> np.ndarray:

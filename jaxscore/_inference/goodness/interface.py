@@ -6,20 +6,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from numpy.typing import ArrayLike
 
-from ..._compiler.compile_cache import compile_for
+from ..._checks.boundaries.support import check_support
+from ..._checks.findings import report
+from ..._checks.review import check_model
+from ..._checks.smoothness import check_breakpoints
 from ..._core.parameters import Parameters, refuse_result, with_floats_in
 from ..._core.precision import full_precision, in_best_precision, using_x64
 from ..._core.settings import check_flag, host_generator, is_concrete
 from ..._core.types import AnyRule, Model
 from ..._core.warnings import warn
+from ..._data.frames import column_names
 from ..._data.rows import Rows, read_rows
 from ..._data.sharding import to_host
+from ..._domains.named import chart_of
 from ..._rules.base import declared
-from ..._scoring.chunks import map_rows
+from ..._scoring.batched import Batched
+from ..._scoring.density import Density, guide_from
 from ..._scoring.scoring import Scorer
+from ..sandwich import Dependence, read_dependence
 from ..wald import Test
-from .signs import NotFinite, Verdict, judge, not_homogeneous
+from .features import SOFTENING, Features, draw_features
+from .signs import NotFinite, not_homogeneous, num_independent, sign_test
 from .tilting import Tilting
 
 # The correction for fitting takes a pass over the rows for each parameter.
@@ -27,15 +36,24 @@ _MOST_PARAMETERS = 2000
 # With fewer, no pattern of signs is rare enough to reject.
 _FEWEST_ROWS = 10
 _ROWS_FOR_EACH_PARAMETER = 8
-_WITNESS_ROWS = 2**14
+_WITNESS_ROWS = 2048
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class WitnessedTest(Test):
-    """A `Test` that can say where the model fails. It keeps no rows."""
+    """The `Test` that `goodness_of_fit` returns, whose `witness` says where the model fails.
+
+    It keeps no rows.
+
+    >>> normal, data = lambda mean, x: -((x - mean) ** 2) / 2, np.linspace(-1, 1, 300)
+    >>> test = goodness_of_fit(Hyvarinen(), normal, 0.0, data, key=jax.random.key(0))
+    >>> test.pvalue, bool(test.witness([0.0])[0] > 0)  # The data are narrower than the model.
+    (0.001, True)
+    """
 
     _rule: AnyRule
-    _verdict: Verdict
+    _features: Features
+    _coefficients: Float[np.ndarray, "2 frequencies"]
     _shapes: PyTree
 
     def witness(self, data: PyTree, *, covariates: PyTree = None) -> Float[Array, " rows"]:
@@ -44,12 +62,7 @@ class WitnessedTest(Test):
         It compares each place with its surroundings, smoothly and in no particular units, so it
         says little where rows are few. The rows may be any points of the domain, such as a grid.
         """
-        _, _, features, coefficients = self._verdict
-        domain, dtype = declared(self._rule).domain, features.centre.dtype
-
-        def of_row(row: PyTree, _: Array) -> Array:
-            return jnp.sum(coefficients.astype(dtype) * features.at(domain, *row))
-
+        dtype = self._features.centre.dtype
         with using_x64(dtype == np.float64), full_precision():
             rows = read_rows(self._rule, *to_host((data, covariates)))
             if (shapes := _shapes_of(rows)) != self._shapes:
@@ -57,13 +70,10 @@ class WitnessedTest(Test):
                     "A row of `data` and of `covariates` must have the shapes that were tested, "
                     f"{self._shapes}, but has {shapes}."
                 )
-            size, found, compiled = min(rows.size, _WITNESS_ROWS), [], None
-            for start in range(0, rows.size, size):
-                index = np.minimum(start + np.arange(size), rows.size - 1)
-                block = with_floats_in(dtype, rows.take(index)[:2])
-                compiled = compiled or compile_for(lambda block: map_rows(of_row, block), block)
-                found.append(np.asarray(compiled(block)))
-        return jnp.asarray(np.concatenate(found)[: rows.size])
+            combine = jax.vmap(self._features.combine, (None, 0, 0))
+            run = Batched(combine, min(rows.size, _WITNESS_ROWS), dtype)
+            found = run(self._coefficients, rows.data, rows.covariates)
+        return jnp.asarray(found)
 
 
 def goodness_of_fit(
@@ -75,9 +85,12 @@ def goodness_of_fit(
     key: PRNGKeyArray,
     fitted: bool = True,
     covariates: PyTree = None,
+    weights: ArrayLike | None = None,
+    clusters: ArrayLike | None = None,
+    lags: int = 0,
     frozen: PyTree = None,
 ) -> WitnessedTest:
-    """Test whether independent rows come from the model, with no normaliser and no draws.
+    """Test whether the rows come from the model, with no normaliser and no draws.
 
     The model is tilted to ℓ + ε·φ by bounded random features φ. If it is right, no tilt improves
     the expected score, so uᵢ = ∇_ε S(xᵢ) has mean 0. After a fit, ũᵢ = uᵢ − K_εθ K_θθ⁻¹ ∇_θS(xᵢ)
@@ -91,6 +104,9 @@ def goodness_of_fit(
         key: for the features, the signs and any noise of the rule.
         fitted: whether `params` minimise this rule's mean score on these rows. It raises
             `ValueError` if they plainly do not. Pass False for held-out rows or known parameters.
+        weights: sampling weights, as for `fit`. A row of weight 0 is left out.
+        clusters: a label for each row. Rows with one label share a sign, so they may be dependent.
+        lags: for a series, how many neighbours of a row it may depend on.
         frozen: the parameters that the fit held fixed, as for `fit`.
 
     Returns:
@@ -113,29 +129,41 @@ def goodness_of_fit(
         raise not_homogeneous()
     if frozen is not None and not fitted:
         raise ValueError("`frozen` says what a fit held fixed. With `fitted=False`, leave it out.")
-    params, data, covariates = to_host((params, data, covariates))
+    params, data, covariates, weights = to_host((params, data, covariates, weights))
     parameters = _fitted_parameters(params, frozen) if fitted else None
+    free = parameters.size if parameters else 0
 
-    def prepare(dtype: type) -> tuple[Tilting, Rows]:
-        rows = read_rows(rule, data, covariates)
-        _check_sizes(rows.size, parameters.size if parameters else 0)
-        return Tilting(scorer, params, parameters, rows, key, dtype), rows
+    def prepare(dtype: type) -> tuple[Tilting, Features, Rows, Dependence]:
+        rows = read_rows(rule, data, covariates, weights, clusters)
+        dependence = read_dependence(clusters, lags, rows, None)
+        _check_sizes(rows, dependence, free)
+        guide = guide_from(rows, column_names(data))
+        density = Density(logdensity, parameters or params, rule, guide, dtype)
+        chart = chart_of(density.domain, guide.rows.data, SOFTENING)
+        features = with_floats_in(dtype, draw_features(chart, guide.rows, rng))
+        tilting = Tilting(density, key)
+        tilting.terms(density.vector, features, rows, guide.numbers[:1])  # It may refuse `dtype`.
+        return tilting, features, rows, dependence
 
-    tilting, rows = in_best_precision(prepare)
-    with using_x64(tilting.dtype == np.float64):
+    tilting, features, rows, dependence = in_best_precision(prepare)
+    density = tilting.density
+    with using_x64(density.dtype == np.float64):
+        report(check_model(density))
         try:
-            verdict = judge(
-                tilting, parameters.start if parameters else np.zeros(0), rows, key, rng
-            )
+            verdict = sign_test(tilting, density.vector, features, rows, dependence, rng)
         except NotFinite:
-            scorer.explain(with_floats_in(tilting.dtype, params), rows, key, finite=True)
+            scorer.explain(with_floats_in(density.dtype, params), rows, key, finite=True)
             raise
-    if rows.size < _ROWS_FOR_EACH_PARAMETER * tilting.num_free:
+        # Each of these would have a true model rejected.
+        with np.errstate(all="ignore"):
+            report([*check_support(density), *check_breakpoints(density)])
+    if num_independent(rows, dependence) < _ROWS_FOR_EACH_PARAMETER * free:
         warn(
-            f"With {tilting.num_free} fitted parameters and only {rows.size} rows, the test may "
+            f"With {free} fitted parameters and only {_describe(rows, dependence)}, the test may "
             "reject a true model too often. Test on held-out rows, with `fitted=False`."
         )
-    return WitnessedTest(verdict.statistic, verdict.pvalue, None, rule, verdict, _shapes_of(rows))
+    statistic, pvalue, coefficients = verdict
+    return WitnessedTest(statistic, pvalue, None, rule, features, coefficients, _shapes_of(rows))
 
 
 def _fitted_parameters(params: PyTree, frozen: PyTree) -> Parameters:
@@ -146,15 +174,25 @@ def _fitted_parameters(params: PyTree, frozen: PyTree) -> Parameters:
         raise
 
 
-def _check_sizes(count: int, free: int) -> None:
-    if count < _FEWEST_ROWS:
-        raise ValueError(f"The test needs at least {_FEWEST_ROWS} rows, but `data` has {count}.")
+def _check_sizes(rows: Rows, dependence: Dependence, free: int) -> None:
+    count, words = num_independent(rows, dependence), _describe(rows, dependence)
+    if round(count) < _FEWEST_ROWS:
+        raise ValueError(
+            f"The test needs at least {_FEWEST_ROWS} rows that are independent, but has {words}."
+        )
     if free > min(_MOST_PARAMETERS, count - 1):
         raise ValueError(
             f"The test can allow for at most {_MOST_PARAMETERS:,} fitted parameters, and for fewer "
-            f"than the {count:,} rows, but there are {free:,}. Test on held-out rows, with "
-            "`fitted=False`."
+            f"than the {words}, but there are {free:,}. Test on held-out rows, with `fitted=False`."
         )
+
+
+def _describe(rows: Rows, dependence: Dependence) -> str:
+    """The number of independent terms, in words."""
+    kind = "rows" if dependence.clusters is None else "clusters"
+    kind = "stretches of the series" if dependence.lags else kind
+    allowance = "" if rows.weights is None else " (in effect, given `weights`)"
+    return f"{num_independent(rows, dependence):,.0f} {kind}{allowance}"
 
 
 def _shapes_of(rows: Rows) -> PyTree:

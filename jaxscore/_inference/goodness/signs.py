@@ -1,22 +1,24 @@
 """The test itself: sums of the rows' terms, beside the same sums under random signs."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import scipy.special
 import scipy.stats
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from ..._core.types import Vector
 from ..._data.rows import Rows
-from ..._rules.base import declared
+from ..._scoring.density import RowNumbers
 from ..._solvers.curvature import DenseCurvature
+from ..sandwich import Dependence, Terms, cluster_sums, window_sums
 from .features import Features, families
 from .tilting import Tilting
 
 # The first are the data's own, so that the least p-value is 1 over this.
-SIGNS = 1000
+_SIGNS = 1000
 # The curvature only calibrates the test, and these many rows fix it well enough.
 _ROWS_FOR_CURVATURE, _ROWS_FOR_EACH_PARAMETER = 8192, 100
 # The terms of the rows that were fitted are too small, as the residuals of a regression are. This
@@ -29,55 +31,88 @@ class NotFinite(ValueError):
 
 
 class Verdict(NamedTuple):
+    """The test's outcome. `coefficients` combine the features into the witness."""
+
     statistic: float
     pvalue: float
-    features: Features
     coefficients: Float[np.ndarray, "2 frequencies"]
 
 
-def judge(
-    tilting: Tilting, estimate: Vector, rows: Rows, key: PRNGKeyArray, rng: np.random.Generator
+def num_independent(rows: Rows, dependence: Dependence) -> float:
+    """The effective number of rows, clusters or stretches of a series, by Kish's formula."""
+    weights = np.ones(rows.size) if rows.weights is None else np.asarray(rows.weights, float)
+    if dependence.clusters is not None:
+        weights = np.bincount(dependence.clusters, weights)
+    return float(weights.sum() ** 2 / np.sum(weights**2) / (dependence.lags + 1))
+
+
+def sign_test(
+    tilting: Tilting,
+    estimate: Vector,
+    features: Features,
+    rows: Rows,
+    dependence: Dependence,
+    rng: np.random.Generator,
 ) -> Verdict:
-    features, free = tilting.features(rows, rng), tilting.num_free
-    is_stochastic = declared(tilting.scorer.rule).is_stochastic is not False
-    sums, squares, energy, gradient = 0, 0, 0, np.zeros(free)
-    projection = None
-    for terms in tilting.terms(estimate, features, rows, key):
-        if not np.isfinite(terms).all():
-            raise NotFinite(
-                "The score's gradient is not finite. Check `params`, and rescale the data."
-            )
-        _check_homogeneous(terms[:, free:], tilting.dtype)
-        slopes, terms = terms[:, :free], terms[:, free:-1]
-        if free:
-            if projection is None:
-                projection = _projection(tilting, estimate, features, rows, key, rng)
-            # What the fit has already used of each row is no evidence against it.
-            terms = terms - slopes @ projection
-            gradient, squares = gradient + slopes.sum(0), squares + slopes.T @ slopes
+    """Each row, cluster or window of the series gets one sign. Overlapping windows make this the
+    dependent wild bootstrap, with Bartlett's weights."""
+    free, count = len(estimate), num_independent(rows, dependence)
+    blocks = _weighted_terms(tilting, estimate, features, rows, dependence, rng)
+    if (clusters := dependence.clusters) is not None:
+        independent = cluster_sums((clusters[index], terms) for index, terms in blocks)
+    else:
+        independent = window_sums((terms for _, terms in blocks), dependence.lags)
+    sums, energy, gradient, squares = 0, 0, np.zeros(free), np.zeros((free, free))
+    for terms in filter(len, independent):
+        slopes, terms = terms[:, :free], terms[:, free:]
+        gradient, squares = gradient + slopes.sum(0), squares + slopes.T @ slopes
         sums += _signed_sums(terms, rng)
         energy += np.sum(terms**2, 0)
+    # A row is in lags + 1 windows, each of which is divided by the root of that number.
+    sums, overlap, members = np.asarray(sums), math.sqrt(dependence.lags + 1), families(features)
+    sums[0] /= overlap
     if free:
-        _check_fitted(gradient, np.asarray(squares), rows.size, is_stochastic)
-    sums, members = np.asarray(sums), families(features)
+        is_stochastic = tilting.density.declared.is_stochastic is not False
+        _check_fitted(gradient / overlap, squares, count, is_stochastic)
     # Each statistic has the mean 1 under the signs.
-    scales = np.maximum(members @ energy, np.finfo(float).tiny)
-    statistics = sums**2 @ members.T / scales
-    statistics[0] *= 1 - _SPENT * free / rows.size
+    statistics = sums**2 @ members.T / np.maximum(members @ energy, np.finfo(float).tiny)
+    statistics[0] *= 1 - _SPENT * free / count
     # Ranks put the families on one scale. Their ties go by the largest statistic.
     ranks = scipy.stats.rankdata(-statistics, "max", axis=0).min(1)
     largest = statistics.max(1)
     as_extreme = (ranks < ranks[0]) | ((ranks == ranks[0]) & (largest >= largest[0] * (1 - 1e-12)))
-    coefficients = -sums[0] / rows.size / features.frequencies.shape[1]
-    return Verdict(
-        float(largest[0]), float(as_extreme.mean()), features, coefficients.reshape(2, -1)
-    )
+    total = rows.size if rows.weights is None else rows.weights.sum()
+    coefficients = -sums[0].reshape(2, -1) / total / features.frequencies.shape[1]
+    return Verdict(float(largest[0]), float(as_extreme.mean()), coefficients)
 
 
-def _signed_sums(
-    terms: np.ndarray, rng: np.random.Generator
-) -> Float[np.ndarray, "signs features"]:
-    bits = np.unpackbits(rng.integers(256, size=(len(terms), SIGNS // 8), dtype=np.uint8), 1)
+def _weighted_terms(
+    tilting: Tilting,
+    estimate: Vector,
+    features: Features,
+    rows: Rows,
+    dependence: Dependence,
+    rng: np.random.Generator,
+) -> Iterator[tuple[RowNumbers, Terms]]:
+    """Blocks of row numbers, with each row's ∇_θS and ũ times its weight."""
+    free, order, projection = len(estimate), dependence.order(), None
+    order = np.arange(rows.size) if order is None else order
+    for index in np.split(order, range(tilting.size, rows.size, tilting.size)):
+        if not np.isfinite(terms := tilting.terms(estimate, features, rows, index)).all():
+            raise NotFinite(
+                "The score's gradient is not finite. Check `params`, and rescale the data."
+            )
+        _check_homogeneous(terms[:, free:], tilting.density.dtype)
+        if free:
+            if projection is None:
+                projection = _projection(tilting, estimate, features, rows, rng)
+            # What the fit has already used of each row is no evidence against it.
+            terms[:, free:-1] -= terms[:, :free] @ projection
+        yield index, terms[:, :-1] * (1 if rows.weights is None else rows.weights[index, None])
+
+
+def _signed_sums(terms: Terms, rng: np.random.Generator) -> Float[np.ndarray, "signs features"]:
+    bits = np.unpackbits(rng.integers(256, size=(len(terms), _SIGNS // 8), dtype=np.uint8), 1)
     bits[:, 0] = 0
     # This product is most of the work, and float32 halves it.
     unit = np.abs(terms).max() or 1
@@ -86,22 +121,16 @@ def _signed_sums(
 
 
 def _projection(
-    tilting: Tilting,
-    estimate: Vector,
-    features: Features,
-    rows: Rows,
-    key: PRNGKeyArray,
-    rng: np.random.Generator,
+    tilting: Tilting, estimate: Vector, features: Features, rows: Rows, rng: np.random.Generator
 ) -> Float[np.ndarray, "free features"]:
     """K_θθ⁻¹ K_θε, for the mean Hessian K."""
-    free = tilting.num_free
-    count = min(rows.size, max(_ROWS_FOR_CURVATURE, _ROWS_FOR_EACH_PARAMETER * free))
-    chosen = np.sort(rng.choice(rows.size, count, replace=False))
-    columns = tilting.curvature(estimate, features, rows, key, chosen)
-    if not np.isfinite(columns).all():
+    free, used = len(estimate), rows.used()
+    count = min(len(used), max(_ROWS_FOR_CURVATURE, _ROWS_FOR_EACH_PARAMETER * free))
+    chosen = np.sort(rng.choice(used, count, replace=False))
+    if not np.isfinite(hessian := tilting.curvature(estimate, features, rows, chosen)).all():
         raise NotFinite("The score's Hessian is not finite. Check `params`, and rescale the data.")
-    curvature = DenseCurvature(columns[:free], float(np.finfo(tilting.dtype).eps), varies=True)
-    return curvature.inverse() @ columns[free:-1].T
+    eps = float(np.finfo(tilting.density.dtype).eps)
+    return DenseCurvature(hessian[:, :free], eps, varies=True).inverse() @ hessian[:, free:-1]
 
 
 def not_homogeneous() -> ValueError:
@@ -119,7 +148,7 @@ def _check_homogeneous(terms: np.ndarray, dtype: np.dtype) -> None:
         raise not_homogeneous()
 
 
-def _check_fitted(gradient: Vector, squares: np.ndarray, count: int, is_stochastic: bool) -> None:
+def _check_fitted(gradient: Vector, squares: np.ndarray, count: float, is_stochastic: bool) -> None:
     """The correction is a Newton step, so it mends an estimate that is off by about its error."""
     scales = np.sqrt(np.where(np.diagonal(squares) > 0, np.diagonal(squares), 1))
     values, vectors = np.linalg.eigh(squares / scales / scales[:, None])
@@ -130,7 +159,7 @@ def _check_fitted(gradient: Vector, squares: np.ndarray, count: int, is_stochast
     if distance > (1 + is_stochastic) * scipy.special.chdtri(max(firm.sum(), 1), 1e-5):
         raise ValueError(
             "`params` do not minimise this rule's mean score on these rows: its gradient is "
-            f"{math.sqrt(distance):.3g} standard errors from 0. Pass the rule, the rows and the "
-            "`frozen` of the fit, which must have had no penalty or weights. For parameters that "
-            "were fixed beforehand, or fitted to other rows, pass `fitted=False`."
+            f"{math.sqrt(distance):.3g} standard errors from 0. Pass the rule, the rows, the "
+            "`weights` and the `frozen` of the fit, which must have had no penalty. For parameters "
+            "that were fixed beforehand, or fitted to other rows, pass `fitted=False`."
         )

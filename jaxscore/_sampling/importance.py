@@ -1,0 +1,85 @@
+"""Adaptive importance sampling at scrambled Sobol points, for a law of a few columns."""
+
+import math
+
+import numpy as np
+from tqdm import tqdm
+
+from .._core.types import Vector
+from .._domains.charts import Table
+from .reference import fitted_reference
+from .target import Target
+from .weights import Answer, pooled, resample
+
+MOST_COLUMNS = 4
+_RUNS, _POINTS, _MOST_ROUNDS = 16, 2**12, 5
+# The share of the points that must be effective, and the most that one may weigh over the mean.
+_EFFICIENT, _HEAVIEST = 0.1, 200
+_FITTED_ROWS = 2048
+
+
+class ImportanceSampler:
+    """It proposes from a reference law. Each method gives None if the weights prove too uneven."""
+
+    def __init__(self, target: Target, rng: np.random.Generator, bar: tqdm):
+        self._target, self._rng, self._bar = target, rng, bar
+        self._reference = fitted_reference(target, target.guide, wide_share=0.6)
+
+    def adapt(self) -> Table | None:
+        """Refit the reference to its own weighted points until the weights are even. Some draws."""
+        for attempt in range(_MOST_ROUNDS):
+            table, logs = self._propose(8 * _POINTS * (1 + (not attempt)))
+            if logs.max() == -math.inf:
+                return None
+            if attempt and _efficiency(logs) > _EFFICIENT:
+                return table[resample(self._rng, _weights(logs), _FITTED_ROWS)]
+            # Tempered weights leave enough rows to fit, however few points found the mass.
+            powers = (p for p in 0.7 ** np.arange(80) if _efficiency(p * logs) * len(logs) > 200)
+            rows = resample(self._rng, _weights(next(powers, 1e-12) * logs), _FITTED_ROWS)
+            self._reference = fitted_reference(self._target, table[np.sort(rows)], wide_share=0.2)
+        return None
+
+    def normalize(self, effort: float) -> Answer | None:
+        wanted = max(_RUNS * _POINTS * effort, _RUNS * 64)
+        count = min(2 ** math.ceil(math.log2(wanted / _RUNS)), 16 * _POINTS)
+        runs, estimates, draws, heaviest = math.ceil(wanted / count), [], [], -math.inf
+        self._bar.total = self._bar.n + runs
+        for _ in range(runs):
+            table, logs = self._propose(count)
+            estimates.append(np.logaddexp.reduce(logs) - math.log(count))
+            heaviest = max(heaviest, logs.max())
+            if estimates[-1] > -math.inf and len(draws) < _RUNS:
+                draws.append(table[resample(self._rng, _weights(logs), 64)])
+            self._bar.update()
+        log_z = pooled(estimates)
+        is_even = heaviest - math.log(_HEAVIEST) < log_z.value
+        return Answer(np.concatenate(draws), log_z) if is_even else None
+
+    def draw(self, count: int) -> Answer | None:
+        """Each batch gives so few draws that none of its points is picked twice."""
+        self._bar.total, draws = self._bar.n + count, []
+        while (left := count - sum(map(len, draws))) > 0:
+            table, logs = self._propose(16 * _POINTS)
+            if not (weights := _weights(logs)).mean() > 1 / _HEAVIEST:
+                return None
+            draws.append(table[resample(self._rng, weights, min(left, int(weights.sum())))])
+            self._bar.update(len(draws[-1]))
+        return Answer(np.concatenate(draws))
+
+    def _propose(self, count: int) -> tuple[Table, Vector]:
+        """One run's points, and their log weights."""
+        from scipy.stats import qmc
+
+        target, sobol = self._target, qmc.Sobol(2 + self._target.size, bits=52, seed=self._rng)  # pyright: ignore[reportCallIssue]
+        table = self._reference.draw(target, sobol.random(count))
+        return table, target.values(table).known - self._reference.logs(target, table)
+
+
+def _weights(logs: Vector) -> Vector:
+    return np.exp(logs - logs.max())
+
+
+def _efficiency(logs: Vector) -> float:
+    """The effective sample size, as a share of the points."""
+    weights = _weights(logs)
+    return float(weights.mean() ** 2 / np.mean(weights**2))
