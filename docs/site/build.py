@@ -82,7 +82,7 @@ def gather() -> list[str]:
     if api.faults:
         return api.faults
 
-    paths = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/**/*.md")]
+    paths = [ROOT / "README.md", *ROOT.glob("C*.md"), *ROOT.glob("docs/**/*.md")]
     texts = {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in paths}
     texts["README.md"] += navigation(texts["README.md"])
     texts["docs/api.md"] += toctree(f"{m} </reference/{m}.md>" for m in reference.MODULES)
