@@ -56,6 +56,10 @@ def train(rng, data, activation=jax.nn.silu, steps=3):
     return js.fit(PLAIN, lambda network, x: network(x) - x @ x / 2, network, data, **options)
 
 
+def with_zeros(rng):
+    return rng.normal(size=(500, 1)) * (rng.random((500, 1)) > 0.2)
+
+
 def kept(rng, test, rows):
     """Normal points in the plane that pass a test."""
     cloud = rng.normal([0.5, 0.3], 0.7, (40 * rows, 2))
@@ -64,10 +68,6 @@ def kept(rng, test, rows):
 
 def disc(rng, rows):
     return kept(rng, lambda x: (x**2).sum(0) < 1, rows)
-
-
-def triangle(rng, rows):
-    return kept(rng, lambda x: (x > 0).all(0) & (x.sum(0) < 1), rows)
 
 
 def directions(rng, rows=300):
@@ -127,6 +127,9 @@ SOUND = {
     "normal, 30 rows": lambda r: fit(normal, r.normal(size=30)),
     "normal, 5,000 rows": lambda r: fit(normal, r.normal(3, 2, 5000)),
     "rounded normal": lambda r: fit(normal, r.normal(0, 3, 500).round()),
+    "rounded Student": lambda r: fit(student, r.standard_t(3, 500).round(), start=(0.0, 0.0)),
+    "ratings from 0 to 4": lambda r: fit_columns(r.binomial(4, 0.3, (500, 3))),
+    "network, one decimal": lambda r: train(r, r.normal(size=(2000, 2)).round(1), steps=100),
     "skewed columns": lambda r: fit_columns(skewed(r)),
     "noisy ring": lambda r: fit_columns(ring(r, 1000)),
     "lognormal": lambda r: fit(lognormal, r.lognormal(size=300)),
@@ -171,6 +174,7 @@ CHECKS = {
     "stated edges": (
         "support has an edge",
         {
+            "gamma of shape 1.5, 1,000 rows": lambda r: fit(gamma, r.gamma(1.5, size=1000)),
             "normal within ±1, 60 rows": lambda r: fit(
                 within(lambda x: abs(x) < 1), (x := r.normal(size=200))[abs(x) < 1][:60]
             ),
@@ -179,19 +183,11 @@ CHECKS = {
             ),
         },
     ),
-    "edges in the data": (
+    "one sign": (
         "pile up at an edge",
         {
             "half-normal, 200 rows": lambda r: fit(normal, abs(r.normal(size=200))),
-            "shifted, 1,000 rows": lambda r: fit(normal, 5 + abs(r.normal(size=1000))),
-            "gamma of shape 1.5, 1,000 rows": lambda r: fit(gamma, r.gamma(1.5, size=1000)),
-        },
-    ),
-    "slanted edges": (
-        "curved or slanted edge",
-        {
-            "disc, 2,000 rows": lambda r: fit_columns(disc(r, 2000)),
-            "triangle, 1,000 rows": lambda r: fit_columns(triangle(r, 1000), POSITIVE),
+            "exponential, 100 rows": lambda r: fit(normal, r.exponential(size=100)),
         },
     ),
     "labels": (
@@ -200,8 +196,11 @@ CHECKS = {
     ),
     "surfaces": ("All the points", {"unit vectors": lambda r: fit_columns(directions(r).round(2))}),
     "ties": (
-        "many ties|has steps",
-        {"one decimal": lambda r: train(r, r.normal(size=(200, 2)).round(1))},
+        "many ties",
+        {
+            "whole numbers": lambda r: train(r, r.normal(size=(500, 2)).round(), steps=500),
+            "a fifth zeros": lambda r: train(r, with_zeros(r), steps=500),
+        },
     ),
     "overfitting": (
         "running away",

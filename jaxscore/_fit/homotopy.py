@@ -122,7 +122,7 @@ def from_standardised(objective: Objective, density: Density) -> tuple[Vector, l
     stretches, shifts = np.abs(np.log(scale)).max(), np.abs(centre / scale).max()
     if not _NEARLY_STANDARD <= max(stretches, shifts) < np.inf:
         return None
-    rows = density.guide.rows
+    rows = density.guide.rows._replace(weights=None)  # They were drawn by their weights.
 
     def moved(stretched: float, shifted: float) -> Objective:
         points = pivot + shifted * centre + scale ** (stretched - 1) * (table - pivot - centre)
