@@ -60,6 +60,7 @@ def _guard_degree(program: Program, eqn: Equation, given: list[float]) -> float 
 
 
 def _eqn_degrees(program: Program, eqn: Equation, given: list[float], strict: bool) -> list[float]:
+    """The degrees of an equation's results, from those `given` for its operands."""
     name, literal = eqn.name, program.literals.get(eqn.inputs[-1])
     of_body = functools.partial(polynomial_degree, strict=strict)
     if name in INLINED:

@@ -32,6 +32,8 @@ _SAFE_EXPONENTS = range(-4, 5)
 
 
 class _Scaled(NamedTuple):
+    """The number `mantissa` × exp(`scale`)."""
+
     mantissa: Array
     scale: Array
 
@@ -44,7 +46,7 @@ class _Scaled(NamedTuple):
         return self.checked().mantissa * factor * factor
 
     def checked(self) -> "_Scaled":
-        """NaN for a zero times an overflow, which may hide a number of any size."""
+        """The same, but NaN for a zero times an overflow, which may hide a number of any size."""
         lost = (self.mantissa == 0) & (self.scale > math.log(jnp.finfo(self.scale.dtype).max))
         return _Scaled(jnp.where(lost, jnp.nan, self.mantissa), self.scale)
 
@@ -98,6 +100,7 @@ def _select(programs: Sequence[Program], index: Array) -> Program:
 
 
 def _run(program: Program, arguments: Sequence[_Number]) -> list[_Number]:
+    """Run `program`, on scaled numbers wherever an equation has a form for them."""
     values: dict[Var, _Number] = {**program.literals, **program.constants}
     values.update(zip(program.inputs, arguments, strict=True))
     # A zero that may have a derivative must keep an ordinary scale, or sums would drop it.
@@ -197,7 +200,7 @@ def _pow(eqn: Equation, base: _Scaled, exponent: _Number) -> list[_Scaled]:
 
 
 def _move(eqn: Equation, *operands: _Number) -> list[_Scaled]:
-    """An equation that copies entries treats mantissas and scales alike."""
+    """Apply an equation that only copies entries to mantissas and scales alike."""
     mantissas = eqn.run(*(o.mantissa if isinstance(o, _Scaled) else o for o in operands))
     scales = eqn.run(*(o.scale if isinstance(o, _Scaled) else o for o in operands))
     return list(map(_Scaled, mantissas, scales))

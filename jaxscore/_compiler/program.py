@@ -64,7 +64,7 @@ class Equation:
     def as_function(
         self, inputs: Sequence[Var], outputs: Sequence[Var], values: Values
     ) -> Callable[..., list[Array]]:
-        """From `inputs` to `outputs`, with its other operands held at `values`."""
+        """The equation as a function from `inputs` to `outputs`, with the rest held at `values`."""
 
         def run(*args: Array) -> list[Array]:
             given = dict(zip(inputs, args, strict=True))
@@ -76,7 +76,7 @@ class Equation:
     def linearised(
         self, inputs: Sequence[Var], outputs: Sequence[Var], values: Values
     ) -> Callable[..., list[Array]]:
-        """From the tangents of `inputs` to those of `outputs`."""
+        """Its derivative at `values`: from the tangents of `inputs` to those of `outputs`."""
         function, primals = self.as_function(inputs, outputs, values), [values[s] for s in inputs]
         return lambda *tangents: jax.jvp(function, primals, list(tangents))[1]
 
@@ -131,7 +131,7 @@ class Program:
         return self if eqns == self.eqns else self.replace(eqns=eqns)
 
     def rewritten_throughout(self, *rewrites: Rewrite) -> "Program":
-        """The same, in the bodies of scans and checkpoints too. Their types must not change."""
+        """`rewritten`, in the bodies of scans and checkpoints too if their types do not change."""
 
         def in_body(_: Program, eqn: Equation) -> Equation:
             if eqn.name not in ("scan", *CHECKPOINTS) or eqn.has_effects:
@@ -343,7 +343,7 @@ def _bind(eqn: JaxprEqn, *args: Array, **overrides: object) -> Sequence[Array]:
 
 
 def _varying_alike(eqn: JaxprEqn, args: Sequence[Array]) -> tuple[Array, ...]:
-    """Inside `shard_map` operands must vary over the same axes, and ours may not be as traced."""
+    """Cast operands to vary over the same axes of a `shard_map`, as JAX requires."""
     # The function that a scatter holds only combines two entries.
     has_body = not eqn.primitive.name.startswith("scatter")
     if has_body and any(is_jaxpr(param) for param in jax.tree.leaves(dict(eqn.params))):

@@ -38,7 +38,7 @@ class Staged:
         return not any(eqn.name == "while" or eqn.opaque for eqn in self._program.all_eqns())
 
     def varying_as(self, rows: Sequence[Array]) -> "Staged":
-        """Inside `shard_map`, with shared values whose gradients are each device's own.
+        """The same, with shared values that vary over a `shard_map` as the `rows` do.
 
         JAX would add up over the devices the gradient in a value that does not vary.
         """

@@ -4,7 +4,7 @@ import abc
 import numbers
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 from jaxtyping import Array, ArrayLike, PyTree
@@ -64,12 +64,12 @@ class Declared(NamedTuple):
 
 
 class _Declaration:
-    """Read on instances. On a class it is absent, or a dataclass would make it a default."""
+    """A declaration that exists only on instances, so that no dataclass takes it for a default."""
 
-    def __init__(self, read: Callable[["Rule"], PyTree] = lambda rule: None):
+    def __init__(self, read: Callable[["Rule"], object] = lambda rule: None):
         self._read = read
 
-    def __get__(self, rule: "Rule | None", owner: type) -> PyTree:
+    def __get__(self, rule: "Rule | None", owner: type) -> Any:
         if rule is None:
             raise AttributeError("A rule's declarations are read from an instance.")
         return self._read(rule)
@@ -98,7 +98,7 @@ class Rule(eqx.Module):
 
     if TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> PyTree: ...
+        def __getattr__(self, name: str) -> Any: ...
 
     else:
         domain = order = is_stochastic = is_homogeneous = _Declaration()
@@ -184,10 +184,10 @@ def held_rule(rule: AnyRule, name: str = "rule") -> AnyRule:
 
 
 def _from_attributes(rule: object) -> Declared:
-    """Any other object may use `order` or `domain` for something else, so it must show intent."""
+    """The declarations in an object's attributes, if it shows that it means them as such."""
     means_it = isinstance(rule, types.FunctionType) or hasattr(rule, "is_homogeneous")
 
-    def read(name: str, kind: type) -> PyTree:
+    def read(name: str, kind: type) -> Any:
         return value if means_it and isinstance(value := getattr(rule, name, None), kind) else None
 
     domain = getattr(rule, "domain", False)
@@ -200,7 +200,7 @@ def _from_attributes(rule: object) -> Declared:
     return _on_domain(found, domain) if has_domain else found
 
 
-def _on_domain(found: Declared, domain: PyTree) -> Declared:
+def _on_domain(found: Declared, domain: Any) -> Declared:
     found = found._replace(domain=domain, knows_domain=True, is_discrete=is_discrete(domain))
     if isinstance(domain, dict):
         return found._replace(parts={k: _on_domain(found, part) for k, part in domain.items()})

@@ -141,7 +141,7 @@ class Generated(GuardedRule):
         return scalar_valued(lambda x: self.phi(x, *q), "`phi`")(x).astype(x.dtype)
 
     def _phi_is_homogeneous(self, x: Scalar) -> Bool[Array, "..."]:
-        """Tested at fixed q, since a test of the model's own q would hide a quadratic objective."""
+        """Whether φ is 1-homogeneous at x, for fixed q. The model's q would hide a quadratic."""
         probes = np.random.default_rng(0).uniform(0.2, 2, (4, self.order // 2 + 1))
         probes[1::2, 1::2] *= -1
         probes[2:, 2::2] *= -1

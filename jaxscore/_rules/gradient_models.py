@@ -19,7 +19,7 @@ _VALUE_IS_UNUSED = contextvars.ContextVar("value_is_unused", default=False)
 
 @contextlib.contextmanager
 def derivatives_only(holds: bool = True) -> Iterator[None]:
-    """Within this, a model's value at one point may be any constant. Also a decorator."""
+    """A context, or a decorator, in which only ℓ's derivatives matter, and its value may be any."""
     token = _VALUE_IS_UNUSED.set(holds or _VALUE_IS_UNUSED.get())
     try:
         yield
@@ -28,7 +28,7 @@ def derivatives_only(holds: bool = True) -> Iterator[None]:
 
 
 class FromGradientHasNoValue(Withheld):
-    """ℓ, up to a constant that differs from point to point. Only sums leave its slope right."""
+    """What a `from_gradient` model returns: a stand-in for ℓ, to which terms may only be added."""
 
     level: Scalar
 

@@ -16,7 +16,7 @@ Scales = float | tuple[float, ...] | Array
 
 
 def read_scales(given: ArrayLike | Sequence[float], name: str) -> Scales:
-    """Python numbers where possible, which keep a rule hashable."""
+    """Checked scales, as Python numbers where possible so that a rule stays hashable."""
     check_numbers(given, name, "positive")
     array = np.asarray(given, float) if is_concrete(given) else jnp.asarray(given)
     if array.ndim > 1 or not array.size:
@@ -30,12 +30,12 @@ def read_scales(given: ArrayLike | Sequence[float], name: str) -> Scales:
 
 
 def largest(scales: Scales | ArrayLike) -> float:
-    """Only the checks of `fit` read the number, and they never see a traced one."""
+    """The largest scale, or infinity if they are traced."""
     return float(np.max(scales)) if is_concrete(scales) else math.inf
 
 
 def pick_scale(scales: Scales, key: PRNGKeyArray, dtype: DTypeLike) -> tuple[Scalar, PRNGKeyArray]:
-    """One of them with equal chance, and a key for the noise."""
+    """One of the scales, picked with equal chance, and a key for the noise."""
     choices = jnp.asarray(scales, dtype).ravel()
     if len(choices) == 1:
         return choices[0], key

@@ -166,6 +166,8 @@ class NoiseConditional(GuardedRule):
 
 
 class _MeanDenoising(GuardedRule):
+    """`Denoising` with its noise averaged out by quadrature."""
+
     rule: Denoising
     order = 1
 
@@ -192,7 +194,7 @@ def _normal_nodes(size: int) -> tuple[np.ndarray, np.ndarray]:
 def _on_one_array(
     logdensity: LogDensity, x: PyTree, *, noisy: bool = False
 ) -> tuple[Callable[[Array], Scalar], Point]:
-    """`noisy` points never lie on a tie."""
+    """The density and the point as one array. A `noisy` point never lies on a tie."""
     logdensity = with_ties_broken(scalar_valued(logdensity), in_x=not noisy)
     if not isinstance(x, dict):
         return logdensity, as_point(x)

@@ -106,6 +106,7 @@ class Transformed(Wrapper):
         return lambda v: _one_array(self._inverse(eqx.combine(unravel(v), fixed))), vector
 
     def _returns(self, x: PyTree, y: PyTree) -> Bool[Array, "..."]:
+        """Whether `inverse` takes y back to x, but for rounding."""
         shapes = [jax.tree.map(jnp.shape, point) for point in (self._inverse(y), x)]
         if shapes[0] != shapes[1]:
             raise ValueError(
@@ -138,7 +139,7 @@ class Transformed(Wrapper):
         return -_log_volume(forward(inverse(y)).reshape(y.size, -1))
 
     def _normals(self, y: PyTree) -> Float[Array, "normals size"] | None:
-        """Those of each continuous part of y, side by side, or None if none lies on a surface."""
+        """The normals of the surfaces that the parts of y lie on, or None if there are none."""
         normals = []
         for _, part, piece in declared(self.rule).parts_of(y):
             if not part.is_discrete:

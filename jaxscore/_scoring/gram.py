@@ -57,7 +57,7 @@ class Gram:
         return bool(np.all(np.abs(self.times(direction) - product) <= eps**0.75 * sizes))
 
     def with_twins(self, product: Vector) -> "Gram":
-        """With rows equal to the last bit where they are so in `product`, a true and random one.
+        """The same, with rows equal to the last bit where they are so in a true, random `product`.
 
         The solvers would magnify any rounding between redundant parameters, such as two triangles.
         """

@@ -103,7 +103,7 @@ class _Given(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """A rule and a model. Its methods trust the rows that they are given."""
+    """A rule bound to a model, which scores rows that have already been checked."""
 
     rule: AnyRule
     logdensity: Model

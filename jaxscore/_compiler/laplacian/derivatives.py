@@ -77,6 +77,8 @@ def _by_definition(f: Callable[[Array], Scalar], x: Point, weights: Point | None
 def _by_products(
     f: Callable[[Array], Scalar], x: Point, weights: Point | None, program: Program
 ) -> Derivatives:
+    """The derivatives from one Hessian-vector product of the whole function for each entry."""
+
     def grad_and_value(x: Point) -> tuple[Point, Scalar]:
         return jax.value_and_grad(f)(x)[::-1]
 

@@ -40,6 +40,7 @@ def fuse_elementwise(program: Program, nodes: dict[Equation, Node]) -> dict[Equa
 
 
 def _compose(program: Program, chain: Sequence[Node], root: Var) -> Node:
+    """One node for a `chain` of elementwise nodes that start from `root`."""
     if len(chain) == 1:
         return chain[0]
     made = {var for node in chain for var in node.outputs}

@@ -23,7 +23,7 @@ from .nodes import Node, Plan
 
 
 class Unsupported(Exception):
-    """Only differentiating the whole function twice is sure to agree with `jax.hessian`."""
+    """The function has no plan, and must be differentiated twice as a whole."""
 
 
 def make_plan(program: Program, moving: Sequence[bool] = (True,), gaps: bool = False) -> Plan:
@@ -86,6 +86,7 @@ def _find_nodes(program: Program, sources: Sequence[Var]) -> dict[Equation, Node
 
 
 def _classify(program: Program, node: Node) -> Node:
+    """Give a node its kind, and say what is known of its derivatives."""
     eqn, name = node.eqn, node.eqn.name
     inside = list(eqn.all_eqns())
     if any(inner.opaque for inner in inside):
@@ -124,6 +125,7 @@ def _has_kind(program: Program, node: Node, kind: type) -> bool:
 
 
 def _classify_nested(program: Program, node: Node, moving: list[bool], held_still: bool) -> Node:
+    """Classify a `scan` or a `cond`, with a plan for each of its bodies."""
     eqn, bodies = node.eqn, list(node.eqn.subprograms())
     if eqn.name == "cond":
         kind, plans = Branches, [make_plan(body, moving[1:], gaps=True) for body in bodies]

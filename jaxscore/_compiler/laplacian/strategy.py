@@ -111,13 +111,14 @@ def _is_written_out(term: Term) -> bool:
 
 
 def _allowance() -> int:
-    """Entries of tables for one point. Blocks recompute them, so they are put off for a while."""
+    """How many entries one point's tables may have before directions are taken in blocks."""
     return 4 * working_size()
 
 
 def _by_coordinates(
     sweep: _AtPoint, counted: set[Node], weights: Point | None, may_colour: bool
 ) -> Scalar:
+    """The shares of the `counted` nodes along the coordinates, or by colours if that pays."""
     x, done = sweep.x, {}
     flat_weights = None if weights is None else weights.reshape(-1)
 
@@ -169,7 +170,7 @@ def _by_colours(sweep: _AtPoint, found: Colouring, weights: Point | None) -> Sca
 
 
 def _by_hubs(sweep: _AtPoint, found: Colouring, weights: Point | None) -> Scalar:
-    """What holding the hubs still leaves out.
+    """The part of the Laplacian that the colours miss, because they hold the hubs still.
 
     Let L be a Jacobian with the hubs held still, U its Jacobian in the hubs, and G the hubs'
     gradients. The whole Jacobian is L + GᵀU. For a symmetric form H and Γ = GWGᵀ, the sum over

@@ -31,6 +31,7 @@ def convolution_as_product(program: Program, eqn: Equation) -> Equation:
 
 
 def _convolve(eqn: Equation, image: Array, kernel: Array) -> list[Array]:
+    """A convolution as the product of the image's patches with the kernel (im2col)."""
     params = eqn.params
     layouts, groups = params["dimension_numbers"], params["feature_group_count"]
     (batch, channel, *space), (produced, consumed, *window) = layouts[:2]

@@ -112,6 +112,7 @@ def _run(
     reverse: bool,
     *operands: Array,
 ) -> list[Array]:
+    """A scan's results, from one `vmap` over its turns for each carry, in their `order`."""
     flip = (lambda array: array[::-1]) if reverse else (lambda array: array)
     shared, starts = operands[: carried.start], [jnp.asarray(a) for a in operands[carried]]
     # A total that is not known yet stands as zero, so that the body returns what it would add.

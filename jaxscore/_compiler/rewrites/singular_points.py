@@ -122,6 +122,7 @@ def _differentiated(program: Program) -> set[Var]:
 
 
 def _compared(program: Program, eqn: Equation) -> tuple[Var, ...]:
+    """The values whose order chooses an equation's branch, if it has branches that meet."""
     if not all(program.has_kind(var, jnp.floating) for var in eqn.outputs):
         return ()
     if eqn.name == "abs":

@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Int
 
 from ..._compiler.ratios.density import DiscreteDensity
 from ..._core.settings import is_concrete, plain_number
@@ -156,7 +156,7 @@ class Clique(DiscreteRule):
 
 
 def _read_cliques(
-    cliques: PyTree,
+    cliques: Any,
 ) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " cliques"]]:
     """The outcomes of all the cliques end to end, and the size of each."""
     wanted = "`cliques` must be lists of whole numbers, such as `[[0, 1], [1, 2]]`"

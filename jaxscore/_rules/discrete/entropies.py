@@ -38,6 +38,7 @@ def checked_entropy(entropy: Entropy, size: int, name: str = "`entropy`") -> Ent
 
 
 def _judge(values: np.ndarray, first: np.ndarray, second: np.ndarray, name: str) -> None:
+    """Raise an error unless an entropy's `values` at the probes are homogeneous and concave."""
     if not np.isfinite(values).all():
         raise ValueError(
             f"{name} is not finite at some positive weights. It is given the {first.shape[1]} "

@@ -38,7 +38,7 @@ class Request:
 
 
 class Linear:
-    """An equation at one point. This one has no curvature; its subclasses add their shares."""
+    """A linear node, evaluated at one point. Subclasses add their shares of the Laplacian."""
 
     results: Sequence[Array]
 
@@ -59,6 +59,7 @@ class Linear:
         return self.pull_back(adjoints)
 
     def visit(self, request: Request) -> Answer:
+        """Its share of the Laplacian, and its outputs' Jacobians, as far as they are asked for."""
         shares = self.shares(request) if request.counted else []
         if not any(request.wanted):
             return shares, []
@@ -81,7 +82,7 @@ class Linear:
 
 
 class Opaque(Linear):
-    """Hessian-vector products of this equation alone, which work for any primitive and any rule."""
+    """A node of any other kind, whose share comes from Hessian-vector products of it alone."""
 
     def visit(self, request: Request) -> Answer:
         node, directions = self.node, request.directions

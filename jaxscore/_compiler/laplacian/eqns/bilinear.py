@@ -13,6 +13,8 @@ from .base import Linear, Request, is_one_sided
 
 
 class Bilinear(Linear):
+    """A product a · b, whose share is 2 Σᵢ wᵢ ⟨adjoint, aᵢ · bᵢ⟩ for the Jacobians aᵢ and bᵢ."""
+
     def shares(self, request: Request) -> list[Array]:
         node, directions = self.node, request.directions
         a, b = (request.sides[node.inputs.index(var)] for var in node.eqn.inputs)

@@ -13,7 +13,7 @@ from .base import Linear, Request
 
 
 class Distance(Linear):
-    """If every uₐ has a Jacobian of squared norm n, that of the distance is 4n times its value."""
+    """A squared distance. If each uₐ's Jacobian has squared norm n, its own has 4n Σₐ uₐ²."""
 
     def shares(self, request: Request) -> list[Array]:
         ((inner, outer),), axes = request.sides, self.node.eqn.params["axes"]

@@ -20,6 +20,8 @@ _NO_CURVATURE = {("mul", 0, 0), ("mul", 1, 1), ("div", 0, 0)}
 
 
 class Elementwise(Linear):
+    """An elementwise node, which changes only the scales of its inputs' Jacobians."""
+
     def evaluate(self) -> None:
         node = self.node
         self._shape = self.sweep.plan.program.shape(node.outputs[0])

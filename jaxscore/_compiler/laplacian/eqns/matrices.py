@@ -18,7 +18,7 @@ Matrices = Float[Array, "*batch n n"]
 
 
 class LogDeterminant(Linear):
-    """With B = A⁻¹, log|det A| has the slope tr(BȦ) and the curvature −tr(BȦBȦ)."""
+    """log|det A|, which with B = A⁻¹ has the slope tr(BȦ) and the curvature −tr(BȦBȦ)."""
 
     def evaluate(self) -> None:
         self.results = self.node.function(self.values)(*self.primals)
@@ -55,7 +55,7 @@ class LogDeterminant(Linear):
 def _trace_by_slabs(
     inverse: Matrices, by_rows: Array | None, by_columns: Array | None, directions: Directions
 ) -> Array:
-    """A coordinate that moves only row r and column r makes Ȧ = eᵣuᵀ + veᵣᵀ, of rank two."""
+    """The trace where each coordinate moves only one row and column, so Ȧ = eᵣuᵀ + veᵣᵀ."""
     axis, parts = inverse.ndim - 2, []
     us, vs = by_rows, None if by_columns is None else by_columns.mT
     for vectors, partner in ((us, inverse.mT), (vs, inverse)):
@@ -69,7 +69,7 @@ def _trace_by_slabs(
 
 
 class Determinant(LogDeterminant):
-    """det A is ±exp(log|det A|)."""
+    """det A, taken as ±exp(log|det A|)."""
 
     def evaluate(self) -> None:
         super().evaluate()
@@ -84,7 +84,7 @@ class Determinant(LogDeterminant):
 
 
 class Cholesky(Linear):
-    """With S = L⁻¹ȦL⁻ᵀ and M its lower half, L̇ = LM and L̈ = L(MM − half(MS + SMᵀ))."""
+    """A Cholesky factor L. With S = L⁻¹ȦL⁻ᵀ, M = half(S): L̇ = LM, L̈ = L(MM − half(MS + SMᵀ))."""
 
     def visit(self, request: Request) -> Answer:
         directions, factor = request.directions, jnp.tril(self.results[0])
@@ -105,7 +105,7 @@ class Cholesky(Linear):
 
 
 class Solve(Linear):
-    """y solves F(a, y) = b, with F linear in y. Differentiating that equation gives
+    """A linear solve for y in F(a, y) = b. Differentiating that system gives
 
         ẏ = solve(ḃ − ∂ₐF ȧ),   and a share of −⟨∂f/∂b, D²F[(ȧ, ẏ), (ȧ, ẏ)]⟩,
 

@@ -19,6 +19,8 @@ Tables = tuple[Array, ...]
 
 
 class Nested(Linear):
+    """A node with bodies. Jacobians leave a body as tables."""
+
     def _operands(self) -> list[Array]:
         return [jnp.asarray(self.values[var]) for var in self.node.eqn.inputs]
 
@@ -36,7 +38,7 @@ class Nested(Linear):
         return self._varying(tuple(directions.table(side, like) for side in pair[:passes]))
 
     def _varying(self, tree: PyTree) -> PyTree:
-        """Inside `shard_map`, all turns and branches must give results that vary alike."""
+        """Cast results to vary alike inside `shard_map`, as all turns and branches must."""
         operands = self._operands()
         return jax.tree.map(lambda array: varying_like(array, *operands), tree)
 

@@ -126,6 +126,7 @@ def push_fourier(
     directions: Directions,
     write_out: Callable[[Jacobian], Jacobian],
 ) -> Jacobian:
+    """The Jacobian of an FFT, in closed form for a transform of x and for a filter's way back."""
     operand, result = values[node.inputs[0]], values[node.outputs[0]]
     kind, lengths = node.eqn.params["fft_type"], tuple(node.eqn.params["fft_lengths"])
     terms, rest = [], []
@@ -150,7 +151,10 @@ def _spectrum(
     directions: Directions,
     write_out: Callable[[], Jacobian],
 ) -> Waves:
-    """Entry k moves by sⱼωʲᵏ along direction j. The squares add up to the transform of s² at 2k."""
+    """The basis of a transform of x, in which entry k moves by sⱼωʲᵏ along direction j.
+
+    Its squares add up to the transform of s² at 2k.
+    """
     assert isinstance(term.basis, Selection)
     axes, scale = range(-len(lengths), 0), scale_of(term, operand)
     weights = product(term.basis.index >= 0, directions.weights_of(term.basis))
@@ -177,7 +181,7 @@ def _circulant(
     directions: Directions,
     write_out: Callable[[], Jacobian],
 ) -> KnownNorms:
-    """After a filter and the way back, every row is a shift of the `response` to one impulse."""
+    """The basis of a filter of x, whose every row is a shift of the `response` to one impulse."""
     axes = tuple(range(-rank, 0))
 
     def added(array: Array) -> Array:

@@ -30,7 +30,7 @@ Places = Sequence[int | None]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Selection:
-    """Each entry moves along the one direction `index`, or along none where that is -1.
+    """A basis in which each entry moves along the one direction `index`, or none if that is -1.
 
     `distinct` says that `index` names no direction twice, and `in_order` that it counts through
     them all.
@@ -94,7 +94,7 @@ class Implicit(abc.ABC):
 
     @abc.abstractmethod
     def inner(self, other: "Basis", directions: "Directions") -> Array | None:
-        """None if it must be written out first."""
+        """Its inner product with `other`, or None if it must be written out first."""
 
 
 Basis = Selection | Dense | Implicit
@@ -190,7 +190,7 @@ class Directions:
         self.written_out = functools.cache(lambda basis: basis.written_out())
 
     def nested(self, repeats: int = 1) -> "Directions":
-        """For the body of a loop or a branch, whose arrays must stay out of these caches."""
+        """The same directions for a loop's or a branch's body, with caches of their own."""
         inner = Directions(self.count, self.weights)
         inner.reserve = lambda entries, shared: self.reserve(repeats * entries, shared)
         return inner

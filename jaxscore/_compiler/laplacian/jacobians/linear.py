@@ -95,6 +95,7 @@ def _is_shared(jacobian: Jacobian) -> bool:
 def _segment_sum(
     node: Node, values: Values, jacobians: Sequence[Jacobian], directions: Directions
 ) -> Jacobian | None:
+    """The Jacobian of a scatter-add of selections, unless a table would be cheaper."""
     operand, _, updates = node.eqn.inputs
     given = dict(zip(node.inputs, jacobians, strict=True))
     terms = unbundled(given.get(updates, ()), values[updates].shape)
@@ -121,7 +122,7 @@ def _is_real(node: Node, values: Values) -> bool:
 def _keep_form(
     node: Node, values: Values, jacobian: Jacobian, directions: Directions, products_left: int
 ) -> Jacobian:
-    """A map of one operand. Only the terms for which nothing better is known are written out."""
+    """Push a Jacobian through a map of one operand, writing out only the terms that need it."""
     name, operand, result = node.eqn.name, values[node.inputs[0]], values[node.outputs[0]]
 
     def write_out(jacobian: Jacobian) -> Jacobian:
@@ -194,7 +195,7 @@ def _keep_form(
 
 
 def _is_constant_where_summed(term: Term, places: Places) -> bool:
-    """Then the equation maps only the term's scale."""
+    """Whether a basis is constant along the summed axes, so that only its scale is mapped."""
     return bool(places) and all(term.basis.shape[a] == 1 for a, p in enumerate(places) if p is None)
 
 

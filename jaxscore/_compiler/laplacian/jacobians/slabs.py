@@ -35,7 +35,10 @@ _LARGEST_SLAB = 256
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Slabs(KnownNorms):
-    """`rows[f]` holds, at position u along `axis`, the derivative in coordinate f of slab u."""
+    """A basis in which position u along `axis` depends only on slab u of x.
+
+    `rows[f]` holds there the derivative in coordinate f of that slab.
+    """
 
     rows: Float[Array, "rows *shape"]
     axis: int

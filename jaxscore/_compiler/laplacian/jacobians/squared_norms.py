@@ -34,7 +34,7 @@ WriteOut = Callable[[], Jacobian]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KnownNorms(Implicit):
-    """`squares` is its inner product with itself, and `write_out` builds it in full.
+    """A basis whose inner product with itself is `squares`, and that `write_out` builds in full.
 
     `moves` have been applied since the map. Until then `with_other` may know more products.
     """
@@ -147,7 +147,7 @@ class _Summands:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class PrefixSums(KnownNorms):
-    """A cumulative sum. Each entry sums its lane of `run` up to flat position `end`, if not -1."""
+    """The basis of a cumulative sum. Each entry sums its lane of `run` up to `end`, unless -1."""
 
     run: _Summands
     end: Int[Array, "*shape"]

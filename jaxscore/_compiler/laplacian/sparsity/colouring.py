@@ -104,7 +104,7 @@ def _find_interactions(
 
 
 def _remembered_colours(patterns: Sequence[Pattern], most: int) -> np.ndarray | None:
-    """A fit traces its model many times, and a large image takes a second to colour."""
+    """The patterns' colours, cached because a large image takes a second to colour."""
     sets = scipy.sparse.csc_array(scipy.sparse.vstack([p.used_sets() for p in patterns]))
     digest = hashlib.sha256(repr((sets.shape, most)).encode())
     digest.update(sets.indptr.tobytes())

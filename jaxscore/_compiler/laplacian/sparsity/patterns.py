@@ -37,9 +37,9 @@ class Unknown(Exception):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pattern:
-    """Each entry depends on the coordinates in row `ids[entry]` of `sets`. Row 0 is empty.
+    """The sparsity of a Jacobian: each entry depends on the coordinates in `sets[ids[entry]]`.
 
-    `ids` has length 1 along each axis where it is constant, such as a convolution's channels.
+    Row 0 is empty. `ids` has length 1 along each axis where it is constant, such as channels.
     """
 
     ids: np.ndarray
