@@ -60,7 +60,8 @@ def structured_jacobians(
     A matrix that multiplies the source is read as it stands, not multiplied by the identity.
     """
     sweep = Sweep(plan, operands)
-    sweep.settle([None] * len(sweep.results))
+    if plan.nonlinear:  # Only such nodes read their adjoints.
+        sweep.settle([None] * len(sweep.results))
     x = sweep.values[plan.sources[0]]
     seeds = [_identity(x) if var in plan.sources else same(()) for var in plan.program.inputs]
     directions = Directions(x.size, None)

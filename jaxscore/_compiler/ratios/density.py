@@ -134,7 +134,7 @@ class DiscreteDensity:
         """
         zeros, ones = jnp.zeros(x.shape, x.dtype), jnp.ones(x.shape, x.dtype)
         # Unless the model holds a whole matrix, its own gradient is quicker than one.
-        is_dense = x.size**2 <= model_footprint
+        is_dense = 1 < x.size**2 <= model_footprint
         if is_dense and (found := coupling_matrices(self, [ones], model_footprint)):
             hessian, (constant, fields) = found[0, 0], jax.value_and_grad(self)(zeros)
             pull = (x.ravel() @ hessian).reshape(x.shape)
