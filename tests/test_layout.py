@@ -56,7 +56,30 @@ def test_nothing_outside_the_rules_knows_a_rule_s_class():
         assert not rules & {name for source, name in imports(layer) if source == "_rules"}
 
 
-def test_only_the_compiler_touches_jaxprs():
-    for layer in set(LAYERS) - {"_compiler", "_core"}:
+def test_nothing_outside_the_domains_knows_a_domain_s_class():
+    """The rules name their own domains. All others ask a domain, and do not test its class."""
+    domains = {"Circle", "Finite", "Interval", "Naturals", "Outcomes", "Positive", "Preimage"}
+    domains |= {"Region", "Simplex", "Sphere", "Surface"}
+    assert domains <= {node.name for _, node in nodes("_domains", ast.ClassDef)}
+    for layer in set(LAYERS) - {"_domains"}:
+        for path, call in nodes(layer, ast.Call):
+            if getattr(call.func, "id", None) in ("isinstance", "issubclass"):
+                tested = {n.id for n in ast.walk(call.args[1]) if isinstance(n, ast.Name)}
+                assert not tested & domains, path
+
+
+def test_only_the_compiler_reads_a_jaxpr():
+    """Elsewhere a `Program` is a handle, to be passed to the compiler's analyses."""
+    for layer in set(LAYERS) - {"_compiler"}:
         modules = {node.module or "" for _, node in nodes(layer, ast.ImportFrom)}
-        assert not [name for name in modules if name.startswith(("jax.extend", "jax.interpreters"))]
+        assert not [name for name in modules if name.startswith("jax.extend")]
+        assert "Equation" not in {name for _, name in imports(layer)}
+        inner = {"eqns", "all_eqns", "constants", "literals", "makers", "make_jaxpr", "jaxpr"}
+        assert not [path for path, node in nodes(layer, ast.Attribute) if node.attr in inner]
+
+
+def test_no_check_warns_by_itself():
+    speakers = {
+        path[-1] for path, call in nodes("_checks", ast.Call) if ast.unparse(call.func) == "warn"
+    }
+    assert speakers == {"findings"}

@@ -89,6 +89,19 @@ def test_importing_changes_no_setting():
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
+def test_a_loss_leaves_jax_and_the_warning_filters_as_they_were():
+    script = """
+import warnings, jaxscore as js
+from jaxscore._core.precision import keep_widths_apart
+before = list(warnings.filters)
+js.loss(js.Hyvarinen(), lambda mean, x: -((x - mean) ** 2), 0.0, [1.0, 2.0])
+js.loss(js.PseudoLikelihood((0, 1)), lambda field, x: field * x, 0.0, [0, 1])
+assert warnings.filters == before
+assert keep_widths_apart()  # It had not been installed.
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
 @pytest.mark.slow
 def test_the_quick_start_beats_the_gaussian_and_finds_both_modes(float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -255,9 +255,14 @@ def is_jaxpr(value: object) -> bool:
 
 def trace(fn: Callable[..., PyTree], *args: PyTree, inline: frozenset[str] = CALLS) -> Program:
     """Trace `fn` afresh. The program maps the leaves of `args` to the leaves of the result."""
-    keep_widths_apart()  # The caller may have switched x64 since JAX converted an array.
-    # A new wrapper each time: JAX caches on identity, which would miss a mutated closure.
-    program = flatten(jax.make_jaxpr(lambda *inner: fn(*inner))(*args), inline).pruned()
+    try:
+        # A new wrapper each time: JAX caches on identity, which would miss a mutated closure.
+        program = flatten(jax.make_jaxpr(lambda *inner: fn(*inner))(*args), inline).pruned()
+    except TypeError:
+        # The caller may have switched x64 since JAX converted an array. This succeeds only once.
+        if not keep_widths_apart():
+            raise
+        return trace(fn, *args, inline=inline)
     # While JAX's own form of a NumPy array is held, later traces miss changes to the array.
     copies = {s: c.copy() for s, c in program.constants.items() if isinstance(c, np.ndarray)}
     return program.replace(constants={**program.constants, **copies})

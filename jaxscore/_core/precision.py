@@ -13,10 +13,11 @@ from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.interpreters.xla import canonicalize_dtype_handlers
 
 _Result = TypeVar("_Result")
 _Arrays = weakref.WeakValueDictionary[Hashable, np.ndarray]
+# Once ours is installed, the arrays that it has been given and their converted forms.
+_CONVERSIONS: list[_Arrays] = []
 
 
 @contextlib.contextmanager
@@ -30,7 +31,8 @@ def full_precision() -> Iterator[None]:
 @contextlib.contextmanager
 def using_x64(enabled: bool) -> Iterator[None]:
     """`jax.enable_x64`, for a block that traces a user's function."""
-    keep_widths_apart()
+    if enabled != jax.enable_x64.value:
+        keep_widths_apart()
     with jax.enable_x64(enabled):
         yield
 
@@ -48,15 +50,19 @@ def in_best_precision(attempt: Callable[[type], _Result], most: type | None = No
         return attempt(np.float32)
 
 
-@functools.cache
-def keep_widths_apart() -> None:
-    """Have JAX convert NumPy arrays as before, but remember one result for each width.
+def keep_widths_apart() -> bool:
+    """Have JAX remember one conversion of a NumPy array for each width. Whether that is new.
 
     It lasts for the process, since JAX has no way to put its own conversion back.
     """
-    kind = type(canonicalize_dtype_handlers[np.ndarray](np.zeros(1)))
-    convert = functools.partial(_convert, kind, _Arrays(), _Arrays())
-    canonicalize_dtype_handlers[np.ndarray] = convert
+    if _CONVERSIONS or jax.__version_info__ >= (0, 13):
+        return False
+    from jax.interpreters.xla import canonicalize_dtype_handlers as handlers
+
+    kind = type(handlers[np.ndarray](np.zeros(1)))
+    _CONVERSIONS.extend([_Arrays(), _Arrays()])
+    handlers[np.ndarray] = functools.partial(_convert, kind, *_CONVERSIONS)
+    return True
 
 
 def _convert(kind: type, sources: _Arrays, results: _Arrays, array: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PyTree
 
 from .._compiler.blocks import even_split
-from .._compiler.compile_cache import compile_for, remembered
+from .._compiler.compile_cache import compile_for
 from .._core.types import Numbers
 from .arrays import Index, RowNumbers, piece_bytes
 from .rows import Rows
@@ -94,19 +94,9 @@ class Devices:
     def compile(
         self, fn: Callable[..., PyTree], *examples: PyTree, identity: Hashable | None = None
     ) -> Callable[..., PyTree]:
-        """Like `compile_for`, with results that every process can read.
-
-        Functions of equal `identity` are traced only once.
-        """
-
-        def make() -> Callable[..., PyTree]:
-            return compile_for(lambda *arguments: self._whole(fn(*arguments)), *examples)
-
-        if identity is None:
-            return make()
-        leaves, tree = jax.tree.flatten(examples)
-        settings = jax.enable_x64.value, jax.default_matmul_precision.value, self.mesh
-        return remembered((identity, tree, tuple(map(jax.typeof, leaves)), settings), make)
+        """Like `compile_for`, with results that every process can read."""
+        known = identity and (identity, self.mesh)
+        return compile_for(lambda *args: self._whole(fn(*args)), *examples, identity=known)
 
     def _whole(self, tree: PyTree) -> PyTree:
         if self.mesh is None:

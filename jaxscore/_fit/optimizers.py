@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from optax import contrib
 
 from .._compiler.compile_cache import compile_for, with_literals_as_constants
-from .._compiler.rewrites.kernels import run_restated
+from .._compiler.rewrites.kernels import run_rewritten
 from .._core.types import Scalar
 
 _Part = TypeVar("_Part")
@@ -101,7 +101,7 @@ class Optimizer:
         floats = jax.tree.map(np.zeros_like, like)
         given = floats, compile_for(self.init, floats)(floats), np.float32(level)
         compiled = compile_for(
-            lambda *a: run_restated(with_literals_as_constants, update, *a), *given
+            lambda *a: run_rewritten(with_literals_as_constants, update, *a), *given
         )
         for _ in range(3):
             given = *compiled(*given), given[2]

@@ -16,7 +16,7 @@ from .._compiler.blocks import even_split
 from .._compiler.compile_cache import compile_for, with_literals_as_constants
 from .._compiler.footprint import accelerator_memory
 from .._compiler.program import trace
-from .._compiler.rewrites.kernels import run_restated
+from .._compiler.rewrites.kernels import run_rewritten
 from .._core.types import Key, Scalar, Vector
 from .._core.warnings import warn
 from .._data.batches import Batches
@@ -325,7 +325,7 @@ class Trainer(Solver[_State]):
     ) -> _State:
         # Its rates and schedules become arguments, so that new ones compile nothing.
         update = functools.partial(self.optimizer.update, objective=objective)
-        updates, optimizer_state = run_restated(
+        updates, optimizer_state = run_rewritten(
             with_literals_as_constants, update, grad, state.optimizer, state.floats, value
         )
         floats = self._problem.parameters.refreeze(optax.apply_updates(state.floats, updates))

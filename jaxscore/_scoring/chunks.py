@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._compiler.blocks import even_split, scan_blocks
 from .._compiler.footprint import working_size
-from .._compiler.rewrites.kernels import run_restated, with_better_kernels
+from .._compiler.rewrites.kernels import run_rewritten, with_better_kernels
 from .._compiler.staging import stage
 from .._core.precision import full_precision
 from .._core.types import Scalar
@@ -173,7 +173,7 @@ class _Loop:
                 return jax.lax.dynamic_update_slice_in_dim(array, update, start, self._axis)
 
             both = jax.value_and_grad(of_moving)
-            value, (of_shared, of_chunk) = run_restated(with_better_kernels, both, moving(at))
+            value, (of_shared, of_chunk) = run_rewritten(with_better_kernels, both, moving(at))
             of_rows = jax.tree.map(put_back, grads[1], self.slice(grads[1], index), of_chunk)
             return (jax.tree.map(jnp.add, grads[0], of_shared), of_rows), value
 

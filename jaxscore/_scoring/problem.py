@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from .._compiler.compile_cache import identify
-from .._compiler.program import Program, Var, trace
+from .._compiler.compile_cache import describe_array, identify
+from .._compiler.program import Program, Var, closed_over, trace
 from .._core.parameters import Parameters
 from .._core.precision import full_precision
 from .._core.settings import scalar_valued
@@ -45,8 +45,8 @@ class Problem:
         """With the frozen values and the key, one row's trace determines all that is compiled."""
         return (found := identify(program, estimated)) and (
             found,
-            self.parameters.is_frozen.tobytes(),
-            self.parameters.frozen_values.tobytes(),
+            describe_array(self.parameters.is_frozen),
+            describe_array(self.parameters.frozen_values),
             None if self.key is None else np.asarray(jax.random.key_data(self.key)).tobytes(),
         )
 
@@ -65,6 +65,6 @@ class Problem:
         # A fault of the model itself comes up again in the fit.
         with contextlib.suppress(Exception):
             program = trace(of_row, self.parameters.start, self.rows.take(0))
-            if any(jax.typeof(c).sharding.mesh.explicit_axes for c in program.constants.values()):
+            if any(jax.typeof(c).sharding.mesh.explicit_axes for c in closed_over(program)):
                 return dataclasses.replace(self, devices=Devices())
         return self

@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, PyTree
 
 from .._compiler.compile_cache import compile_for
-from .._compiler.program import trace_with_structure
+from .._compiler.program import closed_over, trace_with_structure
 from .._core.precision import full_precision
 from .._core.settings import is_concrete
 from .._core.types import AnyRule
@@ -78,7 +78,7 @@ def skipping_non_finite(function: Callable[[], tuple[Array, PyTree]]) -> tuple[A
         tangents = eqx.filter(list(tangents), moving)
         return jax.jvp(lambda varied: gated(*eqx.combine(varied, held)), (varied,), (tangents,))
 
-    return jax.tree.unflatten(structure, call(*program.constants.values()))
+    return jax.tree.unflatten(structure, call(*closed_over(program)))
 
 
 def _is_float(value: Array) -> bool:

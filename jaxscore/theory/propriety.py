@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._compiler.compile_cache import compile_for
+from .._core.parameters import with_floats_in
 from .._core.precision import full_precision, in_best_precision
 from .._core.settings import host_generator, is_concrete
 from .._core.types import AnyRule, Key, LogDensity, Model, Numbers
@@ -76,7 +77,7 @@ def check_propriety(
     """Look near `params` for two members P and Q of a model with d(P, Q) < 0.
 
     Such a pair shows that the rule is improper on the model, because its generator is not convex,
-    say, or because it leaves a boundary term. ProprietyResult nothing is no proof of propriety.
+    say, or because it leaves a boundary term. Finding nothing is no proof of propriety.
 
     Random pairs are improved by gradient steps, in float64. A pair counts only if `over` holds the
     mass of both laws, and if a second quadrature confirms the sign. A bound of `over` at which the
@@ -95,9 +96,7 @@ def check_propriety(
 
     def search_in(dtype: type) -> tuple[_Search, float, np.ndarray]:
         with full_precision():
-            wide = dtype is np.float64
-            start, points = jax.tree.map(_widened, (params, over)) if wide else (params, over)
-            search = _Search(rule, logdensity, start, points, key)
+            search = _Search(rule, logdensity, *with_floats_in(dtype, (params, over)), key)
             return search, *search.run(rng)
 
     search, lowest, pair = in_best_precision(search_in)
@@ -247,11 +246,6 @@ class _Search:
 
 def _chosen(flags: np.ndarray, where_true: Pairs, where_false: Pairs) -> Pairs:
     return np.where(flags[:, None, None], where_true, where_false)
-
-
-def _widened(leaf: object) -> object:
-    is_float = isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
-    return np.asarray(leaf, float) if is_float else leaf
 
 
 def _brief(leaf: object) -> object:

@@ -37,10 +37,10 @@ def run_shielded(function: Callable[[Array], PyTree], x: Array, *, sums: bool) -
         return function(x)
     plain_sum = functools.partial(_as_plain_sum, smallest=_LARGE_SUM_OF_ROW)
     shields = (_without_uniform_operand, plain_sum)[: 1 + sums]
-    return run_restated(lambda program: program.rewritten_throughout(*shields), function, x)
+    return run_rewritten(lambda program: program.rewritten_throughout(*shields), function, x)
 
 
-def run_restated(
+def run_rewritten(
     rewrite: Callable[[Program], Program], function: Callable[..., PyTree], *args: PyTree
 ) -> PyTree:
     """`function(*args)`, by way of a `rewrite` of its program."""
