@@ -57,7 +57,6 @@ def test_nothing_outside_the_rules_knows_a_rule_s_class():
 
 
 def test_nothing_outside_the_domains_knows_a_domain_s_class():
-    """The rules name their own domains. All others ask a domain, and do not test its class."""
     domains = {"Circle", "Finite", "Interval", "Naturals", "Outcomes", "Positive", "Preimage"}
     domains |= {"Region", "Simplex", "Sphere", "Surface"}
     assert domains <= {node.name for _, node in nodes("_domains", ast.ClassDef)}
@@ -79,7 +78,5 @@ def test_only_the_compiler_reads_a_jaxpr():
 
 
 def test_no_check_warns_by_itself():
-    speakers = {
-        path[-1] for path, call in nodes("_checks", ast.Call) if ast.unparse(call.func) == "warn"
-    }
-    assert speakers == {"findings"}
+    calls = nodes("_checks", ast.Call)
+    assert {path[-1] for path, call in calls if ast.unparse(call.func) == "warn"} == {"findings"}

@@ -1,6 +1,7 @@
 """Which rows each training step sees, and how they reach the devices."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,14 @@ def shuffler(key: PRNGKeyArray | None, *purpose: int) -> np.random.Generator:
     """
     words = [] if key is None else np.asarray(jax.random.key_data(key)).ravel().tolist()
     return np.random.default_rng([*purpose, *words])
+
+
+class Supply(NamedTuple):
+    """Batches on the devices, of which `count` are to be used, from the one at place `first`."""
+
+    batches: PyTree
+    first: int
+    count: int
 
 
 class Batches:
@@ -50,9 +59,11 @@ class Batches:
         self._shuffled = functools.lru_cache(1)(self._shuffle)
         self._block = functools.lru_cache(1)(self._send)
 
-    def supply(self, step: int) -> PyTree:
-        """On the devices, the batches of the `most` steps that this one is among."""
-        return self._pieces.first if self.size is None else self._block(step // self.most)
+    def fetch(self, step: int, count: int) -> Supply:
+        """The batches of up to `count` steps from this one on."""
+        block, first = divmod(step, self.most)
+        batches = self._pieces.first if self.size is None else self._block(block)
+        return Supply(batches, first, min(count, self.most - first))
 
     def _send(self, block: int) -> PyTree:
         assert self.size is not None
@@ -69,7 +80,7 @@ class Batches:
         return self._pieces.load(shards, self.most * width // devices.count, weighted=True).rows
 
     def pick(self, supply: PyTree, position: Int[Array, ""]) -> Piece:
-        """Under a trace, the batch at `position` in what `supply` gave."""
+        """Under a trace, the batch at `position` in what `fetch` gave."""
         if self.size is None:
             return supply
         if self._is_indexed:

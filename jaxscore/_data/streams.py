@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, PyTree
 
 from .._core.types import AnyRule
 from .arrays import as_array, piece_bytes
+from .batches import Supply
 from .held_out import named_rows
 from .pieces import Devices, Piece, padded
 from .processes import shared_inputs
@@ -36,7 +37,7 @@ def is_stream(data: object) -> bool:
 class Stream:
     """The batches of an iterator or a loader, as a source of minibatches like `Batches`.
 
-    `fetch` reads some steps' batches, `supply` sends them, and `pick` takes one from those.
+    `fetch` sends some steps' batches to the devices, and `pick` takes one from those.
     Weights count relative to `usual_weight`, the mean of the first rows'. Dividing by each batch's
     own total would bias the gradient.
     """
@@ -48,7 +49,6 @@ class Stream:
         self.first_batch: tuple[Any, Any] = None, None
         self._shapes: PyTree = None
         self._waiting: collections.deque[Rows] = collections.deque()
-        self._fetched: list[Rows] = []
         rows = entries = 0
         while rows < _FIRST_ROWS and entries < _FIRST_ENTRIES and self._count < max_steps:
             # A second pass would show the checks each row twice, as if it were tied.
@@ -67,18 +67,16 @@ class Stream:
             np.clip(piece_bytes() // (self.width * first.bytes_each), 1, _MOST_STEPS_PER_CALL)
         )
 
-    def fetch(self, steps: int) -> int:
-        """Read the batches of up to so many steps, and say how many there are."""
-        self._fetched = []
-        while len(self._fetched) < min(steps, self._most):
+    def fetch(self, step: int, count: int) -> Supply:
+        """The next `count` batches or fewer, padded to the widest so far."""
+        fetched: list[Rows] = []
+        while len(fetched) < min(count, self._most):
             if (batch := self._waiting.popleft() if self._waiting else self._read()) is None:
                 break
-            self._fetched.append(batch)
-        return len(self._fetched)
-
-    def supply(self) -> Rows:
-        """The fetched batches on the devices, padded to the widest so far."""
-        self.width = max(self.width, *(batch.size for batch in self._fetched))
+            fetched.append(batch)
+        if not fetched:
+            return Supply(None, 0, 0)
+        self.width = max(self.width, *(batch.size for batch in fetched))
         each = self.devices.share_of(self.width)
 
         def part_of(batch: Rows, device: int) -> Rows:
@@ -89,13 +87,13 @@ class Stream:
             return rows._replace(weights=shares.astype(_working_float()))
 
         def read(device: int) -> Rows:
-            parts = [part_of(batch, device) for batch in self._fetched]
+            parts = [part_of(batch, device) for batch in fetched]
             return _concatenated(parts + parts[-1:] * (self._most - len(parts)))
 
-        return self.devices.put(read)
+        return Supply(self.devices.put(read), 0, len(fetched))
 
     def pick(self, supply: Rows, position: Int[Array, ""]) -> Piece:
-        """Under a trace, the batch at `position` in what `supply` gave."""
+        """Under a trace, the batch at `position` in what `fetch` gave."""
         return Piece(self.devices.batch_of(supply, position, self._most))
 
     def stand_in(self) -> Rows:

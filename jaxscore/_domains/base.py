@@ -61,6 +61,10 @@ class Domain(eqx.Module):
     _is_surface: ClassVar[bool] = False
     # Whether `_chart` takes named points as they are, and not as vectors.
     _takes_names: ClassVar[bool] = False
+    # Whether `perturb` is symmetric for densities of x itself.
+    _moves_in_x: ClassVar[bool] = True
+    # What to say of a point with an entry of 0 and no density, if the domain knows more than that.
+    _zero_refusal: ClassVar[str | None] = None
     _remedy: ClassVar[str] = "Drop or correct it, or choose a domain that holds it."
 
     @abc.abstractmethod
@@ -122,6 +126,9 @@ class Domain(eqx.Module):
     def _default_weight(self) -> Callable[[Point], Array] | None:
         """w, if W = diag w and a rule's `weight` replaces it. Otherwise `weight` multiplies W."""
         return None
+
+    def _check_default_weight(self) -> None:
+        """Raise an error if W leaves a boundary term unless a rule gives it a `weight`."""
 
     def _normals(self, x: Point) -> Float[Array, "normals size"] | None:
         """A matrix N for which NᵀN projects onto the directions that leave a surface."""

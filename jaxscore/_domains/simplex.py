@@ -35,10 +35,21 @@ class Simplex(Surface):
         default="aitchison", static=True, kw_only=True
     )
     _remedy = "Give all its parts, none negative, and divide them by their sum."
+    _zero_refusal = (
+        "has a part of 0, where the log-density is not finite. Leave such rows out with `weights`, "
+        "or use a model that allows zeros."
+    )
     _too_short = "Pass all the parts, or use `Interval(0, 1)`."
 
     def __check_init__(self) -> None:
         check_choice(self.metric, "metric", ("aitchison", "fisher"))
+
+    def _check_default_weight(self) -> None:
+        if self.metric == "fisher":
+            raise ValueError(
+                "The Fisher metric leaves a boundary term, which biases the fit. Pass a `weight` "
+                "that vanishes where a part is 0, such as `jnp.prod` or `jnp.min`."
+            )
 
     def weight_matrix(self, x: ArrayLike, v: ArrayLike) -> Point:
         x, product = as_point(x), jnp.asarray(v)

@@ -19,7 +19,7 @@ from .._compiler.program import trace
 from .._compiler.rewrites.kernels import run_rewritten
 from .._core.types import Key, Scalar, Vector
 from .._core.warnings import warn
-from .._data.batches import Batches
+from .._data.batches import Batches, Supply
 from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
 from .._data.streams import Stream
@@ -53,10 +53,6 @@ class _State(NamedTuple):
     step: Int[Array, ""]
     is_finite: Bool[Array, ""]
     average: PyTree
-
-
-# The function of a state, its step and a count that takes up to that many steps.
-_Advance = Callable[[_State, int, int], tuple[_State, Float[np.ndarray, " steps"]]]
 
 
 class Trainer(Solver[_State]):
@@ -99,7 +95,7 @@ class Trainer(Solver[_State]):
         if problem.held_out is not None:
             self._held_out_mean = self._compile_mean(Pieces(problem.held_out, problem.devices))
         self.batch_size = self._batches.size
-        self._advance_by: _Advance | None = None
+        self._compiled: dict[Hashable, Callable[..., PyTree]] = {}
 
     def _trace_identity(self) -> Hashable | None:
         problem, parameters = self._problem, self._problem.parameters
@@ -126,17 +122,19 @@ class Trainer(Solver[_State]):
 
     def step(self, state: _State, taken: int, most: int) -> Step:
         """As many steps as make a short call."""
-        stream, block, began = self._stream, self._batches.most, time.perf_counter()
-        count = min(self._count, most)
-        count = count and (stream.fetch(count) if stream else min(count, block - taken % block))
-        if not count:
+        source, began = self._stream or self._batches, time.perf_counter()
+        is_in_pieces = self.batch_size is None and self._pieces.count > 1
+        count = min(1 if is_in_pieces else self._count, most)
+        if not count or not (supply := source.fetch(taken, count)).count:
             return Step(state, outcome=self.stop(state))
-        if self._advance_by is None:
-            self._advance_by = self._feeding(stream) if stream else self._compile_advance(state)
-        state, values = self._advance_by(state, taken, count)
-        wanted = count / (time.perf_counter() - began) * _SECONDS_PER_CALL
+        state, values = self._start_steps(source, state, supply)
+        if source is self._batches and (later := taken + supply.count) < self._max_steps:
+            source.fetch(later, 1)  # Any new block is read while the devices work.
+        values = np.concatenate(jax.device_get(values))
+        wanted = supply.count / (time.perf_counter() - began) * _SECONDS_PER_CALL
         # Processes must make the same calls, so their clocks cannot decide.
-        count = int(np.clip(25 if self._problem.devices.spans_processes else wanted, 1, block))
+        wanted = 25 if self._problem.devices.spans_processes else wanted
+        count = int(np.clip(wanted, 1, self._batches.most))
         self._count = count + -count % (self._turns or 1)
         outcome = None if state.is_finite else self.stop(state)
         return Step(state, values[: int(state.step) - taken].tolist(), outcome)
@@ -197,10 +195,11 @@ class Trainer(Solver[_State]):
     def noise(self) -> float:
         """The spread of the objective at the start, over some steps' batches and noise."""
         fresh = self.init(self._problem.parameters.start)
-        advance = self._compile_advance(fresh)
-        states = (fresh._replace(step=fresh.step + step) for step in range(_NOISE_DRAWS))
-        values = [advance(state, step, 1)[1][0] for step, state in enumerate(states)]
-        return float(np.std(np.array(values, float)))
+        values = []
+        for step in range(_NOISE_DRAWS):
+            state, supply = fresh._replace(step=fresh.step + step), self._batches.fetch(step, 1)
+            values.append(float(self._start_steps(self._batches, state, supply)[1][0][0]))
+        return float(np.std(values))
 
     def _floats(self, state: _State) -> PyTree:
         """The estimate, as a tree."""
@@ -217,47 +216,28 @@ class Trainer(Solver[_State]):
             identity=self._known_as and (self._known_as, "mean"),
         )
 
-    def _compile_advance(self, state: _State) -> _Advance:
-        if self._batches.size is None and self._pieces.count > 1:
-            return self._compile_streamed_step(state)
-        batches, steps = self._batches, functools.partial(self._advance, self._batches.pick)
-        span = np.zeros(2, np.int32)
-        compiled = self._problem.devices.compile(steps, state, batches.supply(0), span)
-
-        def advance(state: _State, step: int, count: int) -> tuple[_State, np.ndarray]:
-            running = self._start_calls(
-                compiled, state, batches.supply(step), step % batches.most, count
-            )
-            if step + count < self._max_steps:
-                batches.supply(step + count)  # Any new block is read while the devices work.
-            return _on_host(*running)
-
-        return advance
-
-    def _feeding(self, stream: Stream) -> _Advance:
-        """Steps on the batches that the stream has fetched. Wider ones are compiled for anew."""
-        compiled, steps = {}, functools.partial(self._advance, stream.pick)
-
-        def advance(state: _State, _: int, count: int) -> tuple[_State, np.ndarray]:
-            supply, span = stream.supply(), np.zeros(2, np.int32)
-            if (kind := tuple(map(jax.typeof, jax.tree.leaves(supply)))) not in compiled:
-                compiled[kind] = self._problem.devices.compile(steps, state, supply, span)
-            return _on_host(*self._start_calls(compiled[kind], state, supply, 0, count))
-
-        return advance
-
-    def _start_calls(
-        self, compiled: Callable[..., PyTree], state: _State, supply: PyTree, first: int, count: int
-    ) -> tuple[_State, *tuple[Array, ...]]:
-        """Queue `count` steps from place `first` in `supply`, without waiting for any of them."""
-        values, each = [], self._turns or count
-        for start in range(first, first + count, each):
-            span = np.array([start, min(each, first + count - start)], np.int32)
-            state, found = compiled(state, supply, span)
+    def _start_steps(
+        self, source: Batches | Stream, state: _State, supply: Supply
+    ) -> tuple[_State, list[Array]]:
+        """Queue the steps on these batches, without waiting. Wider ones are compiled for anew."""
+        if self.batch_size is None and self._pieces.count > 1:
+            return self._step_over_pieces(state)
+        kind = source, *map(jax.typeof, jax.tree.leaves(supply.batches))
+        values, each, end = [], self._turns or supply.count, supply.first + supply.count
+        for start in range(supply.first, end, each):
+            given = state, supply.batches, np.array([start, min(each, end - start)], np.int32)
+            if kind not in self._compiled:
+                steps = functools.partial(self._advance, source.pick)
+                self._compiled[kind] = self._problem.devices.compile(steps, *given)
+            state, found = self._compiled[kind](*given)
             values.append(found)
-        return state, *values
+        return state, values
 
-    def _compile_streamed_step(self, state: _State) -> _Advance:
+    @functools.cached_property
+    def _step_over_pieces(self) -> Callable[[_State], tuple[_State, list[Array]]]:
+        """A full-batch step on more rows than the devices hold at once."""
+        state = self.init(self._problem.parameters.start)
+
         def derivatives(piece: Piece, floats: PyTree, step: Array) -> PyTree:
             return jax.value_and_grad(self._objective)(floats, piece, step, self._pieces.count)
 
@@ -269,11 +249,11 @@ class Trainer(Solver[_State]):
 
         def update(state: _State, value: Array, grad: PyTree) -> PyTree:
             grad = optax.tree.cast_like(grad, state.floats)
-            return self._update(state, value, grad, refuse), value[None]
+            return self._update(state, value, grad, refuse), [value[None]]
 
         total = self._pieces.compile_sum(derivatives, state.floats, state.step)
         compiled = self._problem.devices.compile(update, state, *total(state.floats, state.step))
-        return lambda state, *_: _on_host(*compiled(state, *total(state.floats, state.step)))
+        return lambda state: compiled(state, *total(state.floats, state.step))
 
     def _advance(
         self,
@@ -338,10 +318,6 @@ class Trainer(Solver[_State]):
             point = self._problem.parameters.refreeze(evaluation_point(optimizer_state, floats))
             average = jax.tree.map(functools.partial(_averaged, self._decay, step), average, point)
         return _State(floats, last_good, optimizer_state, step, is_finite, average)
-
-
-def _on_host(state: _State, *values: Array) -> tuple[_State, Float[np.ndarray, " steps"]]:
-    return state, np.concatenate(jax.device_get(values))
 
 
 def _averaged(decay: float, step: Array, average: Array, new: Array) -> Array:

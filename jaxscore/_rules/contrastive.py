@@ -28,7 +28,6 @@ from .._core.settings import (
 from .._core.types import Key, LogDensity, Point, Scalar
 from .._domains.base import Domain
 from .._domains.named import map_named, ravel_point
-from .._domains.preimage import Preimage
 from .base import Declared, GuardedRule
 from .guards import Guard
 from .noise import Scales, largest, pick_scale, read_scales, require_visible_noise
@@ -76,7 +75,7 @@ class Contrastive(GuardedRule):
     ):
         if isinstance(domain, dict):
             raise TypeError("`domain` is a dict. Give each name its own rule, in a `Product`.")
-        if isinstance(domain, Preimage):
+        if isinstance(domain, Domain) and not domain._moves_in_x:
             raise TypeError(
                 "`domain` is that of a `Transformed` rule, whose moves are not symmetric in x. "
                 "Write `Transformed(Contrastive(...), forward, inverse)`."

@@ -15,7 +15,6 @@ from .._core.settings import as_point, check_choice, held, scalar_valued
 from .._core.types import Key, LogDensity, Method, Point, Scalar
 from .._domains.base import Domain
 from .._domains.named import ravel_point
-from .._domains.simplex import Simplex
 from .base import GuardedRule
 from .gradient_models import derivatives_only
 from .guards import Guard
@@ -61,11 +60,8 @@ class Hyvarinen(GuardedRule):
             )
         if weight is not None and not callable(weight):
             raise TypeError(f"`weight` must be a function of the point, got {weight!r}.")
-        if weight is None and isinstance(domain, Simplex) and domain.metric == "fisher":
-            raise ValueError(
-                "The Fisher metric leaves a boundary term, which biases the fit. Pass a `weight` "
-                "that vanishes where a part is 0, such as `jnp.prod` or `jnp.min`."
-            )
+        if weight is None and isinstance(domain, Domain):
+            domain._check_default_weight()
         check_choice(method, "method", get_args(Method))
         self.domain, self.method = domain, method
         self.weight = None if weight is None else held(weight, "weight", "x")
@@ -103,12 +99,8 @@ class Hyvarinen(GuardedRule):
                 each = weights if weights is not None and weights.ndim else None
                 value, flux, laplacian = derivatives(logdensity, x, each, method=self.method)
                 score = laplacian + jnp.sum(flux**2 if each is None else each * flux**2) / 2
-            if isinstance(domain, Simplex):
-                guard.require(
-                    jnp.isfinite(value) | (x > 0),
-                    "has a part of 0, where the log-density is not finite. Leave such rows out "
-                    "with `weights`, or use a model that allows zeros.",
-                )
+            if domain is not None and domain._zero_refusal:
+                guard.require(jnp.isfinite(value) | (x > 0), domain._zero_refusal)
             guard.require_density(value)
             if weight and weights is not None:
                 score = score if weights.ndim else weights * score
