@@ -74,12 +74,14 @@ def _evaluate(
     compute: Callable[..., PyTree],
     family: Family,
     params: PyTree,
-    rows: PyTree,
+    covariates: PyTree,
     *extra: PyTree,
     functions: tuple[Callable[..., PyTree] | None, ...] = (),
 ) -> PyTree:
     """`compute(member, *extra, *functions)` in the precision of `params`, if it is defined."""
     learner = learner_of(family)
+    reader, is_one = _reader(learner, params, covariates)
+    rows = reader.covariates(reader.stacked(covariates) if is_one else covariates)
     vector = learner._flatten(params)
     owner = learner, functions
     result, trouble = compiled_call(_guarded, owner, vector, rows, *extra, static=(compute,))
@@ -98,6 +100,7 @@ def _evaluate(
 def _guarded(
     compute: Callable[..., PyTree], owner: PyTree, params: Vector, rows: PyTree, *extra: PyTree
 ) -> tuple[PyTree, Code]:
+    """The traced part of `_evaluate`: the result, NaN if it is undefined, and the reason."""
     family, functions = owner
     point = _Member(family, params, family._space.cast_covariates(rows))
     trouble = jnp.max(point.over_rows(lambda row: family._trouble_at(params, row)))
@@ -109,35 +112,22 @@ def _guarded(
     return jax.tree.map(lambda a: nan_unless(trouble == 0, a), result), trouble
 
 
-def _reader(family: Family) -> Reader:
-    learner = learner_of(family)
-    return Reader(learner._space, learner._name, "In row {}".format)
-
-
-def _is_one_row(family: Family, params: PyTree, covariates: PyTree) -> bool:
-    reader = _reader(family)
+def _reader(family: FamilyLearner, params: PyTree, covariates: PyTree) -> tuple[Reader, bool]:
+    """The family's reader, and whether `covariates` is one row rather than a stack."""
+    reader = Reader(family._space, family._name, "In row {}".format)
     if covariates is None or (width := reader.space.width) == 0:
-        return True
+        return reader, True
     if not isinstance(family, Custom):
-        return np.ndim(rows := as_numbers(covariates)) < 2 and (width != 1 or np.size(rows) <= 1)
+        rows = as_numbers(covariates)
+        return reader, np.ndim(rows) < 2 and (width != 1 or np.size(rows) <= 1)
     # Only the model knows the shape of a row: it is one if the model takes it and gives a scalar.
     rows = reader.covariates(reader.stacked(covariates))
     try:
         at = family._flatten(params), family._edges.nodes[0]
         jax.eval_shape(lambda row: family._model(row)(*at), jax.tree.map(lambda a: a[0], rows))
     except (TypeError, ValueError):
-        return any(leaf.ndim == 1 for leaf in jax.tree.leaves(rows))
-    return True
-
-
-def _rows(family: Family, params: PyTree, covariates: PyTree) -> PyTree:
-    reader, is_one = _reader(family), _is_one_row(family, params, covariates)
-    return reader.covariates(reader.stacked(covariates) if is_one else covariates)
-
-
-def _like_params(family: Family, vector: Vector) -> PyTree:
-    params = learner_of(family)._present(vector)
-    return jax.tree.map(lambda a: a.astype(vector.dtype) if eqx.is_inexact_array(a) else a, params)
+        return reader, any(leaf.ndim == 1 for leaf in jax.tree.leaves(rows))
+    return reader, True
 
 
 def fisher(family: Family, params: PyTree, *, covariates: PyTree = None) -> Matrix:
@@ -149,7 +139,7 @@ def fisher(family: Family, params: PyTree, *, covariates: PyTree = None) -> Matr
     >>> fisher(Normal(), [0.0, 2.0]).tolist()  # 1/v and 1/2v²
     [[0.5, 0.0], [0.0, 0.125]]
     """
-    return _evaluate(_Member.fisher, family, params, _rows(family, params, covariates))
+    return _evaluate(_Member.fisher, family, params, covariates)
 
 
 def skewness(family: Family, params: PyTree, *, covariates: PyTree = None) -> Float[Array, "d d d"]:
@@ -158,7 +148,7 @@ def skewness(family: Family, params: PyTree, *, covariates: PyTree = None) -> Fl
     >>> skewness(Poisson(), 2.0).tolist()  # 1/rate²
     [[[0.25]]]
     """
-    return _evaluate(_Member.skewness, family, params, _rows(family, params, covariates))
+    return _evaluate(_Member.skewness, family, params, covariates)
 
 
 def shift(family: Family, params: PyTree, *, covariates: PyTree = None) -> PyTree:
@@ -169,8 +159,7 @@ def shift(family: Family, params: PyTree, *, covariates: PyTree = None) -> PyTre
     >>> round(float(shift(Bernoulli(), 0.3)), 4)  # (1 − 2p)/4
     0.1
     """
-    rows = _rows(family, params, covariates)
-    return _like_params(family, _evaluate(_shift, family, params, rows))
+    return learner_of(family)._present(_evaluate(_shift, family, params, covariates))
 
 
 def _shift(point: _Member, root: Array) -> Vector:
@@ -188,10 +177,9 @@ def natural_gradient(
     >>> round(float(natural_gradient(Poisson(), 2.0, 5)), 4)  # x − rate
     3.0
     """
-    read = Reader.step if _is_one_row(family, params, covariates) else Reader.steps
-    steps = read(_reader(family), x, covariates)
-    step = _evaluate(_natural_gradient, family, params, steps.covariates, steps)
-    return _like_params(family, step)
+    reader, is_one = _reader(learner := learner_of(family), params, covariates)
+    steps = reader.step(x, covariates) if is_one else reader.steps(x, covariates)
+    return learner._present(_evaluate(_natural_gradient, family, params, covariates, steps))
 
 
 def _natural_gradient(point: _Member, root: Array, steps: Steps) -> Vector:
@@ -218,10 +206,10 @@ def posterior_mean(
     >>> round(float(posterior_mean(Bernoulli(), 0.3, lambda p: p, 100)), 4)  # p + (½ − p)/t
     0.302
     """
-    rows, count = _rows(family, params, covariates), positive_number(count, "count")
+    count = positive_number(count, "count")
     log_prior = None if log_prior is None else held(log_prior, "log_prior", "params")
     functions = held(f, "f", "params"), log_prior
-    return _evaluate(_posterior_mean, family, params, rows, count, functions=functions)
+    return _evaluate(_posterior_mean, family, params, covariates, count, functions=functions)
 
 
 def _posterior_mean(

@@ -17,19 +17,21 @@ from .._quadrature.floats import nan_unless, real
 from ._forecasts import Vector
 
 # The most numbers in one state, so that a 32-bit integer can index them.
-MOST_ENTRIES = 2**31 - 1
+_MOST_ENTRIES = 2**31 - 1
 
 
-def check_memory(entries: int, name: str, remedy: str) -> None:
-    if entries > MOST_ENTRIES:
+def check_memory(entries: float, name: str, remedy: str) -> None:
+    """Refuse a state of so many numbers that they cannot be indexed."""
+    if entries > _MOST_ENTRIES:
+        gibibytes = entries * jnp.result_type(float).itemsize / 2**30
         raise ValueError(
-            f"{name} needs {entries:.3g} numbers in memory, and the limit is {MOST_ENTRIES:.3g}. "
-            f"{remedy}."
+            f"{name} needs {entries:.3g} numbers in memory, which is {gibibytes:.4g} GiB. The "
+            f"limit is {_MOST_ENTRIES:.3g} numbers. {remedy}."
         )
 
 
 def signed(value: ArrayLike, name: str, sign: Sign) -> Numbers | float:
-    """A setting that may be traced, and is then NaN if invalid. A Python number stays hashable."""
+    """Check a setting's sign. A traced one is NaN if invalid, and a number stays hashable."""
     check_numbers(value, name, sign)
     if is_concrete(value):
         array = np.array(value, float)
@@ -54,6 +56,7 @@ def held_model(logdensity: Model) -> Model:
 
 
 def checked_start(params: PyTree) -> PyTree:
+    """Starting parameters, which must be finite, with arrays in place of Python numbers."""
     floats, rest = split_estimated(params)
     if not size_of(floats):
         raise ValueError("`params` holds nothing to estimate. Give it floats or float arrays.")

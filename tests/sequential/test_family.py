@@ -296,6 +296,12 @@ def test_the_built_in_families_have_the_same_methods(family, data, law):
     assert family.support is None or family.support.contains(data[0])
 
 
+def test_the_poisson_density_keeps_its_digits_and_refuses_a_negative_rate(float32):
+    log_density = jax.jit(seq.Poisson().log_density)
+    assert log_density(1e7, 10_003_000) == pytest.approx(stats.poisson.logpmf(10_003_000, 1e7))
+    assert np.isnan(log_density(-1.0, 0))
+
+
 def test_the_regressions_take_one_row_of_covariates_in_the_same_methods():
     rows, data = np.array([[1.0, 0], [1, 1], [1, 2], [1, 4]]), np.array([1.0, 2, 6, 8])
     linear, logistic = seq.LinearRegression(2), seq.LogisticRegression(2, capacity=1)

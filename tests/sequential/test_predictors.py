@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 
 import jaxscore.sequential as seq
 from tests import TESTS
@@ -157,3 +158,16 @@ def test_errors_against_bayes_fall_as_one_over_t_or_its_square(case):
         if name in expected["slope"]:
             assert slope == pytest.approx(expected["slope"][name], abs=case["atol"])
             np.testing.assert_allclose(errors, expected["relative_error"][name], 1e-4, err_msg=name)
+
+
+@pytest.mark.slow
+def test_a_prior_on_a_covariance_is_integrated_from_the_first_steps_in_float32(float32):
+    def jeffreys(params):
+        return -2 * jnp.log(params[2] * params[4] - params[3] ** 2)
+
+    data = np.random.default_rng(0).normal(size=(8, 2)) @ [[1, 2], [0, 0.3]]
+    run = seq.prequential(seq.JointSNML(seq.MultivariateNormal(2), log_prior=jeffreys), data)
+    for t in range(4, 8):
+        shape = np.cov(data[:t].T) * (t + 1) / t
+        student = scipy.stats.multivariate_t(data[:t].mean(0), shape, df=t - 1)
+        assert run.losses[t] == pytest.approx(-student.logpdf(data[t]), abs=1e-3)

@@ -88,6 +88,8 @@ class Family(eqx.Module):
 
 
 class _Shapes(NamedTuple):
+    """The shapes of what a user's methods take and give."""
+
     point: Shape
     statistic: PyTree[jax.ShapeDtypeStruct]
     params: PyTree[jax.ShapeDtypeStruct]
@@ -105,7 +107,7 @@ def shapes_of(family: Family) -> _Shapes:
 
 
 def _find_shapes(family: Family) -> _Shapes:
-    """A state is made before any data are seen, so the shape of a point comes from the methods."""
+    """Find the shape of a point from the methods, since a state is made before any data come."""
     support = getattr(family, "support", ...)
     if not (support is None or isinstance(support, Domain)):
         fault = "declares no `support`" if support is ... else f"has the `support` {support!r}"
@@ -133,7 +135,7 @@ def _find_shapes(family: Family) -> _Shapes:
 
 
 def _traced(family: Family, shape: Shape, reached: list[str]) -> _Shapes:
-    """Call each method in turn, and note it in `reached`."""
+    """Trace the methods at a point of this shape, and list in `reached` each that is begun."""
 
     def call(x: Array) -> tuple[PyTree, PyTree]:
         reached.append("statistic")

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
@@ -26,7 +27,7 @@ from .._log_densities import (
     posterior_outcomes,
     times,
 )
-from .._settings import MOST_ENTRIES
+from .._settings import check_memory
 from .base import Family
 from .learner import FamilyLearner
 
@@ -51,7 +52,7 @@ class OnOutcomes(FamilyLearner, Family):
 
 
 class Tallied(OnOutcomes):
-    """The parameters are the probabilities of all outcomes but one, which is implied."""
+    """A family that counts outcomes. Its parameters are all probabilities but an implied one."""
 
     _needs: ClassVar[str] = (
         "The estimate needs one observation, and is on the boundary until every outcome is seen."
@@ -222,7 +223,7 @@ class Categorical(Tallied):
 
 
 class _Chain(NamedTuple):
-    """The current row is kept apart: reading the table before writing it would force a copy."""
+    """A chain's counts. The current row is apart, since to read and then write forces a copy."""
 
     table: Int[Array, "contexts k"]
     context: Int[Array, ""]
@@ -259,15 +260,10 @@ class Markov(Tallied):
 
     def __init__(self, k: int, *, order: int = 1):
         self.k, self.order = checked_count(k, "k", 2), checked_count(order, "order", 0)
-        digits = (self.order + 1) * math.log10(self.k)
-        width, most = jnp.result_type(int).itemsize, MOST_ENTRIES
-        if digits > math.log10(most):
-            cells = float(self.k) ** (self.order + 1) if digits < 300 else math.inf
-            raise ValueError(
-                f"{self._name} needs a table of {self.k}^{self.order + 1} = {cells:.3g} counts, "
-                f"which is {cells * width / 2**30:.4g} GiB. The limit is "
-                f"{most * width / 2**30:.3g} GiB. Lower `order`, or merge outcomes to lower `k`."
-            )
+        with np.errstate(over="ignore"):
+            cells = np.float64(self.k) ** (self.order + 1)
+        table = f"The table of {self.k}^{self.order + 1} counts of {self._name}"
+        check_memory(cells, table, "Lower `order`, or merge outcomes to lower `k`")
 
     @property
     def _outcomes(self) -> int:

@@ -39,6 +39,7 @@ from .._laws.numerical import Tabulated, Unlisted
 from .._learner import Condition, SampleSpace, UserModel
 from .._settings import (
     checked_start,
+    entries_of,
     flattened,
     held_model,
     num_entries,
@@ -58,15 +59,6 @@ class _Learned(NamedTuple):
     slope: Sum | None  # Its derivative in the parameters, which only a prior needs.
     initial: Sum  # Σ Iₙ at the starting parameters.
     trouble: Code
-
-
-def _forecast(past: Past, law: NodeLaw, log_prob: LogFunction, *troubles: Array) -> Forecast:
-    params, shares = past.stats.params.value, law.shares(past.stats.params.value)
-    trouble = first_trouble(past.stats.trouble, law.trouble(params), *troubles)
-    return Forecast(
-        lambda x: nan_unless((trouble == 0) & ~law.edges.too_coarse(shares, x), log_prob(x)),
-        trouble,
-    )
 
 
 class Custom(FamilyLearner, Family):
@@ -143,6 +135,7 @@ class Custom(FamilyLearner, Family):
         return [UserModel(self.logdensity, self.params, None, self._space)]
 
     def _model(self, covariates: PyTree) -> Callable[[Vector, Array], Scalar]:
+        """The unnormalised log-density at these covariates, as a function of flat parameters."""
         extra = () if covariates is None else (covariates,)
         names = ("params", "x", "covariates")[: 2 + len(extra)]
         logdensity = held(self.logdensity, "logdensity", *names)
@@ -155,82 +148,33 @@ class Custom(FamilyLearner, Family):
         return model
 
     def _law(self, params: Vector, covariates: PyTree) -> NodeLaw:
-        model, edges = self._model(covariates), self._edges
-        law = NodeLaw(model, edges.nodes, jnp.log(real(self.over.weights)), real(0), edges)
-        fixed = stop_gradient(params)
-        terms = stop_gradient(law.values(fixed) + law.log_weights)
-        exposed = edges.exposed(
-            lambda x: model(fixed, x),
-            jax.nn.softmax(terms),
-            lambda: law.shares(self._flatten(self.params)),
-        )
-        # A node of zero density may have NaN gradients, so a live one stands in, with no weight.
-        dead = terms == -jnp.inf
-        return law._replace(
-            nodes=law.nodes[jnp.where(dead, jnp.argmax(terms), jnp.arange(len(terms)))],
-            log_weights=jnp.where(dead, -jnp.inf, law.log_weights),
-            exposed=stop_gradient(exposed),
-        )
+        weights, start = real(self.over.weights), entries_of(self.params)
+        return NodeLaw(self._model(covariates), self._edges, weights, params, start)
 
     def _start(self, has_prior: bool) -> _Learned:
         size = self._size
         slope = Sum.of(jnp.zeros((size, size, size))) if has_prior else None
-        params, information = Sum.of(self._flatten(self.params)), Sum.of(jnp.zeros((size, size)))
+        params, information = Sum.of(entries_of(self.params)), Sum.of(jnp.zeros((size, size)))
         return _Learned(params, information, slope, information, jnp.zeros((), jnp.int8))
-
-    def _initial_fisher(self, law: NodeLaw, fisher: Matrix) -> Matrix:
-        initial = law.scores(self._flatten(self.params))[1]
-        return jnp.where(jnp.all(jnp.isfinite(initial)), initial, fisher)
-
-    def _earlier(self, initial: Matrix, rows: Scalar) -> Matrix:
-        """The information in the `count` earlier rows, which are taken to be like the later ones.
-
-        It is that at the starting parameters, since it must not vanish when the estimate strays.
-        A few rows are often nearly collinear by chance, which would allow a huge step, so their
-        correlations are believed only as their number passes that of the parameters.
-        """
-        mean = initial / jnp.maximum(rows, 1)
-        doubt = jnp.minimum(jnp.exp(1 - rows / self._size), 1)
-        return self.count * (mean + doubt * (jnp.diag(jnp.diag(mean)) - mean))
-
-    def _pooled(self, past: Past, law: NodeLaw, fisher: Matrix) -> tuple[Matrix, Vector]:
-        """J after the next row, and the gradient that comes from revising the earlier rows' part.
-
-        That takes back a step which was long only because the first covariates were small.
-        """
-        params, information, _, initial, _ = past.stats
-        if past.covariates is None:
-            return (self.count + past.t + 1) * fisher, jnp.zeros_like(params.value)
-        before = self._earlier(initial.value, past.t)
-        after = self._earlier(initial.value + self._initial_fisher(law, fisher), past.t + 1)
-        pull = (after - before) @ (self._flatten(self.params) - params.value)
-        return information.value + fisher + after, pull
-
-    def _is_determined(self, past: Past, fisher: Matrix) -> Bool[Array, ""] | bool:
-        """Whether the rows themselves fix every parameter, which `_pooled` would hide."""
-        return past.covariates is None or inverse_root(past.stats.information.value + fisher)[1]
 
     def _absorb(self, past: Past, x: Array) -> _Learned:
         params, information, slope, initial, earlier = past.stats
-        law = self._law(params.value, past.covariates)
-        score, fisher = law.scores(params.value)
-        pooled, pull = self._pooled(past, law, fisher)
-        root, regular = inverse_root(pooled)
+        step = _Step(self, past)
+        law, (root, regular) = step.law, inverse_root(step.pooled)
         if past.covariates is not None:
             # Too few rows leave J singular, but s is in its range: a small ridge settles the step.
-            diagonal = jnp.where(jnp.diag(pooled) > 0, jnp.diag(pooled), 1)
+            diagonal = jnp.where(jnp.diag(step.pooled) > 0, jnp.diag(step.pooled), 1)
             ridge = jnp.where(regular, 0, resolution() ** 0.5) * jnp.diag(diagonal)
-            root, regular = inverse_root(pooled + ridge)
-            information = information.plus(fisher)
-            initial = initial.plus(self._initial_fisher(law, fisher))
-            if slope is not None:
-                slope = slope.plus(jax.jacfwd(lambda p: law.scores(p)[1])(params.value))
-        moved = params.plus(root @ ((score(x) + pull) @ root))
+            root, regular = inverse_root(step.pooled + ridge)
+            information, initial = information.plus(step.fisher), initial.plus(step.initial)
+            slope = None if slope is None else slope.plus(jax.jacfwd(law.fisher)(params.value))
+        moved = params.plus(step.towards(x, root))
+        has_density = jnp.all(jnp.isfinite(law.model(params.value, x) + step.score(x)))
         trouble = first_trouble(
             earlier,
             law.trouble(params.value),
             Trouble.SINGULAR.unless(regular),
-            Trouble.NO_DENSITY.unless(jnp.all(jnp.isfinite(law.model(params.value, x) + score(x)))),
+            Trouble.NO_DENSITY.unless(has_density),
             law.trouble(moved.value),
         )
         return _Learned(moved, information, slope, initial, trouble)
@@ -242,55 +186,38 @@ class Custom(FamilyLearner, Family):
         return nan_unless(past.stats.trouble == 0, past.stats.params.value)
 
     def _plug_in(self, past: Past) -> Forecast:
-        params = past.stats.params.value
-        law = self._law(params, past.covariates)
-        return _forecast(past, law, law.density(params))
+        law = self._law(past.stats.params.value, past.covariates)
+        return law.forecast(law.density(law.params), past.stats.trouble)
 
     def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
-        params = past.stats.params.value
-        law = self._law(params, past.covariates)
-        score, fisher = law.scores(params)
-        pooled, pull = self._pooled(past, law, fisher)
-        root, regular = inverse_root(pooled)
-        regular &= self._is_determined(past, fisher)
-        log_jeffreys = None if prior is None else self._jeffreys_near(past, law)
+        step = _Step(self, past)
+        law, (root, regular) = step.law, inverse_root(step.pooled)
 
         def trial(x: Array) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
-            moved = params + root @ ((score(x) + pull) @ root)
+            moved = law.params + step.towards(x, root)
             log_weight, shares = law.density(moved)(x), law.shares(moved)
-            if prior is not None and log_jeffreys is not None:
-                log_weight += 2 * (prior(moved) - log_jeffreys(moved))
-            return log_weight, law.exposed @ shares, law.edges.too_coarse(shares)
+            log_weight += 2 * self._log_beta(past, prior, moved)
+            return log_weight, law.exposed @ shares, self._edges.too_coarse(shares)
 
         batch = max(PAIRS_AT_ONCE // (len(law.nodes) * (1 if prior is None else self._size)), 1)
         log_weights, edges, coarse = jax.lax.map(trial, law.nodes, batch_size=batch)
         log_normaliser = jax.nn.logsumexp(log_weights + law.log_weights)
         shares = jnp.exp(log_weights + law.log_weights - log_normaliser)
-        return _forecast(
-            past,
-            law,
+        return law.forecast(
             lambda x: trial(x)[0] - log_normaliser,
-            Trouble.SINGULAR.unless(regular),
+            past.stats.trouble,
+            Trouble.SINGULAR.unless(regular & step.is_determined),
             Trouble.TRIAL_STEP.unless(jnp.isfinite(log_normaliser)),
             Trouble.TRIAL_EDGE.unless((law.exposed + edges) @ shares < EDGE_LIMIT),
             Trouble.COARSE.unless(shares @ coarse < EDGE_LIMIT),
         )
 
     def _expansion(self, past: Past) -> Expansion:
-        params = past.stats.params.value
-        law = self._law(params, past.covariates)
-        score, fisher = law.scores(params)
-        root, regular = inverse_root(self._pooled(past, law, fisher)[0] - fisher)
-        regular &= self._is_determined(past, fisher)
-        shares = law.shares(params)
-        norms = jnp.sum((jax.vmap(score)(law.nodes) @ root) ** 2, 1)
-
-        def terms(x: Array) -> tuple[Scalar, Vector]:
-            white = score(x) @ root
-            return (white @ white - shares @ norms) / 2, root @ white
-
-        plug_in = _forecast(past, law, law.density(params), Trouble.SINGULAR.unless(regular))
-        return Expansion(plug_in, params, terms)
+        step = _Step(self, past)
+        law, (root, regular) = step.law, inverse_root(step.pooled - step.fisher)
+        singular = Trouble.SINGULAR.unless(regular & step.is_determined)
+        plug_in = law.forecast(law.density(law.params), past.stats.trouble, singular)
+        return self._expanded(past, plug_in, law.params, root)
 
     def _tabulated(self, past: Past, log_prob: LogFunction) -> NextLaw:
         (is_sum, is_box, bounds, *_), shape = self._edges.extent, self._point_shape
@@ -312,27 +239,20 @@ class Custom(FamilyLearner, Family):
         )
         return Tabulated(log_prob, space, (mean, variance))
 
-    def _jeffreys_near(self, past: Past, law: NodeLaw) -> Callable[[Vector], Scalar]:
+    def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         """½ log det J. Past rows are not kept, so their part is linear around the estimate."""
-
-        def own(params: Vector) -> Matrix:
-            return law.scores(params)[1]
-
-        if past.covariates is None:
-            return lambda params: jnp.linalg.slogdet(own(params))[1] / 2
         estimate, information, slope, *_ = past.stats
+        law = self._law(estimate.value, past.covariates)
+        if past.covariates is None:
+            return jnp.linalg.slogdet(law.fisher(params))[1] / 2
         if slope is None:
             raise ValueError(
                 "This state was begun without `log_prior`, and lacks what a prior needs from the "
                 "past covariates. Begin with this predictor's own `init()`."
             )
-        slopes = slope.value + jax.jacfwd(own)(estimate.value)
-        root, _ = inverse_root(information.value + own(estimate.value))
-        gradient = jnp.einsum("ij,ijk->k", root @ root.T, slopes) / 2
-        return lambda params: gradient @ (params - estimate.value)
-
-    def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
-        return self._jeffreys_near(past, self._law(params, past.covariates))(params)
+        slopes = slope.value + jax.jacfwd(law.fisher)(law.params)
+        root, _ = inverse_root(information.value + law.fisher(law.params))
+        return jnp.einsum("ij,ijk->k", root @ root.T, slopes) @ (params - law.params) / 2
 
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
         if predictor == "SNML":
@@ -353,4 +273,43 @@ class Custom(FamilyLearner, Family):
         return law.shares(truth) @ jax.vmap(law.density(params))(law.nodes)
 
     def _fisher(self, params: Vector, covariates: PyTree = None) -> Matrix:
-        return self._law(params, covariates).scores(params)[1]
+        return self._law(params, covariates).fisher(params)
+
+
+class _Step:
+    """The natural-gradient step J⁻¹(s + pull) that the next point will cause, for any point.
+
+    `pooled` is J after that point. With covariates, `pull` is the gradient that comes from
+    revising the earlier rows' part of J, and takes back a step that was long only because the
+    first covariates were small. `is_determined` says whether the rows alone fix every parameter.
+    """
+
+    def __init__(self, family: Custom, past: Past):
+        params, information, _, initial, _ = past.stats
+        self.law = family._law(params.value, past.covariates)
+        self.score, self.fisher = self.law.scores(params.value)
+        self.pooled = (family.count + past.t + 1) * self.fisher
+        self.pull, self.is_determined = 0, True
+        if past.covariates is not None:
+            at_start = self.law.fisher(start := entries_of(family.params))
+            self.initial = jnp.where(jnp.all(jnp.isfinite(at_start)), at_start, self.fisher)
+            before = family.count * _typical(initial.value, past.t)
+            after = family.count * _typical(initial.value + self.initial, past.t + 1)
+            self.pooled = information.value + self.fisher + after
+            self.pull = (after - before) @ (start - params.value)
+            self.is_determined = inverse_root(information.value + self.fisher)[1]
+
+    def towards(self, x: Array, root: Matrix) -> Vector:
+        return root @ ((self.score(x) + self.pull) @ root)
+
+
+def _typical(initial: Matrix, rows: Scalar) -> Matrix:
+    """The information in each of the `count` earlier rows, which are taken to be like later ones.
+
+    It is that at the starting parameters, since it must not vanish when the estimate strays.
+    A few rows are often nearly collinear by chance, which would allow a huge step, so their
+    correlations are believed only as their number passes that of the parameters.
+    """
+    mean = initial / jnp.maximum(rows, 1)
+    doubt = jnp.minimum(jnp.exp(1 - rows / len(mean)), 1)
+    return mean + doubt * (jnp.diag(jnp.diag(mean)) - mean)

@@ -1,19 +1,21 @@
 """`Custom`'s model on its quadrature, and the signs that the nodes do not hold its density."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._core.settings import is_concrete
 from ..._core.types import Flags, Numbers, Scalar
-from ..._quadrature.floats import real, resolution
+from ..._quadrature.adaptive import LogFunction
+from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import NEAR, Extent, Quadrature, extent_of
-from .._forecasts import Matrix, Trouble, Vector
+from .._forecasts import Code, Forecast, Matrix, Trouble, Vector, first_trouble
+from .._log_densities import Likelihood
 
 # The most that the density on an open face may be, relative to its mean over the box.
 EDGE_LIMIT = 1e-3
@@ -30,9 +32,10 @@ PAIRS_AT_ONCE = 2**20
 
 
 class Edges(eqx.Module):
-    """A face is one end of one coordinate. It is open if the support may go on past it.
+    """A quadrature's nodes, and the faces at which it may cut off the density.
 
-    Faces are numbered lower ends first.
+    A face is one end of one coordinate, and the lower ends come first. It is open if the support
+    may go on past it.
     """
 
     points: Numbers
@@ -117,14 +120,28 @@ class Edges(eqx.Module):
         return (shares @ shares > _MOST_CONCENTRATION ** len(lower)) & is_integral
 
 
-class NodeLaw(NamedTuple):
-    """The model at one value of the covariates, on nodes where its density is positive."""
+class NodeLaw:
+    """The model at one value of the covariates, on the nodes where its density is positive.
 
-    model: Callable[[Vector, Array], Scalar]
-    nodes: Array
-    log_weights: Float[Array, " nodes"]
-    exposed: Float[Array, " nodes"]
-    edges: Edges
+    Those nodes and the open faces are found at `params`, and serve for parameters near them.
+    `start` is where the learning began.
+    """
+
+    def __init__(
+        self, model: Likelihood, edges: Edges, weights: Array, params: Vector, start: Vector
+    ):
+        self.model, self.params, self._edges = model, params, edges
+        self.nodes, self.log_weights = edges.nodes, jnp.log(weights)
+        fixed = stop_gradient(params)
+        terms = stop_gradient(self.values(fixed) + self.log_weights)
+        exposed = edges.exposed(
+            lambda x: model(fixed, x), jax.nn.softmax(terms), lambda: self.shares(start)
+        )
+        self.exposed = stop_gradient(exposed)
+        # A node of zero density may have NaN gradients, so a live one stands in, with no weight.
+        dead = terms == -jnp.inf
+        self.nodes = self.nodes[jnp.where(dead, jnp.argmax(terms), jnp.arange(len(terms)))]
+        self.log_weights = jnp.where(dead, -jnp.inf, self.log_weights)
 
     def values(self, params: Vector) -> Array:
         return jax.vmap(self.model, (None, 0))(params, self.nodes)
@@ -146,11 +163,23 @@ class NodeLaw(NamedTuple):
         centred *= shares @ centred**2 > (_ROUNDING * resolution() * mean) ** 2
         return lambda x: gradient(params, x) - mean, centred.T * shares @ centred
 
+    def fisher(self, params: Vector) -> Matrix:
+        return self.scores(params)[1]
+
     def trouble(self, params: Vector) -> Int[Array, ""]:
         shares = self.shares(params)
-        trouble = Trouble.COARSE.unless(~self.edges.too_coarse(shares))
+        trouble = Trouble.COARSE.unless(~self._edges.too_coarse(shares))
         trouble = Trouble.EDGE.unless(self.exposed @ shares < EDGE_LIMIT, trouble)
         return Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(shares)), trouble)
+
+    def forecast(self, log_prob: LogFunction, earlier: Code, *later: Code) -> Forecast:
+        """`log_prob`, or NaN if the nodes do not hold the density or there is other trouble."""
+        trouble = first_trouble(earlier, self.trouble(self.params), *later)
+        shares = self.shares(self.params)
+        return Forecast(
+            lambda x: nan_unless((trouble == 0) & ~self._edges.too_coarse(shares, x), log_prob(x)),
+            trouble,
+        )
 
 
 @jax.jit

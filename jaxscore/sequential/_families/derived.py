@@ -17,13 +17,7 @@ from ..._domains.base import Domain
 from ..._quadrature.adaptive import LogFunction
 from ..._quadrature.floats import by_precision, nan_unless, real, resolution
 from ..._quadrature.nodes import gauss_legendre
-from ..._quadrature.over_domains import (
-    FiniteSpace,
-    Space,
-    scattered_points,
-    space_of,
-    why_not_integrable,
-)
+from ..._quadrature.over_domains import FiniteSpace, scattered_points
 from .._compiling import compiled_call
 from .._factors import Sum, inverse_root
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector, first_trouble
@@ -40,7 +34,7 @@ _FARTHEST = 1e6
 
 
 class Totals(NamedTuple):
-    """Only `statistic` bears on a prediction. The rest places the nodes, and tests the methods."""
+    """The sum of the statistics, and what places the nodes and tests the methods."""
 
     statistic: Sum
     points: Sum
@@ -123,9 +117,16 @@ class Derived(FamilyLearner):
         return nan_unless(past.count > 0, self._params_for(mean))
 
     def _trouble(self, past: Past, *, thorough: bool = False) -> Int[Array, ""] | None:
-        if not thorough or why_not_integrable(self.support, self._point_shape):
+        if not thorough or self._why_no_normaliser():
             return None
-        return compiled_call(lambda *at: _Fitted(*at).audit(), self, past)
+        return compiled_call(Derived._unnormalised, self, past)
+
+    def _unnormalised(self, past: Past) -> Int[Array, ""]:
+        """Test that the density at the estimate adds up to 1, if nothing else is wrong with it."""
+        at = _Fitted(self, past)
+        total = self._quadrature(past, at.log_density).log_total(at.log_density)
+        is_one = jnp.abs(total) < _TOLERANCE / 2
+        return Trouble.UNNORMALISED.unless(is_one | ~at.is_interior | (at.trouble != 0))
 
     def _plug_in(self, past: Past) -> Forecast:
         fitted = _Fitted(self, past)
@@ -133,16 +134,12 @@ class Derived(FamilyLearner):
 
     def _expansion(self, past: Past) -> Expansion:
         at = _Fitted(self, past)
-
-        def terms(x: Array) -> tuple[Scalar, Vector]:
-            white = jax.grad(self._log_density)(at.params, x) @ at.root
-            return (white @ white - len(white)) / (2 * past.t), at.root @ white / past.t
-
-        return Expansion(at.forecast(at.log_density, at.is_interior), at.params, terms)
+        plug_in = at.forecast(at.log_density, at.is_interior)
+        return self._expanded(past, plug_in, at.params, at.root / jnp.sqrt(past.t))
 
     def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         at, power = _Fitted(self, past), 1 if joint else 2
-        space, trouble = at.space(), None
+        space, trouble = self._quadrature(past, at.log_density), None
 
         def log_weight(x: Array, t: Scalar = past.t) -> Scalar:
             """log β(θ̂₊ₓ)ᵖᵒʷᵉʳ p(x | θ̂₊ₓ), were the past `t` points long."""
@@ -168,8 +165,7 @@ class Derived(FamilyLearner):
                 "its methods do not say over which parameters to integrate. `JointSNML` and "
                 "`Flattened` agree with it to O(1/t²)."
             )
-        reason = why_not_integrable(self.support, self._point_shape)
-        return reason and f"its normaliser {reason}. `Flattened` needs none."
+        return self._why_no_normaliser()
 
     def _landmarks(self, past: Past) -> tuple[Point, Point]:
         _, points, largest, (last, _) = past.stats
@@ -226,29 +222,21 @@ class _Fitted:
     """A user's family at the estimate from `past`."""
 
     def __init__(self, family: Derived, past: Past):
-        self._family, self._past = family, past
+        self._family = family
         self.mean = past.stats.statistic.value / jnp.maximum(past.t, 1)
         self.params = family._params_for(self.mean)
         self.root, regular = inverse_root(family._fisher(self.params))
         self.is_interior = regular & jnp.all(jnp.isfinite(self.params)) & (past.t > 0)
-        self._trouble = jnp.where(past.t > 0, self._fault(past.stats.witnesses), 0)
+        self.trouble = jnp.where(past.t > 0, self._fault(past.stats.witnesses), 0)
         # On the boundary, a discrete law is still a law. A continuous one has collapsed to a point.
         self.exists = self.is_interior | (bool(family._space.is_discrete) & (past.t > 0))
 
     def log_density(self, x: Array) -> Scalar:
         return self._family._log_density(self.params, x)
 
-    def space(self) -> Space:
-        centre, largest = self._family._landmarks(self._past)
-        return space_of(self._family.support, centre, largest, self.log_density)
-
     def forecast(self, log_prob: LogFunction, defined: Array, *troubles: Array | None) -> Forecast:
-        trouble = first_trouble(self._trouble, *troubles)
+        trouble = first_trouble(self.trouble, *troubles)
         return Forecast(lambda x: nan_unless(defined & (trouble == 0), log_prob(x)), trouble)
-
-    def audit(self) -> Int[Array, ""]:
-        is_one = jnp.abs(self.space().log_total(self.log_density)) < _TOLERANCE / 2
-        return Trouble.UNNORMALISED.unless(is_one | ~self.is_interior | (self._trouble != 0))
 
     def divergence(self, step: Vector) -> Scalar:
         """KL(η ‖ η + step) = ∫₀¹ u q(u) du, with q the step's squared Fisher length at η + u·step.
@@ -272,6 +260,7 @@ class _Fitted:
         return jnp.where(jnp.all(step == 0) & ~self.is_interior, 0, total)
 
     def _fault(self, witnesses: Array) -> Int[Array, ""]:
+        """Test that η has enough digits, and that the identity holds at these points."""
         family, (mean, params) = self._family, stop_gradient((self.mean, self.params))
         fisher, slopes = family._fisher(params), jax.jacfwd(family._params_for)(mean)
 
@@ -288,7 +277,7 @@ class _Fitted:
 
 
 def learner_of(family: Family) -> FamilyLearner:
-    """A built-in family is its own."""
+    """The learner of a user's family, or a built-in family itself."""
     if isinstance(family, type) and issubclass(family, Family):
         name = family.__name__
         raise TypeError(f"`family` is the class `{name}`. Pass an instance: `{name}(...)`.")

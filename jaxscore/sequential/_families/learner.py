@@ -14,7 +14,7 @@ from ..._domains.base import Domain
 from ..._domains.interval import Interval
 from ..._quadrature.adaptive import MOST_DIMENSIONS, LogFunction
 from ..._quadrature.floats import nan_unless, real
-from ..._quadrature.over_domains import FiniteSpace, space_of, why_not_integrable
+from ..._quadrature.over_domains import FiniteSpace, Space, space_of, why_not_integrable
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector
 from .._inputs import Reader
 from .._laws.base import NextLaw
@@ -96,12 +96,22 @@ class FamilyLearner(Learner):
     @abc.abstractmethod
     def _expansion(self, past: Past) -> Expansion: ...
 
+    def _expanded(self, past: Past, plug_in: Forecast, params: Vector, root: Matrix) -> Expansion:
+        """The expansion by automatic differentiation, given a `root` W with WWᵀ = J⁻¹."""
+        trace = jnp.sum(root * (self._fisher(params, past.covariates) @ root))
+
+        def terms(x: Array) -> tuple[Scalar, Vector]:
+            white = jax.grad(self._log_density)(params, x, past.covariates) @ root
+            return (white @ white - trace) / 2, root @ white
+
+        return Expansion(plug_in, params, terms)
+
     def _plug_in(self, past: Past) -> Forecast:
         return self._expansion(past).plug_in
 
     @abc.abstractmethod
     def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
-        """With `joint`, the weights hold the past's likelihood, and β in place of β²."""
+        """SNML's forecast. With `joint` the weights hold the past's likelihood, and β for β²."""
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         raise ValueError(self._obstacle("Bayes", prior is not None))
@@ -110,10 +120,15 @@ class FamilyLearner(Learner):
         """Why "SNML", "JointSNML" or "Bayes" cannot be computed, if that is so."""
         if predictor == "Bayes" and has_prior and self._size > MOST_DIMENSIONS:
             return (
-                f"with `log_prior` it would integrate over {self._size} parameters, and can over "
-                f"at most {MOST_DIMENSIONS}. `Flattened` agrees with it to O(1/t²)."
+                f"it would integrate over {self._size} parameters, and can over at most "
+                f"{MOST_DIMENSIONS}. `JointSNML` and `Flattened` agree with it to O(1/t²)."
             )
         return None
+
+    def _why_no_normaliser(self) -> str | None:
+        """Why a sum or an integral over the support cannot be computed, if that is so."""
+        reason = why_not_integrable(self.support, self._point_shape)
+        return reason and f"its normaliser {reason}. `Flattened` needs none."
 
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         """½ log det J, up to a constant."""
@@ -126,6 +141,10 @@ class FamilyLearner(Learner):
     def _landmarks(self, past: Past) -> tuple[Point, Point]:
         """A point in the bulk of the forecast, and one that a sum over counts must pass."""
         raise NotImplementedError
+
+    def _quadrature(self, past: Past, guide: LogFunction) -> Space:
+        """Sums or integrals over the support, with nodes that suit a density like `guide`."""
+        return space_of(self.support, *self._landmarks(past), guide)
 
     def _tabulated(self, past: Past, log_prob: LogFunction) -> NextLaw:
         """The law with this density, by sums or integrals over the support."""
@@ -166,7 +185,7 @@ def name_of(family: eqx.Module) -> str:
 
 
 def cast_to(support: Domain | None, x: Array) -> Array:
-    """Labels are integers, so that they can index. Counts are floats, which do not overflow."""
+    """Cast a label to an integer, which can index, and all else to floats, which do not wrap."""
     is_label = support is not None and support._is_whole and support._states is not None
     return x.astype(int) if is_label else real(x)
 

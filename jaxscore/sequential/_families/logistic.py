@@ -1,6 +1,5 @@
 """Logistic regression, which has no statistic of fixed size and so stores its rows."""
 
-import functools
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -14,7 +13,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from ..._core.settings import checked_count
 from ..._core.types import Scalar
-from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral_near_normal
+from ..._quadrature.adaptive import log_integral_near_normal
 from ..._quadrature.floats import by_precision, nan_unless, real, resolution
 from .._factors import inverse_root
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
@@ -28,8 +27,6 @@ from .learner import not_exponential
 Rows = Float[Array, "rows d"]
 # Newton's method needs about ten steps where an estimate exists. The rest go to separable data.
 _MOST_STEPS = 100
-# By this many rows a posterior is near normal, and takes few nodes.
-_FEW_ROWS = 48
 
 
 def _whitening(rows: Rows) -> tuple[Matrix, Bool[Array, ""]]:
@@ -160,15 +157,8 @@ class LogisticRegression(OnOutcomes):
 
     def _expansion(self, past: Past) -> Expansion:
         params, root = _fit(past.stats)
-        margin, white = past.covariates @ params, past.covariates @ root
-
-        def terms(x: Array) -> tuple[Scalar, Vector]:
-            residual = (2 * x - 1) * sigmoid((1 - 2 * x) * margin)
-            excess = white @ white * (residual**2 - sigmoid(margin) * sigmoid(-margin)) / 2
-            return excess, root @ white * residual
-
         plug_in = Forecast(lambda x: self._log_density(params, x, past.covariates))
-        return Expansion(plug_in, params, terms)
+        return self._expanded(past, plug_in, params, root)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         rows = past.stats
@@ -177,20 +167,14 @@ class LogisticRegression(OnOutcomes):
         centre, scale = jnp.where(exists, estimate, 0), jnp.where(exists, root, 2 * basis)
         white, baseline = rows @ basis, stop_gradient(log_sigmoid(rows @ centre))
 
-        def on_first(size: int, params: Vector) -> Scalar:
-            margins = rows[:size] @ params
+        def log_posterior(z: Vector) -> Scalar:
+            params = centre + scale @ z
+            margins = rows @ params
             logs = log_sigmoid(margins)
-            likelihood = jnp.sum(logs - baseline[:size])
+            likelihood = jnp.sum(logs - baseline)
             if prior is not None:
                 return likelihood + prior(params)
-            return nan_unless(ranked, likelihood + _log_root_det(white[:size], 2 * logs - margins))
-
-        def log_posterior(z: Vector) -> Scalar:
-            # Early posteriors are far from normal and take many nodes, but they have few rows.
-            every, few = (functools.partial(on_first, size) for size in (len(rows), _FEW_ROWS))
-            if len(rows) <= 2 * _FEW_ROWS:
-                return every(centre + scale @ z)
-            return jax.lax.cond(past.count <= _FEW_ROWS, few, every, centre + scale @ z)
+            return nan_unless(ranked, likelihood + _log_root_det(white, 2 * logs - margins))
 
         def log_prob(z: Vector, x: Array) -> Scalar:
             return self._log_density(centre + scale @ z, x, past.covariates)
@@ -198,12 +182,8 @@ class LogisticRegression(OnOutcomes):
         return posterior_outcomes(log_posterior, log_prob, self._size, 2, log_integral_near_normal)
 
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
-        if predictor == "Bayes" and self.num_features > MOST_DIMENSIONS:
-            return (
-                f"it has no closed form, and can integrate over at most 2 parameters, not "
-                f"{self.num_features}. `JointSNML` and `Flattened` agree with it to O(1/t²)."
-            )
-        return None
+        # Bayes has no closed form under Jeffreys' prior either.
+        return super()._obstacle(predictor, has_prior=True)
 
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
         basis, ranked = _whitening(past.stats)

@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..._core.settings import checked_count
 from ..._core.types import Point, Scalar, Shape
-from ..._quadrature.adaptive import MOST_DIMENSIONS, log_integral_within
-from ..._quadrature.floats import log_range, nan_unless, real, resolution
+from ..._quadrature.floats import log_range, nan_unless, real
+from ..._quadrature.over_domains import BoxSpace
 from .._factors import Factor, Sum
 from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._laws.closed import Elliptical
@@ -56,7 +56,7 @@ class _LeastSquares(NamedTuple):
 
 
 class _Gaussian(FamilyLearner, Family):
-    """The parameters are B, and then the lower triangle of Σ unless that is known.
+    """A normal regression. Its parameters are B, and then Σ's lower triangle unless it is known.
 
     The statistics are the triangular factor of the rows (z, x). Without covariates, z is 1.
     """
@@ -154,7 +154,7 @@ class _Gaussian(FamilyLearner, Family):
         return Expansion(plug_in, params, terms, lambda f: Quartic(fit.mean, fit.root, quartic, f))
 
     def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
-        fit, t, (k, p), power = self._fit(past), past.t, self._sizes, 1 if joint else 2
+        fit, t, (_, p), power = self._fit(past), past.t, self._sizes, 1 if joint else 2
         freedom = t - (p - 1) if self._known is None else None
         widening = (1 + fit.leverage) ** power * (1 if freedom is None or p == 1 else t / freedom)
         spreads = fit.variances * widening
@@ -173,20 +173,11 @@ class _Gaussian(FamilyLearner, Family):
         def log_weight(own: Vector) -> Scalar:
             e, share = fit.lower @ own, 1 / (1 + fit.leverage)
             covariance = (t * fit.covariance + share * jnp.outer(e, e)) / (t + 1)
-            log_beta = prior(
-                self._pack(fit.coefficients + share * jnp.outer(fit.gain, e), covariance)
-            )
-            if freedom is not None:
-                # The change in det Σ is known exactly, where a factorisation could fail.
-                log_beta += (k + p + 1) / 2 * jnp.log1p(share * jnp.sum(own**2 / fit.variances) / t)
-            return times(log_density(own), power * log_beta)
+            refit = self._pack(fit.coefficients + share * jnp.outer(fit.gain, e), covariance)
+            return times(log_density(own), power * self._log_beta(past, prior, refit))
 
         scale = stop_gradient(jnp.sqrt(spreads))
-        # Farther out, a refitted matrix Σ is singular to rounding, and a prior may be NaN there.
-        reach = (
-            None if p == 1 else stop_gradient(jnp.sqrt((t + 1) * 0.01 / resolution() / widening))
-        )
-        normaliser = log_integral_within(lambda z: log_weight(scale * z), p, reach)
+        normaliser = BoxSpace.around(None, (p,)).log_total(lambda z: log_weight(scale * z))
         normaliser += jnp.sum(jnp.log(scale))
         return Forecast(lambda x: log_weight(fit.innovations(x)) - normaliser)
 
@@ -227,11 +218,8 @@ class _Gaussian(FamilyLearner, Family):
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
         if predictor == "SNML" and self._known is None:
             return INFINITE_SNML
-        if predictor == "JointSNML" and has_prior and (p := self._sizes[1]) > MOST_DIMENSIONS:
-            return (
-                f"with `log_prior` its normaliser is an integral in {p} dimensions, and at most "
-                f"{MOST_DIMENSIONS} can be done. `Flattened` agrees with it to O(1/t²)."
-            )
+        if predictor == "JointSNML" and has_prior:
+            return self._why_no_normaliser()
         return super()._obstacle(predictor, has_prior)
 
     def _landmarks(self, past: Past) -> tuple[Point, Point]:

@@ -1,24 +1,22 @@
 """The Poisson and exponential families, which need only the sum of the observations."""
 
 import abc
-from collections.abc import Callable
+import functools
 from typing import ClassVar
 
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array, ArrayLike, PyTree
 
 from ..._core.types import Scalar
 from ..._domains.base import Domain
 from ..._domains.discrete import Naturals
 from ..._domains.interval import Positive
-from ..._quadrature.adaptive import LogFunction, blocks_of, log_sum_near_poisson
+from ..._quadrature.adaptive import LogFunction, log_sum_near_poisson
 from ..._quadrature.floats import log_range, nan_unless, real
-from ..._quadrature.over_domains import BoxSpace, CountSpace
+from ..._quadrature.over_domains import CountSpace
 from .._factors import Sum
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
-from .._laws.base import NextLaw
 from .._laws.closed import Waiting
 from .._laws.numerical import Tabulated
 from .._log_densities import (
@@ -35,7 +33,7 @@ from .learner import INFINITE_SNML, FamilyLearner
 
 
 class _Rate(FamilyLearner, Family):
-    """The likelihood is a gamma kernel in the rate: rateˢʰᵃᵖᵉ exp(−exposure · rate)."""
+    """A family whose likelihood is a gamma kernel in a rate: rateˢʰᵃᵖᵉ exp(−exposure · rate)."""
 
     def statistic(self, x: ArrayLike) -> Array:
         return real(x)
@@ -58,10 +56,17 @@ class _Rate(FamilyLearner, Family):
         mean = past.stats.value / jnp.maximum(past.t, 1)
         return jnp.where(mean > 0, mean, 1), mean
 
+    def _expansion(self, past: Past) -> Expansion:
+        params = self._estimate(past)
+        root = (past.t * self._fisher(params)) ** -0.5
+        return self._expanded(past, self._plug_in(past), params, root)
+
     @abc.abstractmethod
-    def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar: ...
+    def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
+        """log p(x | rate), which stays a number where the rate itself would overflow."""
 
     def _integrated(self, past: Past, prior: LogFunction) -> Forecast:
+        """The posterior predictive, by an integral over the standardised log of the rate."""
         shape, exposure = self._kernel(past)
         centre = stop_gradient(jnp.maximum(shape, 1) / jnp.where(exposure > 0, exposure, 1))
         scale = stop_gradient((shape + 1) ** -0.5)
@@ -109,15 +114,12 @@ class Poisson(_Rate):
     def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
         return _log_poisson(x, jnp.exp(jnp.minimum(log_rate, log_range())))
 
-    def _with_moments(
-        self, past: Past, log_prob: LogFunction, moments: Callable[[], tuple[Scalar, Scalar]]
-    ) -> Forecast:
-        def law() -> NextLaw:
-            # JAX's incomplete gamma and beta functions fail for the sizes that streams reach.
-            mean, variance = (nan_unless(past.count > 0, moment) for moment in moments())
-            return Tabulated(log_prob, CountSpace(mean, mean), (mean, variance))
-
-        return Forecast(log_prob, law=law)
+    def _with_moments(self, past: Past, log_prob: LogFunction, *moments: Scalar) -> Forecast:
+        """A forecast with this mean and variance, whose distribution function is a sum."""
+        # JAX's incomplete gamma and beta functions fail for the sizes that streams reach.
+        mean, variance = (nan_unless(past.count > 0, moment) for moment in moments)
+        space = CountSpace(mean, mean)
+        return Forecast(log_prob, law=lambda: Tabulated(log_prob, space, (mean, variance)))
 
     def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         total, t = self._kernel(past)
@@ -138,7 +140,7 @@ class Poisson(_Rate):
 
         n = jnp.maximum(t, 1)
         if prior is not None:
-            normaliser = blocks_of(log_weight, total / n).log_total()
+            normaliser = self._quadrature(past, log_weight).log_total(log_weight)
         elif joint:
             normaliser = log_sum_near_poisson(log_weight, total / n, jnp.sqrt(total * (n + 1)) / n)
         else:
@@ -146,18 +148,10 @@ class Poisson(_Rate):
         defined = (past.count > 0) | (prior is not None)
         return Forecast(lambda x: nan_unless(defined, log_weight(x) - normaliser))
 
-    def _expansion(self, past: Past) -> Expansion:
+    def _plug_in(self, past: Past) -> Forecast:
         params = self._estimate(past)
-
-        def terms(x: Array) -> tuple[Scalar, Vector]:
-            excess = ((x - params[0]) ** 2 / params[0] - 1) / (2 * past.t)
-            return nan_unless(params[0] > 0, excess), (x - params) / past.t
-
-        def log_prob(x: Array) -> Scalar:
-            return nan_unless(past.count > 0, _log_poisson(x, params[0]))
-
-        plug_in = self._with_moments(past, log_prob, lambda: (params[0], params[0]))
-        return Expansion(plug_in, params, terms)
+        log_prob = functools.partial(self._log_density, params)
+        return self._with_moments(past, log_prob, params[0], params[0])
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         if prior is not None:
@@ -172,13 +166,10 @@ class Poisson(_Rate):
             )
             return nan_unless(t > 0, parts - log_poisson_peak(both) + jnp.log(size / both))
 
-        return self._with_moments(past, log_prob, lambda: (size / t, size * (t + 1) / t**2))
-
-    def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
-        return -jnp.log(params[0]) / 2
+        return self._with_moments(past, log_prob, size / t, size * (t + 1) / t**2)
 
     def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
-        return xlogy(x, params[0]) - params[0] - gammaln(x + 1)
+        return nan_unless(params[0] >= 0, _log_poisson(x, params[0]))
 
     def _mean_log_density(self, truth: Vector, params: Vector, covariates: PyTree) -> Scalar:
         return truth[0] * jnp.log(params[0]) - params[0]
@@ -211,15 +202,9 @@ class Exponential(_Rate):
     def _at_log_rate(self, log_rate: Scalar, x: Array) -> Scalar:
         return log_rate - x * jnp.exp(jnp.minimum(log_rate, log_range()))
 
-    def _expansion(self, past: Past) -> Expansion:
+    def _plug_in(self, past: Past) -> Forecast:
         params = self._estimate(past)
-
-        def terms(x: Array) -> tuple[Scalar, Vector]:
-            gap = 1 - params[0] * x
-            return (gap**2 - 1) / (2 * past.t), params * gap / past.t
-
-        plug_in = Forecast(lambda x: self._log_density(params, x), law=lambda: Waiting(params[0]))
-        return Expansion(plug_in, params, terms)
+        return Forecast(lambda x: self._log_density(params, x), law=lambda: Waiting(params[0]))
 
     def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
         (rate,), total, t = self._estimate(past), past.stats.value, past.t
@@ -230,8 +215,7 @@ class Exponential(_Rate):
 
         if prior is None:
             return Forecast(log_weight, law=lambda: Waiting(rate, t))
-        space = BoxSpace.around(self.support, ())._replace(centre=stop_gradient(-jnp.log(rate)))
-        normaliser = space.log_total(log_weight)
+        normaliser = self._quadrature(past, log_weight).log_total(log_weight)
         return Forecast(lambda x: log_weight(x) - normaliser)
 
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
@@ -243,6 +227,7 @@ class Exponential(_Rate):
         return INFINITE_SNML if predictor == "SNML" else None
 
     def _log_jeffreys(self, past: Past, params: Vector) -> Scalar:
+        # The derivatives of 1/rate² would overflow in float32, for times in small units.
         return -jnp.log(params[0])
 
     def _log_density(self, params: Vector, x: Array, covariates: PyTree = None) -> Scalar:
