@@ -41,14 +41,14 @@ def no_formula() -> NextLaw:
 class Forecast(NamedTuple):
     """A predictive log-density, which is NaN where undefined, and any known reason for that.
 
-    `law` makes the moments, marginals and draws. `is_negative` is given if the density may be
-    negative somewhere, and so no law at all.
+    `law` makes the moments, marginals and draws. `is_negative` says whether the density is
+    negative somewhere, and so no law at all. Both are costly, and are computed only on demand.
     """
 
     log_prob: Callable[[Array], Scalar]
     trouble: Code = None
     law: Callable[[], NextLaw] = no_formula
-    is_negative: Callable[[], Bool[Array, ""]] | None = None
+    is_negative: Callable[[], Bool[ArrayLike, ""]] = lambda: False
 
 
 class Expansion(NamedTuple):
@@ -123,9 +123,9 @@ _ADVICE = {
     "taken. Check that it lies in the model's support, and use unconstrained parameters",
     Trouble.INHOMOGENEOUS: "the rule changes when a constant is added to the log-density, which "
     "is unnormalised. Use a homogeneous rule, such as `Hyvarinen` or `PseudoLikelihood`",
-    Trouble.LAGGING: "later points keep pulling it one way. Either the stream drifts, or `params` "
-    "started too far off: start from a `fit` to the first points, or use parameters in which the "
-    "log-density is linear",
+    Trouble.LAGGING: "the estimate has not settled: later points keep pulling it one way. Either "
+    "the stream drifts, or `params` started too far off. Start from a `fit` to the first points, "
+    "or use parameters in which the log-density is linear",
 }
 
 
@@ -133,7 +133,7 @@ def advice(trouble: ArrayLike) -> str:
     return _ADVICE[Trouble(int(np.asarray(trouble)))]
 
 
-def first_trouble(*codes: Code) -> Code:
-    """The first that is not 0."""
-    known = [code for code in reversed(codes) if code is not None]
-    return functools.reduce(lambda b, a: jnp.where(a != 0, a, b), known) if known else None
+def first_trouble(*codes: Code) -> Int[Array, ""]:
+    """The first that is not 0, if there is one."""
+    known = [code for code in reversed(codes) if code is not None] or [jnp.int8(0)]
+    return functools.reduce(lambda b, a: jnp.where(a != 0, a, b), known)

@@ -98,12 +98,13 @@ class Reader(NamedTuple):
 
     def step(self, x: object, covariates: PyTree) -> Steps:
         """One point and its covariates, as a stack of one."""
-        return self.steps(_stacked(map_named(as_numbers, x)), self.stacked(covariates), "`x`")
+        return self.steps(map_named(_stack_of_one, x), self.stacked(covariates), "`x`")
 
     def stacked(self, covariates: PyTree) -> PyTree:
         """One row of covariates as a stack of one."""
-        is_vector = self.space.width and covariates is not None
-        return _stacked(as_numbers(covariates) if is_vector else covariates)
+        if self.space.width and covariates is not None:
+            return _stack_of_one(covariates)
+        return jax.tree.map(_stack_of_one, covariates, is_leaf=is_list_of_numbers)
 
     def covariates(self, rows: PyTree) -> PyTree:
         self._require(rows := self._covariates(rows), "`covariates`")
@@ -135,16 +136,10 @@ class Reader(NamedTuple):
         value = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
         try:
             array = as_array(value, label)
-        except ValueError:
-            for row, item in enumerate(
-                rows := list(value) if isinstance(value, list | tuple) else []
-            ):
-                if np.shape(item) != np.shape(rows[0]):
-                    raise ValueError(
-                        f"{self.at(row)}: {label} has shape {np.shape(item)}, but the first row "
-                        f"has shape {np.shape(rows[0])}. Give them all one shape."
-                    ) from None
-            raise
+        except ValueError as error:
+            shapes = list(map(np.shape, value)) if isinstance(value, list | tuple) else []
+            ragged = [row for row, found in enumerate(shapes) if found != shapes[0]]
+            raise ValueError(f"{self.at(ragged[0])}: {error}" if ragged else error) from None
         if jnp.issubdtype(array.dtype, jnp.complexfloating):
             raise TypeError(f"{label} is complex. Pass real numbers.")
         array, found = array if isinstance(array, jax.Array) else array[:], array.shape[1:]
@@ -170,17 +165,12 @@ class Reader(NamedTuple):
                 raise ValueError(f"{self.at(int(bad[0]))}: {label} ({shown}) {refusal}{others}")
 
 
-def as_numbers(value: PyTree) -> PyTree:
+def as_numbers(value: PyTree) -> Numbers:
     """A nested sequence as one array, rather than as a pytree of numbers."""
-    if isinstance(value, jax.Array | dict):
-        return value
-    return np.asarray(unmasked(value)) if is_concrete(value) else jnp.asarray(value)
+    if isinstance(value, jax.Array) or not is_concrete(value):
+        return jnp.asarray(value)
+    return np.asarray(unmasked(value))
 
 
-def _stacked(value: PyTree) -> PyTree:
-    def stack(leaf: object) -> object:
-        if isinstance(leaf, jax.Array | np.ndarray):
-            return leaf[None]
-        return [leaf] if isinstance(leaf, list | tuple) else np.asarray(leaf)[None]
-
-    return jax.tree.map(stack, value, is_leaf=is_list_of_numbers)
+def _stack_of_one(value: PyTree) -> Numbers:
+    return as_numbers(value)[None]

@@ -18,6 +18,9 @@ from .._quadrature.floats import real
 from .._rules.base import declared
 from ._forecasts import Code, Past
 
+# The size of the largest state. A run holds up to three: its input, its result and a working copy.
+_MOST_GIBIBYTES = 4
+
 
 class Condition(NamedTuple):
     """A test of a stack of points, in NumPy where possible, and what to say of one that fails."""
@@ -78,6 +81,15 @@ def all_by_row(flags: Iterable[Flags]) -> Flags:
     """Whether each row is true in every entry of every stack."""
     rows = (each.all(tuple(range(1, each.ndim))) for each in flags)
     return functools.reduce(operator.and_, rows)  # pyright: ignore[reportReturnType]
+
+
+def check_memory(entries: float, name: str, remedy: str) -> None:
+    """Refuse a state of this many numbers if an ordinary machine could not hold it."""
+    if (size := entries * jnp.result_type(float).itemsize / 2**30) > _MOST_GIBIBYTES:
+        raise ValueError(
+            f"{name} needs {size:.4g} GiB of memory, and the limit is {_MOST_GIBIBYTES} GiB. "
+            f"{remedy}."
+        )
 
 
 class UserModel(NamedTuple):

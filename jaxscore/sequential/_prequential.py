@@ -1,4 +1,4 @@
-"""Predict each point of a stream from those before it, in one compiled scan."""
+"""Score each point of a stream under its forecast from those before it, in one compiled scan."""
 
 import functools
 from collections.abc import Callable
@@ -18,17 +18,20 @@ from .._core.types import AnyRule, Scalar
 from .._core.warnings import warn
 from .._data.frames import column_names
 from .._data.rows import Rows
-from .._quadrature.floats import nan_unless
-from .._rules.base import held_rule, unheld
+from .._quadrature.floats import derivatives_of, nan_unless, resolution
+from .._rules.base import declared, held_rule, unheld
+from .._rules.guards import guarded
 from .._rules.logarithmic import log_score
 from .._scoring.density import Density, guide_from
-from ._compiling import compiled_call
-from ._forecasts import Code, Past, Trouble, advice
+from ._compiling import compiled_call, skipping_non_finite
+from ._forecasts import Code, Forecast, Past, Trouble, advice, first_trouble
 from ._inputs import Reader, Steps
-from ._learner import Learner, UserModel
+from ._learner import Learner, SampleSpace, UserModel
 from ._predictors.base import Predictor, State, check_predictor
 from ._predictors.prediction import checked_levels
-from ._scores import check_rule, loss_of
+
+# A constant that is large enough to show in a score, and small enough to cost it few digits.
+_SHIFT = 4
 
 
 class Run(eqx.Module):
@@ -96,21 +99,71 @@ def prequential(
     if not is_concrete(run):
         return run
     # Only a concrete result shows that no model closes over a traced value.
-    for model in predictor._learner._models():
+    for model in (model for part in predictor._innermost for model in part._learner._models()):
         report(_findings(model, held, steps, data))
     run = Run(run.losses, int(run.start), run.total, run.state)
     if np.isnan(run.total):
         warn(_why_undefined(predictor, run, troubles, rule))
     elif trouble := predictor._learner._trouble(run.state._past(), thorough=True):
-        effects = {
-            Trouble.LAGGING: "The estimate has not settled",
-            Trouble.UNNORMALISED: "The losses are wrong",
-        }
-        effect = effects.get(
-            Trouble(int(trouble)), f"The state has failed by step {steps.size - 1}"
-        )
-        warn(f"{effect}, because {advice(trouble)}.")
+        warn(f"The run cannot be trusted, because {advice(trouble)}.")
     return run
+
+
+def check_rule(rule: AnyRule, predictor: Predictor) -> None:
+    found, name, space = declared(rule), predictor._learner._name, predictor._learner._space
+    if found.is_homogeneous is False and not predictor._is_normalised:
+        raise ValueError(
+            f"{name} is unnormalised, so its score under this `rule`, as under the log "
+            "score, would mean nothing. Pass a homogeneous one, such as `rule=Hyvarinen()` or "
+            "the rule that it learns by."
+        )
+    if space.is_discrete and found.order:
+        raise ValueError(
+            f"This `rule` differentiates in x, but {name} is discrete. Use `Counts`, "
+            "`Clique` or `PseudoLikelihood`."
+        )
+    if space.is_discrete is False and found.is_discrete:
+        raise ValueError(f"This `rule` is discrete, but {name} is not. Use `Hyvarinen`.")
+
+
+def loss_of(rule: AnyRule, predictor: Predictor, past: Past, x: PyTree) -> tuple[Scalar, Code]:
+    """The loss, which passes back no derivative unless it is finite, and any trouble."""
+    space = predictor._learner._space
+
+    def score() -> tuple[Scalar, Code]:
+        forecast = predictor._forecast(past)
+        if unheld(rule) is log_score:
+            return -forecast.log_prob(x), forecast.trouble
+        value = _scored(rule, space, forecast, x, past.count)
+        if predictor._is_normalised or declared(rule).is_homogeneous:
+            return value, forecast.trouble
+        # The rule does not say whether it ignores the missing constant, so that is tried.
+        raised = forecast._replace(log_prob=lambda y: forecast.log_prob(y) + _SHIFT)
+        change = jnp.abs(_scored(rule, space, raised, x, past.count) - value)
+        ok = ~(change > resolution() ** 0.4 * (1 + jnp.abs(value)))
+        trouble = first_trouble(Trouble.INHOMOGENEOUS.unless(ok), forecast.trouble)
+        return nan_unless(ok, value), trouble
+
+    return skipping_non_finite(score)
+
+
+def _scored(
+    rule: AnyRule, space: SampleSpace, forecast: Forecast, x: PyTree, count: Array
+) -> Scalar:
+    def logdensity(y: Array) -> Scalar:
+        inside = space.supports(y := jnp.asarray(y))
+        value = forecast.log_prob(space.cast(jnp.where(inside, y, x)))
+        if not space.is_discrete:
+            return nan_unless(inside, value)
+        if jnp.issubdtype(y.dtype, jnp.floating):
+            value += derivatives_of(jnp.sum(y) * jnp.nan)  # There are none between the outcomes.
+        return jnp.where(inside, value, -jnp.inf)
+
+    key = jax.random.fold_in(jax.random.key(0), count)
+    if space.shape is None:
+        # The model is the user's own, and the rule's fast paths need to see it as it was written.
+        return guarded(rule, forecast.log_prob, x, key)
+    return guarded(rule, logdensity, jax.lax.stop_gradient(x) if space.is_discrete else x, key)
 
 
 def _check_start(start: ArrayLike | None, size: int) -> None:
@@ -155,20 +208,17 @@ def _run(
     else:
         last, (losses, troubles) = _scan(learner, score, state._past(), rows, gaps)
 
-    counts, earlier = True, index
-    if gaps is not None:
-        counts, earlier, ok = ~gaps, index - jnp.cumsum(gaps), ok | gaps
-        losses = jnp.where(gaps, 0, losses)
-    # A row past the capacity can still be predicted, but not learned.
-    first_bad = jnp.min(jnp.where(ok, size, index))
-    room = learner._space.most_steps - state.count
-    intact = state._valid & (index < first_bad) & (earlier <= room)
-    losses = steps.spoiled_unless(intact, jnp.where(losses == -jnp.inf, jnp.nan, losses))
-    start = jnp.argmax(counts & ~jnp.isnan(losses)) if start is None else jnp.asarray(start)
+    # A bad row spoils all that follows, and so does one that there is no room to learn.
+    learned = index + 1 if gaps is None else jnp.cumsum(~gaps)
+    ok = flags | (ok & (learned <= learner._space.most_steps - state.count))
+    intact = state._valid & (index < jnp.min(jnp.where(ok, size, index)))
+    losses = jnp.where(flags, 0, jnp.where(losses == -jnp.inf, jnp.nan, losses))
+    losses = steps.spoiled_unless(intact, losses)
+    start = jnp.argmax(~flags & ~jnp.isnan(losses)) if start is None else jnp.asarray(start)
     total = jnp.sum(jnp.where(index >= start, losses, 0))
     total = nan_unless(~jnp.isnan(total) & (start >= 0) & (start <= size), total)
-    valid = state._valid & (first_bad == size) & (earlier[-1] < room)
-    return Run(losses, start, total, State(last.count, last.stats, valid, state._family)), troubles
+    state = State(last.count, last.stats, intact[-1], state._family)
+    return Run(losses, start, total, state), troubles
 
 
 def _scan(
@@ -190,16 +240,12 @@ def _scan(
 
 def _why_undefined(predictor: Predictor, run: Run, troubles: Code, rule: AnyRule) -> str:
     undefined = run.start + np.flatnonzero(np.isnan(run.losses)[run.start :])
-    known = np.zeros(0) if troubles is None else np.asarray(troubles)[undefined]
-    if run.state._valid and known.any():
-        reason = f"The cause is that {advice(known[known != 0][0])}."
-    else:
-        own = "" if rule is log_score else "The rule may also be undefined for this prediction."
-        reason = predictor._why_undefined(run.state, own)
+    known = [] if troubles is None else np.asarray(troubles)[undefined]
+    own = "" if rule is log_score else "The rule may also be undefined for this prediction."
     return (
         f"`{type(predictor).__name__}` is undefined at step {undefined[0]}, so the total is NaN. "
         f"In all, {len(undefined)} of the {len(run.losses) - run.start} steps that count are "
-        f"undefined. {reason}"
+        f"undefined. {predictor._why_undefined(run.state, next(filter(None, known), None), own)}"
     )
 
 
@@ -209,7 +255,6 @@ def one_step_intervals(
     """The points, and the lower end, median and upper end of each one's forecast. NaN is a gap."""
     check_predictor(predictor)
     check_number(level, "level")
-    predictor._check_has_law()
     levels = (1 + checked_levels(level, "level") * np.array([-1, 0, 1])) / 2
     reader = Reader(predictor._learner._space, predictor._learner._name)
     steps = reader.steps(data, covariates, skip=True)

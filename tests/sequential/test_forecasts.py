@@ -83,6 +83,8 @@ HALF, CIRCLE = np.linspace(0, 15, 4001) ** 2, np.linspace(-np.pi, np.pi, 2001)
 DIRECTIONS = seq.Custom(von_mises, np.zeros(2), js.Quadrature.interval(-np.pi, np.pi, 64), count=5)
 MIXED = seq.Mixture([seq.PlugIn(seq.Normal(variance=4.0)), seq.Bayes(seq.Normal())])
 SWITCHED = seq.Switching(seq.PlugIn(seq.Normal()), hazard=0.2, capacity=6)
+TABLES = seq.Switching(seq.Bayes(seq.Poisson()), hazard=0.2, capacity=4)
+AVERAGED = seq.Averaged(seq.Normal(variance=2.0))
 NESTED = seq.Mixture([seq.Switching(seq.SNML(seq.Categorical(9)), hazard=0.2, capacity=4)] * 2)
 
 
@@ -90,6 +92,8 @@ NESTED = seq.Mixture([seq.Switching(seq.SNML(seq.Categorical(9)), hazard=0.2, ca
     ("predictor", "data", "grid"),
     [
         case("switching", SWITCHED, REALS, LINE, marks=slow),
+        case("switching of tables", TABLES, COUNTS, NATURALS, marks=slow),
+        case("averaged", AVERAGED, REALS, LINE, marks=slow),
         case("mixture", MIXED, REALS, LINE, marks=slow),
         case("nested", NESTED, COUNTS % 9, NATURALS, marks=slow),
         case("quartic", seq.Flattened(seq.Normal()), REALS, LINE, marks=slow),
@@ -179,6 +183,13 @@ def test_a_moment_that_does_not_exist_is_not_a_number():
     with pytest.warns(js.FitWarning, match="after 0 observations is undefined") as caught:
         assert np.isnan(predictor.forecast(predictor.init()).mean)
     assert caught[0].filename == __file__
+
+
+@slow
+def test_a_mixture_has_no_draws_while_a_member_is_undefined():
+    law = MIXED.forecast(MIXED.update(MIXED.init(), 1.0))
+    with pytest.warns(js.FitWarning, match="two distinct ones"):
+        assert all(np.isnan(law.sample(jax.random.key(seed))) for seed in range(8))
 
 
 @slow

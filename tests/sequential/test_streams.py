@@ -235,6 +235,36 @@ def test_impossible_requests_are_refused_at_once(build, message):
         build()
 
 
+@pytest.mark.parametrize(
+    ("build", "gibibytes"),
+    [
+        (lambda: seq.SNML(seq.Categorical(2**31 - 8)), 8),
+        (lambda: seq.SNML(seq.LogisticRegression(8, capacity=2**28)), 8),
+        (lambda: seq.Mixture([seq.SNML(seq.Categorical(2**29))] * 3), 6),
+        (lambda: seq.Switching(seq.SNML(seq.Categorical(2**24)), hazard=0.1, capacity=79), 5),
+        (lambda: seq.MinimumScore(js.Hyvarinen(), jnp.dot, np.zeros(2**15)), 8),
+    ],
+    ids=["outcomes", "rows", "members", "segments", "parameters"],
+)
+def test_a_state_of_more_than_4_gibibytes_is_refused(build, gibibytes, float32):
+    with pytest.raises(ValueError, match=rf"needs {gibibytes}(\.00\d)? GiB.*limit is 4 GiB"):
+        build()
+
+
+@pytest.mark.slow
+def test_a_row_past_the_capacity_is_bad_input_under_a_trace():
+    predictor = seq.Bayes(seq.LogisticRegression(1, capacity=2), log_prior=lambda p: -(p**2))
+
+    @jax.jit
+    def run(data):
+        return seq.prequential(predictor, data, covariates=np.ones(4), missing="skip")
+
+    full, over = run(np.array([1, np.nan, 0, np.nan])), run(np.array([1, np.nan, 0, 1]))
+    assert np.isfinite(full.total) and predictor.params(full.state) == pytest.approx(0)
+    assert np.isnan(over.losses).tolist() == [False, False, False, True]
+    assert np.isnan(predictor.params(over.state))
+
+
 def test_bad_input_under_a_trace_spoils_everything_after_it():
     predictor = seq.SNML(seq.Categorical(3))
     run = jax.jit(lambda data: seq.prequential(predictor, data))(np.array([0, 7, 1]))

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ..._core.types import Point, Scalar, Shape
+from ..._core.types import Point, Shape
 from ..._quadrature.floats import nan_unless, real, resolution
 
-# Each entry's own distribution function. It is a `Partial`, so that it can be stacked.
+# Each entry's own distribution function.
 Marginals = Callable[[Point], Point]
 Draws = Float[Array, "num *shape"]
 # Points that are worked on at once. More are quicker, until they no longer fit the cache.
@@ -73,10 +73,6 @@ def quantile_of(cdf: Marginals, p: Array) -> Point:
 def uniforms(key: PRNGKeyArray, num: int) -> Float[Array, " num"]:
     """Levels that a distribution function reaches in spite of rounding."""
     return jax.random.uniform(key, (num,), float, resolution() / 2, 1 - 4 * resolution())
-
-
-def inverted(cdf: Callable[[Scalar], Scalar], key: PRNGKeyArray, num: int) -> Draws:
-    return jax.lax.map(lambda p: quantile_of(cdf, p), uniforms(key, num), batch_size=AT_ONCE)
 
 
 def chosen(key: PRNGKeyArray, weights: Float[Array, " choices"], num: int) -> Array:

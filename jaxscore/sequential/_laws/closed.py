@@ -5,8 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import betainc, ndtr
-from jax.tree_util import Partial
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from ..._core.types import Point, Scalar
 from ..._quadrature.floats import by_precision, nan_unless, real
@@ -29,7 +28,8 @@ class Elliptical(NextLaw):
         return nan_unless(n > 1, self._centre), self._scale**2 * widening
 
     def marginals(self) -> Marginals:
-        return Partial(_elliptical_cdf, self._centre, self._scale, self._freedom)
+        standard = ndtr if self._freedom is None else lambda z: _student_cdf(z, self._freedom)
+        return lambda x: standard((x - self._centre) / self._scale)
 
     def draw(self, key: PRNGKeyArray, num: int) -> Draws:
         first, second = jax.random.split(key)
@@ -38,11 +38,6 @@ class Elliptical(NextLaw):
             n = jnp.maximum(n, 1)  # The law is undefined below that.
             z *= jnp.sqrt(n / jax.random.chisquare(second, n, (num, 1), float))
         return self._centre + (z @ self._root.T).reshape(num, *self._centre.shape)
-
-
-def _elliptical_cdf(centre: Point, scale: Point, freedom: Scalar | None, x: Point) -> Point:
-    z = (x - centre) / scale
-    return ndtr(z) if freedom is None else _student_cdf(z, freedom)
 
 
 @jax.custom_jvp
@@ -80,16 +75,15 @@ class Waiting(NextLaw):
         return mean, mean**2 * jnp.where(n > 2, n / (n - 2), jnp.inf)
 
     def marginals(self) -> Marginals:
-        return Partial(_waiting_cdf, self._rate, self._shape)
+        def cdf(x: Scalar) -> Scalar:
+            z, n = self._rate * jnp.maximum(x, 0), self._shape
+            return -jnp.expm1(-z if n is None else -n * jnp.log1p(z / n))
+
+        return cdf
 
     def draw(self, key: PRNGKeyArray, num: int) -> Draws:
         e, n = jax.random.exponential(key, (num,), float), self._shape
         return (e if n is None else n * jnp.expm1(e / n)) / self._rate
-
-
-def _waiting_cdf(rate: Scalar, shape: Scalar | None, x: Scalar) -> Scalar:
-    z = rate * jnp.maximum(x, 0)
-    return -jnp.expm1(-z if shape is None else -shape * jnp.log1p(z / shape))
 
 
 class Atoms(NextLaw):
@@ -106,13 +100,12 @@ class Atoms(NextLaw):
         return mean, jnp.tensordot(self._shares, (self._points - mean) ** 2, 1)
 
     def marginals(self) -> Marginals:
-        return Partial(_atoms_cdf, self._points, self._shares)
+        def cdf(x: Point) -> Point:
+            below = jnp.tensordot(self._shares, real(self._points <= x), 1)
+            return below / (below + jnp.tensordot(self._shares, real(self._points > x), 1))
+
+        return cdf
 
     def draw(self, key: PRNGKeyArray, num: int) -> Draws:
         draws = self._points[chosen(key, self._shares, num)]
         return nan_unless(jnp.isfinite(jnp.sum(self._shares)), draws)
-
-
-def _atoms_cdf(points: Array, shares: Float[Array, " points"], x: Point) -> Point:
-    below, above = (jnp.tensordot(shares, real(side), 1) for side in (points <= x, points > x))
-    return below / (below + above)

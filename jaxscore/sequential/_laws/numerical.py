@@ -1,11 +1,8 @@
 """The law of one or two numbers from its density alone. It is NaN unless its integrals converge."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray
 
 from ..._core.types import Point, Scalar, Shape
@@ -13,7 +10,7 @@ from ..._quadrature.adaptive import LogFunction
 from ..._quadrature.cumulative import Table
 from ..._quadrature.floats import by_precision, nan_unless
 from ..._quadrature.over_domains import BoxSpace, CountSpace
-from .base import Draws, Marginals, NextLaw, inverted, quantile_of, uniforms
+from .base import AT_ONCE, Draws, Marginals, NextLaw, quantile_of, uniforms
 
 # How far the log of the total may be from 0. A density with a normaliser of its own errs by less,
 # and mass that the nodes have missed, or a negative part that was cut off, shows as more.
@@ -75,25 +72,29 @@ class Tabulated(NextLaw):
         return centre + scale * shift, scale**2 * (squares - shift**2)
 
     def marginals(self) -> Marginals:
-        tables = map(self._table, range(len(self._lines)))
-        return Partial(_tabulated_cdf, [(table.below, ok) for table, ok in tables])
+        tables = [self._table(axis) for axis in range(len(self._lines))]
+
+        def cdf(x: Point) -> Point:
+            pairs = zip(tables, x.ravel(), strict=True)
+            each = [nan_unless(ok, table.below(entry)) for (table, ok), entry in pairs]
+            return jnp.stack(each).reshape(self._shape)
+
+        return cdf
 
     def draw(self, key: PRNGKeyArray, num: int) -> Draws:
-        keys, (table, ok) = jax.random.split(key), self._table(0)
-        draws = [nan_unless(ok, inverted(table.below, keys[0], num))]
+        """By inverting the law of the first entry, and then that of the second given the first."""
+        table, ok = self._table(0)
 
-        def second(given: tuple[Scalar, Scalar]) -> Scalar:
-            table = self._lines[1].table(lambda y: self._joint(given[0], y))
-            return quantile_of(table.below, given[1])
+        def point(levels: Array) -> Point:
+            first = quantile_of(table.below, levels[0])
+            if len(levels) == 1:
+                return first.reshape(self._shape)
+            given = self._lines[1].table(lambda y: self._joint(first, y))
+            return jnp.stack([first, quantile_of(given.below, levels[1])]).reshape(self._shape)
 
-        if len(self._lines) > 1:
-            draws.append(jax.lax.map(second, (draws[0], uniforms(keys[1], num))))
-        return jnp.stack(draws, 1).reshape(num, *self._shape)
-
-
-def _tabulated_cdf(tables: list[tuple[Callable[[Scalar], Scalar], Array]], x: Point) -> Point:
-    pairs = zip(tables, x.ravel(), strict=True)
-    return jnp.stack([nan_unless(ok, below(v)) for (below, ok), v in pairs]).reshape(x.shape)
+        size = len(self._lines)
+        levels = uniforms(key, num * size).reshape(num, size)
+        return nan_unless(ok, jax.lax.map(point, levels, batch_size=AT_ONCE if size == 1 else None))
 
 
 class Unlisted(NextLaw):

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
-from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ..._core.types import Point, Scalar
 from ..._quadrature.floats import nan_unless, real, resolution
@@ -49,20 +48,30 @@ class Quartic(NextLaw):
         best = least_float(lambda s: (s >= -curvatures[0]) & (s >= 2 * q * total(s, 2)), ())
         return c - best**2 / (4 * q) - total(best, 1) >= -4 * resolution()
 
-    def _hermite(self) -> tuple[Point, Float[Array, "3 *shape"]]:
-        """Each entry's scale, and the weights of He₁, He₂ and He₄ in its marginal polynomial."""
-        scale, shape = jnp.linalg.norm(self._root, axis=1), self._centre.shape
-        rows, fourth = self._root / scale[:, None], jnp.full_like(scale, self._quartic)
-        second = jnp.sum(rows @ self._square * rows, 1) + (2 * len(scale) + 4) * fourth
-        weights = jnp.stack([rows @ self._linear, second, fourth]).reshape(3, *shape)
-        return nan_unless(self._exists, scale.reshape(shape)), weights
+    def _hermite(self) -> tuple[Point, ...]:
+        """Each entry's scale, and the weights of He₁ and He₂ in its marginal polynomial.
+
+        That of He₄ is `quartic`.
+        """
+        scale = jnp.linalg.norm(self._root, axis=1)
+        rows = self._root / scale[:, None]
+        second = jnp.sum(rows @ self._square * rows, 1) + (2 * len(scale) + 4) * self._quartic
+        parts = nan_unless(self._exists, scale), rows @ self._linear, second
+        return tuple(part.reshape(self._centre.shape) for part in parts)
 
     def moments(self, order: int) -> tuple[Point, Point]:
-        scale, (first, second, _) = self._hermite()
+        scale, first, second = self._hermite()
         return self._centre + scale * first, scale**2 * (1 + 2 * second - first**2)
 
     def marginals(self) -> Marginals:
-        return Partial(_quartic_cdf, self._centre, *self._hermite())
+        scale, first, second = self._hermite()
+
+        def cdf(x: Point) -> Point:
+            u = jnp.clip((x - self._centre) / scale, -_FAR, _FAR)
+            polynomial = first + second * u + self._quartic * u * (u**2 - 3)
+            return jnp.clip(ndtr(u) - norm.pdf(u) * polynomial, 0, 1)
+
+        return cdf
 
     def draw(self, key: PRNGKeyArray, num: int) -> Draws:
         """By rejection, under φ(z) (low + high · |z|⁴), which mixes two laws of the radius."""
@@ -88,8 +97,3 @@ class Quartic(NextLaw):
         z = jax.lax.while_loop(lambda carry: ~jnp.all(carry[2]), propose, start)[1]
         draws = self._centre + (z @ self._root.T).reshape(num, *self._centre.shape)
         return nan_unless(self._exists, draws)
-
-
-def _quartic_cdf(centre: Point, scale: Point, weights: Array, x: Point) -> Point:
-    u, (first, second, fourth) = jnp.clip((x - centre) / scale, -_FAR, _FAR), weights
-    return jnp.clip(ndtr(u) - norm.pdf(u) * (first + second * u + fourth * u * (u**2 - 3)), 0, 1)

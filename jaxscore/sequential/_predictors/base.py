@@ -14,7 +14,8 @@ from ..._quadrature.floats import nan_unless
 from .._compiling import compiled_call
 from .._forecasts import Code, Forecast, Past, advice
 from .._inputs import Reader, Steps
-from .._learner import Learner
+from .._learner import Learner, check_memory
+from .._settings import size_of
 from .prediction import Prediction
 
 
@@ -47,6 +48,11 @@ class Predictor(eqx.Module):
 
     # A sentence on when this predictor is undefined although the estimate exists, for warnings.
     _caveat: ClassVar[str] = ""
+    _normalises: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        entries, name = size_of(jax.eval_shape(lambda: self.init())), f"The state of {self._label}"
+        check_memory(entries, name, "Lower any `capacity`, or use fewer parameters")
 
     def init(self) -> State:
         """The state before any observation. It fits `jax.lax.scan` and `jax.vmap`."""
@@ -69,7 +75,11 @@ class Predictor(eqx.Module):
         (3.75, 5.625)
         """
         reader = self._reader(state)
-        self._check_has_law()
+        if not self._is_normalised:
+            raise ValueError(
+                f"{self._label} is unnormalised, so it has no law to forecast. Use its `log_prob` "
+                "and `params`, or learn the model with `Custom`, which normalises it."
+            )
         return Prediction(self, state, reader.covariates(reader.stacked(covariates)))
 
     def update(self, state: State, x: ArrayLike, *, covariates: PyTree = None) -> State:
@@ -103,29 +113,30 @@ class Predictor(eqx.Module):
         return self._learner._name
 
     @property
+    def _innermost(self) -> list["Predictor"]:
+        """This predictor or, if it is made of others, those that are not."""
+        return [self]
+
+    @property
     def _is_normalised(self) -> bool:
-        return True
+        return all(part._normalises for part in self._innermost)
 
     @property
     def _has_prior(self) -> bool:
         return False
 
-    def _why_undefined(self, state: State, *more: str) -> str:
-        """The causes that an undefined answer may have, if no `Trouble` names one."""
+    def _why_undefined(self, state: State, trouble: Code = None, more: str = "") -> str:
+        """The cause of an undefined answer if `trouble` names it, and otherwise the likely ones."""
         if not state._valid:
             return "The state has met bad input under a trace, and cannot be used again."
-        return " ".join(filter(None, [self._learner._needs, self._caveat, *more]))
+        if trouble:
+            return f"The cause is that {advice(trouble)}."
+        notes = [note for part in self._innermost for note in (part._learner._needs, part._caveat)]
+        return " ".join(filter(None, dict.fromkeys([*notes, more])))
 
     def _replayed(self, past: Past, points: PyTree, gaps: Array) -> tuple[Past, Past] | None:
         """The past after a stream, and enough of each step's for the log score, where quick."""
         return None
-
-    def _check_has_law(self) -> None:
-        if not self._is_normalised:
-            raise ValueError(
-                f"{self._label} is unnormalised, so it has no law to forecast. Use its `log_prob` "
-                "and `params`, or learn the model with `Custom`, which normalises it."
-            )
 
     def _check_state(self, state: object, *, batch: bool = False) -> None:
         if not isinstance(state, State):

@@ -1,11 +1,11 @@
 """Weigh several predictors by how well each has done."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ..._core.types import AnyRule, Scalar
 from ..._quadrature.floats import nan_unless, real
@@ -16,9 +16,9 @@ from .._factors import Sum
 from .._forecasts import Code, Forecast, Past, first_trouble
 from .._laws.base import NextLaw
 from .._laws.blends import Blend
-from .._learner import Learner, SampleSpace, UserModel
+from .._learner import Learner, SampleSpace
 from .._log_densities import times
-from .._scores import check_rule, loss_of
+from .._prequential import check_rule, loss_of
 from .._settings import positive_number
 from .base import Predictor, State, check_predictor
 
@@ -60,16 +60,7 @@ class Mixture(Predictor, Learner):
         for index, member in enumerate(self.predictors):
             check_predictor(member, f"`predictors[{index}]`")
             check_rule(self.rule, member)
-        spaces = self._space.members
-        for values, fault in [
-            ({space.shape for space in spaces}, "take points of different shapes"),
-            ({space.is_discrete for space in spaces}, "are not all discrete or all continuous"),
-            ({space.width or None for space in spaces}, "take different numbers of covariates"),
-        ]:
-            if len(values - {None}) > 1:
-                raise ValueError(
-                    f"The members of {self._name} {fault}. Mix predictors of the same data."
-                )
+        _ = self._space  # It refuses members that take different data.
 
     def weights(self, state: State) -> Float[Array, " members"]:
         """The weight of each predictor in the next forecast."""
@@ -81,32 +72,33 @@ class Mixture(Predictor, Learner):
         return f"`Mixture({', '.join(m._label for m in self.predictors).replace('`', '')})`"
 
     @property
-    def _needs(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
-        notes = (note for m in self.predictors for note in (m._learner._needs, m._caveat))
-        return " ".join(filter(None, dict.fromkeys(notes)))
-
-    @property
-    def _is_normalised(self) -> bool:
-        return all(member._is_normalised for member in self.predictors)
+    def _innermost(self) -> list[Predictor]:
+        return [part for member in self.predictors for part in member._innermost]
 
     @property
     def _space(self) -> SampleSpace:
         """The points that every member takes. Each casts them for itself."""
+
+        def shared(values: Iterable[Any], fault: str) -> Any:
+            if len(known := set(values) - {None}) > 1:
+                raise ValueError(
+                    f"The members of {self._name} {fault}. Mix predictors of the same data."
+                )
+            return next(iter(known), None)
+
         members = tuple(member._learner._space for member in self.predictors)
         shapes, widths, kinds, _, conditions, capacities, rules, _ = zip(*members, strict=True)
+        width = shared(filter(None, widths), "take different numbers of covariates")
         return SampleSpace(
-            next((shape for shape in shapes if shape is not None), None),
-            next(filter(None, widths), None if None in widths else 0),
-            next((kind for kind in kinds if kind is not None), None),
+            shared(shapes, "take points of different shapes"),
+            width or (None if None in widths else 0),
+            shared(kinds, "are not all discrete or all continuous"),
             lambda x: x,
             sum(conditions, ()),
             min(filter(None, capacities), default=None),
             sum(rules, ()),
             members,
         ).scored_by(self.rule)
-
-    def _models(self) -> list[UserModel]:
-        return [model for member in self.predictors for model in member._learner._models()]
 
     def _pasts(self, past: Past) -> list[tuple[Predictor, Past]]:
         return [
@@ -152,15 +144,14 @@ class Mixture(Predictor, Learner):
             return jax.nn.logsumexp(times(log_weights, logs))
 
         def law() -> NextLaw:
-            return Blend(log_weights, [forecast.law() for forecast in forecasts])
-
-        tests = [(k, f.is_negative) for k, f in enumerate(forecasts) if f.is_negative]
+            kinds = [lambda _, own=forecast: own.law() for forecast in forecasts]
+            return Blend(log_weights[:, None], kinds, self._space.shape or ())
 
         def is_negative() -> Array:
-            return jnp.any(jnp.stack([test() & ~is_out[k] for k, test in tests]))
+            return jnp.any(jnp.array([forecast.is_negative() for forecast in forecasts]) & ~is_out)
 
         trouble = _first([forecast.trouble for forecast in forecasts], is_out)
-        return Forecast(log_prob, trouble, law, is_negative if tests else None)
+        return Forecast(log_prob, trouble, law, is_negative)
 
     def _estimate(self, past: Past) -> PyTree:
         return [member._learner._estimate(own) for member, own in self._pasts(past)]
@@ -174,7 +165,7 @@ class Mixture(Predictor, Learner):
 
 
 def _weights(predictor: Mixture, state: State) -> Float[Array, " members"]:
-    ok = first_trouble(predictor._trouble(state._past()), jnp.int8(0)) == 0
+    ok = predictor._trouble(state._past()) == 0
     return nan_unless(state._valid & ok, jnp.exp(predictor._log_weights(state._stats)))
 
 
@@ -189,7 +180,7 @@ def _log_prob_anywhere(member: Predictor, past: Past, x: Array) -> Scalar:
     return skipping_non_finite(log_prob)[0]
 
 
-def _first(troubles: list[Code], is_out: Array) -> Code:
+def _first(troubles: list[Code], is_out: Array) -> Int[Array, ""]:
     """The first trouble of a member that still has weight."""
     pairs = zip(troubles, is_out, strict=True)
     return first_trouble(*(jnp.where(out, 0, own) for own, out in pairs if own is not None))

@@ -1,7 +1,6 @@
 """The predictors that turn a family's statistics into a law for the next point."""
 
 import abc
-import math
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -126,10 +125,12 @@ class Averaged(_WithPrior):
         def log_prob(x: Array) -> Scalar:
             return jnp.logaddexp(plug_in.log_prob(x), snml.log_prob(x)) - jnp.log(2)
 
-        if no_formula in (plug_in.law, snml.law):
-            return Forecast(log_prob, snml.trouble)
-        parts, halves = (plug_in.law, snml.law), real([-math.log(2)] * 2)
-        return Forecast(log_prob, snml.trouble, lambda: Blend(halves, [law() for law in parts]))
+        def law() -> NextLaw:
+            kinds = lambda _: plug_in.law(), lambda _: snml.law()
+            return Blend(jnp.log(real([[0.5], [0.5]])), kinds, family._point_shape)
+
+        has_formulas = no_formula not in (plug_in.law, snml.law)
+        return Forecast(log_prob, snml.trouble, law if has_formulas else no_formula)
 
 
 class Flattened(_WithPrior):
@@ -167,12 +168,13 @@ class Flattened(_WithPrior):
         def law() -> NextLaw:
             return exact(excess) if exact else family._tabulated(past, log_prob)
 
-        def is_negative() -> Array:
+        def is_negative() -> ArrayLike:
+            # The bracket is at least 1 − d/2t, unless a prior or covariates add to it.
+            if prior is None and past.covariates is None and family._size <= 2:
+                return False
             return jnp.all(jnp.isfinite(params)) & ~law().exists(family._point_shape)
 
-        # The bracket is at least 1 − d/2t, unless a prior or covariates add to it.
-        is_safe = prior is None and past.covariates is None and family._size <= 2
-        return Forecast(log_prob, plug_in.trouble, law, None if is_safe else is_negative)
+        return Forecast(log_prob, plug_in.trouble, law, is_negative)
 
 
 class JointSNML(_WithPrior):

@@ -15,7 +15,7 @@ from ..._core.types import Numbers, Point, Scalar, Shape
 from ..._core.warnings import warn
 from ..._quadrature.floats import nan_unless, real, resolution
 from .._compiling import compiled_call
-from .._forecasts import Code, Forecast, Trouble, advice, first_trouble
+from .._forecasts import Code, Forecast, Trouble, first_trouble
 from .._inputs import as_numbers
 from .._laws.base import AT_ONCE, quantile_of
 from .._learner import SampleSpace
@@ -97,26 +97,25 @@ class Prediction(eqx.Module):
             _ask, predictor, state, self._covariates, args, static=(question, options)
         )
         if is_concrete(result) and np.isnan(result).any():
-            reason = predictor._why_undefined(
-                state,
+            more = (
                 "Without a formula, NaN may also mean that an integral did not converge, as for a "
-                "moment that does not exist.",
+                "moment that does not exist."
             )
-            reason = f"The cause is that {advice(trouble)}." if trouble else reason
             warn(
                 f"The forecast of {predictor._label} after {state.count} observations is "
-                f"undefined, so this is NaN. {reason}"
+                f"undefined, so this is NaN. {predictor._why_undefined(state, trouble, more)}"
             )
         return result
 
 
-def checked_levels(value: ArrayLike, name: str) -> Array:
-    """A traced level that is out of range becomes NaN."""
+def checked_levels(value: ArrayLike, name: str, hint: str = "as 0.9 does") -> Numbers:
+    """Numbers strictly between 0 and 1. A traced one that is not becomes NaN."""
     check_numbers(value, name)
-    if is_concrete(value) and not np.all((np.asarray(value) > 0) & (np.asarray(value) < 1)):
-        raise ValueError(f"`{name}` must lie strictly between 0 and 1, as 0.9 does, got {value}.")
-    level = real(value)
-    return nan_unless((level > 0) & (level < 1), level)
+    level = np.asarray(value, float)[()] if is_concrete(value) else real(value)
+    ok = (level > 0) & (level < 1)
+    if is_concrete(ok) and not ok.all():
+        raise ValueError(f"`{name}` must lie strictly between 0 and 1, {hint}, got {value}.")
+    return level if is_concrete(ok) else nan_unless(ok, real(level))
 
 
 def _ask(
@@ -131,8 +130,8 @@ def _ask(
     space = predictor._learner._space
     row = jax.tree.map(lambda a: a[0], space.cast_covariates(covariates))
     forecast = predictor._forecast(state._past(row))
-    negative = forecast.is_negative and Trouble.NEGATIVE.unless(~forecast.is_negative())
-    trouble = first_trouble(forecast.trouble, negative, jnp.int8(0))
+    negative = Trouble.NEGATIVE.unless(jnp.logical_not(forecast.is_negative()))
+    trouble = first_trouble(forecast.trouble, negative)
     finite = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(row)]
     ok = jnp.all(jnp.array([state._valid, trouble == 0, *finite]))
     return nan_unless(ok, question(space, forecast, *args, *options)), trouble

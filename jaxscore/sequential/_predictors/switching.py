@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ..._core.settings import check_number, checked_count, is_concrete
-from ..._core.types import Point, Scalar
+from ..._core.types import Numbers, Point, Scalar
 from ..._core.warnings import warn
 from ..._quadrature.floats import nan_unless, real
 from .._compiling import compiled_call, skipping_non_finite
 from .._forecasts import Code, Forecast, Past, advice
 from .._inputs import Reader, Steps
 from .._laws.base import NextLaw
-from .._laws.blends import Stack
-from .._learner import Learner, SampleSpace, UserModel
+from .._laws.blends import Blend
+from .._learner import Learner, SampleSpace
 from .._log_densities import times
-from .._settings import check_memory
 from .base import Predictor, State, check_predictor
+from .prediction import checked_levels
 
 _PerSlot = Float[Array, " slots"]
 
@@ -51,7 +51,7 @@ class Switching(Predictor, Learner):
     """
 
     predictor: Predictor
-    hazard: Array | float
+    hazard: Numbers
     capacity: int = eqx.field(static=True)
 
     def __init__(self, predictor: Predictor, *, hazard: ArrayLike, capacity: int = 100):
@@ -62,18 +62,8 @@ class Switching(Predictor, Learner):
                 "unnormalised. Use a family, such as `Custom`."
             )
         check_number(hazard, "hazard")
-        if not is_concrete(hazard):
-            self.hazard = nan_unless((real(hazard) > 0) & (real(hazard) < 1), real(hazard))
-        elif 0 < (chance := float(np.asarray(hazard))) < 1:
-            self.hazard = chance
-        else:
-            raise ValueError(
-                f"`hazard` must lie strictly between 0 and 1, got {hazard}. It is 1 over the "
-                "expected length of a segment."
-            )
+        self.hazard = checked_levels(hazard, "hazard", "as 1 over a segment's expected length")
         self.predictor, self.capacity = predictor, checked_count(capacity, "capacity")
-        each = sum(a.size for a in jax.tree.leaves(jax.eval_shape(lambda: predictor.init())))
-        check_memory(each * (self.capacity + 1), self._name, "Lower `capacity`")
 
     def segments(self, state: State) -> tuple[Int[Array, " capacity"], Float[Array, " capacity"]]:
         """Where the last point's segment may have started, likeliest first, and the probabilities.
@@ -81,22 +71,21 @@ class Switching(Predictor, Learner):
         A start counts the points learned before it. An unused place has start −1 and probability 0.
         """
         self._check_state(state)
-        return compiled_call(_listed, None, state)
+        log_weights, order = jax.lax.top_k(state._stats.log_weights, self.capacity)
+        starts = jnp.where(log_weights == -jnp.inf, -1, state._stats.starts[order])
+        return starts, nan_unless(state._valid, jnp.exp(log_weights))
 
     @property
     def _name(self) -> str:
         return f"`Switching({self.predictor._label.replace('`', '')}, capacity={self.capacity})`"
 
     @property
-    def _needs(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return f"{self.predictor._learner._needs} {self.predictor._caveat}".strip()
+    def _innermost(self) -> list[Predictor]:
+        return self.predictor._innermost
 
     @property
     def _space(self) -> SampleSpace:
         return self.predictor._learner._space
-
-    def _models(self) -> list[UserModel]:
-        return self.predictor._learner._models()
 
     def _start(self, has_prior: bool) -> _Segments:
         slots = self.capacity + 1
@@ -123,8 +112,7 @@ class Switching(Predictor, Learner):
             def log_prob() -> tuple[Scalar, Array]:
                 forecast = self.predictor._forecast(own)
                 value = forecast.log_prob(x)
-                is_negative = forecast.is_negative is not None and forecast.is_negative()
-                return value, ~(value < jnp.inf) | is_negative
+                return value, ~(value < jnp.inf) | forecast.is_negative()
 
             return skipping_non_finite(log_prob)
 
@@ -137,16 +125,14 @@ class Switching(Predictor, Learner):
         return times(self._log_priors(past), values)
 
     def _forecast(self, past: Past) -> Forecast:
-        whole = self.predictor._forecast(_segment(past, 0))
-
         def law() -> NextLaw:
-            log_priors, borrows = self._log_priors(past), self._log_probs(past, last)[1]
+            log_priors = self._log_priors(past)
+            borrows = self._log_probs(past, self._space.cast(past.stats.last))[1]
             slots = jnp.where(borrows | (log_priors == -jnp.inf), 0, jnp.arange(len(borrows)))
-            return Stack(
-                log_priors, lambda s: self.predictor._forecast(_segment(past, s)).law(), slots
-            )
+            kinds = [lambda i: self.predictor._forecast(_segment(past, slots[i])).law()]
+            return Blend(log_priors[None], kinds, past.stats.last.shape)
 
-        last = self._space.cast(past.stats.last)
+        whole = self.predictor._forecast(_segment(past, 0))
         return whole._replace(
             log_prob=lambda x: jax.nn.logsumexp(self._log_joint(past, x)), law=law
         )
@@ -188,13 +174,6 @@ def _segment(past: Past, slot: ArrayLike) -> Past:
     return Past(stats, past.count - start, past.covariates)
 
 
-def _listed(_: None, state: State) -> tuple[Array, Array]:
-    segments = state._stats
-    log_weights, order = jax.lax.top_k(segments.log_weights, len(segments.starts) - 1)
-    starts = jnp.where(log_weights == -jnp.inf, -1, segments.starts[order])
-    return starts, nan_unless(state._valid, jnp.exp(log_weights))
-
-
 def change_points(
     predictor: Switching, data: object, *, covariates: PyTree = None
 ) -> Int[np.ndarray, " changes"]:
@@ -215,7 +194,7 @@ def change_points(
     reader = Reader(predictor._space, predictor._name)
     steps = reader.steps(data, covariates)
     reader.check_room(0, steps.size)
-    found = compiled_call(_likeliest_starts, predictor, predictor.init(), steps)
+    found = compiled_call(_likeliest_starts, predictor, state := predictor.init(), steps)
     if not is_concrete(found):
         raise TypeError("The number of changes depends on the data. Call this outside `jit`.")
     (starts, counted), failure = jax.tree.map(np.asarray, found)
@@ -224,7 +203,8 @@ def change_points(
     if len(ignored := np.flatnonzero(~counted & (np.cumsum(counted) >= counted.any()))):
         warn(
             f"{predictor._label} is undefined, or gives no chance to the point, at step "
-            f"{ignored[0]}. Such steps, {len(ignored)} in all, were left out. {predictor._needs}"
+            f"{ignored[0]}. Such steps, {len(ignored)} in all, were left out. "
+            f"{predictor._why_undefined(state)}"
         )
     changes = [steps.size]
     while changes[-1]:
