@@ -16,19 +16,6 @@ from .._core.types import Model, Numbers
 from .._quadrature.floats import nan_unless, real
 from ._forecasts import Vector
 
-# The most numbers in one state, so that a 32-bit integer can index them.
-_MOST_ENTRIES = 2**31 - 1
-
-
-def check_memory(entries: float, name: str, remedy: str) -> None:
-    """Refuse a state of so many numbers that they cannot be indexed."""
-    if entries > _MOST_ENTRIES:
-        gibibytes = entries * jnp.result_type(float).itemsize / 2**30
-        raise ValueError(
-            f"{name} needs {entries:.3g} numbers in memory, which is {gibibytes:.4g} GiB. The "
-            f"limit is {_MOST_ENTRIES:.3g} numbers. {remedy}."
-        )
-
 
 def signed(value: ArrayLike, name: str, sign: Sign) -> Numbers | float:
     """Check a setting's sign. A traced one is NaN if invalid, and a number stays hashable."""

@@ -19,6 +19,7 @@ from ..._quadrature.floats import by_precision, log_range, nan_unless, real, res
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._laws.base import NextLaw
 from .._laws.closed import Atoms
+from .._learner import check_memory
 from .._log_densities import (
     continued,
     deviance,
@@ -27,7 +28,6 @@ from .._log_densities import (
     posterior_outcomes,
     times,
 )
-from .._settings import check_memory
 from .base import Family
 from .learner import FamilyLearner
 

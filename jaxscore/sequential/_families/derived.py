@@ -278,12 +278,9 @@ class _Fitted:
 
 def learner_of(family: Family) -> FamilyLearner:
     """The learner of a user's family, or a built-in family itself."""
-    if isinstance(family, type) and issubclass(family, Family):
-        name = family.__name__
-        raise TypeError(f"`family` is the class `{name}`. Pass an instance: `{name}(...)`.")
     if not isinstance(family, Family):
         raise TypeError(
-            f"`family` must be a family such as `Poisson()`, got {type(family).__name__}. "
-            "Subclass `Family`, or wrap your own log-density in `Custom`."
+            f"`family` must be an instance of a family, such as `Poisson()`, got {family!r}. "
+            "For a model of your own, subclass `Family` or use `Custom`."
         )
     return family if isinstance(family, FamilyLearner) else Derived(family)
