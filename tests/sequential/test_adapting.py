@@ -154,6 +154,18 @@ def test_a_mixture_forecasts_beyond_what_all_its_members_can_learn():
         mixture.update(state, -1.0)
 
 
+@slow
+def test_a_member_without_mass_at_a_point_spoils_no_derivative():
+    mixture = seq.Mixture([seq.Bayes(seq.Exponential()), seq.PlugIn(seq.Normal(variance=1.0))])
+
+    def log_prob(first, x):
+        return mixture.forecast(mixture.update(mixture.init(), first)).log_prob(x)
+
+    # Only the normal law has mass at a negative x, so this is −(x − first)²/2 and a constant.
+    for x in -0.5, -3.0:
+        np.testing.assert_allclose(jax.grad(log_prob, (0, 1))(1.0, x), [x - 1, 1 - x])
+
+
 def test_one_inside_the_other_is_saved_and_goes_on(tmp_path):
     def nested(hazard):
         inner = seq.Mixture([seq.SNML(seq.Bernoulli())] * 2)

@@ -11,7 +11,7 @@ from ..._core.types import AnyRule, Scalar
 from ..._quadrature.floats import nan_unless, real
 from ..._rules.base import held_rule
 from ..._rules.logarithmic import log_score
-from .._compiling import compiled_call, skipping_non_finite
+from .._compiling import compiled_call
 from .._factors import Sum
 from .._forecasts import Code, Forecast, Past, first_trouble
 from .._laws.base import NextLaw
@@ -171,13 +171,9 @@ def _weights(predictor: Mixture, state: State) -> Float[Array, " members"]:
 
 def _log_prob_anywhere(member: Predictor, past: Past, x: Array) -> Scalar:
     """The members' supports may differ, and one's zero must not spoil the others' derivatives."""
-
-    def log_prob() -> tuple[Scalar, None]:
-        space = member._learner._space
-        value = member._forecast(past).log_prob(space.cast(x))
-        return jnp.where(space.supports(x), value, -jnp.inf), None
-
-    return skipping_non_finite(log_prob)[0]
+    space = member._learner._space
+    loss, _ = loss_of(log_score, member, past, space.cast(x))
+    return jnp.where(space.supports(x), -loss, -jnp.inf)
 
 
 def _first(troubles: list[Code], is_out: Array) -> Int[Array, ""]:
