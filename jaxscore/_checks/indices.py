@@ -1,15 +1,12 @@
-"""Whether the model reads past an array's end, broadcasts a point, or has an integer parameter."""
+"""Whether the model reads past an array's end, or broadcasts a point."""
 
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._compiler.inspection import Lookups, width_broadcast_to
-from .._core.parameters import with_floats_in
-from .._scoring import unestimated
 from .._scoring.density import Density
 from .findings import Finding, Severity
 
@@ -51,20 +48,6 @@ def check_width(density: Density) -> Iterator[Finding]:
             f"A point has shape {_point_shape(density)}, but the model broadcasts it against "
             f"{width} parameters. Check the width of the data: points are stacked along axis 0."
         )
-
-
-def check_unestimated(density: Density) -> Iterator[Finding]:
-    """An integer or complex leaf is not estimated, though the model may compute with it."""
-    if (parameters := density.parameters) is None:
-        return
-
-    def at_first_row(params: PyTree) -> Array:
-        x, covariates = jax.tree.map(jnp.asarray, (density.table[0], density.covariates(0)))
-        return density(params, density.point(x), covariates)
-
-    params = parameters.combine(with_floats_in(density.dtype, parameters.floats))
-    unestimated.check_unestimated(at_first_row, params, parameters.frozen)
-    yield from ()
 
 
 def _point_shape(density: Density) -> PyTree:

@@ -12,13 +12,14 @@ from .boundaries.support import check_support
 from .boundaries.surfaces import check_surfaces
 from .findings import Finding, Fit, Severity
 from .flatness import check_flat_path, check_flatness
-from .indices import check_indices, check_unestimated, check_width
+from .indices import check_indices, check_width
 from .modes.blindness import check_modes
 from .periodicity import check_periodicity
 from .smoothness import check_breakpoints, check_kinks
 from .spikes import check_collapse, check_overfitting
 from .tails import check_tails
 from .ties import check_labels, check_ties
+from .unestimated import check_unestimated
 
 _Subject = TypeVar("_Subject", Density, Fit)
 

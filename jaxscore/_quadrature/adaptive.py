@@ -87,20 +87,6 @@ def log_integral(log_f: LogFunction, dim: int) -> Scalar:
     return panels_of(log_f, dim).log_total()
 
 
-def log_integral_within(log_f: LogFunction, dim: int, reach: Scalar | None) -> Scalar:
-    """The same for an f that cannot be trusted past the radius `reach`: NaN if it matters there."""
-    if reach is None:
-        return log_integral(log_f, dim)
-
-    def cut_off(z: Array) -> Scalar:
-        shrink = reach / jnp.sqrt(jnp.maximum(z @ z, reach**2))
-        return jnp.where(z @ z <= reach**2, log_f(z * shrink), -jnp.inf)
-
-    total, rim = log_integral(cut_off, dim), reach * real(np.vstack([np.eye(dim), -np.eye(dim)]))
-    beyond = jax.vmap(log_f)(rim).max() + dim * jnp.log(reach)
-    return nan_unless(beyond - total < np.log(1e-4), total)
-
-
 def panels_of(log_f: LogFunction, dim: int) -> Partition:
     """Adaptive Clenshaw-Curtis in v, where z = sinh(sinh v), so that polynomial tails are covered.
 

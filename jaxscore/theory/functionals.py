@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from .._checks.findings import report
+from .._checks.unestimated import unestimated_leaves
 from .._compiler.compile_cache import compile_for
 from .._core.precision import full_precision
 from .._core.settings import is_concrete, scalar_valued
@@ -17,7 +19,6 @@ from .._quadrature.floats import nan_unless
 from .._quadrature.nodes import Quadrature
 from .._rules.base import without_noise
 from .._rules.guards import BadPoint, guarded
-from .._scoring.unestimated import check_unestimated
 from .coverage import MassSurvey
 from .law import Law, as_vector, at_each, checked_rule, normalised
 
@@ -107,7 +108,7 @@ def decision_metric(
     0.25
     """
     rule, (vector, as_params) = checked_rule(rule, over, key), as_vector(params)
-    check_unestimated(lambda p: logdensity(p, over.points[0]), params)
+    report(unestimated_leaves(lambda p: logdensity(p, over.points[0]), params))
 
     def member(vector: Array) -> LogDensity:
         return functools.partial(logdensity, as_params(vector))

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from .._checks.findings import report
+from .._checks.unestimated import unestimated_leaves
 from .._compiler.compile_cache import compile_for
 from .._core.parameters import with_floats_in
 from .._core.precision import full_precision, in_best_precision
@@ -17,7 +19,6 @@ from .._core.settings import host_generator, is_concrete
 from .._core.types import AnyRule, Key, LogDensity, Model, Numbers
 from .._core.warnings import warn
 from .._quadrature.nodes import Quadrature
-from .._scoring.unestimated import check_unestimated
 from .coverage import VISIBLE_MASS, Coverage, MassSurvey
 from .functionals import explained
 from .law import as_vector, checked_rule, normalised
@@ -107,7 +108,7 @@ def check_propriety(
             "The quadrature could integrate no pair of members near `params`, so nothing was "
             "checked. Use more points or wider bounds, or parameters away from their limits."
         )
-    check_unestimated(lambda p: logdensity(p, over.points[0]), params)
+    report(unestimated_leaves(lambda p: logdensity(p, over.points[0]), params))
     as_params = as_vector(params)[1]
     truth, forecast = (as_params(jnp.asarray(vector)) for vector in pair)
     return ProprietyResult(lowest < 0, lowest, truth, forecast, search.num_pairs)

@@ -10,6 +10,8 @@ import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
+from ..._checks.findings import report
+from ..._checks.unestimated import unestimated_leaves
 from ..._compiler.integers import without_wrapping
 from ..._core.parameters import split_estimated
 from ..._core.settings import held, is_concrete, scalar_valued
@@ -20,7 +22,6 @@ from ..._quadrature.adaptive import MOST_DIMENSIONS, LogFunction
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import Quadrature, check_quadrature
 from ..._quadrature.over_domains import BoxSpace
-from ..._scoring.unestimated import check_unestimated
 from .._factors import Sum, inverse_root
 from .._forecasts import (
     Code,
@@ -139,7 +140,9 @@ class Custom(FamilyLearner, Family):
         extra = () if covariates is None else (covariates,)
         names = ("params", "x", "covariates")[: 2 + len(extra)]
         logdensity = held(self.logdensity, "logdensity", *names)
-        check_unestimated(lambda p: logdensity(p, self._edges.nodes[0], *extra), self.params)
+        report(
+            unestimated_leaves(lambda p: logdensity(p, self._edges.nodes[0], *extra), self.params)
+        )
 
         def model(params: Vector, x: Array) -> Scalar:
             given = scalar_valued(lambda row: logdensity(self._present(params), row[0], *row[1]))

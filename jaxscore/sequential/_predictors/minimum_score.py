@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
+from ..._checks.findings import report
+from ..._checks.unestimated import unestimated_leaves
 from ..._compiler.degree import polynomial_degree
 from ..._compiler.program import trace
 from ..._core.settings import check_call
@@ -16,7 +18,6 @@ from ..._domains.named import map_named
 from ..._quadrature.floats import by_precision, nan_unless, real, resolution
 from ..._rules.base import declared, held_rule, unheld
 from ..._scoring.scoring import Scorer
-from ..._scoring.unestimated import check_unestimated
 from .._factors import Sum, inverse_root
 from .._forecasts import Code, Forecast, Matrix, Past, Trouble, Vector, first_trouble
 from .._learner import Learner, SampleSpace, UserModel
@@ -227,7 +228,9 @@ class MinimumScore(Predictor, Learner):
             return real(self._scorer.of_row(self._present(params), x, past.covariates, None))
 
         is_quadratic = polynomial_degree(trace(score, past.stats.origin), [1])[0] <= 2
-        check_unestimated(lambda p: self._scorer.model(p, x, past.covariates), self.initial)
+        report(
+            unestimated_leaves(lambda p: self._scorer.model(p, x, past.covariates), self.initial)
+        )
         return past.stats.plus(score, past.count, real(self.ridge), is_quadratic=is_quadratic)
 
     def _estimate(self, past: Past) -> Vector:

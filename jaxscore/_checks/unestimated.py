@@ -1,7 +1,7 @@
 """Whether the model computes with a leaf of `params` that cannot be estimated, or changes one."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,28 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from .._compiler.analyses.values import computes_with
 from .._compiler.dtypes import trace_if_accepted
-from .._core.parameters import has_state, inestimable, with_jax_arrays
+from .._core.parameters import has_state, inestimable, with_floats_in, with_jax_arrays
 from .._core.settings import is_concrete, scalar_valued
-from .._core.warnings import warn
+from .._scoring.density import Density
+from .findings import Finding
 
 
-def check_unestimated(
+def check_unestimated(density: Density) -> Iterator[Finding]:
+    """An integer or complex leaf is not estimated, though the model may compute with it."""
+
+    def at_first_row(params: PyTree) -> Array:
+        x, covariates = jax.tree.map(jnp.asarray, (density.table[0], density.covariates(0)))
+        return density(params, density.point(x), covariates)
+
+    if parameters := density.parameters:
+        params = parameters.combine(with_floats_in(density.dtype, parameters.floats))
+        yield from unestimated_leaves(at_first_row, params, parameters.frozen)
+
+
+def unestimated_leaves(
     model: Callable[[PyTree], ArrayLike], params: PyTree, frozen: PyTree = None
-) -> None:
-    """Warn of each such leaf. `model` is the log-density at some point, in terms of `params`."""
+) -> Iterator[Finding]:
+    """The same, where `model` is the log-density at some point, in terms of `params`."""
     if has_state(params):
         # Flax objects to a change of state only in a module that was made outside the trace.
         jax.eval_shape(functools.partial(scalar_valued(model), with_jax_arrays(params)))
@@ -39,7 +52,7 @@ def check_unestimated(
                 if jnp.iscomplexobj(leaf)
                 else ("an integer array", "Make it a float array")
             )
-            warn(
+            yield Finding(
                 f"`{name}` is {kind}, so it is not estimated, though the model computes with it. "
                 f"{remedy}. If it is meant to stay fixed, let the model close over it, or mark it "
                 "in `frozen` where there is one."
