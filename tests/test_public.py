@@ -40,7 +40,8 @@ def interface():
             yield name + signature(public)
             continue
         # Results are returned, not made, so their constructors are not part of the interface.
-        is_result = issubclass(public, tuple) or name.endswith(("Result", ".Test"))
+        returned = "Result", "Test", "ChosenFit", "Prediction", "Run", "State", "LocalFunction"
+        is_result = issubclass(public, tuple) or name.endswith(returned)
         yield name + ("" if is_result else signature(public.__init__))
         fields = getattr(public, "__dataclass_fields__", ())
         inherited = dir(next(b for b in (tuple, Exception, object) if issubclass(public, b)))

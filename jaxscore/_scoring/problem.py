@@ -1,6 +1,5 @@
 """What is to be minimised: a rule, a model, its rows and any penalty."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 
@@ -9,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from .._compiler.compile_cache import describe_array, identify
-from .._compiler.program import Program, Var, closed_over, trace
+from .._compiler.dtypes import trace_if_accepted
+from .._compiler.program import Program, Var, closed_over
 from .._core.parameters import Parameters
 from .._core.precision import full_precision
 from .._core.settings import scalar_valued
@@ -62,9 +62,7 @@ class Problem:
             params = self.parameters.combine(self.parameters.unravel(vector))
             return self.scorer.of_row(params, row[0], row[1], self.key), self.penalty_of(params)
 
-        # A fault of the model itself comes up again in the fit.
-        with contextlib.suppress(Exception):
-            program = trace(of_row, self.parameters.start, self.rows.take(0))
-            if any(jax.typeof(c).sharding.mesh.explicit_axes for c in closed_over(program)):
-                return dataclasses.replace(self, devices=Devices())
-        return self
+        program = trace_if_accepted(of_row, self.parameters.start, self.rows.take(0))
+        constants = closed_over(program) if program else ()
+        is_tied = any(jax.typeof(array).sharding.mesh.explicit_axes for array in constants)
+        return dataclasses.replace(self, devices=Devices()) if is_tied else self
