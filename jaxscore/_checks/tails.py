@@ -139,7 +139,7 @@ def _follow(
         points = np.where(space.is_count, points.round(), points)
         found = (each.reshape(len(block), -1) for each in space.values(np.concatenate(points)))
         for number, path, values, is_resolved in zip(block.tolist(), points, *found, strict=True):
-            if (rises := _last_rises(values, is_resolved, radii, powers[number])) is not None:
+            if (rises := _last_rises(values, is_resolved, radii, int(powers[number]))) is not None:
                 last = np.flatnonzero(is_resolved & (values < math.inf))[-1]
                 yield Tail(rays[number], path[last], values[last], rises)
 
