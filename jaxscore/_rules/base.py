@@ -1,6 +1,7 @@
 """What a rule declares about itself. Nothing outside this folder knows more of a rule than that."""
 
 import abc
+import math
 import numbers
 import types
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from .._core.settings import HeldFunction, checked_count, held, is_concrete
 from .._core.types import AnyRule, Key, LogDensity, Scalar
 from .._domains.base import Domain
 from .._domains.named import Domains
-from .._domains.preimage import is_discrete
+from .._domains.preimage import Preimage, is_discrete
 
 Path = tuple[str, ...]
 
@@ -52,6 +53,13 @@ class Declared(NamedTuple):
     @property
     def has_discrete_part(self) -> bool:
         return self.is_discrete or any(p.has_discrete_part for p in (self.parts or {}).values())
+
+    def pulled_back(self, domain: Domain | None) -> "Declared":
+        """What these declarations of y say of x, which lives in `domain`."""
+        # The noise is added to y, and a part's own domain describes y too.
+        parts = self.parts and {k: part.pulled_back(None) for k, part in self.parts.items()}
+        reach = math.inf if self.reach else 0
+        return self._replace(domain=domain, noise_scale=0, reach=reach, parts=parts)
 
     def parts_of(self, x: PyTree, path: Path = ()) -> Iterator[tuple[Path, "Declared", PyTree]]:
         """The pieces of a point, or of a stack of them, that each have one rule, in leaf order."""
@@ -201,6 +209,8 @@ def _from_attributes(rule: object) -> Declared:
 
 
 def _on_domain(found: Declared, domain: Any) -> Declared:
+    if isinstance(domain, Preimage):
+        return _on_domain(found, domain.image).pulled_back(domain)
     found = found._replace(domain=domain, knows_domain=True, is_discrete=is_discrete(domain))
     if isinstance(domain, dict):
         return found._replace(parts={k: _on_domain(found, part) for k, part in domain.items()})

@@ -233,6 +233,15 @@ def test_under_a_change_of_variable_the_answers_are_those_of_x(name, float32):
     assert np.all(np.abs(table.mean(0) - mean) < 4 * scipy.stats.sem(table))
 
 
+def test_around_a_product_a_frame_is_read_by_name_and_a_label_may_index():
+    def model(rates, x):
+        return -rates[x["label"]] * x["size"]
+
+    frame, domain = pd.DataFrame(LABELLED), TRANSFORMED["around a product"][2]
+    found = js.log_normalizer(model, np.array([1.0, 2.0]), frame, key=KEY, domain=domain)
+    assert found.value == pytest.approx(math.log(1 + 1 / 2), abs=0.01)
+
+
 @slow
 def test_annealing_under_a_change_of_variable(float32):
     guide, model = np.exp(NORMAL), lambda _, x: jnp.sum(gamma(_, x))
