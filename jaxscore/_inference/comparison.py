@@ -78,7 +78,7 @@ def _warn_if_few_terms(sizes: Float[np.ndarray, " rows"], lags: int) -> None:
         )
 
 
-def _read(scores: ArrayLike, name: str) -> np.ndarray:
+def _read(scores: ArrayLike, name: str) -> Float[np.ndarray, " rows"]:
     if hasattr(scores, "mean_score"):
         raise TypeError(
             f"{name} is a {type(scores).__name__}, but `compare` wants one score for each row. "

@@ -1,4 +1,4 @@
-"""How many independent terms each standard error really rests on.
+"""The effective number of independent terms behind each standard error.
 
 A term that alone determines a parameter has a residual of 0, so the sandwich cannot see it. Its
 curvature can: if a row's gradient varies in proportion to its Hessian H, then it adds w² aᵀHa to
@@ -7,7 +7,7 @@ exponential of the entropy of those shares. It is k for k equal terms, and a hea
 lowers it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from jaxtyping import Float
@@ -15,7 +15,8 @@ from jaxtyping import Float
 from .._core.types import Vector
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
-from .sandwich import Dependence, Index, Terms, cluster_sums
+from .rows import Terms, cluster_sums, row_blocks
+from .sandwich import Dependence
 
 # With five terms a 95% interval covers about 85%. A higher limit would trouble fits of 30 rows.
 _ENOUGH = 5.5
@@ -49,38 +50,39 @@ def thinly_supported(
     objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
 ) -> dict[int, float]:
     """The parameters that rest on too few terms, and their effective numbers, the least first."""
-    rows, inverse, clusters = objective.problem.rows, curvature.inverse(), dependence.clusters
+    rows, inverse, (clusters, lags, positions) = (
+        objective.problem.rows,
+        curvature.inverse(),
+        dependence,
+    )
+    # A term is a cluster, a stretch of a series as long as its window, or a row.
+    labels = positions // (lags + 1) if lags and positions is not None else clusters
     # A step that changes the objective by this much is short, yet well clear of rounding.
     reach = np.sqrt(objective.eps ** (2 / 3) * (abs(objective.evaluate(at).value) or 1))
 
-    def count(sizes: Iterator[tuple[Index, Terms]]) -> Vector:
-        return effective_number(_by_term(sizes, dependence))
+    def count(sizes: Callable[[Callable[[Vector], Terms], Terms], Terms]) -> Vector:
+        blocks = (
+            (numbers, shares[:, None] ** 2 * sizes(gradients, gradients(at)))
+            for numbers, shares, gradients in row_blocks(objective, dependence.order())
+        )
+        return effective_number(cluster_sums(blocks, labels))
 
+    # Differences of gradients stand for Hessians, and need no program beyond the sandwich's.
     suspects = np.flatnonzero(~curvature.undetermined())
     if rows.size * len(at) * len(suspects) > _CHEAP_ENTRIES:
         # For a Hessian of rank 1, these squares are the shares times noise that is alike for all.
         step = np.random.default_rng(0).normal(size=len(at)) * reach
         step /= np.sqrt(np.where(curvature.diagonal > 0, curvature.diagonal, np.inf))
-        changes = objective.row_changes(at, step[None], inverse[None], dependence.order())
-        rough = count((index, change**2) for index, _, change in changes)[suspects]
-        suspects = suspects[np.argsort(rough)[: min(_MOST_SUSPECTS, np.sum(rough < _SUSPICIOUS))]]
+        guess = count(lambda grads, here: ((grads(at + step) - here) @ inverse) ** 2)[suspects]
+        suspects = suspects[np.argsort(guess)[: min(_MOST_SUSPECTS, np.sum(guess < _SUSPICIOUS))]]
     if not len(suspects):
         return {}
 
     columns = inverse[suspects] / np.sqrt(inverse[suspects, suspects])[:, None]
-    changes = objective.row_changes(at, reach * columns, columns[..., None], dependence.order())
-    found = count((index, shares[:, None] * np.abs(change)) for index, shares, change in changes)
+    found = count(
+        lambda grads, here: np.abs([(grads(at + reach * a) - here) @ a for a in columns]).T
+    )
     num_rows = rows.num_used()
-    num_terms = num_rows / (dependence.lags + 1) if clusters is None else len(np.unique(clusters))
+    num_terms = num_rows / (lags + 1) if clusters is None else len(np.unique(clusters))
     limit = fewest_terms(num_rows, num_terms)
     return {int(suspects[k]): float(found[k]) for k in np.argsort(found) if found[k] < limit}
-
-
-def _by_term(blocks: Iterable[tuple[Index, Terms]], dependence: Dependence) -> Iterator[Terms]:
-    """Sums over clusters, or over stretches of a series as long as its window, or the rows."""
-    clusters, lags, positions = dependence
-    if clusters is not None:
-        return cluster_sums((clusters[index], sizes) for index, sizes in blocks)
-    if not lags or positions is None:
-        return (sizes for _, sizes in blocks)
-    return cluster_sums((positions[index] // (lags + 1), sizes) for index, sizes in blocks)

@@ -14,6 +14,7 @@ from .._solvers.curvature import FEW_PARAMETERS, DenseCurvature
 from .._solvers.l1.groups import Groups
 from .._solvers.l1.proximal import PROHIBITIVE, ProximalNewton
 from .._solvers.products import Mask
+from .rows import row_terms
 
 # A large support's trace is dear. So among those, the search ends after this many in a row that
 # are no better than the best.
@@ -45,7 +46,7 @@ def bic_of_supports(
         each = fixed_column if objective.is_quadratic else functools.partial(column, at)
         hessian = np.stack([each(place)[support] for place in np.flatnonzero(support).tolist()])
         inverse = DenseCurvature(hessian, objective.eps, not objective.is_quadratic).inverse()
-        blocks = (terms[:, support] for _, terms in objective.row_terms(at, None))
+        blocks = (terms[:, support] for _, terms in row_terms(objective, at, None))
         optimism = sum(np.sum(terms @ inverse * terms) for terms in blocks)
         return float(num_rows * (value + np.log(num_rows) / 2 * optimism))
 

@@ -8,7 +8,8 @@ from .._core.types import Vector
 from .._core.warnings import warn
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
-from .sandwich import Dependence, Sandwich, cluster_sums
+from .rows import cluster_sums, row_blocks
+from .sandwich import Dependence, Sandwich
 
 
 def jackknife(
@@ -16,15 +17,13 @@ def jackknife(
 ) -> Sandwich:
     """δᵢ = (K − Kᵢ)⁻¹gᵢ, found in coordinates where K is the identity and Kᵢ is a leverage."""
     clusters, basis = dependence.clusters, curvature.whitening()
-    size = basis.shape[1]
-    blocks = objective.row_expansions(at, dependence.order())
-    if clusters is None:
-        independent = (terms for _, terms in blocks)
-    else:
-        independent = cluster_sums((clusters[index], terms) for index, terms in blocks)
-
+    size, mean = basis.shape[1], np.vstack([objective.evaluate(at).grad, np.zeros((len(at),) * 2)])
+    blocks = (
+        (numbers, shares[:, None, None] * (derivatives(at) - mean))
+        for numbers, shares, derivatives in row_blocks(objective, dependence.order(), True)
+    )
     covariance, optimism, lost = np.zeros((len(at), len(at))), 0.0, np.zeros((size, size))
-    for terms in independent:
+    for terms in cluster_sums(blocks, clusters):
         grads, leverages = terms[:, 0] @ basis, basis.T @ terms[:, 1:] @ basis
         steps, flat = _newton_steps(grads, leverages, np.sqrt(objective.eps))
         changes = steps @ basis.T

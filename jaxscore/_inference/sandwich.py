@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from .._core.settings import checked_count
@@ -13,13 +13,11 @@ from .._data.rows import Rows, read_labels
 from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
 from .._solvers.products import Matrix
-
-Terms = Float[np.ndarray, "rows columns"]
-Index = Int[np.ndarray, " rows"]
+from .rows import Index, Terms, cluster_sums, row_terms
 
 
 class Sandwich(NamedTuple):
-    """`optimism` is tr(K⁻¹J)/n: how much better the fitted rows score than new ones would.
+    """An estimate's covariance, and its `optimism` tr(K⁻¹J)/n over the score of new rows.
 
     The data say nothing along the columns of `loose`, so `generalised` is the covariance only of
     what does not change along them.
@@ -67,6 +65,7 @@ class Dependence(NamedTuple):
 def read_dependence(
     clusters: ArrayLike | None, lags: int, rows: Rows, kept: Index | None
 ) -> Dependence:
+    """From the arguments of `fit`. `kept` has the rows that were not held out, if any were."""
     check_lags(lags, rows.size)
     if clusters is None:
         return Dependence(None, int(lags), np.arange(rows.size) if lags and kept is None else kept)
@@ -89,15 +88,12 @@ def check_lags(lags: int, length: int) -> None:
 def sandwich(
     objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
 ) -> Sandwich:
-    clusters, inverse = dependence.clusters, curvature.inverse()
-    blocks = objective.row_terms(at, dependence.order())
-    if clusters is not None:
-        independent = cluster_sums((clusters[index], terms) for index, terms in blocks)
-    elif dependence.lags and dependence.positions is not None:
+    """The sum of the outer products of K⁻¹ times each independent term's gradient."""
+    inverse, blocks = curvature.inverse(), row_terms(objective, at, dependence.order())
+    if dependence.lags and dependence.positions is not None:
         independent = window_sums(_with_gaps(blocks, dependence.positions), dependence.lags)
     else:
-        independent = (terms for _, terms in blocks)
-
+        independent = cluster_sums(blocks, dependence.clusters)
     covariance, optimism = np.zeros_like(inverse), 0.0
     for terms in independent:
         # Applying K⁻¹ before squaring keeps the digits that an ill-conditioned K would cancel.
@@ -123,6 +119,7 @@ def window_sums(blocks: Iterable[Terms], lags: int) -> Iterator[Terms]:
 
 
 def _with_gaps(blocks: Iterable[tuple[Index, Terms]], positions: Index) -> Iterator[Terms]:
+    """The series with a term of 0 for each row that was held out."""
     start = 0
     for index, terms in blocks:
         places = positions[index] - start
@@ -130,18 +127,3 @@ def _with_gaps(blocks: Iterable[tuple[Index, Terms]], positions: Index) -> Itera
         series[places] = terms
         start += len(series)
         yield series
-
-
-def cluster_sums(blocks: Iterable[tuple[Index, Terms]]) -> Iterator[Terms]:
-    """The sum over each run of equal labels, which may span blocks."""
-    label, carried = -1, None
-    for labels, terms in blocks:
-        sums = np.add.reduceat(terms, np.flatnonzero(np.diff(labels, prepend=-1)))
-        if labels[0] == label:
-            sums[:1] += carried
-        elif carried is not None:
-            yield carried
-        yield sums[:-1]
-        label, carried = labels[-1], sums[-1:]
-    if carried is not None:
-        yield carried

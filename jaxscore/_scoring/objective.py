@@ -4,12 +4,12 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, DTypeLike, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, DTypeLike, Float, PRNGKeyArray, PyTree
 
 from .._compiler.blocks import even_split
 from .._compiler.compile_cache import compile_for
@@ -20,11 +20,10 @@ from .._compiler.program import trace
 from .._core.parameters import with_floats_in
 from .._core.precision import full_precision, in_best_precision, using_x64
 from .._core.types import Iterate, Preconditioner, Scalar, Vector
-from .._data.pieces import Block, Piece, Pieces
+from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
 from .._rules.base import declared, mean_fields
 from .centring import centring
-from .chunks import map_rows
 from .gram import Gram, SquaredTerms, form_gram, squared_terms
 from .problem import Problem
 from .scoring import row_key
@@ -47,27 +46,25 @@ _FAR = 2.0**100
 _OfVector = Callable[[Float[Array, " free"]], Scalar]
 
 
-def _value_and_grad(value: _OfVector, at: Array) -> PyTree:
-    return jax.value_and_grad(value)(at)
+# Each of these makes a program from a function of the free parameters.
+def _product(value: _OfVector) -> Callable[[Array, Array], Array]:
+    return lambda at, direction: jax.jvp(jax.grad(value), (at,), (direction,))[1]
 
 
-def _product(value: _OfVector, at: Array, direction: Array) -> PyTree:
-    return jax.jvp(jax.grad(value), (at,), (direction,))[1]
+def _both(value: _OfVector) -> Callable[[Array, Array], PyTree]:
+    return lambda at, direction: jax.jvp(jax.value_and_grad(value), (at,), (direction,))
 
 
-def _both(value: _OfVector, at: Array, direction: Array) -> PyTree:
-    return jax.jvp(jax.value_and_grad(value), (at,), (direction,))
-
-
-def _products(value: _OfVector, at: Array, directions: Array) -> PyTree:
-    return jax.vmap(functools.partial(_product, value, at))(directions)
+def _products(value: _OfVector) -> Callable[[Array, Array], Array]:
+    return jax.vmap(_product(value), (None, 0))
 
 
 class Objective:
-    """Derivatives for the solvers, NumPy in and out. `eps` is the precision of their arithmetic.
+    """The mean score plus any penalty, and its derivatives, as functions of NumPy vectors.
 
     One program serves values, gradients and Hessians, unless there will be so `many_calls`, or
     each is so long, that running outweighs compiling. A quadratic's Hessian is then formed once.
+    `eps` is the precision of the arithmetic.
     """
 
     def __init__(self, problem: Problem, dtype: DTypeLike, many_calls: bool = False):
@@ -100,29 +97,29 @@ class Objective:
         per_row = program.descendants(program.inputs[len(arrays) :])
         self._row_entries = max(footprint(program, per_row), 1)
         self._work = problem.rows.size * work(program, per_row)
-        self._is_lean = _USUAL_PASSES * self._work >= _WORTH_COMPILING or (
+        self._is_costly = _USUAL_PASSES * self._work >= _WORTH_COMPILING or (
             many_calls and parameters.size > _FEW_FOR_ONE_PROGRAM
         )
         self._by_differences = self.is_quadratic and self.eps == np.finfo(float).eps
 
     @functools.cached_property
-    def _pieces(self) -> Pieces:
-        """The rows reach the devices only now, since training may never need them so."""
+    def pieces(self) -> Pieces:
+        """The rows on the devices. They go there only now, since training may never need that."""
         with self.precision():
             return Pieces(self.problem.rows, self.problem.devices, self.dtype)
 
-    @property
-    def _identity(self) -> Hashable | None:
-        return (found := self._identify()) and (found, self._pieces.count)
+    def identity(self, *details: Hashable) -> Hashable | None:
+        """A key under which to remember a compiled program, if the model can be identified."""
+        return (found := self._identify()) and (found, self.pieces.count, details)
 
     def precision(self) -> contextlib.AbstractContextManager[None]:
-        """The context in which to use it."""
+        """The context in which JAX works in its `dtype`."""
         return using_x64(self.dtype == np.float64)
 
     def _forget(self) -> None:
         """Drop all that depends on the rows."""
         self._compiled: dict[Callable[..., PyTree], Callable[..., PyTree]] = {}
-        for name in ("in_float32", "_pieces"):
+        for name in ("in_float32", "pieces"):
             vars(self).pop(name, None)
         self._latest: Iterate | None = None
         self._origin: Iterate | None = None
@@ -138,23 +135,25 @@ class Objective:
 
     @functools.cached_property
     def in_float32(self) -> "Objective":
+        """The same in float32, if that is the same function and worth compiling, or itself."""
         # Random numbers differ between the precisions.
         is_random = self.model_draws_in_64_bits or self.problem.key is not None
-        if is_random or self.eps > np.finfo(float).eps or not self._is_lean:
+        if is_random or self.eps > np.finfo(float).eps or not self._is_costly:
             return self
         with contextlib.suppress(TypeError), using_x64(False):
             return Objective(self.problem, np.float32, self._many_calls)
         return self
 
     def preconditioner(self) -> Preconditioner | None:
-        scorer, (points, covariates, _) = self.problem.scorer, self._pieces.sample(_ROWS_FOR_MEANS)
+        """Centred variables for a large discrete model, if it has any."""
+        scorer, (points, covariates, _) = self.problem.scorer, self.pieces.sample(_ROWS_FOR_MEANS)
         first = jax.tree.map(lambda array: array[0], covariates)
 
         def fields(vector: Array) -> PyTree:
             params = self.params(vector)
             return mean_fields(scorer.rule, lambda x: scorer.model(params, x, first), points)
 
-        if not (self._is_lean and declared(scorer.rule).is_discrete):
+        if not (self._is_costly and declared(scorer.rule).is_discrete):
             return None
         with self.precision():
             return centring(fields, self.start, self.blocks)
@@ -167,7 +166,7 @@ class Objective:
         return parameters.combine(parameters.unravel(jnp.asarray(vector, self.dtype)))
 
     def _derivatives(self, fn: Callable[..., PyTree], *vectors: Vector) -> PyTree:
-        """`fn(value, *vectors)`, which must be linear in `value`, the objective's function."""
+        """`fn(value)(*vectors)`, which must be linear in `value`, the objective's function."""
         problem, scorer = self.problem, self.problem.scorer
         if vectors[-1].ndim > 1:  # Each of several directions takes the memory of a chunk.
             rows = 2 * working_size() / self._row_entries / len(vectors[-1])
@@ -175,36 +174,41 @@ class Objective:
 
         def value(piece: Piece, vector: Float[Array, " free"]) -> Scalar:
             params = self.params(vector)
-            penalty = problem.penalty_of(params) / self._pieces.count
+            penalty = problem.penalty_of(params) / self.pieces.count
             share = scorer.share_of(params, piece, problem.key)
             return (share + penalty).astype(self.dtype)
 
         given = [vector.astype(self.dtype, copy=False) for vector in vectors]
         with self.precision():
             if fn not in self._compiled:
-                self._compiled[fn] = self._pieces.compile_sum(
-                    lambda piece, *arguments: fn(functools.partial(value, piece), *arguments),
+                self._compiled[fn] = self.pieces.compile_sum(
+                    lambda piece, *arguments: fn(functools.partial(value, piece))(*arguments),
                     *given,
-                    identity=self._identity and (self._identity, fn),
+                    identity=self.identity(fn),
                 )
             return self._compiled[fn](*given)
 
-    def _penalty_of(self, vector: Array) -> Scalar:
+    def row_score(self, vector: Array, row: PyTree) -> Scalar:
+        """The traced score of a point, its covariates and its number."""
+        key = row_key(self.problem.key, row[2])
+        return self.problem.scorer.of_row(self.params(vector), row[0], row[1], key)
+
+    def penalty_of(self, vector: Array) -> Scalar:
+        """The traced penalty."""
         return jnp.asarray(self.problem.penalty_of(self.params(vector)))
 
     @functools.cached_property
-    def _penalty_slope(self) -> Callable[..., PyTree]:
-        return compile_for(functools.partial(_value_and_grad, self._penalty_of), self.start)
+    def _of_penalty(self) -> Callable[..., PyTree]:
+        return compile_for(_both(self.penalty_of), self.start, self.start)
 
-    @functools.cached_property
-    def _penalty_product(self) -> Callable[..., PyTree]:
-        return compile_for(functools.partial(_product, self._penalty_of), self.start, self.start)
+    def _penalty_derivatives(self, at: Vector, direction: Vector) -> tuple[Iterate, Vector | float]:
+        if self.problem.penalty is None:
+            return Iterate(at, 0.0, np.zeros_like(at)), 0.0
+        found, (_, product) = self._of_penalty(at.astype(self.dtype), direction.astype(self.dtype))
+        return Iterate(at, float(found[0]), np.asarray(found[1], float)), np.asarray(product, float)
 
     def penalty(self, at: Vector) -> Iterate:
-        if self.problem.penalty is None:
-            return Iterate(at, 0.0, np.zeros_like(at))
-        value, grad = self._penalty_slope(at.astype(self.dtype))
-        return Iterate(at, float(value), np.asarray(grad, float))
+        return self._penalty_derivatives(at, at)[0]
 
     def evaluate(self, at: Vector) -> Iterate:
         if self._latest is not None and at is self._latest.at:
@@ -215,13 +219,14 @@ class Objective:
         return self._latest
 
     def _from_rows(self, at: Vector) -> Iterate:
-        if self._is_lean:
-            value, grad = self._derivatives(_value_and_grad, at)
+        if self._is_costly:
+            value, grad = self._derivatives(jax.value_and_grad, at)
         else:
             (value, grad), _ = self._derivatives(_both, at, np.zeros_like(at))
         return Iterate(at, float(value), np.asarray(grad, float))
 
     def _from_statistics(self, at: Vector) -> Iterate | None:
+        """A quadratic from its expansion about 0, unless that would cancel too many digits."""
         if self._gram is None or self._origin is None:
             return None
         (_, level, slope), change = self._origin, self._gram.times(at)
@@ -229,8 +234,8 @@ class Objective:
         is_accurate = abs(level) + self._gram.diagonal @ at**2 <= _MOST_CANCELLED * abs(value)
         return Iterate(at, value, slope + change) if is_accurate else None
 
-    def hessian(self, at: Vector, block: slice) -> Float[np.ndarray, "block block"]:
-        """The columns for the entries `block`, in those rows."""
+    def hessian(self, at: Vector, block: slice | np.ndarray) -> Float[np.ndarray, "block block"]:
+        """The Hessian's rows and columns `block`."""
         places = np.arange(len(at))[block]
         self._expect_products(at, len(places))
         together = self._gram is None and len(places) * self._work >= _WORTH_COMPILING
@@ -248,20 +253,15 @@ class Objective:
         self._expect_products(at, max(self._num_products, _PATH_PRODUCTS * self._many_calls))
         if self._gram is None:
             return self._product_from_rows(at, direction, grad)
-        return self._gram.times(direction) + self._product_of_penalty(at, direction)
-
-    def _product_of_penalty(self, at: Vector, direction: Vector) -> Vector | float:
-        if self.problem.penalty is None:
-            return 0.0
-        given = at.astype(self.dtype), direction.astype(self.dtype)
-        return np.asarray(self._penalty_product(*given), float)
+        return self._gram.times(direction) + self._penalty_derivatives(at, direction)[1]
 
     def _product_from_rows(self, at: Vector, direction: Vector, grad: Vector | None) -> Vector:
         # A float32 model has little range to spare.
         unit = direction / (length := np.abs(direction).max() or 1)
-        if not self._is_lean:
+        if not self._is_costly:
             return length * np.asarray(self._derivatives(_both, at, unit)[1][1], float)
-        if self._by_differences and grad is not None:
+        if self._by_differences:
+            grad = self.evaluate(at).grad if grad is None else grad
             # A quadratic's gradient changes by exactly the product, so one program does for both.
             if (far := self._from_rows(at + _FAR * unit)).is_finite():
                 return length / _FAR * (far.grad - grad)
@@ -276,24 +276,20 @@ class Objective:
         if (terms := self._terms) is None or count < min(len(at), 4 * len(at) / terms.count):
             return
         self._has_tried_gram = True
-        if (gram := form_gram(terms, at.astype(self.dtype), self._pieces, self._identity)) is None:
+        if (gram := form_gram(terms, at.astype(self.dtype), self.pieces, self.identity())) is None:
             return
         # A few rows have shown which parameters each term involves, and others may differ.
         probe = gram.probe()
-        product = self._product_from_rows(at, probe, self.evaluate(at).grad)
-        if gram.agrees(probe, product := product - self._product_of_penalty(at, probe), self.eps):
+        product = self._product_from_rows(at, probe, None) - self._penalty_derivatives(at, probe)[1]
+        if gram.agrees(probe, product, self.eps):
             self._gram = gram.with_twins(product)
             if self._many_calls and terms.is_everywhere and self.problem.penalty is None:
                 self._origin = self._from_rows(np.zeros_like(at))
 
     @functools.cached_property
     def _terms(self) -> SquaredTerms | None:
-        def of_row(vector: Array, row: PyTree) -> Scalar:
-            key = row_key(self.problem.key, row[2])
-            with full_precision():
-                return self.problem.scorer.of_row(self.params(vector), row[0], row[1], key)
-
-        return squared_terms(trace(of_row, self.start, (*self._pieces.read(0)[:2], np.int32(0))))
+        row = *self.pieces.read(0)[:2], np.int32(0)
+        return squared_terms(trace(full_precision()(self.row_score), self.start, row))
 
     def held_out_score(self, at: Vector) -> float | None:
         return self._held_out_mean and float(self._held_out_mean(at.astype(self.dtype)))
@@ -307,79 +303,6 @@ class Objective:
             lambda piece, at: problem.scorer.share_of(self.params(at), piece, problem.key),
             self.start,
         )
-
-    def row_terms(
-        self, at: Vector, order: Int[np.ndarray, " rows"] | None
-    ) -> Iterator[tuple[Int[np.ndarray, " block"], Float[np.ndarray, "block free"]]]:
-        """Blocks of row numbers, in `order`, and each row's share times its centred gradient."""
-        mean = self.evaluate(at).grad - self.penalty(at).grad
-        for index, grads in self._row_gradients(order):
-            terms = grads(at) - mean
-            terms *= self._pieces.shares(index)[:, None]
-            yield index, terms
-
-    def row_expansions(
-        self, at: Vector, order: Int[np.ndarray, " rows"] | None
-    ) -> Iterator[tuple[Int[np.ndarray, " block"], Float[np.ndarray, "block 1+free free"]]]:
-        """Like `row_terms`, with the row's share of the Hessian below each, penalty included."""
-        mean = self.evaluate(at).grad
-        for index, derivatives in self._row_gradients(order, with_hessians=True):
-            terms = derivatives(at)
-            terms = np.concatenate([terms[:, :1] - mean, terms[:, 1:]], 1)
-            yield index, self._pieces.shares(index)[:, None, None] * terms
-
-    def row_changes(
-        self,
-        at: Vector,
-        steps: Float[np.ndarray, "steps free"],
-        views: Float[np.ndarray, "steps free each"],
-        order: Int[np.ndarray, " rows"] | None,
-    ) -> Iterator[tuple[Int[np.ndarray, " block"], Vector, Float[np.ndarray, "block columns"]]]:
-        """Blocks of row numbers, their shares, and what each step adds to their terms, in its view.
-
-        Differences of gradients need no program beyond that of `row_terms`.
-        """
-        for index, grads in self._row_gradients(order):
-            here, shares = grads(at), self._pieces.shares(index).astype(float)
-            changes = [(grads(at + s) - here) @ view for s, view in zip(steps, views, strict=True)]
-            changes = changes[0] if len(changes) == 1 else np.concatenate(changes, 1)
-            changes *= shares[:, None]
-            yield index, shares, changes
-
-    def _row_gradients(
-        self, order: Int[np.ndarray, " rows"] | None, with_hessians: bool = False
-    ) -> Iterator[tuple[Int[np.ndarray, " block"], Callable[[Vector], np.ndarray]]]:
-        problem, devices = self.problem, self.problem.devices
-        entries = len(self.start) * (1 + with_hessians * len(self.start))
-
-        def of_block(vector: Array, block: PyTree) -> Array:
-            def of_row(row: PyTree, _: Array) -> Array:
-                score, key = problem.scorer.of_row, row_key(problem.key, row[2])
-
-                def value(vector: Array) -> Scalar:
-                    params = self.params(vector)
-                    own = score(params, row[0], row[1], key)
-                    return own + problem.penalty_of(params) if with_hessians else own
-
-                if not with_hessians:
-                    return jax.grad(value)(vector)
-                grad, product = jax.linearize(jax.grad(value), vector)
-                units = jnp.eye(len(vector), dtype=vector.dtype)
-                return jnp.vstack([grad, jax.vmap(product)(units)])
-
-            with full_precision():
-                return map_rows(of_row, block)
-
-        def on_host(fn: Callable[..., Array], block: Block, at: Vector) -> np.ndarray:
-            return np.asarray(fn(at.astype(self.dtype), block.rows), float)[block.real]
-
-        compiled = None
-        identity = self._identity and (self._identity, of_block.__code__, with_hessians)
-        for block in self._pieces.blocks(order, working_size() / 4 / entries):
-            compiled = compiled or devices.compile(
-                of_block, self.start, block.rows, identity=identity
-            )
-            yield block.numbers, functools.partial(on_host, compiled, block)
 
 
 def precise_objective(

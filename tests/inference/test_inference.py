@@ -7,7 +7,6 @@ import scipy.linalg
 import scipy.stats
 
 import jaxscore as js
-from jaxscore._scoring import objective
 from tests.support.optional import given, load, settings, st
 
 pd = load("pandas")
@@ -44,7 +43,7 @@ def bartlett(size, lags):
 @pytest.fixture(params=["one block", "blocks of 7"])
 def blocks(request, monkeypatch):
     if request.param != "one block":
-        monkeypatch.setattr(objective, "working_size", lambda: 56)
+        monkeypatch.setattr("jaxscore._inference.rows.working_size", lambda: 56)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import pytest
 import scipy.stats
 
 import jaxscore as js
-from jaxscore._scoring import objective
 from tests.support.optional import load
 
 pd, pl, sm = load("pandas"), load("polars"), load("statsmodels.api")
@@ -131,7 +130,7 @@ def refits(y, design, weights, labels, ridge=0.0):
 
 @pytest.mark.parametrize("clusters", [None, LABELS], ids=["rows", "clusters"])
 def test_the_jackknife_of_a_quadratic_equals_refitting(clusters, monkeypatch, tmp_path):
-    monkeypatch.setattr(objective, "working_size", lambda: 4 * 12 * 7)
+    monkeypatch.setattr("jaxscore._inference.rows.working_size", lambda: 4 * 12 * 7)
     weights = np.linspace(0.5, 2, 60) * (np.arange(60) % 11 > 0)
     options = {"weights": weights, "clusters": clusters, "penalty": lambda b: 0.2 * b @ b / 2}
     found = fit(covariance="jackknife", **options)
