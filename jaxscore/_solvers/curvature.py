@@ -7,15 +7,21 @@ import scipy.linalg
 from jaxtyping import Float
 
 from .._core.types import Vector
-from . import products
 from .function import SmoothFunction
-from .products import FLAT_ROUNDINGS, Mask, Matrix, NotPositive, Operator
+from .products import (
+    FLAT_ROUNDINGS,
+    Mask,
+    Matrix,
+    NotPositive,
+    conjugate_gradients,
+    equilibrate,
+    rescaled,
+)
 
 # Up to this many parameters the Hessian is formed, at the cost of one product for each.
 FEW_PARAMETERS = 500
-# Conjugate gradients that need more products than the first of these are preconditioned. The
-# second is for a quadratic model, which the next step will replace in any case.
-_PLAIN_PRODUCTS, PRODUCTS_PER_STEP = 150, 500
+# The most products for a quadratic model, which the next step will replace in any case.
+PRODUCTS_PER_STEP = 500
 
 
 class Direction(NamedTuple):
@@ -41,16 +47,18 @@ class DenseCurvature:
         # Where it varies, the estimate's own error adds to rounding.
         self._flat = np.abs(self._values) <= max(FLAT_ROUNDINGS * eps, 1e-12 * varies) * self._top
         self._downward = ~self._flat & (self._values < 0)
-        self.is_convex, self.num_flat = not self._downward.any(), int(self._flat.sum())
+        self.is_convex = not self._downward.any()
 
     def solve(self, grad: Vector, at: Vector, magnitude: float) -> Direction:
-        """`magnitude` is the size of the objective's terms, which sets the gradient's noise."""
+        """The Newton direction. The `magnitude` of the objective's terms sets the noise."""
         slopes = self._vectors.T @ (self._scale * grad)
         # Beside a curved valley of equal minima, such as the rotations of a factor, the zero
-        # eigenvalues are off by about the gradient. Another step will tell what they are.
-        slack = 10 * np.linalg.norm(slopes) / np.sqrt(magnitude) if self._varies else 0
+        # eigenvalues are off by about the gradient. A step in the other directions will tell.
+        is_firm = np.abs(self._values) > np.sqrt(self._eps) * self._top
+        slack = 10 * np.linalg.norm(slopes[is_firm]) / np.sqrt(magnitude) if self._varies else 0
         unsure = ~self._flat & (np.abs(self._values) < slack * self._top) & (slack < 1e-3)
-        flat, downward = self._flat | (unsure & self._downward), self._downward & ~unsure
+        flat = self._flat | (unsure & (self._downward | ~is_firm))
+        downward = self._downward & ~unsure
         sloping = flat & (np.abs(slopes) > np.sqrt(self._eps * magnitude))
         # Absolute eigenvalues turn a saddle into descent. The line search trims the rest.
         curvatures = np.where(flat, np.sqrt(self._eps) * self._top, np.abs(self._values))
@@ -61,14 +69,6 @@ class DenseCurvature:
             # At the saddle itself the gradient points nowhere.
             moves[0] = np.copysign(np.sqrt((magnitude or 1) / curvatures[0]), moves[0])
         return Direction(self._unscaled(moves), self._vectors @ np.where(escaping, moves, 0))
-
-    def firm_step(self, grad: Vector) -> Vector | None:
-        """The Newton step in the firm directions alone, if some others may really be flat."""
-        is_firm = np.abs(self._values) > np.sqrt(self._eps) * self._top
-        if not self._varies or np.all(is_firm | self._flat):
-            return None
-        slopes = self._vectors.T @ (self._scale * grad)
-        return self._unscaled(-slopes / np.where(is_firm, self._values, np.inf))
 
     def _unscaled(self, moves: Vector) -> Vector:
         return self._scale * (self._vectors @ moves)
@@ -82,6 +82,7 @@ class DenseCurvature:
         return (self._scale * self.undetermined())[:, None] * self._vectors[:, self._flat]
 
     def loose_part(self, move: Vector) -> Vector:
+        """The part of `move` along those directions."""
         return self.loose_directions() @ (self._vectors[:, self._flat].T @ (move / self._scale))
 
     def whitening(self) -> Float[np.ndarray, "free firm"]:
@@ -96,78 +97,66 @@ class DenseCurvature:
 
 
 class IterativeCurvature:
-    """Conjugate gradients on Hessian-vector products, preconditioned once they prove slow."""
+    """Conjugate gradients on Hessian-vector products, with the Hessian's rows scaled alike."""
 
     diagonal = None
 
-    def __init__(self, product: Operator, size: int, eps: float, most: int = PRODUCTS_PER_STEP):
-        self._product, self._size, self._eps, self._most = product, size, eps, most
-        self._scale: Vector | None = None
+    def __init__(self, objective: SmoothFunction, at: Vector, block: slice | Mask):
+        def product(part: Vector) -> Vector:
+            whole = np.zeros(len(at))
+            whole[block] = part
+            return objective.hessian_product(at, whole)[block]
+
+        self._most = 4 * len(at) if objective.is_quadratic_in_each_block else PRODUCTS_PER_STEP
+        self._eps, self._scale = objective.eps, equilibrate(product, len(at[block]), objective.eps)
+        self._product = rescaled(product, self._scale)
 
     def solve(self, grad: Vector, at: Vector, magnitude: float) -> Direction:
-        """To six digits in float64, since the next step will refine this one."""
-        # Plain iterations go first: they keep the symmetries of a redundant parameterisation,
-        # such as a full matrix in a quadratic form, which a random preconditioner would break.
-        found = self._iterate(-grad, at, self._eps**0.4, None)
-        if found.is_accurate:
-            return found
-        return self._iterate(-grad, at, self._eps**0.4, self._equilibrate(), found.step)
+        """The Newton direction, to six digits in float64, since the next step refines it."""
+        # A gradient is a difference of terms as large as this.
+        terms = np.linalg.norm(self._product(at * self._scale))
+        found = self._iterate(-grad / self._scale, self._eps**0.4, 10 * self._eps * float(terms))
+        return found._replace(step=found.step / self._scale)
 
     def undetermined(self) -> Mask:
         """Solving H y = H z recovers all of a random z but its part in the null space."""
-        scale = 1 if self._scale is None else self._scale
-        probe = np.random.default_rng(0).normal(size=self._size) / scale
-        found = self._iterate(self._product(probe), probe, self._eps**0.8, self._scale)
-        if not found.is_accurate and self._scale is None:
-            self._equilibrate()
-            return self.undetermined()
-        return (np.abs(found.step - probe) * scale > 1e-3) & found.is_accurate
+        target = self._product(probe := np.random.default_rng(0).normal(size=len(self._scale)))
+        found = self._iterate(
+            target, self._eps**0.8, 10 * self._eps * float(np.linalg.norm(target))
+        )
+        return (np.abs(found.step - probe) > 1e-3) & found.is_accurate
 
-    def _equilibrate(self) -> Vector:
-        if self._scale is None:
-            self._scale = products.equilibrate(self._product, self._size, self._eps)
-        return self._scale
-
-    def _iterate(
-        self,
-        target: Vector,
-        at: Vector,
-        tolerance: float,
-        scale: Vector | None,
-        start: Vector | None = None,
-    ) -> Direction:
-        scale, most = (np.ones_like(at), _PLAIN_PRODUCTS) if scale is None else (scale, self._most)
-        product, eps = products.rescaled(self._product, scale), self._eps
-        # A gradient is a difference of terms as large as this, so it has that much rounding.
-        noise = 10 * eps * np.linalg.norm(self._product(at) / scale)
-        goal = max(tolerance * np.linalg.norm(residual := target / scale), noise)
-        solution = best = np.zeros_like(target) if start is None else start * scale
-        residual = residual - product(solution) if solution.any() else residual
-        least = np.linalg.norm(residual)
-        moves = products.conjugate_gradients(product, residual, eps)
+    def _iterate(self, target: Vector, tolerance: float, noise: float) -> Direction:
+        """Solve H y = `target`, to a relative `tolerance` or to the `noise` in the target."""
+        solution = best = np.zeros_like(target)
+        least = np.linalg.norm(target)
+        goal, moves = (
+            max(tolerance * least, noise),
+            conjugate_gradients(self._product, target, self._eps),
+        )
         try:
-            for _ in range(most):
+            for _ in range(self._most):
                 if least <= goal:
-                    return Direction(best / scale)
+                    return Direction(best)
                 move, residual = next(moves)
                 solution = solution + move.step
                 if (length := np.linalg.norm(residual)) < least:
                     least, best = length, solution
         except NotPositive as end:
-            if not end.curves_down and least <= noise / np.sqrt(eps):
-                return Direction(best / scale)
-            return Direction((solution if solution.any() else end.move.step) / scale, end.move.step)
-        return Direction(solution / scale, is_accurate=False)
+            if not end.curves_down and least <= noise / np.sqrt(self._eps):
+                return Direction(best)
+            return Direction(solution if solution.any() else end.move.step, end.move.step)
+        return Direction(solution, is_accurate=False)
 
 
 Curvature = DenseCurvature | IterativeCurvature
 
 
 def dense_curvature(
-    objective: SmoothFunction, at: Vector, block: slice = slice(None)
+    objective: SmoothFunction, at: Vector, block: slice | Mask = slice(None)
 ) -> DenseCurvature | None:
     """The Hessian in the entries `block`, the others held still, or None if it is not finite."""
-    hessian = objective.hessian(at, block)
+    hessian = objective.hessian(at, block)  # pyright: ignore[reportArgumentType]
     if not np.isfinite(hessian).all():
         return None
     return DenseCurvature(
@@ -178,11 +167,7 @@ def dense_curvature(
 def curvature_at(
     objective: SmoothFunction, at: Vector, block: slice = slice(None)
 ) -> Curvature | None:
+    """The Hessian in the entries `block`, in whichever form suits their number."""
     if len(at[block]) <= FEW_PARAMETERS:
         return dense_curvature(objective, at, block)
-    most = 4 * len(at) if objective.is_quadratic_in_each_block else PRODUCTS_PER_STEP
-    return IterativeCurvature(_hessian(objective, at, block), len(at[block]), objective.eps, most)
-
-
-def _hessian(objective: SmoothFunction, at: Vector, block: slice) -> Operator:
-    return products.restricted(lambda v: objective.hessian_product(at, v), len(at), block)
+    return IterativeCurvature(objective, at, block)

@@ -1,4 +1,4 @@
-"""What can be learned of a symmetric matrix from its products with vectors."""
+"""Conjugate gradients and equilibration, for a symmetric matrix known only by its products."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -19,30 +19,13 @@ FLAT_ROUNDINGS = 20
 _PROBES = 12
 
 
-def restricted(product: Operator, size: int, places: slice | np.ndarray) -> Operator:
-    """The block of the matrix in these rows and columns."""
-
-    def of_part(part: Vector) -> Vector:
-        whole = np.zeros(size)
-        whole[places] = part
-        return product(whole)[places]
-
-    return of_part
-
-
 def rescaled(product: Operator, scale: Vector) -> Operator:
     """A Hessian in the variables `scale * θ`."""
     return lambda vector: product(vector / scale) / scale
 
 
-def dense_matrix(product: Operator, size: int) -> Matrix:
-    columns = np.stack([product(unit) for unit in np.eye(size)])
-    with np.errstate(invalid="ignore"):
-        return (columns + columns.T) / 2
-
-
 class Move(NamedTuple):
-    """A step, and its product with the matrix, whose largest eigenvalue is about `top`."""
+    """A step, and its product with the matrix. Below, `top` is about its largest eigenvalue."""
 
     step: Vector
     change: Vector
@@ -58,7 +41,7 @@ class Move(NamedTuple):
         return self.curvature > FLAT_ROUNDINGS * eps * top
 
     def curves_down(self, eps: float, top: float) -> bool:
-        """The margin is wide, because this is taken as proof that there is no minimum."""
+        """Whether it does by a wide margin, since that is taken as proof of no minimum."""
         return not self.curvature >= -np.sqrt(eps) * top
 
 
@@ -76,35 +59,33 @@ def conjugate_gradients(
     eps: float,
     precondition: Operator = np.asarray,
     top: float = 0.0,
-    first: Move | None = None,
 ) -> Iterator[tuple[Move, Vector]]:
     """Moves that add up to the x with Ax = `residual`, each with the residual that it leaves.
 
-    Each costs one product, except for a `first` direction that is given. The caller says when
-    to stop, unless `NotPositive` is raised.
+    Each costs one product. The caller says when to stop, unless `NotPositive` is raised. SciPy's
+    cannot report a direction that does not curve up, which shows that a fit has no minimum.
     """
-    move = first or Move(step := precondition(residual), product(step))
+    step = precondition(residual)
     while True:
+        move = Move(step, product(step))
         if not move.curves_up(eps, top := max(top, move.curvature)):
             raise NotPositive(move, move.curves_down(eps, top))
-        bend = float(move.step @ move.change)
-        taken = move.times(float(residual @ move.step) / bend)
+        curvature = float(step @ move.change)
+        taken = move.times(float(residual @ step) / curvature)
         residual = residual - taken.change
         yield taken, residual
-        # Hestenes and Stiefel's form makes the next direction conjugate to any `first` one.
-        step = precondition(residual)
-        step = step - step @ move.change / bend * move.step
-        move = Move(step, product(step))
+        ahead = precondition(residual)
+        step = ahead - ahead @ move.change / curvature * step
 
 
 def row_norms(product: Operator, size: int, seed: int) -> Vector:
-    """Estimates from random signs. Unlike those of the diagonal, they agree for equal rows."""
+    """The rows' norms, estimated with random signs. Equal rows get equal estimates."""
     signs = np.random.default_rng(seed).choice([-1.0, 1.0], (_PROBES, size))
     return np.sqrt(np.mean([product(probe) ** 2 for probe in signs], 0))
 
 
 def fill_gaps(scale: Vector, eps: float) -> Vector:
-    """An entry with no curvature beyond rounding has no scale of its own, so it takes the usual."""
+    """`scale`, with its median for each entry whose own is only rounding."""
     live = scale > 30 * eps * scale.max()
     return np.where(live, scale, np.median(scale[live]) if live.any() else 1)
 

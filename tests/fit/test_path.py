@@ -65,6 +65,17 @@ def test_its_own_strengths_begin_at_the_least_that_removes_everything(capsys):
     assert "0 to 2 of 2 penalised" in repr(path)
 
 
+def test_a_start_at_which_the_score_is_exactly_zero():
+    x, powers = np.random.default_rng(0).logistic(size=(1000, 1)), np.array([2, 4])
+    model = lambda p, x: p @ x**powers  # noqa: E731
+    path = js.fit_path(
+        RULE, model, np.zeros(2), x[:, 0], penalized=[0, 1], strengths=1e-6, check=False
+    )
+    slopes, at = powers * x ** (powers - 1), np.asarray(path.params[0])
+    grad = slopes.T @ slopes @ at / 1000 + np.mean(powers * (powers - 1) * x ** (powers - 2), 0)
+    assert_minimum(at, grad, np.array([0, 1e-6]), 1e-10)
+
+
 def test_a_frozen_value_may_be_infinite_as_it_may_for_fit():
     def logdensity(params, x):
         return (1 + 1 / params[1]) * location(params[0], x)

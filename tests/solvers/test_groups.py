@@ -93,17 +93,11 @@ def test_correlated_regressors_in_many_units(rows, is_large, monkeypatch):
         assert_optimal(at, grad, labels, strength * multipliers)
 
 
-def test_groups_of_one_give_the_lasso(monkeypatch):
-    expected = of_regression(100)[0]
-    np.testing.assert_array_equal(
-        of_regression(100, groups=np.arange(24))[0].params, expected.params
-    )
-    # The solver for groups must agree too, though it is not used for these.
-    groups = proximal.Groups(np.arange(24))
-    monkeypatch.setattr(proximal, "Lasso", lambda *a: proximal.GroupLasso(*a, groups=groups))
-    found = of_regression(100)[0]
-    np.testing.assert_allclose(found.params, expected.params, atol=1e-6)
-    np.testing.assert_array_equal(found.params == 0, expected.params == 0)
+def test_groups_of_one_give_the_lasso():
+    path, grads = of_regression(100, groups=np.arange(24))
+    np.testing.assert_array_equal(path.params, of_regression(100)[0].params)
+    for strength, at, grad in zip(path.strengths, np.asarray(path.params), grads, strict=True):
+        assert_optimal(at, grad, np.arange(24), strength)
 
 
 def test_a_potts_chain_loses_whole_edges():

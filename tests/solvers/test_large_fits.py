@@ -47,20 +47,20 @@ def by_label(p, x, label):
     return -jnp.sum((x - p.reshape(4, 6)[label]) ** 2) / 2
 
 
-# The rule, the model, its size, its covariates, and whether the Hessian comes from one pass.
+# The rule, the model, its size, its covariates.
 CASES = {
-    "diagonal": (RULE, diagonal, 12, None, True),
-    "graphical": (CAPPED, graphical, 21, None, True),
-    "noisy": (js.Denoising(0.5), diagonal, 12, None, True),
-    "few terms": (js.log_score, regression, 12, DESIGN, True),
-    "each row its own parameters": (RULE, by_label, 24, LABELS, False),
-    "not quadratic": (RULE, lambda p, x: diagonal(jnp.sin(p), x), 12, None, False),
+    "diagonal": (RULE, diagonal, 12, None),
+    "graphical": (CAPPED, graphical, 21, None),
+    "noisy": (js.Denoising(0.5), diagonal, 12, None),
+    "few terms": (js.log_score, regression, 12, DESIGN),
+    "each row its own parameters": (RULE, by_label, 24, LABELS),
+    "not quadratic": (RULE, lambda p, x: diagonal(jnp.sin(p), x), 12, None),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_hessian_of_many_rows_is_that_of_the_loss(case, large):
-    rule, model, size, covariates, is_formed = CASES[case]
+    rule, model, size, covariates = CASES[case]
     at, key, penalty = np.linspace(0.5, 1, size), jax.random.key(1), lambda p: (p[0] - p[-1]) ** 2
     rows = read_rows(rule, DATA, covariates, WEIGHTS)
     problem = Problem(scoring.Scorer(rule, model), Parameters(at), rows, None, key, penalty)
@@ -74,24 +74,17 @@ def test_the_hessian_of_many_rows_is_that_of_the_loss(case, large):
     expected = jax.jit(jax.hessian(value))(at)
     np.testing.assert_allclose(objective.hessian(at, slice(None)), expected, atol=1e-12)
     np.testing.assert_allclose(objective.hessian(at, slice(2, 7)), expected[2:7, 2:7], atol=1e-12)
-    assert (objective._gram is not None) == is_formed
 
 
-def test_a_path_passes_over_the_rows_no_more_for_more_strengths(large, monkeypatch):
-    def follow(strengths):
-        passes.clear()
-        path = js.fit_path(
-            RULE, model, np.zeros(6), DATA, penalized=1, strengths=strengths, check=False
-        )
-        shrunk = np.maximum(DATA.mean(0) - np.array(strengths)[:, None], 0)
-        np.testing.assert_allclose(path.params, shrunk, atol=1e-9)
-        scores = np.sum((DATA - shrunk[:, None]) ** 2, 2) / 2 - 6
-        np.testing.assert_allclose(path.mean_score, scores.mean(1))
-        return len(passes)
-
-    passes, real, model = [], Objective._derivatives, lambda p, x: p @ x - x @ x / 2
-    monkeypatch.setattr(Objective, "_derivatives", lambda *a: passes.append(0) or real(*a))
-    assert follow([1.0]) == follow([3.0, 2.5, 2.0, 1.0, 0.5])
+def test_a_path_from_sufficient_statistics_has_the_scores_of_the_rows(large):
+    strengths, model = np.array([3.0, 2.5, 2.0, 1.0, 0.5]), lambda p, x: p @ x - x @ x / 2
+    path = js.fit_path(
+        RULE, model, np.zeros(6), DATA, penalized=1, strengths=strengths, check=False
+    )
+    shrunk = np.maximum(DATA.mean(0) - strengths[:, None], 0)
+    np.testing.assert_allclose(path.params, shrunk, atol=1e-9)
+    scores = np.sum((DATA - shrunk[:, None]) ** 2, 2) / 2 - 6
+    np.testing.assert_allclose(path.mean_score, scores.mean(1))
 
 
 def test_a_formed_hessian_keeps_both_triangles_of_a_precision_equal(large):
@@ -109,7 +102,7 @@ def test_statistics_do_not_stand_for_rows_far_from_zero(large):
     np.testing.assert_allclose(path.mean_score, DATA.var(0).sum() / 2 - 6, rtol=1e-7)
 
 
-def test_a_loss_outside_jit_is_traced_once_and_is_never_stale(monkeypatch):
+def test_a_loss_outside_jit_is_compiled_once_and_is_never_stale(compilations):
     def loss(rule=RULE):
         return js.loss(rule, lambda p, x: -state["link"](state["scale"] @ (p * x**2)), 1.0, DATA)
 
@@ -121,10 +114,11 @@ def test_a_loss_outside_jit_is_traced_once_and_is_never_stale(monkeypatch):
     def expected(scale, weight=1):
         return np.mean(np.sum(weight * ((scale * DATA) ** 2 / 2 - scale), 1))
 
-    state, traces, real = {"scale": np.ones(6), "link": link(0.5)}, [], scoring.guarded
-    monkeypatch.setattr(scoring, "guarded", lambda *a: traces.append(0) or real(*a))
-    assert loss() == loss() == pytest.approx(expected(1))
-    assert len(traces) == 1
+    state = {"scale": np.ones(6), "link": link(0.5)}
+    assert loss() == pytest.approx(expected(1))
+    compilations.clear()
+    assert loss() == pytest.approx(expected(1))
+    assert not compilations
     state["scale"][:] = 2
     assert loss() == pytest.approx(expected(2))
     state["link"] = link(1.5)
@@ -163,7 +157,7 @@ def test_a_new_rate_or_length_compiles_nothing_and_is_obeyed(compilations):
 
 
 @pytest.fixture
-def vast(monkeypatch, large):
+def many_parameters(monkeypatch, large):
     monkeypatch.setattr(default, "MANY_PARAMETERS", 5)
 
 
@@ -184,7 +178,7 @@ def test_scaled_lbfgs_is_well_ahead_of_scipy_s_on_badly_scaled_parameters():
     assert 0 <= bowl.evaluate(state.at).value < peer[1] / 4
 
 
-def test_very_many_parameters_give_all_their_steps_to_lbfgs(vast, tmp_path):
+def test_very_many_parameters_give_all_their_steps_to_lbfgs(many_parameters, tmp_path):
     def fit(steps, **options):
         model = lambda p, x: -(x - jnp.sinh(p)) @ (x - jnp.sinh(p)) / 2  # noqa: E731
         return js.fit(RULE, model, np.zeros(6), DATA, max_steps=steps, check=False, **options)
@@ -225,13 +219,13 @@ def test_centring_adds_to_each_field_the_mean_pull_of_its_couplings(model, large
 
 
 @pytest.mark.slow
-def test_a_vast_potts_model_stops_near_the_minimum_unless_every_digit_is_wanted(request):
+def test_a_large_potts_model_stops_near_the_minimum_unless_every_digit_is_wanted(request):
     def fit(**options):
         penalty = lambda p: 1e-4 * jnp.sum(p[0] ** 2) + 0.05 * jnp.sum(p[1] ** 2)  # noqa: E731
         return js.fit(POTTS, potts_by_product, FLAT, LETTERS, penalty=penalty, **options)
 
     plain = fit()
-    request.getfixturevalue("vast")
+    request.getfixturevalue("many_parameters")
     centred = fit(tolerance=0)
     np.testing.assert_allclose(centred.estimate, plain.estimate, atol=1e-8)
     assert centred.history[15] - plain.history[-1] < (plain.history[15] - plain.history[-1]) / 2

@@ -7,8 +7,10 @@ import pytest
 import scipy.linalg
 import scipy.optimize
 
-from jaxscore._solvers.l1.lasso import Lasso, NoMinimum, Position
+from jaxscore._solvers.l1.groups import Groups
+from jaxscore._solvers.l1.lasso import Lasso, Position
 from jaxscore._solvers.l1.preconditioners import DensePreconditioner, LowRankPreconditioner
+from jaxscore._solvers.newton import NoConvergence
 from tests.support.optional import given, settings, st
 
 EPS = np.finfo(float).eps
@@ -20,7 +22,8 @@ def solve(kind, hessian, linear, thresholds):
     known = kind(hessian.dot, len(linear), EPS)
     scale = known.scale
     goal = np.full(len(linear), 1e-11 * np.linalg.norm(linear / scale))
-    lasso = Lasso(lambda v: hessian @ (v / scale) / scale, known, thresholds / scale, goal, 0, EPS)
+    product, groups = lambda v: hessian @ (v / scale) / scale, Groups(np.arange(len(linear)))
+    lasso = Lasso(product, known, groups, thresholds / scale, goal, 0, EPS)
     end = lasso.minimise(Position(np.zeros(len(linear)), -linear / scale), 5000)
     return end.at / scale, lasso.products
 
@@ -34,9 +37,11 @@ def test_it_finds_the_one_pattern_of_signs_that_is_consistent(kind, seed, decade
     hessian, thresholds = design.T @ design, rng.uniform(0, 1, 4) * [0, 1, 1, 1]
     consistent = []
     for signs in map(np.array, itertools.product([1], *[[-1, 0, 1]] * 3)):
-        at, face = np.zeros(4), signs != 0
-        at[face] = np.linalg.solve(hessian[face][:, face], (linear - thresholds * signs)[face])
-        within = np.all((np.abs(hessian @ at - linear) <= thresholds)[~face])
+        at, active = np.zeros(4), signs != 0
+        at[active] = np.linalg.solve(
+            hessian[active][:, active], (linear - thresholds * signs)[active]
+        )
+        within = np.all((np.abs(hessian @ at - linear) <= thresholds)[~active])
         consistent += [at] * bool(within and np.all(np.sign(at)[1:] == signs[1:]))
     (expected,) = consistent
     units = 10 ** rng.uniform(-decades, decades, 4)
@@ -58,7 +63,7 @@ def test_a_singular_problem_has_a_minimum_exactly_when_a_linear_program_says(kin
         np.r_[linear, -linear],
         bounds=(None, None),
     ).fun
-    with pytest.raises(NoMinimum):
+    with pytest.raises(NoConvergence):
         solve(kind, hessian, linear, np.full(40, 0.95 * least))
     at, _ = solve(kind, hessian, linear, np.full(40, 1.05 * least))
     grad = (linear - hessian @ at) / (1.05 * least)
@@ -67,18 +72,25 @@ def test_a_singular_problem_has_a_minimum_exactly_when_a_linear_program_says(kin
 
 
 @KINDS
-def test_a_preconditioner_inverts_its_own_blocks(kind):
+@pytest.mark.parametrize("size", [1, 3], ids=["single entries", "groups of three"])
+def test_a_preconditioner_inverts_its_own_blocks(kind, size):
     rng = np.random.default_rng(0)
-    design = rng.normal(size=(300, 60)) + 2
-    known = kind((design.T @ design).dot, 60, EPS)
-    matrix = np.stack([known.times(unit) for unit in np.eye(60)])
+    design, at = rng.normal(size=(300, 60)) + 2, rng.normal(size=60)
+    known, labels = kind((design.T @ design).dot, 60, EPS), np.arange(60) // size
+    # The Hessian of a norm projects out its argument, and divides by its length.
+    of_norms = [
+        (np.eye(size) - np.outer(u, u) / (u @ u)) / (u @ u) ** 0.5 for u in at.reshape(-1, size)
+    ]
+    matrix = np.stack([known.times(unit) for unit in np.eye(60)]) + scipy.linalg.block_diag(
+        *of_norms
+    )
+    added = Groups(labels).hessian(at, np.ones(60))
     for share, damping in [(0.5, 0), (0.3, 0), (0, 0), (1, 0), (1, 2.0)]:
-        face, target = rng.uniform(size=60) < share, rng.normal(size=60)
-        expected = np.zeros(60)
-        expected[face] = np.linalg.solve(
-            (matrix + damping * np.eye(60))[face][:, face], target[face]
-        )
-        np.testing.assert_allclose(known.solve(face, target, damping), expected, atol=1e-9)
+        active, target = rng.uniform(size=60)[labels] < share, rng.normal(size=60)
+        block, expected = (matrix + damping * np.eye(60))[active][:, active], np.zeros(60)
+        expected[active] = np.linalg.solve(block, target[active])
+        found = known.inverse(active, damping, added)(target)
+        np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
 def test_a_few_large_eigenvalues_are_taken_out_of_the_iterations():

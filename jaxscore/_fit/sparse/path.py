@@ -1,8 +1,6 @@
 """`fit_path`: sparse fits over a range of strengths, each started from the one before."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Literal
 
 import jax
@@ -16,8 +14,7 @@ from ..._checks.review import check_path, check_start
 from ..._core.parameters import Parameters
 from ..._core.progress import progress_bar
 from ..._core.settings import MissingKey, check_choice, check_key, is_concrete, optional_count
-from ..._core.types import AnyRule, Iterate, Model, Vector
-from ..._core.warnings import warn
+from ..._core.types import AnyRule, Model, Vector
 from ..._data.folds import only, read_folds
 from ..._data.frames import column_names
 from ..._data.labels import warn_if_indexes_disagree
@@ -28,14 +25,14 @@ from ..._scoring.density import Density, guide_from
 from ..._scoring.objective import Objective, precise_objective
 from ..._scoring.problem import Problem
 from ..._scoring.scoring import Scorer
-from ..._solvers.l1.continuation import Continuation, PerStrength
+from ..._solvers.curvature import FEW_PARAMETERS, IterativeCurvature, dense_curvature
+from ..._solvers.l1.continuation import PerStrength
 from ..._solvers.l1.groups import Groups
-from ..._solvers.l1.proximal import Solution
 from ..._solvers.products import Mask
 from ..result import FitError
-from ..review import refuse_start
 from .penalties import read_penalty
-from .selection import ChosenFit, Refitter, cross_validate
+from .selection import ChosenFit, Refitter
+from .solving import PathSolve
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -129,7 +126,7 @@ class PathResult:
         return int(order[np.argmax(self.held_out[order] <= self.held_out[best] + margin)])
 
     def __repr__(self) -> str:
-        counts = np.count_nonzero(self._estimates[:, self._multipliers > 0], axis=1)
+        counts = self.num_nonzero
         return (
             f"PathResult({len(self.strengths)} strengths from {self.strengths[0]:.4g} to "
             f"{self.strengths[-1]:.4g}, {self.converged.sum()} converged; {counts[0]} to "
@@ -206,35 +203,35 @@ def fit_path(
             warn_if_indexes_disagree(data=data, folds=folds)
             rows = only(rows, labels >= 0)
         problem = Problem(scorer, parameters, rows, None, None, None)
-        with _without_a_key():
+        try:
             objective, caveat = precise_objective(problem, many_calls=True)
-        if caveat:
-            warn(caveat)
+        except MissingKey as error:  # The `key` of a path only splits the rows.
+            raise ValueError(
+                "`fit_path` needs a deterministic rule, but this one draws random numbers. Use "
+                "`Hyvarinen`, or wrap the rule in a function that gives it a fixed key."
+            ) from error
+        report([Finding(caveat)] if caveat else [])
         with objective.precision():
-            start = _first_iterate(objective, multipliers > 0, must_be_sparse=given is None)
-            guide = guide_from(rows, column_names(data))
+            solve = PathSolve(objective, penalty, max_steps, are_relative=given is None)
+            start, guide = solve.start(), guide_from(rows, column_names(data))
             density = Density(logdensity, parameters, rule, guide, objective.dtype)
             report(check_start(density) if check else ())
-            path = Continuation(objective, multipliers, penalty.groups, max_steps)
             # With few rows, weak penalties overfit or leave no minimum.
-            weakest = 1e-3 if problem.rows.num_used() > parameters.size else 1e-2
+            weakest = 1e-3 if rows.num_used() > parameters.size else 1e-2
             wanted = np.geomspace(1, weakest, 50) if given is None else given
-
-            def follow_fold(fold: Objective) -> list[Solution]:
-                first = _first_iterate(fold, multipliers > 0, must_be_sparse=given is None)
-                own = Continuation(fold, multipliers, penalty.groups, max_steps)
-                return own.follow(first, solved, False, bar)[1]
-
-            num_paths, held_out = 1 if labels is None else labels.max() + 2, (None, None)
-            with progress_bar(progress, "fit", num_paths * len(wanted)) as bar:
-                solved, solutions = path.follow(start, wanted, given is None, bar)
+            num_paths, held_out, stderr = 1 if labels is None else labels.max() + 2, None, None
+            with progress_bar(progress, "fit", num_paths * len(set(wanted))) as bar:
+                solved, solutions, findings = solve.run(start, wanted, bar)
+                converged = np.array([not solution.cause for solution in solutions])
+                report(findings)
                 # A path that is about to raise needs no folds.
-                if labels is not None and not (throw and any(each.cause for each in solutions)):
-                    held_out = cross_validate(objective, labels, solved, follow_fold)
-            if check:
-                path.warn_if_undetermined()
-                if not (least := solutions[np.argmin(solved)]).cause:
-                    report(check_path(density.at(least.iterate.at)))
+                if labels is not None and (converged.all() or not throw):
+                    held_out, stderr, findings = solve.cross_validate(labels, solved, bar)
+                    report(findings)
+            if check and converged.any():
+                at = solutions[least := np.argmin(np.where(converged, solved, np.inf))].iterate.at
+                report(_check_unpenalized(objective, at, multipliers == 0))
+                report(check_path(density.at(at)) if solved[least] == solved.min() else ())
 
     estimates = np.stack([solution.iterate.at for solution in solutions])
     scores = np.array([solution.iterate.value for solution in solutions])
@@ -242,18 +239,18 @@ def fit_path(
         strengths=solved,
         params=_stacked(parameters, estimates),
         objective=scores + solved * np.array([penalty(at) for at in estimates]),
-        converged=np.array([not solution.cause for solution in solutions]),
+        converged=converged,
         mean_score=scores,
         num_nonzero=np.count_nonzero(estimates[:, multipliers > 0], axis=1),
-        held_out=held_out[0],
-        held_out_stderr=held_out[1],
+        held_out=held_out,
+        held_out_stderr=stderr,
         _estimates=estimates,
         _multipliers=multipliers,
         _groups=penalty.groups,
         _parameters=parameters,
         _refitter=Refitter(objective, max_steps),
     )
-    if throw and len(failed := np.flatnonzero(~result.converged)):
+    if throw and len(failed := np.flatnonzero(~converged)):
         first = failed[np.argmax(solved[failed])]
         raise FitError(
             f"The path did not converge at {len(failed)} of {len(solved)} strengths. At the "
@@ -263,34 +260,18 @@ def fit_path(
     return result
 
 
-def _first_iterate(objective: Objective, penalized: Mask, must_be_sparse: bool) -> Iterate:
-    """The given start, with every penalised entry 0 unless that may lose a minimum."""
-    problem, start = objective.problem, objective.start
-    if must_be_sparse or objective.is_quadratic:
-        sparse = objective.evaluate(np.where(penalized, 0, start))
-        if sparse.is_finite():
-            return sparse
-    if not (iterate := objective.evaluate(start)).is_finite():
-        raise refuse_start(problem, objective.params(start))
-    if must_be_sparse:
-        raise ValueError(
-            "The score or its gradient is not finite when every penalised parameter is 0, so "
-            "there is no largest strength to begin from. Leave out of `penalized` whatever "
-            "cannot be 0, such as a scale or the diagonal of a precision, or pass `strengths`."
-        )
-    return iterate
-
-
-@contextlib.contextmanager
-def _without_a_key() -> Iterator[None]:
-    """A stochastic rule asks for `key=`, but that of `fit_path` only splits the rows."""
-    try:
-        yield
-    except MissingKey as error:
-        raise ValueError(
-            "`fit_path` needs a deterministic rule, but this one draws random numbers. Use "
-            "`Hyvarinen`, or wrap the rule in a function that gives it a fixed key."
-        ) from error
+def _check_unpenalized(objective: Objective, at: Vector, block: Mask) -> list[Finding]:
+    """Whether the data determine the entries `block`. The penalty determines the others."""
+    kind = dense_curvature if len(at) <= FEW_PARAMETERS else IterativeCurvature
+    if not (block.any() and (curvature := kind(objective, at, block))):
+        return []
+    if not len(loose := np.flatnonzero(block)[curvature.undetermined()]):
+        return []
+    message = (
+        f"The data do not determine {objective.describe(loose)}: other values score just as well. "
+        "A constant term or a redundant parameter can be removed, `frozen` or `penalized`."
+    )
+    return [Finding(message)]
 
 
 def _read_strengths(strengths: ArrayLike) -> PerStrength:

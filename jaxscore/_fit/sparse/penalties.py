@@ -22,6 +22,7 @@ class SparsePenalty(NamedTuple):
 
 
 def read_penalty(penalized: PyTree, groups: PyTree, parameters: Parameters) -> SparsePenalty:
+    """The penalty on the free parameters that the user's two trees describe."""
     leaves = parameters.for_each_entry(penalized, "penalized", float)
     each, is_frozen = np.concatenate([leaf.ravel() for leaf in leaves]), parameters.is_frozen
     if not np.all(np.isfinite(each) & (each >= 0)):

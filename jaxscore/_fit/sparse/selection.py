@@ -1,20 +1,15 @@
-"""What a strength is chosen by: the scores of held-out folds, or refits on the path's supports."""
+"""The fit that is chosen from a path, and the refits that choose it by BIC."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int, PyTree
+from jaxtyping import Bool, Float, PyTree
 
 from ..._core.precision import using_x64
-from ..._core.warnings import warn
-from ..._data.folds import only
 from ..._inference.information import bic_of_supports
 from ..._scoring.objective import Objective
 from ..._scoring.problem import Problem
-from ..._solvers.l1.continuation import PerStrength
-from ..._solvers.l1.proximal import Solution
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,36 +27,6 @@ class ChosenFit:
     index: int
     strength: float
     params: PyTree
-
-
-def cross_validate(
-    objective: Objective,
-    folds: Int[np.ndarray, " rows"],
-    strengths: PerStrength,
-    follow: Callable[[Objective], list[Solution]],
-) -> tuple[PerStrength, PerStrength]:
-    """The mean score of rows under paths that left their fold out, and its standard error."""
-    rows, count = objective.problem.rows, folds.max() + 1
-    scores, failures = np.full((count, len(strengths)), np.nan), {}
-    for fold in range(count):
-        solutions = follow(objective.on(only(rows, folds != fold)))
-        held_out = objective.on(only(rows, folds == fold))
-        for place, solution in enumerate(solutions):
-            if solution.cause:
-                failures[strengths[place]] = solution.message
-            else:
-                value = held_out.evaluate(solution.iterate.at).value
-                scores[fold, place] = np.inf if np.isnan(value) else value
-    if failures:
-        warn(
-            f"`held_out` is NaN at {len(failures)} of {len(strengths)} strengths, where the fit "
-            f"without some fold did not converge. At the largest of them, {max(failures):.6g}, "
-            f"{failures[max(failures)]}."
-        )
-    shares = np.bincount(folds + 1, rows.weights)[1:]
-    with np.errstate(invalid="ignore"):
-        mean = np.average(scores, 0, shares)
-        return mean, np.sqrt(np.average((scores - mean) ** 2, 0, shares) / (count - 1))
 
 
 class Refitter:

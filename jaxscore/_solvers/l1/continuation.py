@@ -1,15 +1,15 @@
-"""Follow a penalised minimum from one strength to the next."""
+"""The solver of a path, which follows a penalised minimum from one strength to the next."""
+
+import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from tqdm import tqdm
 
 from ..._core.types import Iterate, Vector
-from ..._core.warnings import warn
-from ..function import SmoothFunction
-from ..outcome import Cause
-from .groups import Groups
-from .proximal import PROHIBITIVE, ProximalNewton, Solution, penalized_value
+from ..outcome import Cause, Outcome
+from ..solver import DescentSolver, Step
+from .proximal import ProximalNewton, Solution
 
 # A failure may be one strength's bad luck. After this many, the rest would only waste time.
 _MOST_FAILURES_IN_A_ROW = 3
@@ -19,88 +19,66 @@ _MOST_REACH = 3
 PerStrength = Float[np.ndarray, " strengths"]
 
 
-class Continuation:
-    """One path. It remembers the strengths that converged, to start the next from them."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PathOutcome(Outcome):
+    """The end of a path, with where the solver ended at each strength."""
 
-    def __init__(
-        self, objective: SmoothFunction, multipliers: Vector, groups: Groups, max_steps: int | None
-    ):
-        self._objective, self._multipliers, self._groups = objective, multipliers, groups
-        self._penalized, self._solver = (
-            multipliers > 0,
-            ProximalNewton(objective, groups, max_steps),
-        )
-        self._reached: list[tuple[float, Iterate]] = []
+    solutions: tuple[Solution, ...]
 
-    def follow(
-        self, start: Iterate, strengths: PerStrength, are_relative: bool, bar: tqdm
-    ) -> tuple[PerStrength, list[Solution]]:
-        """The strengths, and where the solver ended at each. `bar` counts them.
 
-        If they `are_relative`, their unit is the least strength that keeps a sparse `start` so.
-        """
-        first = Solution(start)
-        if not start.at[self._penalized].any() and (are_relative or self._objective.is_quadratic):
-            held = self._solver.solve(start, PROHIBITIVE * self._penalized)
-            counts = are_relative or held.cause is Cause.UNBOUNDED
-            first = held if counts else Solution(held.iterate)
-        if are_relative:
-            strengths = strengths * self._largest_strength(first.iterate)
-            if first.cause:
-                return strengths[:1], [first]
-        found: dict[float, Solution] = {}
-        latest, failures = first, 0
-        for strength in np.sort(strengths)[::-1]:
-            # An objective with no minimum has none under a weaker penalty either.
-            hopeless = latest.cause is Cause.UNBOUNDED or failures == _MOST_FAILURES_IN_A_ROW
-            if strength not in found and not hopeless:
-                latest = self._solve(strength, first.iterate)
-                failures = failures + 1 if latest.cause else 0
-            found[strength] = latest
-            bar.update()
-        if are_relative and latest.cause is Cause.UNBOUNDED and self._reached:
-            strengths = strengths[strengths >= self._reached[-1][0]]
-            warn(f"The path ends at strength {strengths[-1]:.6g}. Below it {latest.message}.")
-        return strengths, [found[strength] for strength in strengths]
+class _State(NamedTuple):
+    """The latest minimum, or else the start, and the solutions so far."""
 
-    def warn_if_undetermined(self) -> None:
-        if self._reached:
-            self._solver.warn_if_undetermined(self._reached[-1][1], ~self._penalized)
+    at: Vector
+    solutions: tuple[Solution, ...] = ()
+
+
+class Continuation(DescentSolver[_State]):
+    """Each step solves for one of the `strengths`, which decrease, from the solutions before it."""
+
+    name = "continuation"
+
+    def __init__(self, newton: ProximalNewton, multipliers: Vector, strengths: PerStrength):
+        super().__init__(newton.objective)
+        self._newton, self._groups, self._strengths = newton, newton.groups, strengths
+        self._multipliers, self._penalized = multipliers, multipliers > 0
+
+    def init(self, at: Vector) -> _State:
+        return _State(at)
+
+    def step(self, state: _State, taken: int, most: int) -> Step:
+        strength, recent = self._strengths[taken], state.solutions[-_MOST_FAILURES_IN_A_ROW:]
+        causes = [solution.cause for solution in recent if solution.cause]
+        # An objective with no minimum has none under a weaker penalty either.
+        is_hopeless = Cause.UNBOUNDED in causes or len(causes) == _MOST_FAILURES_IN_A_ROW
+        found = recent[-1] if is_hopeless else self._solve(state, strength)
+        state = _State(state.at if found.cause else found.iterate.at, (*state.solutions, found))
+        outcome = PathOutcome(state.at, "the path is complete", solutions=state.solutions)
+        is_last = taken + 1 == len(self._strengths)
+        return Step(state, [self._value(found.iterate, strength)], outcome if is_last else None)
 
     def _value(self, iterate: Iterate, strength: float) -> float:
-        return penalized_value(iterate, strength * self._multipliers, self._groups)
+        return iterate.value + strength * self._groups.penalty(iterate.at, self._multipliers)
 
-    def _largest_strength(self, sparse: Iterate) -> float:
-        largest = self._groups.pull(sparse.grad, self._multipliers).max()
-        if largest == 0:
-            raise ValueError(
-                "With every penalised parameter 0 the score has no slope in any of them, so no "
-                "strength would move them. This happens when they enter as products, like the "
-                "loadings of a factor model. Pass `strengths`, and start them away from 0."
-            )
-        return largest
-
-    def _solve(self, strength: float, first: Iterate) -> Solution:
+    def _solve(self, state: _State, strength: float) -> Solution:
         thresholds = strength * self._multipliers
-        start = self._predict(strength) if self._reached else first
-        found = self._solver.solve(start, thresholds)
+        found = self._newton.solve(self._predict(state, strength), thresholds)
         if (revived := self._revive(found.iterate)) is not None:
-            other = self._solver.solve(revived, thresholds)
-            values = (self._value(each.iterate, strength) for each in (other, found))
-            if not other.cause and (found.cause or next(values) < next(values)):
-                found = other
+            pair = found, self._newton.solve(revived, thresholds)
+            values = [
+                np.inf if each.cause else self._value(each.iterate, strength) for each in pair
+            ]
+            found = pair[np.argmin(values)]
         if found.cause is Cause.UNBOUNDED:
-            return found._replace(iterate=self._reached[-1][1] if self._reached else first)
-        if not found.cause:
-            self._reached.append((strength, found.iterate))
+            return found._replace(iterate=self._objective.evaluate(state.at))
         return found
 
-    def _predict(self, strength: float) -> Iterate:
-        """Continue the line through the last two solutions, if that improves on the last."""
-        near, last = self._reached[-1]
-        if len(self._reached) < 2:
-            return last
-        far, before = self._reached[-2]
+    def _predict(self, state: _State, strength: float) -> Iterate:
+        """Continue the line through the last two minima, if that improves on the last."""
+        pairs = zip(self._strengths, state.solutions, strict=False)
+        if len(reached := [(s, each.iterate) for s, each in pairs if not each.cause]) < 2:
+            return self._objective.evaluate(state.at)
+        (far, before), (near, last) = reached[-2:]
         reach = min((near - strength) / (far - near), _MOST_REACH)
         step = reach * (last.at - before.at)
         if self._objective.is_quadratic:

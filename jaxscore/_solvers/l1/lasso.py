@@ -1,50 +1,35 @@
-"""Minimise a quadratic plus Σ thresholdᵢ |uᵢ|, given only products with its Hessian.
+"""Minimise a quadratic plus Σ over groups of ‖thresholds × u‖, given only Hessian products.
 
-Two moves alternate. Solving the same problem for the preconditioner settles which entries are 0
-and the signs of the rest: a face. Conjugate gradients then minimise over that face.
+Two moves alternate. A Newton step with the preconditioner for a Hessian chooses the active set, at
+the cost of one product. Conjugate gradients then minimise over that set.
 """
 
+import bisect
 import dataclasses
-import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import scipy.optimize
 
 from ..._core.types import Vector
 from ..newton import NoConvergence
 from ..outcome import Cause
 from ..products import Mask, Move, NotPositive, Operator, conjugate_gradients
+from .groups import Groups, quotient
 from .preconditioners import Preconditioner
 
-# Choosing a face takes no product. Still it may cycle, and the next round corrects a poor one.
-_MOST_PIVOTS = 30
 # Looking for a ray of descent takes this many products, so it waits until the point has grown so.
-_RAY_PRODUCTS, SUSPECT_GROWTH = 300, 3
-
-
-def subgradient(at: Vector, grad: Vector, thresholds: Vector) -> Vector:
-    """The least subgradient, which is 0 exactly where the KKT conditions hold."""
-    return grad + np.where(
-        at == 0, np.clip(-grad, -thresholds, thresholds), thresholds * np.sign(at)
-    )
+_RAY_PRODUCTS, _SUSPECT_GROWTH = 300, 3
 
 
 class Position(NamedTuple):
-    """`grad` is that of the quadratic alone."""
+    """A point, and the gradient there of the quadratic alone."""
 
     at: Vector
     grad: Vector
 
     def moved(self, move: Move) -> "Position":
         return Position(self.at + move.step, self.grad + move.change)
-
-
-class NoMinimum(NoConvergence):
-    """The objective falls without limit along `ray`."""
-
-    def __init__(self, ray: Vector):
-        super().__init__(Cause.UNBOUNDED, ray)
 
 
 @dataclasses.dataclass
@@ -56,175 +41,145 @@ class Lasso:
 
     product: Operator
     preconditioner: Preconditioner
+    groups: Groups
     thresholds: Vector
     goal: Vector
     damping: float
     eps: float
     products: int = 0
 
-    def minimise(self, point: Position, most_products: int) -> Position:
-        """The minimum, or the lowest point that the budget reaches."""
+    def minimise(self, point: Position, most: int) -> Position:
+        """The minimum, or the lowest point that `most` products reach. If there is none, raise."""
         rounds, reach = 0, np.linalg.norm(point.at)
-        while self.products < most_products and not self._is_solved(point):
-            step = self._predict(point) - point.at
-            if not step.any():
+        while self.products < most:
+            if np.all(np.abs(subgradient := self._subgradient(point)) <= self.goal):
                 break
-            move, known = Move(step, self._times(step)), None
-            if self._is_flat(move) or self.rise(point, move) >= 0:
-                point = self._search(point, move)
-            else:
-                stayed = np.all((point.at * (point.at + step) > 0)[point.at * self.thresholds != 0])
-                point, known = point.moved(move), move if stayed else None
-            point = self._descend(point, known, rounds // 2, most_products)
+            # A hard problem gets more patience, since a restart forgets what has been learned.
+            before, point = point, self._descend(self._pivot(point, subgradient), rounds // 2, most)
+            if point is before:
+                break
             rounds, length = rounds + 1, np.linalg.norm(point.at)
-            if rounds >= 4 and not self.damping and length > SUSPECT_GROWTH * reach:
-                point, reach = self._follow_flat_part(point), length
+            if rounds >= 4 and not self.damping and length > _SUSPECT_GROWTH * reach:
+                # With no minimum, iterates drift into the null space too slowly to prove it.
+                everywhere, reach = np.full(len(point.at), True), length
+                ray = self.null_part(point.at, everywhere, self.eps**0.7, _RAY_PRODUCTS)
+                if np.linalg.norm(ray.step) > length / 10 and self._is_flat(ray):
+                    point = self._search(point, ray)
         return point
 
-    def downward_direction(self, face: Mask, most_products: int) -> Vector | None:
-        """A direction of negative curvature in `face`, if there is one.
+    def null_part(self, vector: Vector, active: Mask, tolerance: float, most: int) -> Move:
+        """What is left of `vector` once conjugate gradients have removed all that curves up.
 
-        Conjugate gradients cannot shrink a residual's part along one without coming upon it.
+        They cannot shrink its part in a direction that curves down, and return any that they meet.
         """
-        probe = np.where(face, np.random.default_rng(0).normal(size=len(face)), 0)
-        residual = self._times(probe)
-        # A random residual has 1/size of its square in each direction. This is 1% of that part.
-        goal = 1e-4 * residual @ self._precondition(face, residual) / len(face)
-        moves = self._moves(face, residual)
+        rest, inverse = Move(vector, self._times(vector)), self.preconditioner.inverse(active, 0)
+        goal = tolerance**2 * rest.change @ inverse(rest.change)
+        top, most = self.preconditioner.top, self.products + most
+        moves = conjugate_gradients(self._times, rest.change, self.eps, inverse, top)
         try:
-            while self.products < most_products:
-                if not residual @ self._precondition(face, residual) > goal:
-                    break
-                _, residual = next(moves)
+            while self.products < most and rest.change @ inverse(rest.change) > goal:
+                move, residual = next(moves)
+                rest = Move(rest.step - move.step, residual)
         except NotPositive as end:
-            return end.move.step if end.curves_down else None
-        return None
+            return end.move if end.curves_down else rest
+        return rest
 
-    def _follow_flat_part(self, point: Position) -> Position:
-        """Search along the part of `point` that is in the Hessian's null space.
-
-        Iterates with no minimum to find drift that way, but too slowly to prove it themselves.
-        """
-        zeros, length = np.zeros_like(point.at), np.linalg.norm(point.at)
-        plain = dataclasses.replace(self, thresholds=zeros, products=0)
-        plain.goal = zeros + self.eps**0.7 * length
-        try:
-            flat = plain._descend(
-                Position(point.at, self._times(point.at)), None, 0, _RAY_PRODUCTS
-            ).at
-        except NoMinimum:
-            return point
-        move = Move(flat, self._times(flat))
-        if np.linalg.norm(flat) < length / 10 or not self._is_flat(move):
-            return point
-        return self._search(point, move)
-
-    def _moves(
-        self, face: Mask, residual: Vector, first: Move | None = None
-    ) -> Iterator[tuple[Move, Vector]]:
-        on_face, top = functools.partial(self._precondition, face), self.preconditioner.top
-        return conjugate_gradients(self._times, residual, self.eps, on_face, top, first)
+    def rise(self, point: Position, move: Move) -> float:
+        """The change in the objective."""
+        smooth = float((point.grad + move.change / 2) @ move.step)
+        return smooth + self.groups.change(point.at, move.step, self.thresholds)
 
     def _times(self, vector: Vector) -> Vector:
         self.products += 1
         return self.product(vector) + self.damping * vector
 
-    def _precondition(self, face: Mask, vector: Vector) -> Vector:
-        return self.preconditioner.solve(face, vector, self.damping)
-
-    def _is_solved(self, point: Position) -> bool:
-        return bool(np.all(np.abs(subgradient(*point, self.thresholds)) <= self.goal))
+    def _subgradient(self, point: Position) -> Vector:
+        return self.groups.subgradient(*point, self.thresholds)
 
     def _is_flat(self, move: Move) -> bool:
         return not move.curves_up(self.eps, self.preconditioner.top)
 
-    def rise(self, point: Position, move: Move) -> float:
-        """The change in the objective."""
-        # Differencing |u| only where the sign changes keeps the digits of a small step.
-        (step, change), signs, end = move, np.sign(point.at), point.at + move.step
-        crossings = self.thresholds @ (np.abs(end) - signs * end)
-        return float((point.grad + self.thresholds * signs + change / 2) @ step + crossings)
+    def _pivot(self, point: Position, subgradient: Vector) -> Position:
+        """Let in the groups that should leave 0, take a step, and pin those that cross 0."""
+        at, groups, thresholds = point.at, self.groups, self.thresholds
+        entering = groups.any(np.abs(subgradient) > self.goal) & ~groups.active(at, thresholds)
+        # A norm has no derivative at 0, so it is expanded a little way down the steepest ray.
+        ray = quotient(subgradient * entering, thresholds**2)
+        anchor = at - ray * quotient(groups.totals(subgradient * ray), groups.totals(ray**2)) / 100
+        active, outward = groups.active(anchor, thresholds), groups.gradient(anchor, thresholds)
+        slope, hessian = point.grad + outward, groups.hessian(anchor, thresholds)
 
-    def _predict(self, point: Position) -> Vector:
-        """The minimum if the preconditioner were the Hessian, by an active-set method."""
-        penalized = self.thresholds > 0
+        def solve(target: Vector) -> Vector:
+            return self.preconditioner.inverse(active, self.damping, hessian)(target)
 
-        def modelled(step: Vector) -> Move:
-            return Move(step, self.preconditioner.times(step) + self.damping * step)
+        def crossing(step: Vector) -> Mask:
+            return active & (groups.totals(outward * (at + step)) < 0)
 
-        for _ in range(_MOST_PIVOTS):
-            at, grad = point
-            entering = penalized & (at == 0) & (np.abs(grad) - self.thresholds > self.goal)
-            signs = np.where(entering, -np.sign(grad), np.sign(at))
-            face, slope = ~penalized | (signs != 0), grad + self.thresholds * signs
-            while True:
-                newton = -self._precondition(face, slope)
-                if not (backward := entering & face & (newton * signs < 0)).any():
-                    break
-                face &= ~backward
-            # Pinning every entry that crosses 0 changes the face in bulk, and usually descends.
-            step = newton
-            while (crossing := penalized & face & ((at + step) * signs < 0)).any():
-                face &= ~crossing
-                step = np.where(face, 0, -at)
-                step -= self._precondition(face, slope + modelled(step).change)
-            move = modelled(step)
-            if step is not newton and self.rise(point, move) >= 0:
-                point = self._search(point, modelled(newton))
-                continue
-            point = point.moved(move)
-            if np.all((np.abs(point.grad) - self.thresholds <= self.goal)[~face]):
-                break
-        return point.at
+        while (backward := crossing(newton := solve(-slope)) & entering).any():
+            active = active & ~backward
+        # Pinning every group that crosses 0 changes the active set in bulk, and usually descends.
+        step = newton
+        while (pinned := crossing(step)).any():
+            active = active & ~pinned
+            step = np.where(active, 0, -at)
+            step -= solve(slope + self.preconditioner.times(step) + self.damping * step)
+        if not self._is_flat(move := Move(step, self._times(step))) and self.rise(point, move) < 0:
+            return point.moved(move)
+        return self._search(point, move if step is newton else Move(newton, self._times(newton)))
 
-    def _descend(self, point: Position, known: Move | None, patience: int, most: int) -> Position:
-        """Conjugate gradients on the face of `point`, for as long as that face looks right.
-
-        `known` lies in the face. A hard problem gets more `patience`, because each restart
-        forgets what the iterations have learned.
-        """
-        signs, stop = np.sign(point.at), self.products + patience
-        face = (self.thresholds == 0) | (signs != 0)
-        residual = np.where(face, -point.grad - self.thresholds * signs, 0)
-        moves = self._moves(face, residual, known)
+    def _descend(self, point: Position, patience: int, most: int) -> Position:
+        """Conjugate gradients on the active set, while the penalty's expansion there holds."""
+        at, groups, thresholds = point.at, self.groups, self.thresholds
+        active, outward = groups.active(at, thresholds), groups.gradient(at, thresholds)
+        hessian, least = groups.hessian(at, thresholds), self.products + patience
+        curved = hessian.times if hessian else lambda _: 0
+        inverse = self.preconditioner.inverse(active, self.damping, hessian)
+        residual, top = -(point.grad + outward) * active, self.preconditioner.top
+        product = lambda vector: self._times(vector) + curved(vector)  # noqa: E731
+        moves = conjugate_gradients(product, residual, self.eps, inverse, top)
         try:
-            while self.products < most and not np.all(np.abs(residual) <= self.goal):
-                move, residual = next(moves)
+            while self.products < most and np.any(np.abs(residual) > self.goal):
+                (step, change), residual = next(moves)
+                move, residual = Move(step, change - curved(step)), residual * active
                 if self.rise(point, move) > 0:
                     return self._search(point, move)
-                point, residual = point.moved(move), np.where(face, residual, 0)
-                if self.products >= stop and self._misfit(point, signs) > residual @ residual:
+                point = point.moved(move)
+                # A group that has crossed 0 is off by no more than its distance from there.
+                reach = np.where(groups.totals(outward * point.at) < 0, np.abs(point.at), np.inf)
+                misfit = np.minimum(np.abs(self._subgradient(point) + residual), reach)
+                if self.products >= least and misfit @ misfit > residual @ residual:
                     break
         except NotPositive as end:
-            return self._search(point, end.move)
+            return self._search(point, Move(end.move.step, end.move.change - curved(end.move.step)))
         return point
 
-    def _misfit(self, point: Position, signs: Vector) -> float:
-        """The square of what the face leaves out: entries that should enter, and that crossed 0."""
-        entering = np.maximum(np.abs(point.grad) - self.thresholds, 0) * (signs == 0)
-        crossed = np.clip(-signs * point.at, 0, 2 * self.thresholds)
-        return float(entering @ entering + crossed @ crossed)
-
     def _search(self, point: Position, move: Move) -> Position:
-        """The exact minimum along `move`. The slope rises steadily, and jumps at each kink."""
-        at, step, thresholds = point.at, move.step, self.thresholds
-        slope = (point.grad + thresholds * np.sign(np.where(at == 0, step, at))) @ step
-        flat = self._is_flat(move)
-        curvature = 0.0 if flat else step @ move.change
-        if flat and move.curves_down(self.eps, self.preconditioner.top):
-            raise NoMinimum(step)
-        noise = self.goal @ np.abs(step) if flat else 0
-        if slope >= -noise:
+        """The exact minimum along `move`. The slope only rises, and jumps where a group is 0."""
+        groups, flat = self.groups, self._is_flat(move)
+        start, step = self.thresholds * point.at, self.thresholds * move.step
+        # Each group's norm is √(speed² (length − nearest)² + gap²).
+        speeds = np.sqrt(groups.sums(step**2))
+        nearest = quotient(-groups.sums(start * step), speeds**2)
+        gaps = np.sqrt(groups.sums((start + nearest[groups.codes] * step) ** 2))
+        gaps *= gaps > 1e3 * self.eps * speeds * np.abs(nearest)
+        curvature = 0.0 if flat else move.step @ move.change
+        # Along a flat direction, a slope within the tolerance is none.
+        first = point.grad @ move.step + (self.goal @ np.abs(move.step) if flat else 0)
+        if move.curves_down(self.eps, self.preconditioner.top) or (flat and first < -speeds.sum()):
+            raise NoConvergence(Cause.UNBOUNDED, move.step)
+
+        def slope(length: float) -> float:
+            along = speeds * (length - nearest) + 1e-300  # At a kink, it is the slope beyond.
+            return float(first + curvature * length + speeds @ (along / np.hypot(along, gaps)))
+
+        if not slope(0) < 0:
             return point
-        crossing = np.flatnonzero((at * step < 0) & (thresholds > 0))
-        crossing = crossing[np.argsort(-at[crossing] / step[crossing])]
-        kinks = -at[crossing] / step[crossing]
-        slopes = slope + np.cumsum([0, *(2 * thresholds[crossing] * np.abs(step[crossing]))])
-        passed = int(np.sum(slopes[1:] + curvature * kinks < -noise))
-        length = np.inf if flat else -slopes[passed] / curvature
-        length = min(length, kinks[passed] if passed < len(kinks) else np.inf)
-        if np.isinf(length):
-            raise NoMinimum(step)
-        point = point.moved(move.times(length))
-        point.at[crossing[np.abs(kinks - length) <= 1e3 * self.eps * length]] = 0
+        kinks = np.sort(nearest[nearest > 0])
+        ends = np.concatenate([[0], kinks, kinks.max(initial=1) * 4.0 ** np.arange(1, 64)])
+        place = bisect.bisect_left(ends, 0, hi=len(ends) - 1, key=slope)
+        if slope(short := np.nextafter(length := ends[place], 0)) > 0:
+            length = scipy.optimize.brentq(slope, ends[place - 1], short, xtol=1e-300, disp=False)
+        point = point.moved(move.times(length))  # pyright: ignore[reportArgumentType]
+        is_zero = groups.norms(self.thresholds * point.at) < 1e3 * self.eps * groups.norms(start)
+        point.at[is_zero] = 0
         return point

@@ -1,17 +1,14 @@
-"""Positive definite stand-ins for a Hessian, which can be inverted on any subset of the entries.
+"""Positive definite approximations to a Hessian, which can be inverted on any active set."""
 
-Both describe the Hessian in the variables `scale * θ`, where its diagonal is near 1.
-"""
-
-from typing import NamedTuple
+import abc
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse
 from jaxtyping import Float
 
 from ..._core.types import Vector
-from ..products import Mask, Operator, dense_matrix, equilibrate, fill_gaps, rescaled, row_norms
+from ..products import Mask, Matrix, Operator, equilibrate, fill_gaps, rescaled, row_norms
+from .groups import PenaltyHessian
 
 # Each eigenvector saves iterations, but costs time in every one of them, and memory (256 MB).
 _MOST_RANK, _MOST_ENTRIES = 400, 2**25
@@ -19,21 +16,44 @@ _MOST_RANK, _MOST_ENTRIES = 400, 2**25
 _LANCZOS_BATCH = 8
 
 
-class Bend(NamedTuple):
-    """The Hessian diag(`diagonal`) − VVᵀ of a group penalty. No two `columns` of V overlap."""
+class Preconditioner(abc.ABC):
+    """It is for the variables `scale * θ`, in which its largest eigenvalue is about `top`."""
 
-    diagonal: Vector
-    columns: scipy.sparse.csr_array
+    scale: Vector
+    top: float
+    _factored: tuple[bytes, float] | None = None
 
-    def times(self, vector: Vector) -> Vector:
-        return self.diagonal * vector - self.columns @ (vector @ self.columns)
+    @abc.abstractmethod
+    def times(self, vector: Vector) -> Vector: ...
+
+    @abc.abstractmethod
+    def _factor(self, active: Mask, damping: float, added: PenaltyHessian | None) -> Operator:
+        """The inverse of a block, for vectors with only the block's entries."""
+
+    def inverse(
+        self, active: Mask, damping: float, added: PenaltyHessian | None = None
+    ) -> Operator:
+        """The inverse of the `active` block, plus `damping` and `added`. The rest is 0."""
+        if added or self._factored != (active.tobytes(), damping):
+            added = added and PenaltyHessian(added.diagonal[active], added.columns[active])
+            self._solve = self._factor(active, damping, added)
+            self._factored = None if added else (active.tobytes(), damping)
+        of_block = self._solve
+
+        def solve(target: Vector) -> Vector:
+            solution = np.zeros(len(target))
+            solution[active] = of_block(target[active])
+            return solution
+
+        return solve
 
 
-class DensePreconditioner:
+class DensePreconditioner(Preconditioner):
     """The whole Hessian, from one product for each entry, with its eigenvalues made positive."""
 
     def __init__(self, product: Operator, size: int, eps: float):
-        self.hessian = dense_matrix(product, size)
+        columns = np.stack([product(unit) for unit in np.eye(size)])
+        self.hessian = (columns + columns.T) / 2
         self.scale = fill_gaps(np.sqrt(np.abs(np.diagonal(self.hessian))), eps)
         for _ in range(8):
             # Away from a minimum the diagonal may be far smaller than the rest of its row.
@@ -45,40 +65,20 @@ class DensePreconditioner:
         # The ridge makes a singular matrix invertible. The larger it is, the less rounding
         # upsets the balance between redundant parameters.
         least = values[values > 1e3 * eps * self.top].min(initial=1)
-        self._ridge = max(1e-2 * least, 100 * eps * self.top)
-        self._matrix = vectors * values @ vectors.T
-        self._factored: tuple[bytes, float] | None = None
+        self._matrix = vectors * (values + max(1e-2 * least, 100 * eps * self.top)) @ vectors.T
 
     def times(self, vector: Vector) -> Vector:
-        return np.einsum("ij,j", self._matrix, vector) + self._ridge * vector
+        return np.einsum("ij,j", self._matrix, vector)
 
-    def solve(self, face: Mask, target: Vector, damping: float) -> Vector:
-        """Invert the block `face`, with `damping` added to its diagonal. The rest is 0."""
-        if self._factored != (wanted := (face.tobytes(), damping)):
-            block = self._matrix[np.ix_(face, face)]
-            block.flat[:: len(block) + 1] += self._ridge + damping
-            self._factor, self._factored = np.linalg.cholesky(block), wanted
-        solution = np.zeros_like(target)
-        solution[face] = _solve_factored(self._factor, target[face])
-        return solution
-
-    def inverse_with(self, bend: Bend, face: Mask, damping: float) -> Operator:
-        """Like `solve`, with `bend` added."""
-        columns = bend.columns[face]
-        block = self._matrix[np.ix_(face, face)] - (columns @ columns.T).toarray()
-        block.flat[:: len(block) + 1] += self._ridge + damping + bend.diagonal[face]
-        factor = np.linalg.cholesky(block)
-
-        def solve(target: Vector) -> Vector:
-            solution = np.zeros_like(target)
-            solution[face] = _solve_factored(factor, target[face])
-            return solution
-
-        return solve
+    def _factor(self, active: Mask, damping: float, added: PenaltyHessian | None) -> Operator:
+        block = self._matrix[active][:, active]
+        if added:
+            block += np.diag(added.diagonal) - (added.columns @ added.columns.T).toarray()
+        return _cholesky_inverse(block, damping)
 
 
-class LowRankPreconditioner:
-    """I + WᵀW, where W holds the eigenvectors that stand out above the bulk of the spectrum.
+class LowRankPreconditioner(Preconditioner):
+    """I + WWᵀ, where W holds the eigenvectors that stand out above the bulk of the spectrum.
 
     Variables that are correlated, or not centred, give a few such directions. They would
     otherwise be rediscovered by every run of conjugate gradients along the path.
@@ -95,43 +95,29 @@ class LowRankPreconditioner:
         self.scale = scale * np.sqrt(rest)
         self._columns = np.ascontiguousarray(columns / np.sqrt(rest)[:, None])
         self.top = 1 + float(np.sum(self._columns**2, 0).max(initial=0))
-        self._face, self._gram = np.zeros(size, bool), np.zeros((len(values), len(values)))
-        self._damping: float | None = None
 
     def times(self, vector: Vector) -> Vector:
         return vector + _there_and_back(self._columns, vector)
 
-    def solve(self, face: Mask, target: Vector, damping: float) -> Vector:
-        """The same, by Woodbury's identity. Only the entries that changed cost anything."""
-        if (changed := face != self._face).any() or damping != self._damping:
-            rows = self._columns[changed]
-            self._gram += np.einsum("ij,ik->jk", rows, np.where(face[changed, None], rows, -rows))
-            core = self._gram + (1 + damping) * np.eye(len(self._gram))
-            self._factor, self._face, self._damping = np.linalg.cholesky(core), face.copy(), damping
-        target = np.where(face, target, 0)
-        along = _solve_factored(self._factor, np.einsum("i,ij", target, self._columns))
-        return np.where(face, target - np.einsum("ij,j", self._columns, along), 0) / (1 + damping)
-
-    def inverse_with(self, bend: Bend, face: Mask, damping: float) -> Operator:
-        """Like `solve`, with `bend` added. Sherman and Morrison's rule inverts each group."""
-        inverse = face / (1 + damping + bend.diagonal)
-        scaled = scipy.sparse.diags_array(inverse) @ bend.columns
-        rest = 1 - (scaled * bend.columns).sum(0)
-
-        def by_groups(targets: Float[np.ndarray, "free count"]) -> Float[np.ndarray, "free count"]:
-            return inverse[:, None] * targets + scaled @ (scaled.T @ targets / rest[:, None])
-
-        images = by_groups(self._columns)
-        factor = np.linalg.cholesky(np.eye(images.shape[1]) + self._columns[face].T @ images[face])
+    def _factor(self, active: Mask, damping: float, added: PenaltyHessian | None) -> Operator:
+        """Woodbury's identity, around Sherman and Morrison's for each group."""
+        unit = (1 + damping + (added.diagonal if added else np.zeros(active.sum()))) ** -0.5
+        columns = self._columns[active]
+        columns *= unit[:, None]
+        gram, within_groups = columns.T @ columns, np.asarray
+        if added:  # In these units, the inverse without the columns is I + UUᵀ.
+            radial = added.columns.T * unit
+            radial = radial * (1 - radial.power(2).sum(1))[:, None] ** -0.5
+            gram += (overlaps := radial @ columns).T @ overlaps
+            within_groups = lambda vector: vector + radial @ vector @ radial  # noqa: E731
+        core = _cholesky_inverse(gram, 1)
 
         def solve(target: Vector) -> Vector:
-            along = _solve_factored(factor, np.einsum("i,ij", target, images))
-            return by_groups(target[:, None])[:, 0] - np.einsum("ij,j", images, along)
+            found = within_groups(unit * target)
+            along = core(np.einsum("i,ij", found, columns))
+            return unit * (found - within_groups(np.einsum("ij,j", columns, along)))
 
         return solve
-
-
-Preconditioner = DensePreconditioner | LowRankPreconditioner
 
 
 def _there_and_back(columns: Float[np.ndarray, "free rank"], vector: Vector) -> Vector:
@@ -139,11 +125,12 @@ def _there_and_back(columns: Float[np.ndarray, "free rank"], vector: Vector) -> 
     return np.einsum("ij,j", columns, np.einsum("i,ij", vector, columns))
 
 
-def _solve_factored(lower: Float[np.ndarray, "n n"], target: Vector) -> Vector:
-    if not len(target):
-        return target
-    solve = scipy.linalg.get_blas_funcs("trsv", (lower,))
-    return solve(lower.T, solve(lower.T, target, trans=1))  # pyright: ignore[reportCallIssue]
+def _cholesky_inverse(matrix: Matrix, shift: float) -> Operator:
+    """The inverse of `matrix` + `shift` I."""
+    matrix.flat[:: len(matrix) + 1] += shift
+    upper = np.linalg.cholesky(matrix).T
+    solve = scipy.linalg.get_blas_funcs("trsv", (upper,))
+    return lambda v: solve(upper, solve(upper, v, trans=1)) if len(v) else v  # pyright: ignore[reportCallIssue]
 
 
 def _outliers(
