@@ -133,7 +133,8 @@ def _follow(
     # A random ray stands for a cone, whose volume grows with every open column.
     is_cone = (np.arange(len(rays)) < _RANDOM_RAYS) & space.is_solid
     powers, lengths = np.where(is_cone, np.sum(below | above), 1), np.linalg.norm(rays, axis=1)
-    for block in np.array_split(np.flatnonzero(lengths), math.ceil(rays.size / 2**14)):
+    tried, each = np.flatnonzero(lengths), math.ceil(2**14 / len(below))
+    for block in np.split(tried, np.arange(each, len(tried), each)):
         steps = rays[block] / lengths[block, None] * space.widths
         points = starts[block % len(starts), None] + radii[:, None] * steps[:, None]
         points = np.where(space.is_count, points.round(), points)
