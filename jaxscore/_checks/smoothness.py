@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._compiler.inspection import has_pieces, possible_breaks
-from .._compiler.precision import coarsest_resolution
+from .._compiler.inspection import coarsest_resolution, has_pieces, possible_breaks
 from .._compiler.rewrites.singular_points import with_ties_broken
 from .._scoring.batched import Batched
 from .._scoring.density import Density

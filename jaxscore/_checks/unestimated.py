@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._compiler.analyses.values import computes_with
 from .._compiler.dtypes import trace_if_accepted
+from .._compiler.inspection import computes_with
 from .._core.parameters import has_state, inestimable, with_floats_in, with_jax_arrays
 from .._core.settings import is_concrete, scalar_valued
 from .._scoring.density import Density

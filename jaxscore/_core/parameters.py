@@ -4,6 +4,7 @@ import copy
 import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -286,14 +287,15 @@ def with_jax_arrays(params: PyTree) -> PyTree:
     return jax.tree.map(convert_outer, params, is_leaf=_is_module)
 
 
-def with_floats_in(dtype: DTypeLike, tree: PyTree) -> PyTree:
-    """Its arrays of floats in that type, on the host."""
+def with_floats_in(dtype: DTypeLike | None, tree: PyTree) -> PyTree:
+    """The tree with its arrays of floats on the host and in that type, if one is given."""
 
-    def convert(leaf: PyTree) -> PyTree:
+    def convert(leaf: Any) -> Any:
         is_float = eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
-        return np.asarray(leaf).astype(dtype, copy=False) if is_float else leaf
+        return np.asarray(leaf, dtype) if is_float else leaf
 
-    return jax.tree.map(convert, tree)
+    with np.errstate(over="ignore"):
+        return tree if dtype is None else jax.tree.map(convert, tree)
 
 
 def _is_module(node: PyTree) -> bool:

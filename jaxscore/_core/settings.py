@@ -89,13 +89,19 @@ def required_key(key: PRNGKeyArray | None, reason: str) -> PRNGKeyArray:
     return key
 
 
-def host_generator(key: PRNGKeyArray) -> np.random.Generator:
-    """NumPy's random numbers for a key, for work that is done on the host."""
+def host_generator(key: PRNGKeyArray | None, *purpose: int) -> np.random.Generator:
+    """NumPy's random numbers for a key, for work on the host.
+
+    Rows that are chosen for a `purpose` need no key. A checkpoint resumes on the same split and
+    minibatches only as long as their seeding stays.
+    """
     check_key(key)
-    key = required_key(key, "This function draws random numbers")
-    if not is_concrete(bits := jax.random.bits(key, (4,), jnp.uint32)):
+    if not purpose:  # With none, key 0 would repeat the numbers of a user's own seed 0.
+        key, purpose = required_key(key, "This function draws random numbers"), (2**32 - 1,)
+    if not is_concrete(key):
         raise TypeError("This function cannot be traced. Call it outside `jit` and `vmap`.")
-    return np.random.default_rng(np.asarray(bits))
+    words = [] if key is None else np.asarray(jax.random.key_data(key)).ravel().tolist()
+    return np.random.default_rng([*purpose, *words])
 
 
 def check_call(

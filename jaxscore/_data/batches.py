@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from .._core.settings import host_generator
 from .arrays import RowNumbers, piece_bytes
 from .pieces import Devices, Piece, Pieces
 from .rows import Rows
@@ -16,21 +17,12 @@ from .rows import Rows
 _MOST_STEPS_PER_CALL = 200
 
 
-def shuffler(key: PRNGKeyArray | None, *purpose: int) -> np.random.Generator:
-    """NumPy's random numbers for choosing rows, from `key` or else from a fixed seed.
-
-    A checkpoint resumes on the same split and minibatches only as long as this seeding stays.
-    """
-    words = [] if key is None else np.asarray(jax.random.key_data(key)).ravel().tolist()
-    return np.random.default_rng([*purpose, *words])
-
-
 class Supply(NamedTuple):
-    """Batches on the devices, of which `count` are to be used, from the one at place `first`."""
+    """Batches on the devices, of which `steps` are to be used, from the one at place `first`."""
 
     batches: PyTree
     first: int
-    count: int
+    steps: int
 
 
 class Batches:
@@ -107,4 +99,4 @@ class Batches:
 
     def _shuffle(self, epoch: int) -> RowNumbers:
         # Each epoch has its own seed, so a resumed run need not replay those before it.
-        return shuffler(self._key, 0, epoch).permutation(self._used)
+        return host_generator(self._key, 0, epoch).permutation(self._used)

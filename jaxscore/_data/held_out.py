@@ -1,4 +1,4 @@
-"""Turn `fit`'s `validation` argument into training rows and held-out rows."""
+"""Which rows are held out: those of `fit`'s `validation`, and of each of `fit_path`'s `folds`."""
 
 import numbers
 from collections.abc import Mapping
@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Bool, Int, PRNGKeyArray
+from numpy.typing import ArrayLike
 
+from .._core.settings import checked_count, host_generator
 from .._core.types import AnyRule
 from .arrays import RowNumbers
-from .batches import shuffler
 from .labels import with_columns_of
-from .rows import Rows, read_rows, with_names
+from .rows import Rows, read_labels, read_rows, with_names
 
 
 class Split(NamedTuple):
@@ -69,7 +70,7 @@ def split_rows(rule: AnyRule, rows: Rows, validation: Any, key: PRNGKeyArray | N
 def _split_at_random(rows: Rows, fraction: float, key: PRNGKeyArray | None) -> Split:
     if not 0 < fraction < 1:
         raise ValueError(f"A `validation` fraction must lie between 0 and 1, got {fraction}.")
-    order = shuffler(key, 1).permutation(rows.used())
+    order = host_generator(key, 1).permutation(rows.used())
     count = round(fraction * len(order))
     if not 0 < count < len(order):
         raise ValueError(
@@ -78,3 +79,27 @@ def _split_at_random(rows: Rows, fraction: float, key: PRNGKeyArray | None) -> S
         )
     kept = np.sort(order[count:])
     return Split(rows.select(kept), rows.select(np.sort(order[:count])), kept)
+
+
+def read_folds(
+    folds: int | ArrayLike, rows: Rows, key: PRNGKeyArray | None
+) -> Int[np.ndarray, " rows"]:
+    """Each row's fold, from 0 up. A row of weight 0 is in none, and gets −1."""
+    used, codes = rows.used(), np.full(rows.size, -1)
+    if isinstance(folds, numbers.Number):
+        if (count := checked_count(folds, "folds", least=2)) > len(used):
+            raise ValueError(f"`folds` must be at most the {len(used)} rows, got {count}.")
+        codes[host_generator(key, 2).permutation(used)] = np.arange(len(used)) % count
+        return codes
+    codes[used] = np.unique(read_labels(folds, rows, "`folds`")[used], return_inverse=True)[1]
+    if not codes.max():
+        raise ValueError("`folds` puts all the rows in one fold. Use two or more labels.")
+    return codes
+
+
+def only(rows: Rows, kept: Bool[np.ndarray, " rows"]) -> Rows:
+    """`rows` with weight 0 for all but the `kept`, so that every fold has the same shapes."""
+    weights = kept * (1.0 if rows.weights is None else rows.weights)
+    if not weights.all():
+        rows = rows.select(np.where(weights > 0, np.arange(rows.size), np.argmax(weights)))
+    return rows._replace(weights=weights)

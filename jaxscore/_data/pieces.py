@@ -7,14 +7,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int, PyTree
 
 from .._compiler.blocks import even_split
 from .._compiler.compile_cache import compile_for
-from .._core.types import Numbers
+from .._core.parameters import with_floats_in
 from .arrays import Index, RowNumbers, piece_bytes
 from .rows import Rows
 
@@ -129,7 +128,7 @@ class Pieces:
 
     def read(self, index: Index) -> Rows:
         """Some rows on the host, in the working precision."""
-        return cast_floats(self._rows.take(index), self._dtype)
+        return with_floats_in(self._dtype, self._rows.take(index))
 
     def shares(self, index: RowNumbers) -> Float[np.ndarray, " rows"]:
         """The weights of some rows, over the total of all."""
@@ -177,7 +176,7 @@ class Pieces:
                 shares = self.shares(_listed(index))
                 shares[len(shard) :] = 0
             numbers = _listed(index).astype(np.int32) if numbered else None
-            return Piece(cast_floats(found, self._dtype)._replace(weights=shares), None, numbers)
+            return Piece(with_floats_in(self._dtype, found)._replace(weights=shares), None, numbers)
 
         return self.devices.put(read)
 
@@ -273,14 +272,3 @@ def _joined(shards: Sequence[Shard]) -> RowNumbers:
 def _real_places(shards: Sequence[Shard], size: int) -> RowNumbers:
     """The places in a piece that are not padding."""
     return _joined([range(i * size, i * size + len(shard)) for i, shard in enumerate(shards)])
-
-
-def cast_floats(tree: PyTree, dtype: DTypeLike | None) -> PyTree:
-    """`tree` with its floating-point arrays in `dtype`, if one is given."""
-
-    def cast(array: Numbers) -> Numbers:
-        is_float = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
-        return array.astype(dtype, copy=False) if is_float else array
-
-    with np.errstate(over="ignore"):
-        return jax.tree.map(cast, tree)

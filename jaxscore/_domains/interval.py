@@ -110,6 +110,27 @@ class Interval(_Box):
             ) from None
 
 
+def box_point(lower: Numbers, upper: Numbers, u: Coordinates) -> Charted:
+    """The point whose log distance to one bound, or logit between two, is u."""
+    xp = np if isinstance(lower, np.ndarray) else jnp
+    has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)
+    both, one = has_lower & has_upper, has_lower ^ has_upper
+    lower, upper = (xp.where(xp.isfinite(b), b, 0).astype(u.dtype) for b in (lower, upper))
+    distance, term, rises = jnp.exp(jnp.where(one, u, 0)), jnp.where(one, u, 0), has_lower
+    if xp is jnp or both.any():
+        # Measuring from the nearer bound keeps the digits at both ends.
+        width, inward = jnp.where(both, upper - lower, 1), jnp.where(u < 0, u, -u)
+        log_share = inward - jnp.log1p(jnp.exp(inward))
+        distance = jnp.where(both, width * jnp.exp(log_share), distance)
+        term = jnp.where(both, jnp.log(width) + 2 * log_share - inward, term)
+        rises = jnp.where(both, u < 0, rises)
+    bound, limits = jnp.where(rises, lower, upper), jnp.finfo(u.dtype)
+    least = jnp.maximum(_ROUNDINGS * limits.eps * jnp.abs(bound), limits.tiny / limits.eps)
+    x = jnp.where(both | one, bound + jnp.where(rises, distance, -distance), u)
+    is_resolved = ~(both | one) | ((distance > least) & (distance < jnp.inf))
+    return Charted(x, term.sum(), jnp.all(is_resolved))
+
+
 class _BoxChart(Chart):
     """The logarithm of the distance to one bound, or the logit between two."""
 
@@ -117,6 +138,7 @@ class _BoxChart(Chart):
 
     def __init__(self, table: Table, softening: float, lower: np.ndarray, upper: np.ndarray):
         super().__init__(len(lower))
+        self._bounds = lower, upper
         self._has_lower, self._has_upper = np.isfinite(lower), np.isfinite(upper)
         self._lower = np.where(self._has_lower, lower, 0)
         self._upper = np.where(self._has_upper, upper, 0)
@@ -124,21 +146,7 @@ class _BoxChart(Chart):
         self._offsets = [log_offsets(each, softening) for each in distances]
 
     def point(self, u: Coordinates) -> Charted:
-        both, one = self._has_lower & self._has_upper, self._has_lower ^ self._has_upper
-        lower, upper = jnp.asarray(self._lower, u.dtype), jnp.asarray(self._upper, u.dtype)
-        distance, term, rises = jnp.exp(jnp.where(one, u, 0)), jnp.where(one, u, 0), self._has_lower
-        if both.any():
-            # Measuring from the nearer bound keeps the digits at both ends.
-            width, inward = jnp.where(both, upper - lower, 1), jnp.where(u < 0, u, -u)
-            log_share = inward - jnp.log1p(jnp.exp(inward))
-            distance = jnp.where(both, width * jnp.exp(log_share), distance)
-            term = jnp.where(both, jnp.log(width) + 2 * log_share - inward, term)
-            rises = jnp.where(both, u < 0, rises)
-        bound, limits = jnp.where(rises, lower, upper), jnp.finfo(u.dtype)
-        least = jnp.maximum(_ROUNDINGS * limits.eps * jnp.abs(bound), limits.tiny / limits.eps)
-        x = jnp.where(both | one, bound + jnp.where(rises, distance, -distance), u)
-        is_resolved = ~(both | one) | ((distance > least) & (distance < jnp.inf))
-        return Charted(x, term.sum(), jnp.all(is_resolved))
+        return box_point(*self._bounds, u)
 
     def coordinates(self, x: Numbers) -> Numbers:
         xp = array_module(x)

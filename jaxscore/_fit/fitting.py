@@ -17,27 +17,22 @@ from .._checks.findings import Finding, report
 from .._core.parameters import Parameters
 from .._core.precision import using_x64
 from .._core.progress import progress_bar
-from .._core.settings import check_call, check_key, is_concrete, optional_count, plain_number
+from .._core.settings import check_call, is_concrete, optional_count, plain_number
 from .._core.types import AnyRule, Model
 from .._core.warnings import recording
-from .._data.frames import column_names
-from .._data.held_out import named_validation, split_rows
-from .._data.processes import choose_devices, in_any_process, shared_inputs
-from .._data.rounding import earlier_losses, narrowing_losses
-from .._data.rows import read_rows, with_names
-from .._data.sharding import is_spread, on_device_of, to_host
+from .._data.processes import choose_devices, in_any_process
+from .._data.rows import Inputs
 from .._data.streams import Stream, is_stream
 from .._inference.sandwich import read_dependence
-from .._rules.base import declared
-from .._scoring.density import Density, guide_from
+from .._scoring.density import Density
 from .._scoring.objective import precise_objective
 from .._scoring.problem import Penalty, Problem
-from .._scoring.scoring import Scorer
 from .monitor import Monitor, Progress
+from .request import reading
 from .result import FitError, FitResult, assemble
 from .solving import Solve
 from .trainer import Trainer
-from .training import Training
+from .training import train
 from .uncertainty import Inference, check_rounding
 
 # Its covariance is 0.8 GB, and the eigenvectors behind it take minutes.
@@ -125,61 +120,47 @@ def fit(
     average, patience = _read_average(average, trains), optional_count(patience, "patience")
     tolerance = _read_tolerance(tolerance, trains)
     _check_checkpoint(checkpoint)
-    check_key(key)
     precision, has_x64, stream = _read_dtype(dtype), jax.enable_x64.value, None
     is_single = precision is np.float32
-    if streams:
-        unused = {"covariates": covariates, "weights": weights, "batch_size": batch_size}
-        infers = covariance in (True, "jackknife") or bool(lags) or clusters is not None
-        _check_stream_settings(unused, validation, infers)
-        assert max_steps is not None
-        with jax.set_mesh(None), using_x64(has_x64 and not is_single):
-            stream = Stream(rule, data, choose_devices(mesh, None), max_steps)
-        data, covariates = stream.first_batch
-    data = with_names(rule, data)
-    validation = named_validation(rule, validation, data, covariates)
-    devices = stream.devices if stream else choose_devices(mesh, data)
-    # The fit places its own arrays, so a mesh that the user has set must not.
-    with (
-        recording() as findings,
-        jax.set_mesh(None),
-        on_device_of(None if stream else data),
-        using_x64(has_x64 and not is_single),
-    ):
-        given, key = (data, covariates, weights, clusters), to_host(key)
-        params = to_host(params) if is_spread(params) else params
-        scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
+    with contextlib.ExitStack() as stack:
+        findings = stack.enter_context(recording())
+        stack.enter_context(using_x64(has_x64 and not is_single))
+        if streams:
+            unused = {"covariates": covariates, "weights": weights, "batch_size": batch_size}
+            infers = covariance in (True, "jackknife") or bool(lags) or clusters is not None
+            _check_stream_settings(unused, validation, infers)
+            with jax.set_mesh(None):
+                stream = Stream(rule, data, choose_devices(mesh, None), max_steps or 0)
+            data, covariates = stream.first_batch
+        request = stack.enter_context(
+            reading(
+                rule,
+                logdensity,
+                params,
+                Inputs(data, covariates, weights, clusters),
+                frozen=frozen,
+                check=check,
+                devices=stream.devices if stream else choose_devices(mesh, data),
+                in_float64=not (trains or is_single),
+                key=key,
+                penalty=penalty,
+                validation=validation,
+                rows=stream and stream.first_rows,
+            )
+        )
+        problem, parameters = request.problem, request.problem.parameters
         _check_covariance_setting(covariance, parameters, lags)
-        if devices.spans_processes:
-            given, validation = shared_inputs(given, validation, parameters.start, key)
-        else:
-            given, validation = to_host((given, validation))
-        with contextlib.nullcontext() if trains or is_single else jax.enable_x64(True):
-            whole = stream.first_rows if stream else read_rows(rule, *given)
-            split = split_rows(rule, whole, validation, key)
-            if check:
-                lost = narrowing_losses(*given[:2], floats_only=not declared(rule).is_continuous)
-                report(map(Finding, lost + earlier_losses(*given[:2])))
-        dependence = read_dependence(given[3], lags, whole, split.kept)
-        held = split.training, split.held_out
-        problem = Problem(scorer, parameters, *held, key, penalty, devices, whole).placed()
+        whole = problem.given or problem.rows
+        dependence = read_dependence(request.inputs.clusters, lags, whole, request.split.kept)
         precise = functools.cache(functools.partial(precise_objective, problem, precision))
-        guide = guide_from(split.training, column_names(data))
-        if split.kept is not None:
-            guide = guide._replace(numbers=split.kept[guide.numbers])
-        bound = functools.partial(Density, logdensity, parameters, rule, guide)
-        density = bound(precise()[0].dtype if check or not trains else float)
-
+        density = request.density(precise()[0].dtype if check or not trains else float)
         with progress_bar(progress, "fit", max_steps if trains else None) as bar:
             monitor = Monitor(bar, patience, _calling(callback, problem, has_x64))
-            if trains:
-                assert max_steps is not None
-                if stream:
-                    stream.devices = problem.devices
+            if trains and max_steps:
                 settings = optimizer, batch_size, max_steps, average, stream
                 trainer = Trainer(problem, *settings, has_callback=callback is not None)
-                training = Training(problem, trainer, density, max_steps, average, stream, check)
-                run, batch_size = training.run(monitor, checkpoint), trainer.batch_size
+                run = train(trainer, density, monitor, checkpoint, check)
+                batch_size = trainer.batch_size
             else:
                 objective, caveat = precise()
                 report([Finding(caveat)] if caveat else [])
@@ -189,29 +170,30 @@ def fit(
         report(run.findings)
         rows_seen = None if stream else monitor.steps * (batch_size or problem.rows.size)
         inference = Inference(covariance, dependence, check, batch_size is None, rows_seen)
-        sandwich, why_not, doubts = inference.run(run, precise)
-        report(doubts)
-        with using_x64(has_x64):
-            outcome = run.outcome
-            report(check_rounding(parameters, outcome.at, sandwich) if check and sandwich else ())
-            result = assemble(
-                params=parameters.like_input(outcome.at),
-                estimate=outcome.at,
-                mean_score=run.fit.mean_score,
-                converged=not outcome.has_failed,
-                status=outcome.status,
-                num_steps=monitor.steps,
-                history=monitor.history,
-                validation_history=monitor.held_out_history,
-                best_step=monitor.best_step if outcome.at is monitor.best else None,
-                findings=tuple(findings),
-                _parameters=parameters,
-                _num_rows=guide.total,
-                _message=outcome.message,
-                _why_no_covariance=why_not,
-                _sandwich=sandwich,
-                _density=bound(density.dtype).at(outcome.at),
-            )
+        sandwich, why_not, found = inference.run(run, precise)
+        report(found)
+        outcome = run.outcome
+        stack.enter_context(using_x64(has_x64))
+        report(check_rounding(parameters, outcome.at, sandwich) if check and sandwich else ())
+        result = assemble(
+            params=parameters.like_input(outcome.at),
+            estimate=outcome.at,
+            mean_score=run.fit.mean_score,
+            converged=not outcome.has_failed,
+            status=outcome.status,
+            num_steps=monitor.steps,
+            history=monitor.history,
+            validation_history=monitor.held_out_history,
+            best_step=monitor.best_step if outcome.at is monitor.best else None,
+            findings=tuple(findings),
+            _parameters=parameters,
+            _num_rows=density.guide.total,
+            _message=outcome.message,
+            _why_no_covariance=why_not,
+            _sandwich=sandwich,
+            # A fresh one, which holds nothing that the checks compiled.
+            _density=Density(logdensity, parameters, rule, density.guide, density.dtype),
+        )
     if throw and outcome.has_failed:
         raise FitError(f"The fit did not converge: {outcome.message}.", result)
     return result

@@ -1,5 +1,6 @@
 """Training with an optax optimiser, in the parameters' own dtype, many steps to a compiled call."""
 
+import dataclasses
 import functools
 import math
 import time
@@ -26,6 +27,7 @@ from .._data.streams import Stream
 from .._scoring.problem import Problem
 from .._solvers.outcome import Cause, Outcome, Status
 from .._solvers.solver import Solver, Step
+from .files.identity import Identity
 from .optimizers import (
     Optimizer,
     default_optimizer,
@@ -68,9 +70,10 @@ class Trainer(Solver[_State]):
         stream: Stream | None,
         has_callback: bool,
     ):
-        self._problem, self._max_steps, self._decay = problem, max_steps, average
+        self.problem, self.max_steps, self._decay = problem, max_steps, average
         self._stream, self.name, self._count = stream, "trained by the optimiser", 1
         if stream:
+            stream.devices = problem.devices
             self.name += " on a stream of batches, of which these rows are the first"
         self.optimizer = Optimizer(default_optimizer(max_steps) if optimizer is None else optimizer)
         self._start = problem.devices.copied(jax.tree.map(jnp.asarray, problem.parameters.floats))
@@ -98,7 +101,7 @@ class Trainer(Solver[_State]):
         self._compiled: dict[Hashable, Callable[..., PyTree]] = {}
 
     def _trace_identity(self) -> Hashable | None:
-        problem, parameters = self._problem, self._problem.parameters
+        problem, parameters = self.problem, self.problem.parameters
 
         def of_row(floats: PyTree, row: PyTree, key: Key) -> PyTree:
             params = parameters.combine(floats)
@@ -111,7 +114,7 @@ class Trainer(Solver[_State]):
 
     def init(self, at: Vector) -> _State:
         """The state at the problem's own start, which is the only place that training begins."""
-        start, devices = self._start, self._problem.devices
+        start, devices = self._start, self.problem.devices
         optimizer_state = compile_for(self.optimizer.init, start)(start)
         # An optimiser that has no estimate is refused now, and not at the end.
         evaluation_point(optimizer_state, start)
@@ -125,22 +128,22 @@ class Trainer(Solver[_State]):
         source, began = self._stream or self._batches, time.perf_counter()
         is_in_pieces = self.batch_size is None and self._pieces.count > 1
         count = min(1 if is_in_pieces else self._count, most)
-        if not count or not (supply := source.fetch(taken, count)).count:
+        if not count or not (supply := source.fetch(taken, count)).steps:
             return Step(state, outcome=self.stop(state))
         state, values = self._start_steps(source, state, supply)
-        if source is self._batches and (later := taken + supply.count) < self._max_steps:
+        if source is self._batches and (later := taken + supply.steps) < self.max_steps:
             source.fetch(later, 1)  # Any new block is read while the devices work.
         values = np.concatenate(jax.device_get(values))
-        wanted = supply.count / (time.perf_counter() - began) * _SECONDS_PER_CALL
+        wanted = supply.steps / (time.perf_counter() - began) * _SECONDS_PER_CALL
         # Processes must make the same calls, so their clocks cannot decide.
-        wanted = 25 if self._problem.devices.spans_processes else wanted
+        wanted = 25 if self.problem.devices.spans_processes else wanted
         count = int(np.clip(wanted, 1, self._batches.most))
         self._count = count + -count % (self._turns or 1)
         outcome = None if state.is_finite else self.stop(state)
         return Step(state, values[: int(state.step) - taken].tolist(), outcome)
 
     def estimate(self, state: _State) -> Vector:
-        return self._problem.parameters.ravel(self._floats(state))
+        return self.problem.parameters.ravel(self._floats(state))
 
     def held_out_score(self, state: _State) -> float | None:
         return self._held_out_mean and float(self._held_out_mean(self._floats(state)))
@@ -152,10 +155,10 @@ class Trainer(Solver[_State]):
         if state.is_finite and (
             self._held_out_mean or np.isfinite(self._mean(self._floats(state)))
         ):
-            status = Status.STOPPED if state.step < self._max_steps else Status.MAX_STEPS
+            status = Status.STOPPED if state.step < self.max_steps else Status.MAX_STEPS
             return Outcome(self.estimate(state), self.name, status)
         return Outcome(
-            self._problem.parameters.ravel(state.last_good),
+            self.problem.parameters.ravel(state.last_good),
             f"the score or its gradient stopped being finite at step {state.step}. The result "
             "holds the last good parameters. Lower the learning rate, clip the gradients, or "
             "keep the parameters valid by construction, with `exp` for a positive one",
@@ -170,31 +173,42 @@ class Trainer(Solver[_State]):
         return parts | ({"weight": self._stream.usual_weight} if self._stream else {})
 
     def restored(self, fresh: _State, parts: dict[str, PyTree], taken: int) -> _State:
-        if taken > self._max_steps:
+        if taken > self.max_steps:
             raise ValueError(
                 f"The checkpoint is already at step {taken}, past `max_steps`. Raise "
                 "`max_steps`, or delete the file to start afresh."
             )
         if self._stream:
             self._stream.usual_weight = parts.pop("weight", None)
-        if self._stream and 0 < taken < self._max_steps:
+        if self._stream and 0 < taken < self.max_steps:
             warn(
                 f"The fit resumes at step {taken}, but a checkpoint does not hold the position of "
                 "the data, which is the caller's to restore. It goes on with the first batch that "
                 f"`data` gives: to repeat an unbroken run, skip {taken} batches."
             )
         parts["optimizer"] = with_settings_of(fresh.optimizer, parts["optimizer"])
-        return self._problem.devices.copied(fresh._replace(**parts, step=np.int32(taken)))
+        return self.problem.devices.copied(fresh._replace(**parts, step=np.int32(taken)))
+
+    def identity(self) -> Identity:
+        """What a checkpoint knows this run by."""
+        problem, dtypes = self.problem, {a.dtype.name for a in jax.tree.leaves(self._start)}
+        settings = {"solver": "optimizer", "batch_size": self.batch_size, "dtypes": sorted(dtypes)}
+        settings |= {} if self._decay is None else {"average": self._decay}
+        if self._stream:  # Its first rows are others each time, so nothing may depend on them.
+            settings["batch_size"] = "the loader's"
+            problem = dataclasses.replace(problem, rows=self._stream.stand_in())
+        like = problem.parameters.floats_at(problem.parameters.start)
+        return Identity(problem, settings, None, self.optimizer.first_moves(like))
 
     def mean_score(self, at: Vector, rows: Rows | None = None) -> float:
         """The mean score of the training rows or of others, with the noise of `loss`."""
-        devices = self._problem.devices
+        devices = self.problem.devices
         mean = self._mean if rows is None else self._compile_mean(Pieces(rows, devices))
-        return float(mean(devices.copied(self._problem.parameters.floats_at(at))))
+        return float(mean(devices.copied(self.problem.parameters.floats_at(at))))
 
     def noise(self) -> float:
         """The spread of the objective at the start, over some steps' batches and noise."""
-        fresh = self.init(self._problem.parameters.start)
+        fresh = self.init(self.problem.parameters.start)
         values = []
         for step in range(_NOISE_DRAWS):
             state, supply = fresh._replace(step=fresh.step + step), self._batches.fetch(step, 1)
@@ -206,10 +220,10 @@ class Trainer(Solver[_State]):
         if state.average is not None:
             return optax.tree.cast_like(state.average, state.floats)
         point = evaluation_point(state.optimizer, state.floats)
-        return point if point is state.floats else self._problem.parameters.refreeze(point)
+        return point if point is state.floats else self.problem.parameters.refreeze(point)
 
     def _compile_mean(self, pieces: Pieces) -> Callable[[PyTree], Scalar]:
-        scorer, parameters, key = self._problem.scorer, self._problem.parameters, self._problem.key
+        scorer, parameters, key = self.problem.scorer, self.problem.parameters, self.problem.key
         return pieces.compile_sum(
             lambda piece, floats: scorer.share_of(parameters.combine(floats), piece, key),
             self._start,
@@ -223,12 +237,12 @@ class Trainer(Solver[_State]):
         if self.batch_size is None and self._pieces.count > 1:
             return self._step_over_pieces(state)
         kind = source, *map(jax.typeof, jax.tree.leaves(supply.batches))
-        values, each, end = [], self._turns or supply.count, supply.first + supply.count
+        values, each, end = [], self._turns or supply.steps, supply.first + supply.steps
         for start in range(supply.first, end, each):
             given = state, supply.batches, np.array([start, min(each, end - start)], np.int32)
             if kind not in self._compiled:
                 steps = functools.partial(self._advance, source.pick)
-                self._compiled[kind] = self._problem.devices.compile(steps, *given)
+                self._compiled[kind] = self.problem.devices.compile(steps, *given)
             state, found = self._compiled[kind](*given)
             values.append(found)
         return state, values
@@ -236,7 +250,7 @@ class Trainer(Solver[_State]):
     @functools.cached_property
     def _step_over_pieces(self) -> Callable[[_State], tuple[_State, list[Array]]]:
         """A full-batch step on more rows than the devices hold at once."""
-        state = self.init(self._problem.parameters.start)
+        state = self.init(self.problem.parameters.start)
 
         def derivatives(piece: Piece, floats: PyTree, step: Array) -> PyTree:
             return jax.value_and_grad(self._objective)(floats, piece, step, self._pieces.count)
@@ -252,7 +266,7 @@ class Trainer(Solver[_State]):
             return self._update(state, value, grad, refuse), [value[None]]
 
         total = self._pieces.compile_sum(derivatives, state.floats, state.step)
-        compiled = self._problem.devices.compile(update, state, *total(state.floats, state.step))
+        compiled = self.problem.devices.compile(update, state, *total(state.floats, state.step))
         return lambda state: compiled(state, *total(state.floats, state.step))
 
     def _advance(
@@ -279,7 +293,7 @@ class Trainer(Solver[_State]):
             given, known = (state.floats, batch, state.step), self._known_as
             derivatives = jax.value_and_grad(self._objective)
             if known:
-                derivatives = self._problem.devices.compile(
+                derivatives = self.problem.devices.compile(
                     derivatives, *given, identity=(known, "step")
                 )
             value, grad = derivatives(*given)
@@ -295,7 +309,7 @@ class Trainer(Solver[_State]):
         return jax.lax.fori_loop(0, self._turns, turn, start)
 
     def _objective(self, floats: PyTree, piece: Piece, step: Array, pieces: int = 1) -> Scalar:
-        problem, parameters = self._problem, self._problem.parameters
+        problem, parameters = self.problem, self.problem.parameters
         key = None if problem.key is None else jax.random.fold_in(problem.key, step)
         params = parameters.combine(parameters.refreeze(floats))
         return problem.scorer.share_of(params, piece, key) + problem.penalty_of(params) / pieces
@@ -308,14 +322,14 @@ class Trainer(Solver[_State]):
         updates, optimizer_state = run_rewritten(
             with_literals_as_constants, update, grad, state.optimizer, state.floats, value
         )
-        floats = self._problem.parameters.refreeze(optax.apply_updates(state.floats, updates))
+        floats = self.problem.parameters.refreeze(optax.apply_updates(state.floats, updates))
         optimizer_state = jax.tree.map(in_dtype_of, optimizer_state, state.optimizer)
         last_good = optax.tree.where(jnp.isfinite(value), state.floats, state.last_good)
         moved = (jnp.all(~jnp.isnan(leaf)) for leaf in jax.tree.leaves(floats))
         is_finite = jnp.all(jnp.stack([jnp.isfinite(value), *moved]))
         step, average = state.step + 1, state.average
         if self._decay is not None:
-            point = self._problem.parameters.refreeze(evaluation_point(optimizer_state, floats))
+            point = self.problem.parameters.refreeze(evaluation_point(optimizer_state, floats))
             average = jax.tree.map(functools.partial(_averaged, self._decay, step), average, point)
         return _State(floats, last_good, optimizer_state, step, is_finite, average)
 

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
-from jax.nn import log_sigmoid, logsumexp, sigmoid
+from jax.nn import logsumexp
 from jaxtyping import Array, Bool, Float
 
 from .._core.types import Point, Scalar, Shape
 from .._domains.base import Domain
+from .._domains.interval import box_point
 from .adaptive import MOST_DIMENSIONS, LogFunction, blocks_of, log_integral
 from .cumulative import Table, table_on_line, table_on_naturals
 from .floats import by_precision, real
@@ -103,15 +104,8 @@ class BoxSpace(NamedTuple):
 
     def point(self, z: Array) -> tuple[Array, Scalar]:
         """x, and log |dx/dz|."""
-        has_lower, has_upper = jnp.isfinite(self.lower), jnp.isfinite(self.upper)
-        lower, upper = jnp.where(has_lower, self.lower, 0), jnp.where(has_upper, self.upper, 0)
-        both, one, u = has_lower & has_upper, has_lower ^ has_upper, self.centre + self.width * z
-        side, away = jnp.where(both, upper - lower, 1), jnp.exp(jnp.where(one, u, 0))
-        x = jnp.select(
-            [both, has_lower, one], [lower + side * sigmoid(u), lower + away, upper - away], u
-        )
-        log_slope = jnp.select([both, one], [jnp.log(side) + log_sigmoid(u) + log_sigmoid(-u), u])
-        return x, jnp.sum(log_slope + jnp.log(self.width))
+        x, log_slope, _ = box_point(self.lower, self.upper, self.centre + self.width * z)
+        return x, log_slope + jnp.sum(jnp.log(self.width))
 
     def coordinates(self, x: Point) -> Point:
         has_lower, has_upper = jnp.isfinite(self.lower), jnp.isfinite(self.upper)

@@ -11,7 +11,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._compiler.analyses.values import may_be_minus_infinity
+from .._compiler.inspection import may_be_minus_infinity
 from .._compiler.integers import without_wrapping
 from .._compiler.program import trace
 from .._compiler.rewrites.singular_points import with_ties_broken

@@ -24,7 +24,7 @@ class Batched:
 
     def __call__(self, shared: PyTree, *arrays: PyTree) -> PyTree:
         count, results = len(jax.tree.leaves(arrays)[0]), []
-        with using_x64(self._dtype == np.float64), np.errstate(over="ignore"):
+        with using_x64(self._dtype == np.float64):
             shared = jax.device_put(with_floats_in(self._dtype, shared))
             for start in range(0, count, self._size):
                 index = np.minimum(np.arange(start, start + self._size), count - 1)

@@ -21,8 +21,7 @@ from .._data.rows import Rows
 from .._domains.base import Domain
 from .._domains.charts import Table
 from .._domains.named import as_table, contains, each_domain, map_parts, ravel_point, split_like
-from .._rules.base import Declared, Path, declared
-from .._rules.order import inferred_order
+from .._rules.base import Declared, Path, declared, inferred_order
 from .._rules.product import as_model_takes
 from .batched import Batched
 from .model import call_model

@@ -15,7 +15,7 @@ from .._compiler.blocks import even_split
 from .._compiler.compile_cache import compile_for
 from .._compiler.degree import polynomial_degree
 from .._compiler.footprint import footprint, work, working_size
-from .._compiler.precision import coarsest_resolution, draws_in_64_bits
+from .._compiler.inspection import coarsest_resolution, draws_in_64_bits
 from .._compiler.program import trace
 from .._core.parameters import with_floats_in
 from .._core.precision import full_precision, in_best_precision, using_x64

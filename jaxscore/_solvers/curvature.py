@@ -156,7 +156,7 @@ def dense_curvature(
     objective: SmoothFunction, at: Vector, block: slice | Mask = slice(None)
 ) -> DenseCurvature | None:
     """The Hessian in the entries `block`, the others held still, or None if it is not finite."""
-    hessian = objective.hessian(at, block)  # pyright: ignore[reportArgumentType]
+    hessian = objective.hessian(at, block)
     if not np.isfinite(hessian).all():
         return None
     return DenseCurvature(

@@ -43,7 +43,7 @@ class SmoothFunction(Protocol):
         """`grad`, the gradient at `at`, may make it cheaper."""
         ...
 
-    def hessian(self, at: Vector, block: slice) -> np.ndarray:
+    def hessian(self, at: Vector, block: slice | np.ndarray) -> np.ndarray:
         """The part of it for the entries `block`."""
         ...
 

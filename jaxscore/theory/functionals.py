@@ -17,7 +17,7 @@ from .._core.types import AnyRule, Key, LogDensity, Model, Scalar
 from .._core.warnings import warn
 from .._quadrature.floats import nan_unless
 from .._quadrature.nodes import Quadrature
-from .._rules.base import without_noise
+from .._rules.base import declared, without_noise
 from .._rules.guards import BadPoint, guarded
 from .coverage import MassSurvey
 from .law import Law, as_vector, at_each, checked_rule, normalised
@@ -147,29 +147,15 @@ def _checked(
         return result
     if np.isnan(result).any():
         raise explained(rule, over, key, densities)
-    survey, (truth, *_) = MassSurvey(rule, over), densities.values()
+    survey = MassSurvey(rule, over)
     for number, (name, logdensity) in enumerate(densities.items()):
         heights = run(functools.partial(survey.heights, logdensity), survey.points)
         missed = is_concrete(heights) and survey.warning(survey.coverage(heights), name)
-        if missed and (number == 0 or _needs_normaliser(rule, truth, over, key)):
+        # A forecast's own mass matters only to a rule that needs its normaliser.
+        if missed and (number == 0 or not declared(rule).is_homogeneous):
             warn(missed)
             break
     return result
-
-
-def _needs_normaliser(rule: AnyRule, p: LogDensity, over: Quadrature, key: Key) -> bool:
-    """Whether the rule sees a constant added to the forecast, the only use of its own mass."""
-
-    def compute(over: Quadrature) -> Array:
-        truth = normalised(p, over)
-
-        def shifted(constant: Scalar) -> Scalar:
-            return jnp.mean(truth.mean(truth.scores(rule, lambda x: truth[0](x) + constant, key)))
-
-        return jax.vmap(shifted)(jnp.arange(2, dtype=truth.log_probabilities.dtype))
-
-    scores = run(compute, over)
-    return not is_concrete(scores) or not np.isclose(*np.asarray(scores), rtol=1e-4, atol=1e-4)
 
 
 def explained(

@@ -97,7 +97,8 @@ def check_propriety(
 
     def search_in(dtype: type) -> tuple[_Search, float, np.ndarray]:
         with full_precision():
-            search = _Search(rule, logdensity, *with_floats_in(dtype, (params, over)), key)
+            start, points = with_floats_in(dtype, (params, over))
+            search = _Search(rule, logdensity, start, points, key)
             return search, *search.run(rng)
 
     search, lowest, pair = in_best_precision(search_in)

@@ -15,20 +15,17 @@ from ..._core.parameters import Parameters
 from ..._core.progress import progress_bar
 from ..._core.settings import MissingKey, check_choice, check_key, is_concrete, optional_count
 from ..._core.types import AnyRule, Model, Vector
-from ..._data.folds import only, read_folds
-from ..._data.frames import column_names
+from ..._data.held_out import only, read_folds
 from ..._data.labels import warn_if_indexes_disagree
-from ..._data.rounding import earlier_losses
-from ..._data.rows import read_rows, with_names
-from ..._data.sharding import is_spread, on_device_of, to_host
-from ..._scoring.density import Density, guide_from
+from ..._data.pieces import Devices
+from ..._data.rows import Inputs
+from ..._data.sharding import to_host
 from ..._scoring.objective import Objective, precise_objective
-from ..._scoring.problem import Problem
-from ..._scoring.scoring import Scorer
 from ..._solvers.curvature import FEW_PARAMETERS, IterativeCurvature, dense_curvature
 from ..._solvers.l1.continuation import PerStrength
 from ..._solvers.l1.groups import Groups
 from ..._solvers.products import Mask
+from ..request import reading
 from ..result import FitError
 from .penalties import read_penalty
 from .selection import ChosenFit, Refitter
@@ -186,23 +183,15 @@ def fit_path(
     optional_count(max_steps, "max_steps")
     check_key(key)
     given = None if strengths is None else _read_strengths(strengths)
-    data = with_names(rule, data)
-    # The fit places its own arrays, so a mesh that the user has set must not.
-    with jax.set_mesh(None), on_device_of(data):
-        inputs = to_host((data, covariates, weights))
-        params = to_host(params) if is_spread(params) else params
-        scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
+    inputs, options = Inputs(data, covariates, weights), {"frozen": frozen, "check": check}
+    with reading(rule, logdensity, params, inputs, devices=Devices(), **options) as request:
+        problem, parameters, labels = request.problem, request.problem.parameters, None
         penalty = read_penalty(penalized, groups, parameters)
         multipliers = penalty.multipliers
-        with jax.enable_x64(True):
-            rows = read_rows(rule, *inputs)
-            if check:
-                report(map(Finding, earlier_losses(*inputs[:2])))
-        labels = None if folds is None else read_folds(to_host(folds), rows, to_host(key))
-        if labels is not None:
-            warn_if_indexes_disagree(data=data, folds=folds)
-            rows = only(rows, labels >= 0)
-        problem = Problem(scorer, parameters, rows, None, None, None)
+        if folds is not None:
+            labels = read_folds(to_host(folds), problem.rows, to_host(key))
+            warn_if_indexes_disagree(data=request.inputs.data, folds=folds)
+            problem = dataclasses.replace(problem, rows=only(problem.rows, labels >= 0))
         try:
             objective, caveat = precise_objective(problem, many_calls=True)
         except MissingKey as error:  # The `key` of a path only splits the rows.
@@ -213,11 +202,10 @@ def fit_path(
         report([Finding(caveat)] if caveat else [])
         with objective.precision():
             solve = PathSolve(objective, penalty, max_steps, are_relative=given is None)
-            start, guide = solve.start(), guide_from(rows, column_names(data))
-            density = Density(logdensity, parameters, rule, guide, objective.dtype)
+            start, density = solve.start(), request.density(objective.dtype)
             report(check_start(density) if check else ())
             # With few rows, weak penalties overfit or leave no minimum.
-            weakest = 1e-3 if rows.num_used() > parameters.size else 1e-2
+            weakest = 1e-3 if density.guide.total > parameters.size else 1e-2
             wanted = np.geomspace(1, weakest, 50) if given is None else given
             num_paths, held_out, stderr = 1 if labels is None else labels.max() + 2, None, None
             with progress_bar(progress, "fit", num_paths * len(set(wanted))) as bar:

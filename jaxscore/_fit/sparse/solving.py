@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from ..._checks.findings import Finding
 from ..._core.types import Iterate
-from ..._data.folds import only
+from ..._data.held_out import only
 from ..._scoring.objective import Objective
 from ..._solvers.l1.continuation import Continuation, PathOutcome, PerStrength
 from ..._solvers.l1.proximal import PROHIBITIVE, ProximalNewton, Solution

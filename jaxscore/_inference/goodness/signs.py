@@ -58,10 +58,7 @@ def sign_test(
     dependent wild bootstrap, with Bartlett's weights."""
     free, count = len(estimate), num_independent(rows, dependence)
     blocks = _weighted_terms(tilting, estimate, features, rows, dependence, rng)
-    if (clusters := dependence.clusters) is not None:
-        independent = cluster_sums((clusters[index], terms) for index, terms in blocks)
-    else:
-        independent = window_sums((terms for _, terms in blocks), dependence.lags)
+    independent = window_sums(cluster_sums(blocks, dependence.clusters), dependence.lags)
     sums, energy, gradient, squares = 0, 0, np.zeros(free), np.zeros((free, free))
     for terms in filter(len, independent):
         slopes, terms = terms[:, :free], terms[:, free:]

@@ -1,0 +1,81 @@
+"""Read what `fit` and `fit_path` are both given into a problem, and bind its model."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import DTypeLike, PyTree
+
+from .._checks.findings import Finding, report
+from .._core.parameters import Parameters
+from .._core.settings import check_key
+from .._core.types import AnyRule, Key, Model
+from .._data.frames import column_names
+from .._data.held_out import Split, named_validation, split_rows
+from .._data.pieces import Devices
+from .._data.processes import shared_inputs
+from .._data.rounding import earlier_losses, narrowing_losses
+from .._data.rows import Inputs, Rows, read_rows, with_names
+from .._data.sharding import is_spread, on_device_of, to_host
+from .._rules.base import declared
+from .._scoring.density import Density, guide_from
+from .._scoring.problem import Penalty, Problem
+from .._scoring.scoring import Scorer
+
+
+class Request(NamedTuple):
+    """A problem, with the user's `inputs` and the `split` of their rows."""
+
+    problem: Problem
+    inputs: Inputs
+    split: Split
+
+    def density(self, dtype: DTypeLike) -> Density:
+        """The model at its starting parameters. Its guide rows keep the user's numbers."""
+        problem, kept = self.problem, self.split.kept
+        guide = guide_from(problem.rows, column_names(self.inputs.data))
+        guide = guide if kept is None else guide._replace(numbers=kept[guide.numbers])
+        scorer = problem.scorer
+        return Density(scorer.logdensity, problem.parameters, scorer.rule, guide, dtype)
+
+
+@contextlib.contextmanager
+def reading(
+    rule: AnyRule,
+    logdensity: Model,
+    params: PyTree,
+    inputs: Inputs,
+    *,
+    frozen: PyTree,
+    check: bool,
+    devices: Devices,
+    in_float64: bool = True,
+    key: Key = None,
+    penalty: Penalty | None = None,
+    validation: Any = None,
+    rows: Rows | None = None,
+) -> Iterator[Request]:
+    """The request, within a block that works on the data's device.
+
+    Rows are read `in_float64`, or else in JAX's precision, unless the `rows` are given already.
+    """
+    check_key(key)
+    inputs = inputs._replace(data=with_names(rule, inputs.data))
+    validation = named_validation(rule, validation, inputs.data, inputs.covariates)
+    # The fit places its own arrays, so a mesh that the user has set must not.
+    with jax.set_mesh(None), on_device_of(inputs.data if rows is None else None):
+        params, key = to_host(params) if is_spread(params) else params, to_host(key)
+        scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
+        if devices.spans_processes:
+            given, validation = shared_inputs(inputs, validation, parameters.start, key)
+        else:
+            given, validation = to_host((inputs, validation))
+        with jax.enable_x64(in_float64 or jax.enable_x64.value):
+            rows = read_rows(rule, *given) if rows is None else rows
+            split = split_rows(rule, rows, validation, key)
+            if check:
+                lost = narrowing_losses(*given[:2], floats_only=not declared(rule).is_continuous)
+                report(map(Finding, lost + earlier_losses(*given[:2])))
+        problem = Problem(scorer, parameters, *split[:2], key, penalty, devices, rows)
+        yield Request(problem.placed(), inputs._replace(clusters=given.clusters), split)
