@@ -55,9 +55,8 @@ def check_fit(fit: Fit) -> list[Finding]:
     density = fit.density
     found = [*check_density(density), *_run(FIT_CHECKS, fit, density)]
     has_failed = fit.has_failed or any(finding.severity is Severity.ERROR for finding in found)
-    return found + _run(
-        MINIMUM_CHECKS if fit.is_settled and not has_failed else (), density, density
-    )
+    later = MINIMUM_CHECKS if fit.is_settled and not has_failed else ()
+    return found + _run(later, density, density)
 
 
 def check_path(density: Density) -> list[Finding]:

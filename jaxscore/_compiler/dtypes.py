@@ -29,7 +29,7 @@ class Candidates(NamedTuple):
 
 
 def trace_if_accepted(
-    fn: Callable[..., ArrayLike], *args: PyTree, inline: frozenset[str] = CALLS
+    fn: Callable[..., PyTree], *args: PyTree, inline: frozenset[str] = CALLS
 ) -> Program | None:
     """Trace `fn`, or return None if it refuses these types.
 

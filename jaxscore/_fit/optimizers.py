@@ -109,21 +109,16 @@ class Optimizer:
 
     def stops_at_zero(self, like: PyTree) -> bool:
         """Whether it takes 0 for the least loss, as Polyak's step size does by default."""
-        state = jax.eval_shape(self.init, like)[0]
-        if _parts(state, (*_READ_THE_LOSS, contrib.SAMState, optax.LookaheadState)):
-            is_suspect = bool(_parts(state, (contrib.MomoState, contrib.MomoAdamState)))
-        else:
-            is_suspect = not self._needs_only_gradients(
-                like
-            )  # Polyak's has no state to name it by.
-        return is_suspect and self.first_moves(like, 0.0) <= 1e-6 * self.first_moves(like, 1.0) > 0
+        inner: Callable[..., PyTree] = self._inner.update
 
-    def _needs_only_gradients(self, like: PyTree) -> bool:
-        try:
-            jax.eval_shape(lambda p: self._inner.update(p, self._inner.init(p), p), like)
-        except TypeError:
-            return False
-        return True
+        def runs(**extra: Scalar) -> bool:
+            try:
+                return bool(jax.eval_shape(lambda p: inner(p, self.init(p)[0], p, **extra), like))
+            except (TypeError, ValueError, AttributeError):
+                return False
+
+        reads_loss = not runs() and runs(value=jnp.zeros(()))
+        return reads_loss and self.first_moves(like, 0.0) <= 1e-6 * self.first_moves(like, 1.0) > 0
 
 
 def in_dtype_of(new: Array, old: Array) -> Array:

@@ -18,7 +18,7 @@ from .._compiler.compile_cache import compile_for, with_literals_as_constants
 from .._compiler.footprint import accelerator_memory
 from .._compiler.program import trace
 from .._compiler.rewrites.kernels import run_rewritten
-from .._core.types import Key, Scalar, Vector
+from .._core.types import Scalar, Vector
 from .._core.warnings import warn
 from .._data.batches import Batches, Supply
 from .._data.pieces import Piece, Pieces
@@ -93,24 +93,14 @@ class Trainer(Solver[_State]):
         self._turns = None
         if accelerator_memory() is not None:
             self._turns = even_split(self.interval, min(_MOST_TURNS, self._batches.most))[1]
-        self._known_as = self._trace_identity()
+        program = trace(problem.of_row, self._start, self._pieces.read(0)[:2], problem.key)
+        estimated = program.inputs[: len(jax.tree.leaves(self._start))]
+        self._known_as = problem.identity(program, estimated)
         self._mean, self._held_out_mean = self._compile_mean(self._pieces), None
         if problem.held_out is not None:
             self._held_out_mean = self._compile_mean(Pieces(problem.held_out, problem.devices))
         self.batch_size = self._batches.size
         self._compiled: dict[Hashable, Callable[..., PyTree]] = {}
-
-    def _trace_identity(self) -> Hashable | None:
-        problem, parameters = self.problem, self.problem.parameters
-
-        def of_row(floats: PyTree, row: PyTree, key: Key) -> PyTree:
-            params = parameters.combine(floats)
-            return problem.scorer.of_row(params, *row, key=key), jnp.asarray(
-                problem.penalty_of(params)
-            )
-
-        program = trace(of_row, self._start, self._pieces.read(0)[:2], problem.key)
-        return problem.identity(program, program.inputs[: len(jax.tree.leaves(self._start))])
 
     def init(self, at: Vector) -> _State:
         """The state at the problem's own start, which is the only place that training begins."""

@@ -75,18 +75,15 @@ class Objective:
         self._forget()
 
         def of_row(arrays: list[Array], row: PyTree, key: PRNGKeyArray | None) -> PyTree:
-            params = parameters.combine(parameters.from_arrays(arrays, dtype))
-            score = problem.scorer.of_row(params, row[0], row[1], key)
-            return score, jnp.asarray(problem.penalty_of(params))
+            return problem.of_row(parameters.from_arrays(arrays, dtype), row, key)
 
         def quadratic_in(degrees: Iterable[float]) -> bool:
             others = [0] * (len(program.inputs) - len(arrays))
             return max(polynomial_degree(program, [*degrees, *others])) <= 2
 
         arrays = [np.zeros(shape, dtype) for _, shape, _ in parameters.free_arrays()]
-        program = trace(
-            of_row, arrays, with_floats_in(dtype, problem.rows.take(0)[:2]), problem.key
-        )
+        row = with_floats_in(dtype, problem.rows.take(0)[:2])
+        program = trace(of_row, arrays, row, problem.key)
         estimated = program.inputs[: len(arrays)]
         keys = () if problem.key is None else program.inputs[-1:]
         self._identify = functools.cache(lambda: problem.identity(program, estimated))

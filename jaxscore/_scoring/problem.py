@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from .._compiler.compile_cache import describe_array, identify
 from .._compiler.dtypes import trace_if_accepted
@@ -13,7 +14,7 @@ from .._compiler.program import Program, Var, closed_over
 from .._core.parameters import Parameters
 from .._core.precision import full_precision
 from .._core.settings import scalar_valued
-from .._core.types import Scalar
+from .._core.types import Key, Scalar
 from .._data.pieces import Devices
 from .._data.rows import Rows
 from .scoring import Scorer
@@ -41,6 +42,11 @@ class Problem:
         with full_precision():
             return 0 if self.penalty is None else scalar_valued(self.penalty, "`penalty`")(params)
 
+    def of_row(self, floats: PyTree, row: tuple[PyTree, PyTree], key: Key) -> tuple[Scalar, Scalar]:
+        """The score of one point with its covariates, and the penalty."""
+        params = self.parameters.combine(floats)
+        return self.scorer.of_row(params, *row, key), jnp.asarray(self.penalty_of(params))
+
     def identity(self, program: Program, estimated: Sequence[Var]) -> Hashable | None:
         """With the frozen values and the key, one row's trace determines all that is compiled."""
         return (found := identify(program, estimated)) and (
@@ -57,12 +63,8 @@ class Problem:
         """
         if self.devices.mesh is None or self.devices.spans_processes:
             return self
-
-        def of_row(vector: Array, row: Rows) -> PyTree:
-            params = self.parameters.combine(self.parameters.unravel(vector))
-            return self.scorer.of_row(params, row[0], row[1], self.key), self.penalty_of(params)
-
-        program = trace_if_accepted(of_row, self.parameters.start, self.rows.take(0))
+        given = self.parameters.floats, self.rows.take(0)[:2], self.key
+        program = trace_if_accepted(self.of_row, *given)
         constants = closed_over(program) if program else ()
         is_tied = any(jax.typeof(array).sharding.mesh.explicit_axes for array in constants)
         return dataclasses.replace(self, devices=Devices()) if is_tied else self
