@@ -35,7 +35,7 @@ from ._rules.stochastic import Denoising, NoiseConditional, Sliced
 from ._rules.transformed import Transformed
 from ._sampling.interface import Estimate, log_normalizer, sample
 from ._scoring.scoring import loss, score
-from ._solvers.outcome import Status
+from ._solvers.solver import Status
 
 __all__ = [
     "Bounds",

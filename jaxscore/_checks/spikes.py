@@ -7,6 +7,7 @@ import numpy as np
 
 from .._scoring.density import RowNumbers, Table, as_table, from_table
 from .findings import Finding, Fit, Severity
+from .modes.groups import spreads
 from .weight import is_unweighted
 
 # Finding each row's nearest neighbour takes the square of this.
@@ -72,7 +73,7 @@ def _like(moved: np.ndarray, given: np.ndarray) -> np.ndarray:
 
 
 def _nearest_others(points: Table) -> RowNumbers:
-    scaled = (points - points.mean(0)) / np.where(points.std(0) > 0, points.std(0), 1)
+    scaled = (points - points.mean(0)) / spreads(points)
     squares, found = np.sum(scaled**2, 1), []
     for start in range(0, len(points), 256):
         own = squares[start : start + 256, None]

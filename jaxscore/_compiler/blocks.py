@@ -56,9 +56,8 @@ def for_each_block(
         lambda block: of_block(size * block.astype(int) + jnp.arange(size)), jnp.int32(0)
     )
     program = with_better_kernels(program)
-    return scan_blocks(lambda _, block: (None, program(jnp.asarray(block))[0]), None, blocks, like)[
-        1
-    ]
+    _, results = scan_blocks(lambda _, i: (None, program(jnp.asarray(i))[0]), None, blocks, like)
+    return results
 
 
 def map_in_blocks(

@@ -18,9 +18,8 @@ from .._scoring.objective import Objective
 from .._solvers.curvature import FEW_PARAMETERS, dense_curvature
 from .._solvers.default import default_solvers, default_steps
 from .._solvers.newton import STALLS
-from .._solvers.outcome import Outcome, Status
 from .._solvers.smooth import NewtonSolver
-from .._solvers.solver import DescentSolver, Solver, Step
+from .._solvers.solver import DescentSolver, Outcome, Solver, Status, Step
 from .loop import minimise
 from .monitor import Monitor
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._core.types import Vector
-from .._solvers.outcome import Cause, Outcome, Status
-from .._solvers.solver import Solver
+from .._solvers.solver import Cause, Outcome, Solver, Status
 from .files.checkpoint import Checkpoint
 from .monitor import Monitor
 

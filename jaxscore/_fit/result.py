@@ -22,7 +22,7 @@ from .._inference.sandwich import Sandwich
 from .._inference.wald import Test, wald_test
 from .._scoring.density import Density
 from .._solvers.curvature import FEW_PARAMETERS
-from .._solvers.outcome import Status
+from .._solvers.solver import Status
 from .files.results import read_result, write_result
 from .fitted_model import FittedModel
 from .tables import aligned, as_html

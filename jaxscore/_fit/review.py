@@ -11,7 +11,7 @@ from .._checks.review import check_fit
 from .._data.rows import Rows
 from .._scoring.density import Density
 from .._scoring.problem import Problem
-from .._solvers.outcome import Cause, Outcome, Status
+from .._solvers.solver import Cause, Outcome, Status
 from .monitor import Monitor
 
 # These are not how a solver ends when a parameter that the rule cannot see wanders off.

@@ -15,7 +15,7 @@ from .._data.rows import Rows
 from .._scoring.density import Density
 from .._scoring.objective import Objective
 from .._solvers.default import default_solvers, default_steps, default_tolerance
-from .._solvers.outcome import Cause, Outcome
+from .._solvers.solver import Cause, Outcome
 from .files.checkpoint import Checkpoint
 from .files.identity import Identity
 from .homotopy import from_standardised

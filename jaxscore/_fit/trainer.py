@@ -25,8 +25,7 @@ from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
 from .._data.streams import Stream
 from .._scoring.problem import Problem
-from .._solvers.outcome import Cause, Outcome, Status
-from .._solvers.solver import Solver, Step
+from .._solvers.solver import Cause, Outcome, Solver, Status, Step
 from .files.identity import Identity
 from .optimizers import (
     Optimizer,

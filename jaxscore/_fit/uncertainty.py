@@ -15,7 +15,7 @@ from .._rules.base import declared
 from .._scoring.objective import Objective
 from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dense_curvature
 from .._solvers.default import default_solvers
-from .._solvers.outcome import Cause, Outcome
+from .._solvers.solver import Cause, Outcome
 from .loop import minimise
 from .monitor import Monitor
 from .result import standard_errors

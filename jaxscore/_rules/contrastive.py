@@ -30,8 +30,8 @@ from .._domains.base import Domain
 from .._domains.named import map_named, ravel_point
 from .base import Declared, GuardedRule
 from .guards import Guard
-from .noise import Scales, largest, pick_scale, read_scales, require_visible_noise
 from .product import as_model_takes
+from .stochastic import Scales, largest, pick_scale, read_scales, require_visible_noise
 
 
 class Contrastive(GuardedRule):

@@ -1,6 +1,7 @@
-"""Rules that replace the Laplacian by a random estimate."""
+"""Rules that replace the Laplacian by a random estimate, and the scales of their noise."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import equinox as eqx
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import scipy.special
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, DTypeLike, PRNGKeyArray, PyTree
 
 from .._compiler.program import varying_like
 from .._compiler.rewrites.singular_points import with_ties_broken
@@ -19,6 +20,7 @@ from .._core.settings import (
     check_call,
     check_flag,
     check_number,
+    check_numbers,
     checked_count,
     is_concrete,
     required_key,
@@ -30,10 +32,10 @@ from .base import Declared, GuardedRule
 from .gradient_models import derivatives_only
 from .guards import Guard
 from .hyvarinen import Hyvarinen
-from .noise import Scales, largest, pick_scale, read_scales, require_visible_noise
 
 # Nodes along each axis, by dimension: their product is the cost of one score.
 _HERMITE_NODES = {1: 32, 2: 12, 3: 6}
+Scales = float | tuple[float, ...] | Array
 
 
 class Sliced(GuardedRule):
@@ -200,3 +202,40 @@ def _on_one_array(
         return logdensity, as_point(x)
     vector, unravel = ravel_point(x)
     return lambda v: logdensity(unravel(v)), vector
+
+
+def read_scales(given: ArrayLike | Sequence[float], name: str) -> Scales:
+    """Checked scales, as Python numbers where possible so that a rule stays hashable."""
+    check_numbers(given, name, "positive")
+    array = np.asarray(given, float) if is_concrete(given) else jnp.asarray(given)
+    if array.ndim > 1 or not array.size:
+        raise ValueError(
+            f"`{name}` must be a number or a flat list of them, got {given!r}. Standardise columns "
+            "that need different scales."
+        )
+    if not isinstance(array, np.ndarray):
+        return array
+    return tuple(array.tolist()) if array.ndim else float(array)
+
+
+def largest(scales: Scales | ArrayLike) -> float:
+    """The largest scale, or infinity if they are traced."""
+    return float(np.max(scales)) if is_concrete(scales) else math.inf
+
+
+def pick_scale(scales: Scales, key: PRNGKeyArray, dtype: DTypeLike) -> tuple[Scalar, PRNGKeyArray]:
+    """One of the scales, picked with equal chance, and a key for the noise."""
+    choices = jnp.asarray(scales, dtype).ravel()
+    if len(choices) == 1:
+        return choices[0], key
+    own, rest = jr.split(key)
+    # `randint` draws three times as much, to remove a bias of one part in 2³².
+    return choices[jr.bits(own, dtype=jnp.uint32) % len(choices)], rest
+
+
+def require_visible_noise(guard: Guard, scale: Scalar, x: Point) -> None:
+    guard.require(
+        scale > jnp.finfo(x.dtype).eps * jnp.abs(x),
+        f"is so large that {x.dtype} rounds its noise away. Centre the data, raise "
+        "`noise_scale`, or use float64.",
+    )

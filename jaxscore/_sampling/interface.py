@@ -28,7 +28,7 @@ from .._data.rows import is_list_of_numbers, read_rows
 from .._domains.charts import Table
 from .._domains.named import Domains, each_domain
 from .._rules.base import Declared, declared, on_domain
-from .._rules.noise import read_scales
+from .._rules.stochastic import read_scales
 from .._scoring.density import Density, from_table, guide_from
 from .annealing import Annealer
 from .diagnostics import check_draws, check_guide, check_mass

@@ -13,8 +13,7 @@ from scipy.linalg.blas import saxpy  # pyright: ignore[reportAttributeAccessIssu
 from .._core.types import Iterate, Preconditioner, Vector
 from .function import SmoothFunction, has_settled, wolfe_search
 from .newton import out_of_steps
-from .outcome import Cause, Outcome, Status
-from .solver import DescentSolver, Step
+from .solver import Cause, DescentSolver, Outcome, Status, Step
 
 Single = Float[np.ndarray, " size"]
 # Steps s and changes y of the gradient, the newest last. Each pair is scaled so that s·y = 1, which

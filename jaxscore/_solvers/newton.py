@@ -4,7 +4,7 @@ import numpy as np
 
 from .._core.types import Iterate, Vector
 from .function import SmoothFunction
-from .outcome import Cause
+from .solver import Cause
 
 # A gain below this many eps of the objective's terms cannot be told from their rounding.
 ROUNDINGS = 100

@@ -10,8 +10,7 @@ from .blockwise import sweep
 from .curvature import FEW_PARAMETERS, Curvature, DenseCurvature, curvature_at
 from .function import SmoothFunction, halving_search, keeps_falling
 from .newton import ROUNDINGS, STALLS, NoConvergence
-from .outcome import Cause, Outcome, Status
-from .solver import DescentSolver, Step
+from .solver import Cause, DescentSolver, Outcome, Status, Step
 
 # A sweep costs as much as a Newton step, and helps only those that crawl.
 _STEPS_PER_SWEEP = 4

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from ..._scoring.density import Columns, Density, Table, as_table
 from ..findings import Finding, Fit, Severity
 from ..ties import is_tied
-from .groups import Side, separations
+from .groups import Side, separations, spreads
 
 # Each split that is tried costs some evaluations of the model.
 _MOST_SPLITS = 4
@@ -103,7 +103,7 @@ def _follows_covariates(density: Density, side: Side) -> bool:
         return False
     rows = _some_rows(len(side))
     table, side = as_table(density.guide.rows.covariates)[rows], side[rows]
-    table = (table - table.mean(0)) / np.where(table.std(0) > 0, table.std(0), 1)
+    table = (table - table.mean(0)) / spreads(table)
     # Neighbours find a curved dependence on few covariates, and a line a plain one among many.
     nearest = np.asarray(scipy.spatial.KDTree(table).query(table, 2)[1])
     other = np.where(nearest[:, 0] == np.arange(len(rows)), nearest[:, 1], nearest[:, 0])

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 
 from ..program import Equation, Program, Var
-from .eqns.distances import Distance
+from .eqns.bilinear import Distance
 from .eqns.elementwise import Elementwise
 from .nodes import Node
 

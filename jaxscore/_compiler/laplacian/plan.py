@@ -10,9 +10,9 @@ from ..analyses.custom_rules import calls_itself, trace_rule, without_normaliser
 from ..analyses.linear_algebra import is_determinant, linear_system, only_logged
 from ..primitives import CUSTOM_JVP, CUSTOM_VJP, INLINED
 from ..program import NO_DERIVATIVE, Equation, Program, Var
+from ..rewrites.arithmetic import modulus_of_parts
 from ..rewrites.convolutions import convolution_as_product
 from ..rewrites.loops import carried_inputs, unrolled_if_short, vectorised_if_parallel
-from ..rewrites.moduli import modulus_of_parts
 from .eqns.base import Linear, Opaque
 from .eqns.bilinear import Bilinear
 from .eqns.elementwise import Elementwise

@@ -18,8 +18,7 @@ from ..footprint import footprint
 from ..laplacian.derivatives import derivatives
 from ..program import Program, execute, trace
 from ..rewrites.singular_points import with_exact_singularities
-from .couplings import coupling_matrices
-from .features import feature_form
+from .features import coupling_matrices, feature_form
 from .lookups import lookup_tables
 from .tables import Tables
 from .updates import is_regular, updated_evaluation

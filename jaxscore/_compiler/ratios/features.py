@@ -1,4 +1,4 @@
-"""Densities that are quadratic in features of single sites, though not in x itself.
+"""Densities that are quadratic in x, or in features of single sites, and their couplings.
 
 A Potts model is quadratic in `one_hot(x)`, and a Poisson graphical model is quadratic in x plus a
 sum of log-factorials. Changing site i moves only its own features, by δ, and ℓ by gᵢ·δ + ½ δᵀHᵢᵢδ.
@@ -6,6 +6,7 @@ sum of log-factorials. Changing site i moves only its own features, by δ, and �
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,12 @@ from jaxtyping import Array, Float, Shaped
 from ..._core.types import Point, Scalar
 from ..blocks import map_in_blocks
 from ..degree import polynomial_degree
-from ..footprint import footprint
+from ..footprint import footprint, work
 from ..laplacian.jacobians.factored import total
+from ..laplacian.plan import make_plan
+from ..laplacian.strategy import structured_jacobians
 from ..primitives import ELEMENTWISE
-from ..program import Equation, Program, Var
-from .couplings import coupling_matrices
+from ..program import Equation, Program, Var, trace, trace_with_structure
 from .tables import Tables
 
 # A product with a matrix is so quick that it may be this many times the size of the model.
@@ -27,6 +29,8 @@ _MOST_PADDING = 8
 
 Features = Float[Array, "sites features"]
 Codes = Float[Array, "states sites features"]
+# Reading may take this many times the model's footprint. A product of two matrices takes far more.
+_MOST_WORK = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,3 +194,23 @@ def _keeps_sites(program: Program, eqn: Equation, point: Var) -> bool:
     if eqn.name == "broadcast_in_dim":
         return tuple(eqn.params["broadcast_dimensions"][: len(shape)]) == (*range(len(shape)),)
     return eqn.name in ELEMENTWISE or eqn.only_reshapes
+
+
+def coupling_matrices(
+    f: Callable[..., Scalar], at: Sequence[Array], model_footprint: float
+) -> dict[tuple[int, int], Float[Array, "first second"]] | None:
+    """The Hessian of a quadratic `f` in each pair of its arguments that it couples.
+
+    It is None if it would cost much more than the model does.
+    """
+    gradient, places = trace(jax.grad(lambda arrays: f(*arrays)), at), range(len(at))
+
+    def read(arrays: Sequence[Array]) -> dict[tuple[int, int], Array]:
+        plans = (make_plan(gradient, [i == place for i in places]) for place in places)
+        rows = [structured_jacobians(plan, *arrays) for plan in plans]
+        return {(i, j): m for i in places for j, m in enumerate(rows[i]) if m is not None}
+
+    program, structure = trace_with_structure(read, at)
+    if not program.outputs or work(program, program.makers) > _MOST_WORK * model_footprint:
+        return None
+    return jax.tree.unflatten(structure, program(*at))

@@ -1,4 +1,4 @@
-"""Keep broadcast values narrow, so that they and their derivatives cost less."""
+"""Rewrite arithmetic so that its derivatives cost less: narrow broadcasts, and real moduli."""
 
 import functools
 import math
@@ -108,3 +108,31 @@ def is_plain(program: Program, eqn: Equation) -> bool:
     (output,) = eqn.outputs
     split = any(any(program.types[var].sharding.spec) for var in (*eqn.inputs, output))
     return program.has_kind(output, jnp.floating) and not split
+
+
+def modulus_of_parts(program: Program, eqn: Equation) -> Equation:
+    """Rewrite |z| and |z|² in terms of the real and imaginary parts of z."""
+    if _is_modulus(program, eqn):
+        return eqn.replace(run=lambda z: [_modulus(z.real, z.imag)])
+    squares = eqn.name == "square" or (eqn.name == "integer_pow" and eqn.params["y"] == 2)
+    if squares and (maker := program.makers.get(eqn.inputs[0])) and _is_modulus(program, maker):
+        # This is also smooth at 0, where JAX would give |z|² no curvature.
+        return eqn.replace(inputs=maker.inputs, run=lambda z: [z.real**2 + z.imag**2])
+    return eqn
+
+
+def _is_modulus(program: Program, eqn: Equation) -> bool:
+    return eqn.name == "abs" and program.has_kind(eqn.inputs[0], jnp.complexfloating)
+
+
+@jax.custom_jvp
+def _modulus(a: Array, b: Array) -> Array:
+    return jnp.hypot(a, b)
+
+
+@_modulus.defjvp
+def _(parts: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """JAX's own rule, which has the slope 0 at 0."""
+    modulus = _modulus(*parts)
+    divisor = jnp.where(modulus == 0, 1, modulus)
+    return modulus, tangents[0] * (parts[0] / divisor) + tangents[1] * (parts[1] / divisor)

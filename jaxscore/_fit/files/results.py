@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from ..._core import archive
 from ..._core.parameters import Parameters
 from ..._inference.sandwich import Sandwich
-from ..._solvers.outcome import Status
+from ..._solvers.solver import Status
 
 # The fields that a header holds as they are, and their names there.
 _PLAIN = {

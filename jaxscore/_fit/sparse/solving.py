@@ -12,7 +12,7 @@ from ..._data.held_out import only
 from ..._scoring.objective import Objective
 from ..._solvers.l1.continuation import Continuation, PathOutcome, PerStrength
 from ..._solvers.l1.proximal import PROHIBITIVE, ProximalNewton, Solution
-from ..._solvers.outcome import Cause
+from ..._solvers.solver import Cause
 from ..loop import minimise
 from ..monitor import Monitor
 from ..review import refuse_start

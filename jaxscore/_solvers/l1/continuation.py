@@ -7,8 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ..._core.types import Iterate, Vector
-from ..outcome import Cause, Outcome
-from ..solver import DescentSolver, Step
+from ..solver import Cause, DescentSolver, Outcome, Step
 from .proximal import ProximalNewton, Solution
 
 # A failure may be one strength's bad luck. After this many, the rest would only waste time.

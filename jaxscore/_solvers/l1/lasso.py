@@ -13,8 +13,8 @@ import scipy.optimize
 
 from ..._core.types import Vector
 from ..newton import NoConvergence
-from ..outcome import Cause
 from ..products import Mask, Move, NotPositive, Operator, conjugate_gradients
+from ..solver import Cause
 from .groups import Groups, quotient
 from .preconditioners import Preconditioner
 

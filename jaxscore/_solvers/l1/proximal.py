@@ -10,8 +10,8 @@ from .. import newton
 from ..curvature import FEW_PARAMETERS, PRODUCTS_PER_STEP
 from ..function import SmoothFunction
 from ..newton import ROUNDINGS, STALLS, NoConvergence
-from ..outcome import Cause
 from ..products import Move, rescaled
+from ..solver import Cause
 from .groups import Groups
 from .lasso import Lasso, Position
 from .preconditioners import DensePreconditioner, LowRankPreconditioner
