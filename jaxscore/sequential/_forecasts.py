@@ -15,7 +15,7 @@ from ._laws.base import NextLaw
 
 Vector = Float[Array, " d"]
 Matrix = Float[Array, "d d"]
-# A `Trouble` as an array, or None where there can be none.
+# A `ErrorCode` as an array, or None where there can be none.
 Code = Int[Array, ""] | None
 # A log prior as a function of the flat parameter vector. None stands for Jeffreys' prior.
 Prior = Callable[[Vector], Scalar] | None
@@ -63,7 +63,7 @@ class Expansion(NamedTuple):
     law: Callable[[Callable[[Array], Scalar]], NextLaw] | None = None
 
 
-class Trouble(enum.IntEnum):
+class ErrorCode(enum.IntEnum):
     """Why a numerical computation has no answer. Saved states hold these numbers."""
 
     NONE = 0
@@ -89,51 +89,51 @@ class Trouble(enum.IntEnum):
 
 
 _ADVICE = {
-    Trouble.DOMAIN: "the parameters are outside the model's domain, where its log-density is not "
+    ErrorCode.DOMAIN: "the parameters are outside the model's domain, where its log-density is not "
     "finite. Use unconstrained parameters such as logarithms, or raise `count` for shorter steps",
-    Trouble.SINGULAR: "the Fisher matrix is singular or not finite. Remove any redundant "
+    ErrorCode.SINGULAR: "the Fisher matrix is singular or not finite. Remove any redundant "
     "parameter, and check that the covariates seen determine the rest",
-    Trouble.EDGE: "the edge of the quadrature holds too much of a normaliser. Widen it. If the "
+    ErrorCode.EDGE: "the edge of the quadrature holds too much of a normaliser. Widen it. If the "
     "support ends there, return -inf beyond it",
-    Trouble.TRIAL_EDGE: "the edge of the quadrature holds too much of SNML's normaliser. Widen it "
+    ErrorCode.TRIAL_EDGE: "the edge of the quadrature holds too much of SNML's normaliser. Widen it "
     "if it is tight. If it is wide, steps towards its far points overshoot, or the normaliser is "
     "infinite: raise `count`, use mean parameters, or use `Flattened`",
-    Trouble.COARSE: "the density is too narrow for the quadrature. Give that more points or, if "
+    ErrorCode.COARSE: "the density is too narrow for the quadrature. Give that more points or, if "
     "they are outcomes, use `Quadrature.finite`",
-    Trouble.TRIAL_STEP: "SNML's step towards some point of the quadrature leaves the model's "
+    ErrorCode.TRIAL_STEP: "SNML's step towards some point of the quadrature leaves the model's "
     "domain. Use mean parameters or unconstrained ones, raise `count`, or use `Flattened`",
-    Trouble.NO_DENSITY: "an observation had no finite log-density or gradient, so no step could "
+    ErrorCode.NO_DENSITY: "an observation had no finite log-density or gradient, so no step could "
     "be taken. Check that it lies in the model's support",
-    Trouble.INCONSISTENT: "the family's methods disagree by more than rounding should explain. "
+    ErrorCode.INCONSISTENT: "the family's methods disagree by more than rounding should explain. "
     "`estimate` must give the parameters under which `statistic` has that mean, and `fisher` must "
     "be in those same parameters, none of them redundant, with a dict's keys in sorted order",
-    Trouble.ROUNDING: "the estimate is lost in the rounding of the mean statistic. Centre the "
+    ErrorCode.ROUNDING: "the estimate is lost in the rounding of the mean statistic. Centre the "
     "data, use float64, or `start` once the points differ",
-    Trouble.INFINITE: "SNML's weights decay so slowly that its normaliser is infinite. Use "
+    ErrorCode.INFINITE: "SNML's weights decay so slowly that its normaliser is infinite. Use "
     "`JointSNML` or `Flattened`",
-    Trouble.NORMALISER: "the normaliser is infinite, or its sum or integral did not converge. "
+    ErrorCode.NORMALISER: "the normaliser is infinite, or its sum or integral did not converge. "
     "Check `support`, and that the methods and any prior are numbers all over it. Otherwise "
     "`start` later, or use float64 or `Flattened`",
-    Trouble.UNNORMALISED: "the family's density does not add up to 1 over its `support`. Check "
+    ErrorCode.UNNORMALISED: "the family's density does not add up to 1 over its `support`. Check "
     "that, and that `log_density` has every constant and is not spoiled by rounding",
-    Trouble.NEGATIVE: "`Flattened` is not a distribution here. Its estimate is on the boundary, or "
+    ErrorCode.NEGATIVE: "`Flattened` is not a distribution here. Its estimate is on the boundary, or "
     "its correction makes the density negative somewhere, as few observations, a strong prior or "
     "unusual covariates can. Use `JointSNML`, `Averaged` or `Bayes`",
-    Trouble.NO_SCORE: "an observation had no finite score or derivatives, so no step could be "
+    ErrorCode.NO_SCORE: "an observation had no finite score or derivatives, so no step could be "
     "taken. Check that it lies in the model's support, and use unconstrained parameters",
-    Trouble.INHOMOGENEOUS: "the rule changes when a constant is added to the log-density, which "
+    ErrorCode.INHOMOGENEOUS: "the rule changes when a constant is added to the log-density, which "
     "is unnormalised. Use a homogeneous rule, such as `Hyvarinen` or `PseudoLikelihood`",
-    Trouble.LAGGING: "the estimate has not settled: later points keep pulling it one way. Either "
+    ErrorCode.LAGGING: "the estimate has not settled: later points keep pulling it one way. Either "
     "the stream drifts, or `params` started too far off. Start from a `fit` to the first points, "
     "or use parameters in which the log-density is linear",
 }
 
 
 def advice(trouble: ArrayLike) -> str:
-    return _ADVICE[Trouble(int(np.asarray(trouble)))]
+    return _ADVICE[ErrorCode(int(np.asarray(trouble)))]
 
 
-def first_trouble(*codes: Code) -> Int[Array, ""]:
+def first_error(*codes: Code) -> Int[Array, ""]:
     """The first that is not 0, if there is one."""
     known = [code for code in reversed(codes) if code is not None] or [jnp.int8(0)]
     return functools.reduce(lambda b, a: jnp.where(a != 0, a, b), known)

@@ -22,7 +22,7 @@ from ._families.base import Family
 from ._families.custom import Custom
 from ._families.derived import learner_of
 from ._families.learner import FamilyLearner
-from ._forecasts import Code, Matrix, Trouble, Vector, advice, first_trouble
+from ._forecasts import Code, ErrorCode, Matrix, Vector, advice, first_error
 from ._inputs import Reader, Steps, as_numbers
 from ._predictors.of_family import LogPrior, flat_prior
 from ._settings import positive_number
@@ -87,9 +87,9 @@ def _evaluate(
     result, trouble = compiled_call(_guarded, owner, vector, rows, *extra, static=(compute,))
     if is_concrete(trouble) and trouble:
         reason = advice(trouble)
-        if trouble == Trouble.DOMAIN:
+        if trouble == ErrorCode.DOMAIN:
             reason = "`params` is not finite, or not in the interior of the model's domain"
-        if trouble == Trouble.SINGULAR and rows is not None:
+        if trouble == ErrorCode.SINGULAR and rows is not None:
             reason += ". One row rarely does: stack them all in `covariates`"
         raise ValueError(f"The geometry of {learner._name} is undefined here, because {reason}.")
     given = [a.dtype for a in jax.tree.leaves(params) if eqx.is_inexact_array(a)]
@@ -104,10 +104,10 @@ def _guarded(
     family, functions = owner
     point = _Member(family, params, family._space.cast_covariates(rows))
     trouble = jnp.max(point.over_rows(lambda row: family._trouble_at(params, row)))
-    trouble = Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(params)), trouble)
+    trouble = ErrorCode.DOMAIN.unless(jnp.all(jnp.isfinite(params)), trouble)
     if compute not in (_Member.fisher, _Member.skewness):
         root, regular = inverse_root(point.fisher())
-        trouble, extra = first_trouble(trouble, Trouble.SINGULAR.unless(regular)), (root, *extra)
+        trouble, extra = first_error(trouble, ErrorCode.SINGULAR.unless(regular)), (root, *extra)
     result = compute(point, *extra, *functions)
     return jax.tree.map(lambda a: nan_unless(trouble == 0, a), result), trouble
 

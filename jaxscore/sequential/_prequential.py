@@ -24,7 +24,7 @@ from .._rules.guards import guarded
 from .._rules.logarithmic import log_score
 from .._scoring.density import Density, guide_from
 from ._compiling import compiled_call, skipping_non_finite
-from ._forecasts import Code, Forecast, Past, Trouble, advice, first_trouble
+from ._forecasts import Code, ErrorCode, Forecast, Past, advice, first_error
 from ._inputs import Reader, Steps
 from ._learner import Learner, SampleSpace, UserModel
 from ._predictors.base import Predictor, State, check_predictor
@@ -141,7 +141,7 @@ def loss_of(rule: AnyRule, predictor: Predictor, past: Past, x: PyTree) -> tuple
         raised = forecast._replace(log_prob=lambda y: forecast.log_prob(y) + _SHIFT)
         change = jnp.abs(_scored(rule, space, raised, x, past.count) - value)
         ok = ~(change > resolution() ** 0.4 * (1 + jnp.abs(value)))
-        trouble = first_trouble(Trouble.INHOMOGENEOUS.unless(ok), forecast.trouble)
+        trouble = first_error(ErrorCode.INHOMOGENEOUS.unless(ok), forecast.trouble)
         return nan_unless(ok, value), trouble
 
     return skipping_non_finite(score)

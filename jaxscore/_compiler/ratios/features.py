@@ -201,7 +201,8 @@ def coupling_matrices(
 ) -> dict[tuple[int, int], Float[Array, "first second"]] | None:
     """The Hessian of a quadratic `f` in each pair of its arguments that it couples.
 
-    It is None if it would cost much more than the model does.
+    The gradient of `x @ J @ x` multiplies by J and then by Jᵀ, but with J + Jᵀ in hand a point
+    needs one product. It is None if finding it would cost much more than the model does.
     """
     gradient, places = trace(jax.grad(lambda arrays: f(*arrays)), at), range(len(at))
 

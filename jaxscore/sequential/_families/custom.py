@@ -25,14 +25,14 @@ from ..._quadrature.over_domains import BoxSpace
 from .._factors import Sum, inverse_root
 from .._forecasts import (
     Code,
+    ErrorCode,
     Expansion,
     Forecast,
     Matrix,
     Past,
     Prior,
-    Trouble,
     Vector,
-    first_trouble,
+    first_error,
 )
 from .._laws.base import NextLaw
 from .._laws.closed import Atoms
@@ -173,11 +173,11 @@ class Custom(FamilyLearner, Family):
             slope = None if slope is None else slope.plus(jax.jacfwd(law.fisher)(params.value))
         moved = params.plus(step.towards(x, root))
         has_density = jnp.all(jnp.isfinite(law.model(params.value, x) + step.score(x)))
-        trouble = first_trouble(
+        trouble = first_error(
             earlier,
             law.trouble(params.value),
-            Trouble.SINGULAR.unless(regular),
-            Trouble.NO_DENSITY.unless(has_density),
+            ErrorCode.SINGULAR.unless(regular),
+            ErrorCode.NO_DENSITY.unless(has_density),
             law.trouble(moved.value),
         )
         return _Learned(moved, information, slope, initial, trouble)
@@ -209,16 +209,16 @@ class Custom(FamilyLearner, Family):
         return law.forecast(
             lambda x: trial(x)[0] - log_normaliser,
             past.stats.trouble,
-            Trouble.SINGULAR.unless(regular & step.is_determined),
-            Trouble.TRIAL_STEP.unless(jnp.isfinite(log_normaliser)),
-            Trouble.TRIAL_EDGE.unless((law.exposed + edges) @ shares < EDGE_LIMIT),
-            Trouble.COARSE.unless(shares @ coarse < EDGE_LIMIT),
+            ErrorCode.SINGULAR.unless(regular & step.is_determined),
+            ErrorCode.TRIAL_STEP.unless(jnp.isfinite(log_normaliser)),
+            ErrorCode.TRIAL_EDGE.unless((law.exposed + edges) @ shares < EDGE_LIMIT),
+            ErrorCode.COARSE.unless(shares @ coarse < EDGE_LIMIT),
         )
 
     def _expansion(self, past: Past) -> Expansion:
         step = _Step(self, past)
         law, (root, regular) = step.law, inverse_root(step.pooled - step.fisher)
-        singular = Trouble.SINGULAR.unless(regular & step.is_determined)
+        singular = ErrorCode.SINGULAR.unless(regular & step.is_determined)
         plug_in = law.forecast(law.density(law.params), past.stats.trouble, singular)
         return self._expanded(past, plug_in, law.params, root)
 

@@ -14,7 +14,7 @@ from ..._core.types import Flags, Numbers, Scalar
 from ..._quadrature.adaptive import LogFunction
 from ..._quadrature.floats import nan_unless, real, resolution
 from ..._quadrature.nodes import NEAR, Extent, Quadrature, extent_of
-from .._forecasts import Code, Forecast, Matrix, Trouble, Vector, first_trouble
+from .._forecasts import Code, ErrorCode, Forecast, Matrix, Vector, first_error
 from .._log_densities import Likelihood
 
 # The most that the density on an open face may be, relative to its mean over the box.
@@ -168,13 +168,13 @@ class NodeLaw:
 
     def trouble(self, params: Vector) -> Int[Array, ""]:
         shares = self.shares(params)
-        trouble = Trouble.COARSE.unless(~self._edges.too_coarse(shares))
-        trouble = Trouble.EDGE.unless(self.exposed @ shares < EDGE_LIMIT, trouble)
-        return Trouble.DOMAIN.unless(jnp.all(jnp.isfinite(shares)), trouble)
+        trouble = ErrorCode.COARSE.unless(~self._edges.too_coarse(shares))
+        trouble = ErrorCode.EDGE.unless(self.exposed @ shares < EDGE_LIMIT, trouble)
+        return ErrorCode.DOMAIN.unless(jnp.all(jnp.isfinite(shares)), trouble)
 
     def forecast(self, log_prob: LogFunction, earlier: Code, *later: Code) -> Forecast:
         """`log_prob`, or NaN if the nodes do not hold the density or there is other trouble."""
-        trouble = first_trouble(earlier, self.trouble(self.params), *later)
+        trouble = first_error(earlier, self.trouble(self.params), *later)
         shares = self.shares(self.params)
         return Forecast(
             lambda x: nan_unless((trouble == 0) & ~self._edges.too_coarse(shares, x), log_prob(x)),

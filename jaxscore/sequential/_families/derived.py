@@ -20,7 +20,7 @@ from ..._quadrature.nodes import gauss_legendre
 from ..._quadrature.over_domains import FiniteSpace, scattered_points
 from .._compiling import compiled_call
 from .._factors import Sum, inverse_root
-from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector, first_trouble
+from .._forecasts import ErrorCode, Expansion, Forecast, Matrix, Past, Prior, Vector, first_error
 from .._log_densities import times
 from .._settings import flattened, shaped_like, size_of
 from .base import Family, shapes_of
@@ -126,7 +126,7 @@ class Derived(FamilyLearner):
         at = _Fitted(self, past)
         total = self._quadrature(past, at.log_density).log_total(at.log_density)
         is_one = jnp.abs(total) < _TOLERANCE / 2
-        return Trouble.UNNORMALISED.unless(is_one | ~at.is_interior | (at.trouble != 0))
+        return ErrorCode.UNNORMALISED.unless(is_one | ~at.is_interior | (at.trouble != 0))
 
     def _plug_in(self, past: Past) -> Forecast:
         fitted = _Fitted(self, past)
@@ -154,9 +154,9 @@ class Derived(FamilyLearner):
             # A tail like 1/|x| is exponentially small in t, and no integral would notice it. It has
             # the same form at every t, so it is sought where it is largest.
             diverges = space.has_heavy_tail(lambda x: log_weight(x, real(1)))
-            trouble = Trouble.INFINITE.unless(~(diverges & at.exists))
+            trouble = ErrorCode.INFINITE.unless(~(diverges & at.exists))
         total, defined = space.log_total(log_weight), at.exists | isinstance(space, FiniteSpace)
-        failed = Trouble.NORMALISER.unless(jnp.isfinite(total) | ~at.is_interior)
+        failed = ErrorCode.NORMALISER.unless(jnp.isfinite(total) | ~at.is_interior)
         return at.forecast(lambda x: log_weight(x) - total, defined, trouble, failed)
 
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
@@ -214,8 +214,8 @@ class Derived(FamilyLearner):
         hessians = jax.vmap(jax.jacfwd(jax.grad(self._log_density)), (None, 0))(params, points)
         gap = root.T @ (jnp.tensordot(weights, hessians, 1) + fisher) @ root
         agree = miss @ fisher @ miss + jnp.sum(gap**2) < _TOLERANCE**2
-        trouble = Trouble.SINGULAR.unless(regular, Trouble.INCONSISTENT.unless(agree))
-        return Trouble.DOMAIN.unless(inside, trouble)
+        trouble = ErrorCode.SINGULAR.unless(regular, ErrorCode.INCONSISTENT.unless(agree))
+        return ErrorCode.DOMAIN.unless(inside, trouble)
 
 
 class _Fitted:
@@ -235,7 +235,7 @@ class _Fitted:
         return self._family._log_density(self.params, x)
 
     def forecast(self, log_prob: LogFunction, defined: Array, *troubles: Array | None) -> Forecast:
-        trouble = first_trouble(self.trouble, *troubles)
+        trouble = first_error(self.trouble, *troubles)
         return Forecast(lambda x: nan_unless(defined & (trouble == 0), log_prob(x)), trouble)
 
     def divergence(self, step: Vector) -> Scalar:
@@ -273,7 +273,7 @@ class _Fitted:
         blur = slopes * (resolution() * mean)
         is_blurred = self.is_interior & (jnp.sum(blur * (fisher @ blur)) > _TOLERANCE**2)
         agree = ~jnp.any(jax.vmap(disagrees)(witnesses))
-        return Trouble.ROUNDING.unless(~is_blurred, Trouble.INCONSISTENT.unless(agree))
+        return ErrorCode.ROUNDING.unless(~is_blurred, ErrorCode.INCONSISTENT.unless(agree))
 
 
 def learner_of(family: Family) -> FamilyLearner:

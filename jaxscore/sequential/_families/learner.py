@@ -15,7 +15,7 @@ from ..._domains.interval import Interval
 from ..._quadrature.adaptive import MOST_DIMENSIONS, LogFunction
 from ..._quadrature.floats import nan_unless, real
 from ..._quadrature.over_domains import FiniteSpace, Space, space_of, why_not_integrable
-from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Trouble, Vector
+from .._forecasts import ErrorCode, Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._inputs import Reader
 from .._laws.base import NextLaw
 from .._laws.closed import Atoms
@@ -175,7 +175,7 @@ class FamilyLearner(Learner):
     def _trouble_at(self, params: Vector, covariates: PyTree) -> Int[Array, ""]:
         # On the boundary and beyond it, the entropy holds the logarithm of 0 or less.
         entropy = -self._mean_log_density(params, params, covariates)
-        return Trouble.DOMAIN.unless(jnp.isfinite(entropy))
+        return ErrorCode.DOMAIN.unless(jnp.isfinite(entropy))
 
 
 def name_of(family: eqx.Module) -> str:

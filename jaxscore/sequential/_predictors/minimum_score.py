@@ -19,7 +19,7 @@ from ..._quadrature.floats import by_precision, nan_unless, real, resolution
 from ..._rules.base import declared, held_rule, unheld
 from ..._scoring.scoring import Scorer
 from .._factors import Sum, inverse_root
-from .._forecasts import Code, Forecast, Matrix, Past, Trouble, Vector, first_trouble
+from .._forecasts import Code, ErrorCode, Forecast, Matrix, Past, Vector, first_error
 from .._learner import Learner, SampleSpace, UserModel
 from .._settings import (
     checked_start,
@@ -85,7 +85,7 @@ class _Expansions(NamedTuple):
             self.is_determined(count), lambda _: True, _Expansions._is_regular, stop_gradient(new)
         )
         has_score = jnp.all(jnp.isfinite(gradient)) & jnp.all(jnp.isfinite(hessian))
-        trouble = first_trouble(self.trouble, Trouble.NO_SCORE.unless(has_score))
+        trouble = first_error(self.trouble, ErrorCode.NO_SCORE.unless(has_score))
         return new._replace(waited=self.waited + ~is_regular, trouble=trouble)
 
     def _is_regular(self) -> Bool[Array, ""]:
@@ -237,8 +237,8 @@ class MinimumScore(Predictor, Learner):
         return nan_unless(past.stats.trouble == 0, past.stats.params)
 
     def _trouble(self, past: Past, *, thorough: bool = False) -> Code:
-        lagging = Trouble.LAGGING.unless(~past.stats.is_lagging()) if thorough else None
-        return first_trouble(past.stats.trouble, lagging)
+        lagging = ErrorCode.LAGGING.unless(~past.stats.is_lagging()) if thorough else None
+        return first_error(past.stats.trouble, lagging)
 
     def _forecast(self, past: Past) -> Forecast:
         params, ok = self._estimate(past), past.stats.is_determined(past.count)

@@ -13,7 +13,7 @@ from ..._rules.base import held_rule
 from ..._rules.logarithmic import log_score
 from .._compiling import compiled_call
 from .._factors import Sum
-from .._forecasts import Code, Forecast, Past, first_trouble
+from .._forecasts import Code, Forecast, Past, first_error
 from .._laws.base import NextLaw
 from .._laws.blends import Blend
 from .._learner import Learner, SampleSpace
@@ -179,4 +179,4 @@ def _log_prob_anywhere(member: Predictor, past: Past, x: Array) -> Scalar:
 def _first(troubles: list[Code], is_out: Array) -> Int[Array, ""]:
     """The first trouble of a member that still has weight."""
     pairs = zip(troubles, is_out, strict=True)
-    return first_trouble(*(jnp.where(out, 0, own) for own, out in pairs if own is not None))
+    return first_error(*(jnp.where(out, 0, own) for own, out in pairs if own is not None))

@@ -15,7 +15,7 @@ from ..._core.types import Numbers, Point, Scalar, Shape
 from ..._core.warnings import warn
 from ..._quadrature.floats import nan_unless, real, resolution
 from .._compiling import compiled_call
-from .._forecasts import Code, Forecast, Trouble, first_trouble
+from .._forecasts import Code, ErrorCode, Forecast, first_error
 from .._inputs import as_numbers
 from .._laws.base import AT_ONCE, quantile_of
 from .._learner import SampleSpace
@@ -130,8 +130,8 @@ def _ask(
     space = predictor._learner._space
     row = jax.tree.map(lambda a: a[0], space.cast_covariates(covariates))
     forecast = predictor._forecast(state._past(row))
-    negative = Trouble.NEGATIVE.unless(jnp.logical_not(forecast.is_negative()))
-    trouble = first_trouble(forecast.trouble, negative)
+    negative = ErrorCode.NEGATIVE.unless(jnp.logical_not(forecast.is_negative()))
+    trouble = first_error(forecast.trouble, negative)
     finite = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(row)]
     ok = jnp.all(jnp.array([state._valid, trouble == 0, *finite]))
     return nan_unless(ok, question(space, forecast, *args, *options)), trouble
