@@ -95,9 +95,9 @@ _ADVICE = {
     "parameter, and check that the covariates seen determine the rest",
     ErrorCode.EDGE: "the edge of the quadrature holds too much of a normaliser. Widen it. If the "
     "support ends there, return -inf beyond it",
-    ErrorCode.TRIAL_EDGE: "the edge of the quadrature holds too much of SNML's normaliser. Widen it "
-    "if it is tight. If it is wide, steps towards its far points overshoot, or the normaliser is "
-    "infinite: raise `count`, use mean parameters, or use `Flattened`",
+    ErrorCode.TRIAL_EDGE: "the edge of the quadrature holds too much of SNML's normaliser. Widen "
+    "it if it is tight. If it is wide, steps towards its far points overshoot, or the normaliser "
+    "is infinite: raise `count`, use mean parameters, or use `Flattened`",
     ErrorCode.COARSE: "the density is too narrow for the quadrature. Give that more points or, if "
     "they are outcomes, use `Quadrature.finite`",
     ErrorCode.TRIAL_STEP: "SNML's step towards some point of the quadrature leaves the model's "
@@ -116,9 +116,9 @@ _ADVICE = {
     "`start` later, or use float64 or `Flattened`",
     ErrorCode.UNNORMALISED: "the family's density does not add up to 1 over its `support`. Check "
     "that, and that `log_density` has every constant and is not spoiled by rounding",
-    ErrorCode.NEGATIVE: "`Flattened` is not a distribution here. Its estimate is on the boundary, or "
-    "its correction makes the density negative somewhere, as few observations, a strong prior or "
-    "unusual covariates can. Use `JointSNML`, `Averaged` or `Bayes`",
+    ErrorCode.NEGATIVE: "`Flattened` is not a distribution here. Its estimate is on the boundary, "
+    "or its correction makes the density negative somewhere, as few observations, a strong prior "
+    "or unusual covariates can. Use `JointSNML`, `Averaged` or `Bayes`",
     ErrorCode.NO_SCORE: "an observation had no finite score or derivatives, so no step could be "
     "taken. Check that it lies in the model's support, and use unconstrained parameters",
     ErrorCode.INHOMOGENEOUS: "the rule changes when a constant is added to the log-density, which "
