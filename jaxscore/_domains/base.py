@@ -61,8 +61,8 @@ class Domain(eqx.Module):
     _is_surface: ClassVar[bool] = False
     # Whether `_chart` takes named points as they are, and not as vectors.
     _takes_names: ClassVar[bool] = False
-    # Whether `perturb` is symmetric for densities of x itself.
-    _moves_in_x: ClassVar[bool] = True
+    # Whether its W and its moves are those of another domain, `image`, pulled back.
+    _is_pulled_back: ClassVar[bool] = False
     # What to say of a point with an entry of 0 and no density, if the domain knows more than that.
     _zero_refusal: ClassVar[str | None] = None
     _remedy: ClassVar[str] = "Drop or correct it, or choose a domain that holds it."

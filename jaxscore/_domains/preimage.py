@@ -43,7 +43,7 @@ class Preimage(Domain):
     forward: Callable[[PyTree], PyTree]
     inverse: Callable[[PyTree], PyTree]
     _takes_names: ClassVar[bool] = True
-    _moves_in_x: ClassVar[bool] = False
+    _is_pulled_back: ClassVar[bool] = True
 
     @property
     def _is_discrete(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]

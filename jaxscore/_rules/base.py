@@ -16,7 +16,7 @@ from .._core.settings import HeldFunction, checked_count, held, is_concrete
 from .._core.types import AnyRule, Key, LogDensity, Scalar
 from .._domains.base import Domain
 from .._domains.named import Domains
-from .._domains.preimage import Preimage, is_discrete
+from .._domains.preimage import is_discrete
 
 Path = tuple[str, ...]
 
@@ -211,7 +211,7 @@ def _from_attributes(rule: object) -> Declared:
 
 
 def _on_domain(found: Declared, domain: Any) -> Declared:
-    if isinstance(domain, Preimage):
+    if getattr(domain, "_is_pulled_back", False):
         return _on_domain(found, domain.image).pulled_back(domain)
     found = found._replace(domain=domain, knows_domain=True, is_discrete=is_discrete(domain))
     if isinstance(domain, dict):

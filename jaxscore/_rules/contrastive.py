@@ -75,7 +75,7 @@ class Contrastive(GuardedRule):
     ):
         if isinstance(domain, dict):
             raise TypeError("`domain` is a dict. Give each name its own rule, in a `Product`.")
-        if isinstance(domain, Domain) and not domain._moves_in_x:
+        if isinstance(domain, Domain) and domain._is_pulled_back:
             raise TypeError(
                 "`domain` is that of a `Transformed` rule, whose moves are not symmetric in x. "
                 "Write `Transformed(Contrastive(...), forward, inverse)`."

@@ -222,9 +222,10 @@ def test_each_part_gets_the_checks_of_its_own_rule(float32):
     assert js.fit(smoothed, kinked, np.ones(7), DATA, key=jr.key(0)).converged
     with pytest.raises(ValueError, match="not periodic in column 'heading'"):
         js.fit(WEATHER, lambda p, x: weather(p, x) + x["heading"], np.ones(6), DATA)
-    with pytest.warns(js.FitWarning, match="column 'speed' of `data` pile up"):
+    with pytest.warns(js.FitWarning, match="support has an edge.*column 'speed'"):
         slow = {name: column[DATA["speed"] < 1.5] for name, column in DATA.items()}
-        js.fit(WEATHER, weather, np.ones(6), slow)
+        bounded = lambda p, x: jnp.where(x["speed"] < 1.5, weather(p, x), -jnp.inf)  # noqa: E731
+        js.fit(WEATHER, bounded, np.ones(6), slow)
     with pytest.warns(js.FitWarning, match="far out along column 'speed'"):
         growing = lambda p, x: weather(p, x) + x["rain"] * x["speed"] ** 2 / 100  # noqa: E731
         js.fit(WEATHER, growing, np.ones(6), DATA)

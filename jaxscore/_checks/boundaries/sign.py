@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-import scipy.special
+from scipy.special import ndtr
 
 from ..._compiler.inspection import has_sinusoids
 from ..._scoring.density import Density
@@ -14,6 +14,8 @@ from ..weight import axis, weights
 _SHARE, _FEWEST = 0.07, 7
 # A boundary where the rule keeps less than this share of its weight adds little bias.
 _WEIGHT = 1 / 4
+# In standard deviations: how far the model's mean on the rows' side of 0 may be from theirs.
+_MISFIT = 0.4
 _MOST_COLUMNS, _ROWS, _GRID = 16, 8, 32
 
 
@@ -29,14 +31,15 @@ def check_sign(density: Density) -> Iterator[Finding]:
     if watched.any() and density.degree == 2:
         # Least squares, and a Gaussian graph of ratings or counts, need no density at the rows.
         watched &= (density.guide.rows.covariates is None) & np.any(table % 1 != 0, 0)
-        # Nor is a normal law whose fixed scale is too wide a sign of any boundary.
-        watched &= scipy.special.ndtr(-distances) > least
     if not watched.any() or has_sinusoids(density.program, density.variables(watched)):
         return
     # The columns that lie nearest to 0 for their spread are the likeliest.
     columns = np.flatnonzero(watched)
     columns = columns[np.argsort(distances[columns])[:_MOST_COLUMNS]]
-    found = [c for c in columns if _share_beyond(density, c) > least and _has_weight(density, c)]
+    shares, misfits = np.array([_beyond_zero(density, column) for column in columns]).T
+    # A normal law that is held too wide or off centre says nothing of rows that keep away from 0.
+    is_off = (density.degree == 2) & (misfits > _MISFIT) & (ndtr(-distances[columns]) < least)
+    found = [c for c in columns[(shares > least) & ~is_off] if _has_weight(density, c)]
     if found:
         yield Finding(
             f"The values in {density.describe(sorted(found))} pile up at an edge: none is beyond "
@@ -46,8 +49,8 @@ def check_sign(density: Density) -> Iterator[Finding]:
         )
 
 
-def _share_beyond(density: Density, column: int) -> float:
-    """The mean mass past 0 of the column's law given the rest of a row, on a grid of its range."""
+def _beyond_zero(density: Density, column: int) -> tuple[float, float]:
+    """The mass past 0 of the column's law given the rest of a row, and the misfit of the rest."""
     values = density.table[:, column]
     rows = np.linspace(0, len(values) - 1, _ROWS).astype(int)
     # No point of the grid is at 0 itself, where a model may have a pole.
@@ -57,7 +60,9 @@ def _share_beyond(density: Density, column: int) -> float:
     logs = density.evaluate(points, np.repeat(rows, _GRID))[0]
     logs = np.where(np.isfinite(logs) & density.contains(points), logs, -np.inf).reshape(_ROWS, -1)
     masses = np.exp(logs - logs.max(1, keepdims=True))
-    return float(np.mean(np.nan_to_num(masses[:, : _GRID // 2].sum(1) / masses.sum(1))))
+    beyond, within = np.split(np.nan_to_num(masses / masses.sum(1, keepdims=True)).mean(0), 2)
+    mean = within @ grid[_GRID // 2 :] / within.sum()
+    return beyond.sum(), abs(mean - values.mean()) / values.std()
 
 
 def _has_weight(density: Density, column: int) -> bool:
