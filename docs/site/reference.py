@@ -27,6 +27,7 @@ PUBLIC = {
 }
 IMPORTS = "The examples assume `jax`, `jnp`, `np`, and every public name of {}."
 SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?: +.*\n?)+)", re.MULTILINE)
+RETURNED = "Result", "Test", "Prediction", "State"
 
 
 def tables() -> dict[str, list[list[str]]]:
@@ -219,7 +220,7 @@ class Reference:
         if kind == "function":
             return directive(kind, name + signature(thing), *body(doc))
         # Results are returned, not made.
-        is_made = not (name.endswith("Result") or name == "Test" or issubclass(thing, enum.Enum))
+        is_made = not (name.endswith(RETURNED) or issubclass(thing, enum.Enum))
         head = name + (signature(thing) if is_made else "")
         return directive(kind, head, *body(doc), *self.inside(full, thing, head))
 

@@ -44,7 +44,8 @@ class ProprietyResult:
     Attributes:
         found: whether d(`truth`, `forecast`) < 0.
         divergence: that divergence, or 0 if nothing was found.
-        truth, forecast: the parameters of the pair, or else the `params` given.
+        truth: the parameters of the pair's truth, or else the `params` given.
+        forecast: the same for its forecast.
         num_pairs: the number of pairs compared.
 
     >>> coin, over = (lambda a, x: a * x), Quadrature.finite([0, 1])

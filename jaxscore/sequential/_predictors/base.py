@@ -20,7 +20,10 @@ from .prediction import Prediction
 
 
 class State(eqx.Module):
-    """What a predictor has learned from `count` observations: a pytree of fixed size.
+    """What a predictor has learned: a pytree of fixed size.
+
+    Attributes:
+        count: the number of observations behind it.
 
     >>> predictor = Bayes(Poisson())
     >>> int(predictor.update(predictor.init(), 3).count)
