@@ -54,6 +54,9 @@ def _is_flat(density: Density, may_be_undertrained: bool) -> bool:
     else:
         # A wide density may be what was asked for, but not with all the data on one side of it.
         is_flat = steepness < _FLAT and np.mean(grads.mean(0) ** 2) >= _LOPSIDED * steepness
+    if is_flat and steepness < np.finfo(density.dtype).eps:  # An exact fit has no slope either.
+        beside = density.evaluate(table[rows] + moves * table.std(0), rows)[1][:, columns]
+        is_flat = np.mean(beside**2 * variances) < np.finfo(density.dtype).eps ** 0.5
     # On a half-line, a quadratic may well fall all the way.
     enough = all if density.degree <= 2 else any
     return is_flat and enough(is_unbounded(density, columns[0], sign) for sign in (1, -1))
