@@ -115,7 +115,7 @@ def _advice(density: Density, boundary: Table) -> str:
     """An `Interval` if a few values of single columns account for the whole `boundary`."""
     slack, everything = 1e-3 * density.table.std(0), np.vstack([boundary, density.table])
     bounds = np.array([everything.min(0), everything.max(0)])
-    on_face = np.abs(boundary - bounds[:, None]) < slack
+    on_face = (np.abs(boundary - bounds[:, None]) < slack) & (density.orders >= 2)
     on_face &= (faces := on_face.sum(1) >= min(2, len(boundary)))[:, None]
     if on_face.any((0, 2)).mean() < 0.9:
         return (
