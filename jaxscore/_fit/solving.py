@@ -45,16 +45,15 @@ class Solve(NamedTuple):
         checkpoint = (
             Checkpoint(path, Identity(problem, settings, objective.dtype)) if path else None
         )
-        solvers = default_solvers(objective, start, *(limits := self._limits))
-        outcome = minimise(solvers, start.at, limits[0], monitor, limits[1], checkpoint)
+        steps, tolerance = self._limits
+        solvers = default_solvers(objective, start, steps, tolerance)
+        outcome = minimise(solvers, start.at, steps, monitor, tolerance, checkpoint)
         first = self._ended(outcome, is_settled=not monitor.was_interrupted)
         first = reviewed(first, monitor) if self.check else first
-        has_failed, is_flat = (
-            first.outcome.has_failed,
-            self.check and any(check_flatness(first.fit)),
-        )
+        has_failed = first.outcome.has_failed
+        is_flat = self.check and any(check_flatness(first.fit))
         # A `max_steps` below the default was meant to end the fit.
-        was_cut_short = limits[0] <= monitor.steps < default_steps(len(start.at))
+        was_cut_short = steps <= monitor.steps < default_steps(len(start.at))
         if was_cut_short or not (has_failed or is_flat or outcome.may_be_infinite):
             return first
         to_beat = np.inf if has_failed else objective.evaluate(outcome.at).value
