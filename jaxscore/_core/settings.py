@@ -18,6 +18,9 @@ from .types import Point, Scalar
 
 Sign = Literal["positive", "non-negative"]
 
+# The most that JAX can count in 32 bits, and the most memory that a setting may ask for.
+MOST_COUNT, _MOST_GIBIBYTES = 2**31 - 1, 4
+
 
 class MissingKey(ValueError):
     """Random numbers are needed, and there is no key."""
@@ -27,16 +30,27 @@ def is_concrete(*trees: PyTree) -> bool:
     return not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def checked_count(value: object, name: str, least: int = 1) -> int:
+def checked_count(value: object, name: str, least: int = 1, most: int = MOST_COUNT) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"`{name}` must be a Python integer, got {value!r}.")
     if int(value) < least:
         raise ValueError(f"`{name}` must be at least {least}, got {value}.")
+    if int(value) > most:
+        raise ValueError(f"`{name}` must be at most {most:,}, got {int(value):,}.")
     return int(value)
 
 
 def optional_count(value: object, name: str) -> int | None:
     return None if value is None else checked_count(value, name)
+
+
+def check_memory(entries: float, name: str, remedy: str) -> None:
+    """Refuse an array of this many numbers if an ordinary machine could not hold it."""
+    if (size := entries * jnp.result_type(float).itemsize / 2**30) > _MOST_GIBIBYTES:
+        raise ValueError(
+            f"{name} needs {size:.4g} GiB of memory, and the limit is {_MOST_GIBIBYTES} GiB. "
+            f"{remedy}."
+        )
 
 
 def check_numbers(value: object, name: str, sign: Sign | None = None) -> None:

@@ -209,7 +209,7 @@ def test_bad_settings_are_refused():
         (lambda: seq.Switching(unnormalised, hazard=0.1), ValueError, "unnormalised"),
         (lambda: seq.Switching(normal, hazard=100), ValueError, "between 0 and 1"),
         (lambda: seq.Switching(normal, hazard=0.1, capacity=0), ValueError, "capacity"),
-        (lambda: seq.Switching(normal, hazard=0.1, capacity=10**10), ValueError, "memory"),
+        (lambda: seq.Switching(normal, hazard=0.1, capacity=10**9), ValueError, "memory"),
         (lambda: seq.change_points(normal, REALS), TypeError, "`Switching`"),
     ]:
         with pytest.raises(error, match=message):
