@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import operator
 from typing import Any
 
 import jax
@@ -60,20 +61,20 @@ def shared_inputs(given: tuple[Any, ...], validation: Any, *same: PyTree) -> tup
 
     Only weights and clusters, which have one number for each row, are copied to every host.
     """
-    data, covariates, weights, clusters = given
+    data, covariates, weights, clusters, *counts = given
     if not agree(same):
         raise ValueError(
             "The processes were given different `params` or `key`. Use one seed in all of them."
         )
     if isinstance(validation, dict):
-        points = {name: value for name, value in validation.items() if name != "weights"}
-        points, weights = _joined(points, validation.get("weights"))
-        validation = {**points, "weights": weights}
+        numbers = {k: v for k, v in validation.items() if k in ("weights", "counts")}
+        points = {k: v for k, v in validation.items() if k not in numbers}
+        validation = operator.or_(*_joined(points, numbers))
     if clusters is not None:
         # Labels of any kind become numbers that mean the same in every process.
         labels = as_labels(to_host(clusters)).tolist()
         clusters = np.array([np.nan if is_missing(x) else _label_number(x) for x in labels])
-    points, numbers = _joined((data, covariates), (weights, clusters))
+    points, numbers = _joined((data, covariates), (weights, clusters, *counts))
     return Inputs(*points, *numbers), validation
 
 

@@ -180,7 +180,7 @@ class Scorer:
         bad = rows.used()[~np.isfinite(scores) if finite else np.isnan(scores)]
         if not len(bad):
             return
-        x, covariates, _ = jax.tree.map(jnp.asarray, rows.take(bad[0]))
+        x, covariates = jax.tree.map(jnp.asarray, rows.take(bad[0])[:2])
         reason = (
             "has a score that is not finite: its density is zero, or a derivative overflows. "
             "Check the parameters, or rescale the data."
