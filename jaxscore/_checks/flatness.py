@@ -13,23 +13,19 @@ from .weight import is_unbounded
 _FLAT, _FLAT_IF_UNDERTRAINED = 0.3, 0.02
 # The share of that which is the same on all rows, if they lie on one side of the density.
 _LOPSIDED = 0.8
-_MESSAGE = (
-    "model does not describe the data: it slid to a flat density, whose score and gradient are 0. "
-    "Start from the data's own location and scale, or standardise them."
+FLAT = Finding(
+    "The model does not describe the data: it slid to a flat density, whose score and gradient are "
+    "0. Start from the data's own location and scale, or standardise them."
 )
 
 
-def check_flatness(fit: Fit) -> Iterator[Finding]:
+def check_flatness(subject: Fit | Density) -> Iterator[Finding]:
     """A fit that ends flat has found no minimum, unless it is a Gaussian's or may yet move on."""
-    if fit.is_settled and _is_flat(fit.density, fit.may_be_undertrained):
-        may_be_meant = fit.may_be_undertrained or (fit.density.degree <= 2 and not fit.has_failed)
-        yield Finding(f"The {_MESSAGE}", Severity.WARNING if may_be_meant else Severity.ERROR)
-
-
-def check_flat_path(density: Density) -> Iterator[Finding]:
-    """A strong penalty may well flatten the density, but a path's weakest should not."""
-    if _is_flat(density, may_be_undertrained=False):
-        yield Finding(f"Even at the least strength, the {_MESSAGE}")
+    fit, density = (subject, subject.density) if isinstance(subject, Fit) else (None, subject)
+    may_move = fit is not None and fit.may_be_undertrained
+    if (fit is None or fit.is_settled) and _is_flat(density, may_move):
+        may_be_meant = fit is None or may_move or (density.degree <= 2 and not fit.has_failed)
+        yield FLAT if may_be_meant else FLAT._replace(severity=Severity.ERROR)
 
 
 def _is_flat(density: Density, may_be_undertrained: bool) -> bool:
@@ -47,16 +43,15 @@ def _is_flat(density: Density, may_be_undertrained: bool) -> bool:
     if is_periodic or density.degree_in(density.estimated) <= 1:
         return False
     rows = np.arange(len(table))[:: len(table) // 128 + 1]
-    grads = density.evaluate(table[rows], rows)[1][:, columns] * np.sqrt(variances)
+    # Just beside the rows, since an exact fit has no slope at them either.
+    points = table[rows] + moves * (table[np.roll(rows, 1)] - table[rows]) / 100
+    grads = density.evaluate(points, rows)[1][:, columns] * np.sqrt(variances)
     steepness = np.mean(grads**2)
     if may_be_undertrained:
         is_flat = steepness < _FLAT_IF_UNDERTRAINED
     else:
         # A wide density may be what was asked for, but not with all the data on one side of it.
         is_flat = steepness < _FLAT and np.mean(grads.mean(0) ** 2) >= _LOPSIDED * steepness
-    if is_flat and steepness < np.finfo(density.dtype).eps:  # An exact fit has no slope either.
-        beside = density.evaluate(table[rows] + moves * table.std(0), rows)[1][:, columns]
-        is_flat = np.mean(beside**2 * variances) < np.finfo(density.dtype).eps ** 0.5
     # On a half-line, a quadratic may well fall all the way.
     enough = all if density.degree <= 2 else any
     return is_flat and enough(is_unbounded(density, columns[0], sign) for sign in (1, -1))

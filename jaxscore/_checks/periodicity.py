@@ -13,6 +13,8 @@ from .weight import weights
 # In nats. A smaller mismatch biases no fit, and a wrapped normal law's few terms leave one.
 _MISMATCH = 1e-3
 _ROWS = 32
+# Angles in radians stay within the first, and degrees, hours, months and days within the second.
+_RADIANS, _OTHER_UNITS = 3 * np.pi, 366
 
 
 def turned(density: Density, points: Table, turns: Table) -> Table:
@@ -26,6 +28,22 @@ def turned(density: Density, points: Table, turns: Table) -> Table:
     turns = np.broadcast_to(turns, points.shape).astype(float)
     found = density.for_points("turned", of_point)((), points, turns)
     return np.where(np.isclose(found, points), points, found)
+
+
+def check_turns(density: Density) -> Iterator[Finding]:
+    """Rows in another unit go round a circle of radians many times, and seem uniform on it."""
+    is_angle = density.by_column(lambda part: bool(part.domain and part.domain._is_periodic))
+    columns = np.flatnonzero(is_angle & (density.upper == 2 * np.pi))
+    table = density.table[:, columns]
+    # Radians with whole turns added keep their direction. This is Rayleigh's statistic.
+    keeps = (len(table) * np.abs(np.exp(1j * table).mean(0)) ** 2 > 10) & (table.std(0) > np.pi)
+    sizes, is_whole = np.abs(table).max(0), np.all(table % 1 == 0, 0)
+    if (found := (sizes > _RADIANS) & (sizes <= _OTHER_UNITS) & (is_whole | ~keeps)).any():
+        yield Finding(
+            f"The angles in {density.describe(columns[found])} reach {sizes[found].max():.4g}, but "
+            "the `Circle` has the period 2π. If they are degrees, convert them with `np.radians`, "
+            "and hours with `2 * np.pi / 24`. If they are radians, pass `x % (2 * np.pi)`."
+        )
 
 
 def check_periodicity(density: Density) -> Iterator[Finding]:

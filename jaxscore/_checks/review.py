@@ -11,10 +11,10 @@ from .boundaries.sign import check_sign
 from .boundaries.support import check_support
 from .boundaries.surfaces import check_surfaces
 from .findings import Finding, Fit, Severity
-from .flatness import check_flat_path, check_flatness
+from .flatness import check_flatness
 from .indices import check_indices, check_width
 from .modes.blindness import check_modes
-from .periodicity import check_periodicity
+from .periodicity import check_periodicity, check_turns
 from .smoothness import check_breakpoints, check_kinks
 from .spikes import check_collapse, check_overfitting
 from .tails import check_tails
@@ -24,7 +24,14 @@ from .unestimated import check_unestimated
 _Subject = TypeVar("_Subject", Density, Fit)
 
 # Of the model as it is written, at every entry point.
-MODEL_CHECKS = check_indices, check_unestimated, check_periodicity, check_kinks, check_width
+MODEL_CHECKS = (
+    check_indices,
+    check_unestimated,
+    check_periodicity,
+    check_turns,
+    check_kinks,
+    check_width,
+)
 # Of exact properties of the rows, beside what the rule assumes.
 ROW_CHECKS = check_surfaces, check_labels
 # Of the density at parameters that are meant to describe the rows.
@@ -61,7 +68,7 @@ def check_fit(fit: Fit) -> list[Finding]:
 
 def check_path(density: Density) -> list[Finding]:
     """What is wrong at a path's least strength. The others are meant to be simpler."""
-    return _run((*DENSITY_CHECKS, check_flat_path, *MINIMUM_CHECKS), density, density)
+    return _run((*DENSITY_CHECKS, check_flatness, *MINIMUM_CHECKS), density, density)
 
 
 def _run(

@@ -84,7 +84,7 @@ def take(array: AnyArray, index: Index) -> Array | np.ndarray:
 
 def piece_bytes() -> int:
     """How much of a stored array to move to a device at once."""
-    return 2**24 if jax.default_backend() == "cpu" else 2**28
+    return 2**24 if accelerator_memory() is None else 2**28
 
 
 def _stays_on_host(array: np.ndarray, is_mapped: bool) -> bool:

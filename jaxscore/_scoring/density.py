@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.cluster.vq
 from jaxtyping import Array, Bool, DTypeLike, Float, Int, PyTree
 
 from .._compiler.degree import polynomial_degree
@@ -34,6 +35,8 @@ RowNumbers = Int[np.ndarray, " rows"]
 
 # Large points get fewer guide rows, down to the least.
 _LEAST_ROWS, _MOST_ROWS, _MOST_ENTRIES = 32, 5000, 2**20
+# Far rows are sought in so many blocks of the data, by their distance from so many of the sample.
+_MOST_BLOCKS, _CENTRES = 32, 32
 _POINTS_PER_CALL = 32
 _MOST_NAMED = 6
 
@@ -48,7 +51,7 @@ class Guide(NamedTuple):
 
 
 def guide_from(rows: Rows, column_names: Sequence[object] | None = None) -> Guide:
-    """The same sample each time, as a copy on the host."""
+    """The same sample each time, with any rows that lie far from it, as a copy on the host."""
     rng = np.random.default_rng(0)
     width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows.data))
     most = int(np.clip(_MOST_ENTRIES // width, _LEAST_ROWS, _MOST_ROWS))
@@ -60,8 +63,36 @@ def guide_from(rows: Rows, column_names: Sequence[object] | None = None) -> Guid
         cap = np.quantile(rows.weights[rows.weights > 0], 0.8)
         kept = np.flatnonzero(rng.uniform(size=rows.size) * cap < rows.weights)
         numbers = rng.choice(kept, min(len(kept), most), replace=False)
+    if rows.num_used() > most:
+        # The least and the greatest label show whether any is out of range.
+        whole = [a for a in jax.tree.leaves(rows[:2]) if isinstance(a, np.ndarray) and a.size]
+        ends = [
+            f(a) // a[0].size for a in whole if a.dtype.kind in "iu" for f in (np.argmin, np.argmax)
+        ]
+        far = np.append(_far_rows(rows, numbers)[: most // 32], ends).astype(int)
+        numbers = np.union1d(numbers[: most - len(far)], far)
     chosen = jax.tree.map(np.asarray, rows.take(numbers := np.sort(numbers)))
     return Guide(chosen, numbers, rows.num_used(), column_names)
+
+
+def _far_rows(rows: Rows, sample: RowNumbers) -> RowNumbers:
+    """Those that are much further from the sample than its own rows are apart, furthest first."""
+    table, used = as_table(rows.take(sample)[:2]), rows.used()
+    centre, spread = table.mean(0), np.where(np.ptp(table, axis=0) > 0, table.std(0), 1)
+
+    def distances(numbers: RowNumbers, others: Table) -> PerPoint:
+        points = np.nan_to_num((as_table(rows.take(numbers)[:2]) - centre) / spread)
+        return scipy.cluster.vq.vq(points, (others - centre) / spread, check_finite=False)[1]
+
+    # A few centres rule out nearly every row, at little cost.
+    own = distances(sample, table[:_CENTRES])
+    blocks = np.array_split(used, min(len(used), 1 + len(used) * len(centre) // _MOST_ENTRIES))
+    blocks = blocks[:: math.ceil(len(blocks) / _MOST_BLOCKS)]
+    rough = np.concatenate([distances(block, table[:_CENTRES]) for block in blocks])
+    suspects = np.concatenate(blocks)[np.argsort(-rough)[: len(sample) // 8 + 1]]
+    # A row or two of a far group may be in the sample by chance.
+    exact = distances(suspects, table[np.argsort(own)[: max(len(own) - 4, 1)]])
+    return suspects[np.argsort(-exact)[: np.sum(exact > 1.5 * np.quantile(own, 0.99) + 1e-3)]]
 
 
 class Part(NamedTuple):

@@ -107,3 +107,35 @@ def test_a_column_of_labels_needs_a_product():
         js.fit(PLAIN, model, start(2), {"value": value, "label": label})
     rule = js.Product({"value": PLAIN, "label": js.PseudoLikelihood((-1, 1))})
     assert js.fit(rule, model, start(2), {"value": value, "label": label}).converged
+
+
+def von_mises(p, x):
+    return p[0] * jnp.cos(x) + p[1] * jnp.sin(x)
+
+
+ANGLES = draw("vonmises", 1, 4)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        np.degrees(ANGLES),
+        np.degrees(ANGLES / 5 - 0.2),
+        45 * np.round(ANGLES) % 360,
+        4 * ANGLES % 24,
+    ],
+    ids=["degrees", "close together", "points of the compass", "hours"],
+)
+def test_other_units_on_a_circle_of_radians(data):
+    with pytest.warns(js.FitWarning) as caught:
+        js.fit(js.Hyvarinen(js.Circle()), von_mises, np.zeros(2), data)
+    assert "period 2π. If they are degrees" in str(caught[0].message)
+
+
+def test_radians_may_have_whole_turns_added():
+    turns = 2 * np.pi * draw("integers", -9, 9)
+    fits = [
+        js.fit(js.Hyvarinen(js.Circle()), von_mises, np.zeros(2), x).estimate
+        for x in (ANGLES, ANGLES + turns)
+    ]
+    np.testing.assert_allclose(*fits)

@@ -231,10 +231,6 @@ def test_the_wrong_width():
     with pytest.warns(UserWarning) as caught:
         js.fit(RULE, lambda p, x: -jnp.sum((x - p) ** 2), np.zeros(3), NORMAL[:, None])
     assert "broadcasts it against 3" in str(caught[0].message)
-    with pytest.warns(UserWarning, match="index 2 of an axis of length 2"):
-        groups = np.arange(1000) % 3
-        model = lambda p, x, group: -((x - p[group]) ** 2)  # noqa: E731
-        js.fit(RULE, model, np.zeros(2), NORMAL, covariates=groups, throw=False, covariance=False)
 
 
 def mixture(p, x):

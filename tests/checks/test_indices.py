@@ -1,0 +1,98 @@
+"""Indices that JAX would clamp or wrap in silence, and those that are masked or meant."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import jaxscore as js
+
+pytestmark = pytest.mark.usefixtures("float32")
+RULE, KEY, RNG = js.Hyvarinen(), jax.random.key(0), np.random.default_rng(0)
+GROUPS = np.arange(300) % 3
+Y = RNG.normal(GROUPS)
+MEANS = [Y[k == GROUPS].mean() for k in range(3)]
+LOGS, PAIRS = np.log([0.2, 0.3, 0.5]), RNG.normal(size=(3, 3))
+
+
+def by_group(means, y, group):
+    return -((y - means[group]) ** 2) / 2
+
+
+def by_scan(pairs, x):
+    step = lambda last, state: (state, pairs[last, state])  # noqa: E731
+    return jax.lax.scan(step, x[0], x[1:])[1].sum()
+
+
+@pytest.mark.parametrize(
+    ("model", "params", "guide"),
+    [
+        (lambda logs, x: logs[x], LOGS, [1, 2, 3]),
+        (lambda logs, x: logs[x], 0 * LOGS, [1, 2]),
+        (lambda pairs, x: pairs[x[:-1], x[1:]].sum(), PAIRS, np.ones((2, 4), int)),
+        (by_scan, PAIRS, np.ones((2, 50), int)),
+    ],
+    ids=["one label", "the last state is in no row", "a chain", "a scan"],
+)
+def test_labels_from_one_are_refused(model, params, guide):
+    for call in js.sample, js.log_normalizer:
+        with pytest.raises(ValueError, match=r"index 3 of an axis of length 3.*count from 0"):
+            call(model, params, guide, key=KEY, domain=js.Finite((1, 2, 3)))
+
+
+def test_labels_from_one_are_refused_by_fits_and_tests():
+    rule, model = js.PseudoLikelihood((1, 2, 3)), lambda logs, x: logs[x]
+    calls = [
+        lambda: js.fit(rule, model, np.zeros(3), GROUPS % 2 + 1),
+        lambda: js.fit_path(RULE, by_group, np.zeros(3), Y, covariates=GROUPS + 1, penalized=1),
+        lambda: js.goodness_of_fit(rule, model, LOGS, GROUPS + 1, key=KEY, fitted=False),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match="index 3 of an axis of length 3"):
+            call()
+
+
+def test_one_bad_label_among_many_rows_is_found():
+    groups = np.arange(60_000) % 3
+    groups[12_345] = 3
+    with pytest.raises(ValueError, match="index 3 of"):
+        js.fit(RULE, by_group, np.zeros(3), np.resize(Y, 60_000), covariates=groups)
+
+
+def test_counts_read_one_past_the_greatest():
+    with pytest.raises(ValueError, match="index 3 of"):
+        js.fit(js.Counts(), lambda logs, x: logs[x], np.zeros(3), GROUPS)
+
+
+@pytest.mark.parametrize("read", [lambda means, k: means[k], jnp.take], ids=["brackets", "take"])
+def test_the_code_of_a_missing_category_is_not_the_last_one(read):
+    codes = np.where(np.arange(300) % 7 == 0, -1, GROUPS).astype(np.int8)
+    with pytest.raises(ValueError, match="labels -1 and 2 share an entry"):
+        js.fit(RULE, lambda p, y, k: -((y - read(p, k)) ** 2), np.zeros(3), Y, covariates=codes)
+
+
+def test_spins_do_not_index_a_table_of_two():
+    with pytest.raises(ValueError, match="labels -1 and 1 share an entry"):
+        js.sample(lambda logs, x: logs[x], LOGS[:2], [-1, 1], key=KEY, domain=js.Finite((-1, 1)))
+
+
+@pytest.mark.parametrize("code", [-1, 2])
+@pytest.mark.parametrize("mask", [lambda keep, a: jnp.where(keep, a, 0), jnp.multiply])
+def test_an_index_that_is_masked_is_harmless(code, mask):
+    def model(means, y, k):
+        return mask(k != code, by_group(means, y, k)) - (k == code) * y**2
+
+    result = js.fit(RULE, model, np.zeros(2), Y, covariates=np.where(GROUPS == 2, code, GROUPS))
+    np.testing.assert_allclose(result.estimate, MEANS[:2])
+
+
+def test_a_negative_label_may_have_an_entry_of_its_own():
+    result = js.fit(RULE, by_group, np.zeros(3), Y, covariates=np.where(GROUPS == 2, -1, GROUPS))
+    np.testing.assert_allclose(result.estimate, MEANS)
+
+
+def test_a_difference_of_states_may_wrap_round():
+    model, domain = lambda logs, x: logs[x[0] - x[1]], js.Finite(range(3))
+    found = js.log_normalizer(model, 2 * LOGS, [[0, 2], [2, 0]], key=KEY, domain=domain)
+    assert found.value == pytest.approx(np.log(3) + logsumexp(2 * LOGS), abs=1e-6)
