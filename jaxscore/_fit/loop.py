@@ -54,7 +54,7 @@ def minimise(
 def _early_outcome(
     solver: Solver, state: object, monitor: Monitor, tolerance: float
 ) -> Outcome | None:
-    if monitor.should_stop:
+    if monitor.should_stop(solver):
         return solver.stop(state)
     if monitor.has_slowed(tolerance):
         return Outcome(solver.estimate(state), f"converged by {solver.name}, to within `tolerance`")

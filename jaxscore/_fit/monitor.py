@@ -1,9 +1,11 @@
 """The record of a run, and what may end it early: validation, a callback or a tolerance."""
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import PyTree
 from tqdm import tqdm
 
@@ -14,6 +16,8 @@ from .._solvers.solver import Solver
 _OVERRUN = 1.25
 # The gain of a single step is erratic, so `tolerance` is held against that of so many.
 _STEPS_WATCHED = 3
+# So many checks show the noise of the held-out score. A rise of so many times that is overfitting.
+_CHECKS_WATCHED, _CLEAR_RISE = 10, 3
 
 
 class Progress(NamedTuple):
@@ -94,11 +98,25 @@ class Monitor:
             now = Progress(self.steps, solver.estimate(state), self.history[-1], held_out)
             self.was_interrupted = self._callback(now)
 
-    @property
-    def should_stop(self) -> bool:
+    def should_stop(self, solver: Solver) -> bool:
         """Whether the callback has asked to, or the held-out score has long stopped improving."""
-        has_waited = self.checks_since_best >= self._patience
-        return self.was_interrupted or (has_waited and self.last_check >= _OVERRUN * self.best_step)
+        if self.checks_since_best < self._patience or self.last_check < _OVERRUN * self.best_step:
+            return self.was_interrupted
+        # A falling learning rate ends a plateau that is only the noise of the steps.
+        return self.was_interrupted or not solver.anneals or self._overfits()
+
+    @np.errstate(all="ignore")
+    def _overfits(self) -> bool:
+        """Whether the held-out score has clearly risen from its best, while the objective fell."""
+        first = bisect.bisect(self.held_out_history, (self.best_step, math.inf))
+        early = np.array(self.held_out_history[first : first + _CHECKS_WATCHED])
+        late = np.array(self.held_out_history[-_CHECKS_WATCHED:])[:, 1]
+        # A trend adds to the first if it is sudden, and to the second if it lasts.
+        noise = min(np.median(early[:, 1]) - self.best_score, max(late) - min(late))
+        span = int(early[-1, 0]) - self.best_step
+        before, now = self.history[self.best_step : self.best_step + span], self.history[-span:]
+        is_level = late.min() <= self.best_score + _CLEAR_RISE * noise
+        return not is_level and np.nansum(now) <= np.nansum(before)
 
     def has_slowed(self, tolerance: float) -> bool:
         """Whether the last few steps together gained less than this share of the objective."""

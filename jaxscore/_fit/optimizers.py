@@ -142,6 +142,13 @@ def evaluation_point(state: PyTree, floats: PyTree) -> PyTree:
     return floats
 
 
+def has_schedule(state: PyTree) -> bool:
+    injected = _parts(state, optax.InjectStatefulHyperparamsState)
+    return bool(_parts(state, optax.ScaleByScheduleState)) or any(
+        "learning_rate" in part.hyperparams_states for part in injected
+    )
+
+
 def idle_steps(state: PyTree) -> int:
     """For how many steps the optimiser has only gathered gradients, and made no update."""
     counts = [part.mini_step for part in _parts(state, optax.MultiStepsState)]

@@ -31,6 +31,7 @@ from .optimizers import (
     Optimizer,
     default_optimizer,
     evaluation_point,
+    has_schedule,
     idle_steps,
     in_dtype_of,
     with_settings_of,
@@ -107,6 +108,7 @@ class Trainer(Solver[_State]):
         optimizer_state = compile_for(self.optimizer.init, start)(start)
         # An optimiser that has no estimate is refused now, and not at the end.
         evaluation_point(optimizer_state, start)
+        self.anneals = has_schedule(optimizer_state)
         # Half precision would lose the small changes of an average.
         average = None if self._decay is None else jax.tree.map(_in_full_precision, start)
         state = _State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True), average)

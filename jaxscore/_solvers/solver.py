@@ -98,6 +98,8 @@ class Solver(abc.ABC, Generic[State]):
     name: str
     # How many steps pass between two calls of the validation and the callback.
     interval: int = 1
+    # Whether its learning rate follows a schedule.
+    anneals: bool = False
 
     @abc.abstractmethod
     def init(self, at: Vector) -> State:

@@ -206,3 +206,16 @@ def test_the_checks_see_the_first_batches():
 def test_bad_settings_and_batches_are_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(**{"max_steps": 3} | options)
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.sgd(optax.cosine_decay_schedule(0.5, 1500))])
+def test_a_noisy_plateau_does_not_cut_a_schedule_short(optimizer):
+    result = fit(optimizer=optimizer, batch_size=2, max_steps=1500, validation=SAMPLE, patience=2)
+    assert result.status is js.Status.MAX_STEPS
+    assert result.params == pytest.approx(SAMPLE.mean(), abs=0.01)
+
+
+def test_overfitting_stops_a_schedule():
+    result = fit(optimizer=None, batch_size=30, max_steps=5000, validation=[0.5])
+    assert (result.status, result.num_steps < 1500) == (js.Status.STOPPED, True)
+    assert result.params == pytest.approx(0.5, abs=0.15)
