@@ -29,11 +29,13 @@ from ._rules.generated import Generated, SecondOrder
 from ._rules.gradient_models import from_gradient
 from ._rules.hyvarinen import Hyvarinen, hyvarinen_score
 from ._rules.logarithmic import log_score
+from ._rules.noise_contrastive import NoiseContrastive
 from ._rules.product import Product
 from ._rules.riemannian import Riemannian
 from ._rules.stochastic import Denoising, NoiseConditional, Sliced
 from ._rules.transformed import Transformed
 from ._sampling.interface import Estimate, log_normalizer, sample
+from ._sampling.mixture.interface import ReferenceMixture, reference_mixture
 from ._scoring.scoring import loss, score
 from ._solvers.solver import Status
 
@@ -58,6 +60,7 @@ __all__ = [
     "Interval",
     "Naturals",
     "NoiseConditional",
+    "NoiseContrastive",
     "PathResult",
     "Positive",
     "Product",
@@ -65,6 +68,7 @@ __all__ = [
     "PseudoLikelihood",
     "Quadrature",
     "RatioMatching",
+    "ReferenceMixture",
     "Region",
     "Riemannian",
     "Rule",
@@ -88,6 +92,7 @@ __all__ = [
     "log_score",
     "loss",
     "plot",
+    "reference_mixture",
     "sample",
     "score",
     "sequential",

@@ -1,7 +1,7 @@
-"""The law that annealing starts from: a mixture with a known normaliser, fitted to some rows.
+"""A mixture with a known normaliser, and a quick fit of one for annealing to start from.
 
-In each component the continuous columns are normal and the sites independent. The last component
-is wide, and has Cauchy's tails.
+In each component the continuous columns follow Student's law, and the sites are independent. The
+last component is wide. In the quick fit it has Cauchy's tails, and the others are normal.
 """
 
 import math
@@ -19,7 +19,8 @@ from .._core.types import Numbers, Vector
 from .._domains.charts import Table
 from .._scoring.density import PerPoint, RowNumbers
 from .covariance import Factor, covariance_factor
-from .target import ChartedPart, Target
+from .layout import ChartedPart, Layout
+from .target import Target
 
 # The standard deviations of the wide component over those of the rows.
 _WIDE = 3.0
@@ -37,6 +38,8 @@ _SHRINKAGES = 0.75, 0.5, 0.25, 0
 # Moves even out the weights within a group, but seldom those between groups, which count more.
 _BETWEEN_GROUPS = 3
 _ROWS_AT_ONCE = 512
+# With so many degrees of freedom, Student's law is normal to rounding.
+_NORMAL = 1e9
 
 
 class Reference(NamedTuple):
@@ -48,25 +51,33 @@ class Reference(NamedTuple):
     factors: Factor
     inverses: Factor
     log_volumes: Float[np.ndarray, " components"]
+    degrees: Float[np.ndarray, " components"]
     sites: tuple[Float[np.ndarray, "components sites values"], ...]
 
-    def components(self, target: Target, particle: Numbers, xp: types.ModuleType = jnp) -> Array:
+    def squares(self, u: Numbers, xp: types.ModuleType = jnp) -> Array:
+        """The squared Mahalanobis distance from each component, along a new last axis."""
+        if self.inverses.ndim == 2:
+            z = (u[..., None, :] - self.means) * self.inverses
+        else:
+            # One product serves all the components. The shift keeps its digits.
+            z = (u - self.means[-1]) @ self.inverses.reshape(self.means.size, u.shape[-1]).T
+            z = z.reshape(*u.shape[:-1], *self.means.shape)
+            z -= xp.einsum("kij,kj->ki", self.inverses, self.means - self.means[-1])
+        return np.einsum("...i,...i", z, z) if xp is np else xp.sum(z**2, -1)
+
+    def components(
+        self,
+        target: Layout,
+        particle: Numbers,
+        xp: types.ModuleType = jnp,
+        squares: Numbers | None = None,
+    ) -> Array:
         """Each one's weighted log-density, along a new last axis."""
         size, total = target.smooth, xp.asarray(self.log_weights)
         if size:
-            u, count = particle[..., :size], len(self.means)
-            if self.inverses.ndim == 2:
-                z = (u[..., None, :] - self.means) * self.inverses
-            else:
-                # One product serves all the components. The shift keeps its digits.
-                shifts = xp.einsum("kij,kj->ki", self.inverses, self.means - self.means[-1])
-                z = (u - self.means[-1]) @ self.inverses.reshape(-1, size).T
-                z = z.reshape(*u.shape[:-1], count, size) - shifts
-            squares = xp.sum(z**2, -1)
-            level = math.lgamma(power := (1 + size) / 2) - math.lgamma(0.5) + size * math.log(2) / 2
-            wide = level - power * xp.log1p(squares[..., -1:])
-            logs = xp.where(np.arange(count) == count - 1, wide, -squares / 2)
-            total = total + logs - self.log_volumes
+            squares = self.squares(particle[..., :size], xp) if squares is None else squares
+            logs = (self.degrees + size) / -2 * xp.log1p(squares / self.degrees)
+            total = logs + (total - self.log_volumes)
         for part, table in zip(target.sites, self.sites, strict=True):
             x = particle[..., part.columns]
             if part.chart.states is not None and len(part.chart.states) <= _FEW_STATES:
@@ -76,10 +87,10 @@ class Reference(NamedTuple):
                 total = total + site_logs(part, table, x[..., None, :], xp).sum(-1)
         return total
 
-    def log_density(self, target: Target, particle: Array) -> Array:
+    def log_density(self, target: Layout, particle: Array) -> Array:
         return jax.nn.logsumexp(self.components(target, particle))
 
-    def logs(self, target: Target, table: Table) -> Vector:
+    def logs(self, target: Layout, table: Table) -> Vector:
         """`log_density` for many rows, on the host."""
         blocks = np.array_split(table, math.ceil(len(table) / _ROWS_AT_ONCE))
         terms = np.concatenate([self.components(target, block, np) for block in blocks])
@@ -87,7 +98,7 @@ class Reference(NamedTuple):
         return top + np.log(np.exp(terms - top[:, None]).sum(1))  # SciPy's takes far longer.
 
     def draw(self, target: Target, uniforms: Table) -> Table:
-        """One particle from each row of 2 + `target.size` uniform numbers."""
+        """One particle of a quick fit from each row of 2 + `target.size` uniform numbers."""
         uniforms, size = np.clip(uniforms, 1e-16, 1 - 1e-16), target.smooth
         ends = np.cumsum(np.exp(self.log_weights))
         labels = np.searchsorted(ends[:-1], uniforms[:, 0] * ends[-1])
@@ -224,7 +235,7 @@ def _shrunk(target: Target, reference: Reference, table: Table, share: float) ->
     sites = tuple(laws.copy() for laws in reference.sites)
     for part, laws in zip(target.sites, sites, strict=True):
         if part.chart.states is not None:
-            pooled = _site_laws(part, table[:, part.columns], is_wide=False)
+            pooled = site_laws(part, table[:, part.columns], is_wide=False)
             laws[:-1] = scipy.special.log_softmax(share * pooled + (1 - share) * laws[:-1], -1)
     return reference._replace(sites=sites)
 
@@ -245,11 +256,11 @@ def _component(
     else:
         factor = covariance_factor(smooth - mean, np.maximum(floor, 1e-9 * spreads(smooth)))
         factor = factor * (1 + _MARGIN / math.sqrt(target.smooth or 1))
-    sites = [_site_laws(part, table[:, part.columns], is_wide) for part in target.sites]
+    sites = [site_laws(part, table[:, part.columns], is_wide) for part in target.sites]
     return _Component(mean, factor, sites)
 
 
-def _site_laws(part: ChartedPart, x: Table, is_wide: bool) -> np.ndarray:
+def site_laws(part: ChartedPart, x: Table, is_wide: bool) -> np.ndarray:
     if (states := part.chart.states) is None:
         logs = np.log(x + 0.5)
         spread = np.hypot(logs.std(0), 0.5 / (1 + x.mean(0)))
@@ -263,11 +274,19 @@ def _site_laws(part: ChartedPart, x: Table, is_wide: bool) -> np.ndarray:
 
 def _mixture(components: list[_Component], shares: np.ndarray) -> Reference:
     means, factors, sites = zip(*components, strict=True)
-    factors = np.array(factors)
+    degrees = np.append(np.full(len(components) - 1, _NORMAL), 1)
+    tables = tuple(map(np.array, zip(*sites, strict=True)))
+    return mixture_of(shares, np.array(means), np.array(factors), degrees, tables)
+
+
+def mixture_of(
+    shares: Vector, means: Table, factors: Factor, degrees: Vector, sites: tuple[np.ndarray, ...]
+) -> Reference:
     if factors.ndim == 3:
         inverses, volumes = np.linalg.inv(factors), np.linalg.slogdet(factors)[1]
     else:
         inverses, volumes = 1 / factors, np.log(factors).sum(1)
-    volumes = volumes + factors.shape[1] / 2 * math.log(2 * math.pi)
-    tables = tuple(map(np.array, zip(*sites, strict=True)))
-    return Reference(np.log(shares), np.array(means), factors, inverses, volumes, tables)
+    if half := means.shape[1] / 2:
+        volumes += half * np.log(degrees * math.pi) - math.lgamma(half)
+        volumes += scipy.special.betaln(degrees / 2, half)
+    return Reference(np.log(shares), means, factors, inverses, volumes, degrees, sites)

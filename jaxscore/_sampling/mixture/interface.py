@@ -1,0 +1,233 @@
+"""`reference_mixture`, and the law that it returns."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
+
+from ..._core.precision import full_precision, using_x64
+from ..._core.settings import host_generator, is_concrete
+from ..._core.types import Numbers, Scalar
+from ..._data.rows import read_rows
+from ..._domains.charts import (
+    Chart,
+    Charted,
+    JoinedChart,
+    MaskedChart,
+    RadialChart,
+    WalkChart,
+    array_module,
+)
+from ..._domains.named import Domains, as_table, chart_of, contains, ravel_point, split_like
+from ..._rules.base import on_domain
+from ..._scoring.density import from_table
+from ..layout import Layout, Particle
+from ..reference import Reference
+from .em import fitted_mixture
+from .unfolding import Unfolded
+
+_FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 5, 2**15, 1024
+# A draw this many times beyond the largest entry of the rows is made again, since a model may
+# overflow there.
+_FURTHEST = 1e4
+_DRAWS_FOR_MASS = 2**16
+
+
+class _Space:
+    """The way between points like these rows and particles, one to one."""
+
+    def __init__(self, domain: Domains, points: PyTree):
+        table, self._edged = as_table(points), chart_of(domain, points)
+        if walks := [piece for piece in self._edged.pieces if isinstance(piece, WalkChart)]:
+            raise ValueError(
+                f"`reference_mixture` does not know the measure on {walks[0].domain!r}. Describe "
+                "the support with `Region` or another built-in domain, or write a reference."
+            )
+        self._chart = self._edged
+        if (
+            self._edged.has_bounds
+        ):  # Rows on a boundary shift a chart, which then moves them inside.
+            inner = jax.vmap(self._edged.point)(self._edged.coordinates(table)).entries
+            self._chart = chart_of(domain, from_table(np.asarray(inner), points))
+        pieces = self._chart.pieces
+        parts = np.split(self._charted(table), np.cumsum([piece.size for piece in pieces])[:-1], 1)
+        flat = [
+            Unfolded(piece, part) if isinstance(piece, RadialChart) else Chart(piece.size)
+            for piece, part in zip(pieces, parts, strict=True)
+        ]
+        self._flat = JoinedChart(flat)
+        self.layout = Layout([p if p.is_discrete else f for p, f in zip(pieces, flat, strict=True)])
+        self.is_masked = any(isinstance(piece, MaskedChart) for piece in pieces)
+        self.furthest = _FURTHEST * max(np.abs(table).max(), 1e-30)
+        self._like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), points)
+        parts = on_domain(domain).parts_of(points)
+        self._are_discrete = [own.is_discrete for _, own, x in parts for _ in jax.tree.leaves(x)]
+
+    def particle(self, entries: Numbers) -> Numbers:
+        return self._flat.coordinates(self._charted(entries))[..., self.layout.order]
+
+    def entries(self, particle: Particle) -> Charted:
+        flat = self._flat.point(self.layout.coordinates(particle))
+        found = self._chart.point(flat.entries)
+        return found._replace(log_volume=found.log_volume + flat.log_volume)
+
+    def point(self, entries: Array) -> PyTree:
+        """With floats, but for discrete parts that the rows held as booleans or integers."""
+        leaves, tree = jax.tree.flatten(self._like)
+        kinds = (
+            {"b": bool, "i": int, "u": int}.get(leaf.dtype.kind, float) if is_discrete else float
+            for leaf, is_discrete in zip(leaves, self._are_discrete, strict=True)
+        )
+        pairs = zip(leaves, kinds, strict=True)
+        like = (jax.ShapeDtypeStruct(leaf.shape, jnp.result_type(kind)) for leaf, kind in pairs)
+        return split_like(tree.unflatten(like), entries)
+
+    def check_shape(self, x: PyTree) -> None:
+        found, wanted = (jax.tree.map(jnp.shape, tree) for tree in (x, self._like))
+        if found != wanted:
+            raise ValueError(
+                f"The reference was fitted to points of the shape {wanted}, but is given {found}. "
+                "`log_prob` takes one point: use `jax.vmap` for many."
+            )
+
+    def _charted(self, entries: Numbers) -> Numbers:
+        """A point on a boundary has no coordinates, and takes those of one just inside."""
+        xp = array_module(entries)
+        with np.errstate(all="ignore"):
+            exact, edged = self._chart.coordinates(entries), self._edged.coordinates(entries)
+        if not self._chart.has_bounds:
+            return exact
+        return xp.where(xp.isfinite(exact).all(-1, keepdims=True), exact, edged)
+
+
+class ReferenceMixture(eqx.Module):
+    """The normalised law r(x) = Σₖ wₖ rₖ(x) that `reference_mixture` returns.
+
+    Attributes:
+        domain: where it lives.
+
+    >>> reference = reference_mixture(np.arange(40) % 2, key=jax.random.key(0), domain=Finite((0, 1)))
+    >>> print(f"{np.exp(reference.log_prob(1)):.1f}", reference.sample(jax.random.key(1)) in (0, 1))
+    0.5 True
+    """
+
+    domain: Domains
+    _mixture: Reference
+    _log_mass: np.ndarray
+    _space: _Space = eqx.field(static=True)
+
+    def log_prob(self, x: PyTree) -> Scalar:
+        """log r(x) for one point, which is −inf outside the domain.
+
+        >>> reference = reference_mixture(np.arange(9.0), key=jax.random.key(0))
+        >>> bool(reference.log_prob(4.0) > reference.log_prob(40.0))
+        True
+        """
+        return self._log_prob(x if isinstance(x, dict) else jnp.asarray(x))
+
+    @eqx.filter_jit
+    @full_precision()
+    def _log_prob(self, x: PyTree) -> Scalar:
+        space = self._space
+        space.check_shape(x)
+        particle = space.particle(ravel_point(x)[0])
+        value = self._mixture.log_density(space.layout, particle) - self._log_mass
+        value -= space.entries(particle).log_volume
+        return jnp.where(contains(self.domain, x), value, -jnp.inf)
+
+    @eqx.filter_jit
+    def sample(self, key: PRNGKeyArray) -> PyTree:
+        """One draw from r. Use `jax.vmap` over keys for many.
+
+        >>> reference = reference_mixture(np.eye(6)[:, :2], key=jax.random.key(0))
+        >>> jax.vmap(reference.sample)(jax.random.split(jax.random.key(1), 7)).shape
+        (7, 2)
+        """
+
+        def attempt(state: tuple[PRNGKeyArray, Array, Array]) -> tuple[PRNGKeyArray, Array, Array]:
+            key, own = jr.split(state[0])
+            entries, log_volume, is_resolved = self._space.entries(self._particle(own))
+            is_near = jnp.all(jnp.abs(entries) < self._space.furthest)
+            return key, entries, (log_volume > -jnp.inf) & is_resolved & is_near
+
+        like = jax.eval_shape(attempt, (key, None, None))[1]
+        start = key, jnp.zeros(like.shape, like.dtype), jnp.bool_(False)
+        return self._space.point(jax.lax.while_loop(lambda state: ~state[2], attempt, start)[1])
+
+    @full_precision()
+    def _particle(self, key: PRNGKeyArray) -> Particle:
+        """A draw from the mixture itself, which may lie outside a `Region`."""
+        mixture, layout = jax.tree.map(jnp.asarray, self._mixture), self._space.layout
+        key, normal, tails = jr.split(key, 3)
+        # One call for all the uniform numbers compiles and runs quicker than several.
+        uniforms = jr.uniform(key, (layout.size + 1,), minval=1e-9)
+        label = _pick(mixture.log_weights, uniforms[-1])
+        z, degrees = jr.normal(normal, (layout.smooth,)), mixture.degrees[label]
+        z *= jax.lax.rsqrt(jr.chisquare(tails, degrees) / degrees)
+        found = [mixture.means[label] + mixture.factors[label] @ z]
+        for part, laws in zip(layout.sites, mixture.sites, strict=True):
+            own, chances = laws[label], uniforms[part.columns]
+            if part.chart.states is None:
+                logs = own[:, 0] + own[:, 1] * jax.scipy.special.logit(chances)
+                found.append(jnp.floor(jnp.exp(logs)))
+            else:
+                found.append(jnp.asarray(part.chart.states)[jax.vmap(_pick)(own, chances)])
+        return jnp.concatenate(found)
+
+
+def _pick(logs: Array, uniform: Scalar) -> Array:
+    return jnp.sum(jnp.cumsum(jnp.exp(logs))[:-1] < uniform)
+
+
+def reference_mixture(
+    data: PyTree, *, key: PRNGKeyArray, domain: Domains = None
+) -> ReferenceMixture:
+    """A normalised law r = Σₖ wₖ rₖ, fitted to the rows, with `log_prob(x)` and `sample(key)`.
+
+    It is what `NoiseContrastive` needs. Each rₖ is Student's law in the domain's unconstrained
+    coordinates, times independent laws of any discrete entries. A fifth of the rows choose the
+    number of components, their tails, and how far each shrinks to the pooled one. The result is
+    then refitted to all the rows, or to 32,768 of them if there are more.
+
+    Args:
+        data: at least 5 rows, as for `score`, of at most 1,024 entries.
+        domain: any built-in domain, a dict of them, or None for the whole space.
+
+    >>> data = np.random.default_rng(0).normal(size=2000) + np.repeat([-9, 9], [500, 1500])
+    >>> reference = reference_mixture(data, key=jax.random.key(0))
+    >>> draws = jax.vmap(reference.sample)(jax.random.split(jax.random.key(1), 20_000))
+    >>> print(f"{np.mean(draws < 0):.2f}")
+    0.25
+    """
+    rng = host_generator(key)
+    if not is_concrete(data, domain):
+        raise TypeError("`reference_mixture` cannot be traced. Call it outside `jit` and `vmap`.")
+    with using_x64(True):
+        rows = read_rows(on_domain(domain), data)
+        width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows.data))
+        if rows.size < _FEWEST_ROWS or width > _MOST_COLUMNS:
+            raise ValueError(
+                f"`reference_mixture` needs at least {_FEWEST_ROWS} rows of at most "
+                f"{_MOST_COLUMNS:,} entries, got {rows.size:,} of {width:,}. Write a reference of "
+                "your own, with `log_prob(x)` and `sample(key)`."
+            )
+        chosen = np.sort(rng.choice(rows.size, min(rows.size, _MOST_ROWS), replace=False))
+        points = jax.tree.map(np.asarray, rows.take(chosen).data)
+        space = _Space(domain, points)
+        particles = np.array(space.particle(as_table(points)), float)
+    for chart, columns in space.layout.sites:
+        particles[:, columns] = chart.as_draws(particles[:, columns])
+    mixture = fitted_mixture(space.layout, particles, rng)
+    law = ReferenceMixture(domain, mixture, np.zeros(()), space)
+    if not space.is_masked:
+        return law
+
+    def is_inside(key: PRNGKeyArray) -> Bool[Array, ""]:
+        return jnp.asarray(space.entries(law._particle(key)).log_volume > -jnp.inf)
+
+    inside = jax.lax.map(is_inside, jr.split(key, _DRAWS_FOR_MASS), batch_size=512)
+    return ReferenceMixture(domain, mixture, np.array(np.log(np.mean(inside))), space)
