@@ -13,7 +13,10 @@ from .._core.settings import checked_count, host_generator
 from .._core.types import AnyRule
 from .arrays import RowNumbers
 from .labels import with_columns_of
-from .rows import Rows, read_labels, read_rows, with_names
+from .rows import Rows, can_repeat, read_labels, read_rows, with_names
+
+# Each fold costs a whole path.
+_MOST_FOLDS = 10_000
 
 
 class Split(NamedTuple):
@@ -25,7 +28,7 @@ class Split(NamedTuple):
 
 
 def named_validation(rule: AnyRule, validation: object, data: object, covariates: object) -> Any:
-    """`validation` as None, a fraction, or a dict of `data`, `covariates` and `weights`."""
+    """`validation` as None, a fraction, or a dict of `data` and what goes with it."""
     if validation is None or isinstance(validation, numbers.Real):
         return validation
     is_wrapper = isinstance(validation, Mapping) and (
@@ -39,9 +42,10 @@ def named_rows(
 ) -> dict[str, Any]:
     """More rows, as such a dict, with their columns in the order of `data` and `covariates`."""
     given = dict(rows) if is_wrapper else {"data": rows}
-    if "data" not in given or not set(given) <= {"data", "covariates", "weights"}:
+    others = ["covariates", "weights", *["counts"] * (role == "validation")]
+    if "data" not in given or not set(given) <= {"data", *others}:
         raise ValueError(
-            f"A `{role}` dict has the key 'data', and may have 'covariates' and 'weights', "
+            f"A `{role}` dict has the key 'data', and may have any of {others}, "
             f"but this one has {list(given)}."
         )
     given["data"] = with_names(rule, given["data"], f"`{role} data`")
@@ -70,31 +74,48 @@ def split_rows(rule: AnyRule, rows: Rows, validation: Any, key: PRNGKeyArray | N
 def _split_at_random(rows: Rows, fraction: float, key: PRNGKeyArray | None) -> Split:
     if not 0 < fraction < 1:
         raise ValueError(f"A `validation` fraction must lie between 0 and 1, got {fraction}.")
-    order = host_generator(key, 1).permutation(rows.used())
-    count = round(fraction * len(order))
-    if not 0 < count < len(order):
+    if not 0 < (count := round(fraction * (total := rows.num_used()))) < total:
         raise ValueError(
-            f"`validation={fraction}` holds out {count} of {len(order)} rows. Choose a fraction "
+            f"`validation={fraction}` holds out {count} of {total} rows. Choose a fraction "
             "that leaves some on each side."
         )
-    kept = np.sort(order[count:])
-    return Split(rows.select(kept), rows.select(np.sort(order[:count])), kept)
+    held_out, kept = _dealt(rows, [slice(count), slice(count, None)], host_generator(key, 1))
+    return Split(rows.recounted(*kept), rows.recounted(*held_out), kept[0])
+
+
+def _dealt(
+    rows: Rows, parts: list[slice], rng: np.random.Generator
+) -> list[tuple[RowNumbers, RowNumbers]]:
+    """Shuffle the rows. In each of the `parts` of that order, which rows occur, and how often."""
+    used = rows.used()
+    counts = 1 if rows.counts is None else rows.counts[used]
+    if can_repeat(rows):
+        order = rng.permutation(np.repeat(used, counts))
+        return [np.unique(order[part], return_counts=True) for part in parts]
+    sizes = np.array([len(range(rows.num_used())[part]) for part in parts])
+    return [(used[n > 0], n[n > 0]) for n in rng.multinomial(counts, sizes / sizes.sum()).T]
 
 
 def read_folds(
     folds: int | ArrayLike, rows: Rows, key: PRNGKeyArray | None
-) -> Int[np.ndarray, " rows"]:
-    """Each row's fold, from 0 up. A row of weight 0 is in none, and gets −1."""
+) -> tuple[Rows, Int[np.ndarray, " rows"]]:
+    """The rows, and the fold of each, from 0 up. A row of weight 0 is in none, and gets −1.
+
+    A row whose copies fall into several folds becomes a row in each.
+    """
     used, codes = rows.used(), np.full(rows.size, -1)
     if isinstance(folds, numbers.Number):
-        if (count := checked_count(folds, "folds", least=2)) > len(used):
-            raise ValueError(f"`folds` must be at most the {len(used)} rows, got {count}.")
-        codes[host_generator(key, 2).permutation(used)] = np.arange(len(used)) % count
-        return codes
+        if (count := checked_count(folds, "folds", 2, _MOST_FOLDS)) > rows.num_used():
+            raise ValueError(f"`folds` must be at most the {rows.num_used()} rows, got {count}.")
+        parts = _dealt(rows, [slice(k, None, count) for k in range(count)], host_generator(key, 2))
+        index, counts = map(np.concatenate, zip(*parts, strict=True))
+        codes[index] = labels = np.repeat(range(count), [len(part) for part, _ in parts])
+        return (rows, codes) if rows.counts is None else (rows.recounted(index, counts), labels)
     codes[used] = np.unique(read_labels(folds, rows, "`folds`")[used], return_inverse=True)[1]
-    if not codes.max():
-        raise ValueError("`folds` puts all the rows in one fold. Use two or more labels.")
-    return codes
+    if not 0 < codes.max() < _MOST_FOLDS:
+        found = f"{codes.max() + 1:,} folds" if codes.max() else "one fold"
+        raise ValueError(f"`folds` puts all the rows in {found}. Use 2 to {_MOST_FOLDS:,} labels.")
+    return rows, codes
 
 
 def only(rows: Rows, kept: Bool[np.ndarray, " rows"]) -> Rows:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import DictKey, KeyPath
 from jaxtyping import PyTree
 
-from .._core.settings import is_concrete
+from .._core.settings import check_memory, is_concrete
 from .._core.types import AnyRule, Flags, Numbers
 from .._domains.base import Domain
 from .._domains.named import check_names, map_named, ravel_point
@@ -25,6 +25,8 @@ from .sharding import all_gather, is_remote, is_spread, to_host
 
 # Enough to hide Python's cost for each block, and little memory beside a mapped file.
 _ENTRIES_CHECKED_AT_ONCE = 2**20
+# Rows are listed one by one up to the first of these. Floats count exactly up to the second.
+MOST_REPEATS, _MOST_COUNTED = 2**22, 2**53
 MASKED = "A masked or missing entry counts as NaN."
 
 
@@ -35,17 +37,20 @@ class Inputs(NamedTuple):
     covariates: Any = None
     weights: Any = None
     clusters: Any = None
+    counts: Any = None
 
 
 class Rows(NamedTuple):
     """A data set, as arrays that share axis 0. `data` is one array, or a dict of them.
 
     A row of weight 0 holds the values of another row, so that every row can be evaluated.
+    With `counts`, a row stands for so many copies, and its weight is that of them all.
     """
 
     data: PyTree
     covariates: PyTree
     weights: PyTree
+    counts: RowNumbers | None = None
 
     @property
     def size(self) -> int:
@@ -91,7 +96,46 @@ class Rows(NamedTuple):
         return np.arange(self.size) if self.weights is None else np.flatnonzero(self.weights)
 
     def num_used(self) -> int:
+        """How many rows have weight, with each copy counted."""
+        if self.counts is not None:
+            return int(self.counts @ (self.weights > 0))
         return self.size if self.weights is None else int(np.count_nonzero(self.weights))
+
+    @property
+    def own_weights(self) -> Numbers | None:
+        """The weight of one copy of each row, or None if there are only counts."""
+        if self.counts is None:
+            return self.weights
+        each = self.weights / np.maximum(self.counts, 1)
+        return None if np.ptp(each[self.counts > 0]) <= 1e-6 * each.max() else each / each.max()
+
+    def recounted(self, index: RowNumbers, counts: RowNumbers) -> "Rows":
+        """The rows `index`, with other `counts` if they have any."""
+        rows = self.select(index)
+        if rows.counts is None:
+            return rows
+        weights = rows.weights * (counts / rows.counts)
+        return rows._replace(weights=weights.astype(rows.weights.dtype), counts=counts)
+
+
+def can_repeat(rows: Rows) -> bool:
+    return rows.counts is None or rows.counts.sum() <= MOST_REPEATS
+
+
+def repeated(rows: Rows, clusters: Any) -> tuple[Rows, Any]:
+    """A row for each copy, and the clusters of those, where each needs its own noise or place."""
+    if rows.counts is None:
+        return rows, clusters
+    if not can_repeat(rows):
+        raise ValueError(
+            "With `lags` or random numbers, each row is repeated as often as `counts` says. The "
+            f"limit is {MOST_REPEATS:,} rows, but they add up to {rows.counts.sum():,}. Use a "
+            "deterministic rule, and `clusters` in place of `lags`."
+        )
+    index = np.repeat(np.arange(rows.size), rows.counts)
+    check_memory(len(index) * rows.bytes_each // 8, "Repeating the rows", "Lower the `counts`")
+    clusters = None if clusters is None else read_labels(clusters, rows, "`clusters`")[index]
+    return rows._replace(weights=rows.own_weights, counts=None).select(index), clusters
 
 
 def with_names(rule: AnyRule | Declared, data: Any, name: str = "`data`") -> Any:
@@ -123,6 +167,7 @@ def read_rows(
     covariates: Any = None,
     weights: Any = None,
     clusters: Any = None,
+    counts: Any = None,
     *,
     within: str = "",
 ) -> Rows:
@@ -155,7 +200,7 @@ def read_rows(
 
     data = with_names(rule, data, label("data"))
     warn_if_indexes_disagree(
-        within, data=data, covariates=covariates, weights=weights, clusters=clusters
+        within, data=data, covariates=covariates, weights=weights, clusters=clusters, counts=counts
     )
     data = jax.tree.map_with_path(read_points, data, is_leaf=is_points)
     covariates = jax.tree.map_with_path(
@@ -165,10 +210,16 @@ def read_rows(
     )
     if Rows(data, covariates, None).is_stored and is_remote(weights) and not is_spread(weights):
         weights = to_host(weights)  # Rows that stay on the host are picked there.
+    if counts is not None:
+        with jax.enable_x64(True):
+            counts = _checked_counts(aligned(to_host(counts), label("counts")), label("counts"))
+        weights = np.ones(len(counts)) if weights is None else to_host(weights)
     if weights is not None:
         # They are rescaled before they are narrowed, or float32 would limit their scale.
         with jax.enable_x64(True) if is_on_host(weights) else contextlib.nullcontext():
             weights = _checked_weights(aligned(weights, label("weights")), label("weights"))
+            if counts is not None:
+                weights = _checked_weights(weights * counts, f"{label('weights')} times `counts`")
         weights = weights.astype(jax.dtypes.canonicalize_dtype(weights.dtype))
 
     # Where the values are not at hand, the guards in the rules take over.
@@ -183,7 +234,7 @@ def read_rows(
                 _check_domain(part.domain, points, weights, name)
     if weights is not None:
         data, covariates = jax.tree.map(lambda a: _replace_unused(a, weights), (data, covariates))
-    return Rows(data, covariates, weights)
+    return Rows(data, covariates, weights, counts)
 
 
 def row_error(row: int, name: str, reason: str, point: PyTree, count: int = 1) -> ValueError:
@@ -256,7 +307,8 @@ def _checked_weights(weights: AnyArray, name: str) -> Numbers:
     if weights.ndim != 1:
         raise ValueError(f"{name} must hold one number per row, got shape {weights.shape}.")
     weights = weights[:] if isinstance(weights, Stored) else weights
-    if not jnp.issubdtype(weights.dtype, jnp.floating):
+    # Half precision cannot hold their sum, or a share of it.
+    if not jnp.issubdtype(weights.dtype, jnp.floating) or weights.dtype.itemsize < 4:
         weights = weights.astype(jax.dtypes.canonicalize_dtype(float))
     if not _is_at_hand(weights):
         valid = jnp.all(jnp.isfinite(weights) & (weights >= 0))
@@ -269,6 +321,18 @@ def _checked_weights(weights: AnyArray, name: str) -> Numbers:
     if not weights.any():
         raise ValueError(f"{name} are all 0. Give at least one row a positive weight.")
     return weights / weights.max()
+
+
+def _checked_counts(counts: AnyArray, name: str) -> RowNumbers:
+    counts = np.asarray(counts[:], float)
+    reason = "is not a whole number, 0 or more. Pass sampling weights as `weights`. " + MASKED
+    _require(lambda block: (block >= 0) & (block == np.floor(block)), counts, None, name, reason)
+    if counts.ndim != 1 or not 0 < counts.sum() <= _MOST_COUNTED:
+        raise ValueError(
+            f"{name} must hold one number per row, with a sum from 1 to 2**53. They have the shape "
+            f"{counts.shape} and the sum {counts.sum():g}."
+        )
+    return counts.astype(np.int64)
 
 
 def _check_finite(array: AnyArray, weights: Numbers | None, name: str) -> None:

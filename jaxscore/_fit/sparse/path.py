@@ -189,9 +189,9 @@ def fit_path(
         penalty = read_penalty(penalized, groups, parameters)
         multipliers = penalty.multipliers
         if folds is not None:
-            labels = read_folds(to_host(folds), problem.rows, to_host(key))
+            rows, labels = read_folds(to_host(folds), problem.rows, to_host(key))
             warn_if_indexes_disagree(data=request.inputs.data, folds=folds)
-            problem = dataclasses.replace(problem, rows=only(problem.rows, labels >= 0))
+            problem = dataclasses.replace(problem, rows=only(rows, labels >= 0))
         try:
             objective, caveat = precise_objective(problem, many_calls=True)
         except MissingKey as error:  # The `key` of a path only splits the rows.
