@@ -45,8 +45,8 @@ def named_rows(
     others = ["covariates", "weights", *["counts"] * (role == "validation")]
     if "data" not in given or not set(given) <= {"data", *others}:
         raise ValueError(
-            f"A `{role}` dict has the key 'data', and may have any of {others}, "
-            f"but this one has {list(given)}."
+            f"A `{role}` dict has the key 'data', and may have {str(others)[1:-1]}, but this one "
+            f"has {list(given)}."
         )
     given["data"] = with_names(rule, given["data"], f"`{role} data`")
     training = {"data": data, "covariates": covariates}

@@ -163,7 +163,7 @@ class Pieces:
         self, shards: Sequence[Shard], size: int, *, weighted: bool = False, numbered: bool = False
     ) -> Piece:
         """Put each device's shard of rows on it, padded to `size`, perhaps with their shares."""
-        rows, places = self._rows._replace(weights=None), shards
+        rows, places = self._rows._replace(weights=None, counts=None), shards
         if (owners := rows.owners) is not None and not self._are_at_home(shards, owners):
             rows, ends = rows.take(_joined(shards)), itertools.accumulate(map(len, shards))
             places = [range(end - len(s), end) for s, end in zip(shards, ends, strict=True)]

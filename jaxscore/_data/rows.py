@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import DictKey, KeyPath
 from jaxtyping import PyTree
 
-from .._core.settings import check_memory, is_concrete
+from .._core.settings import check_memory, checked_count, is_concrete
 from .._core.types import AnyRule, Flags, Numbers
 from .._domains.base import Domain
 from .._domains.named import check_names, map_named, ravel_point
@@ -182,6 +182,7 @@ def read_rows(
 
     def aligned(value: object, name: str) -> AnyArray:
         array = as_array(value, name)
+        checked_count(len(array), f"len({name.strip('`')})", least=0)  # Row numbers are int32.
         first, size = next(iter(sizes.items()), (name, len(array)))
         if len(array) != size:
             raise ValueError(

@@ -5,7 +5,6 @@ import functools
 import numbers
 import os
 from collections.abc import Callable
-from typing import Literal
 
 import jax
 import numpy as np
@@ -28,12 +27,12 @@ from .._scoring.density import Density
 from .._scoring.objective import precise_objective
 from .._scoring.problem import Penalty, Problem
 from .monitor import Monitor, Progress
-from .request import reading
+from .request import read_dtype, reading
 from .result import FitError, FitResult, assemble
 from .solving import Solve
 from .trainer import Trainer
 from .training import train
-from .uncertainty import Inference, check_rounding
+from .uncertainty import Covariance, Inference, check_rounding
 
 # Its covariance is 0.8 GB, and the eigenvectors behind it take minutes.
 _MOST_PARAMETERS_FOR_COVARIANCE = 10_000
@@ -47,6 +46,7 @@ def fit(
     *,
     covariates: PyTree = None,
     weights: ArrayLike | None = None,
+    counts: ArrayLike | None = None,
     key: PRNGKeyArray | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
@@ -54,7 +54,7 @@ def fit(
     validation: object = None,
     penalty: Penalty | None = None,
     frozen: PyTree = None,
-    covariance: bool | Literal["auto", "jackknife"] = "auto",
+    covariance: Covariance = "auto",
     clusters: ArrayLike | None = None,
     lags: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -77,19 +77,23 @@ def fit(
     Args:
         rule, logdensity, data, covariates, weights: as for `loss`. `data` may also be an iterator
             or a loader of batches, each of them rows or a dict like `validation`'s. That trains.
+        counts: how often each row occurred, up to 2⁵³ in all. The results are those of the repeated
+            rows. With `lags`, or a stochastic rule and no optimiser, the limit is 2²².
         params: float arrays are estimated, and so are Python numbers outside Equinox modules.
             A network's state is not: of an nnx module, only each `nnx.Param` is.
         key: for a stochastic rule. It also seeds the batches and the validation split.
         optimizer: an optax transformation. The default with `batch_size` is Adam.
         validation: a fraction of the rows, an array of other rows, or a dict of `data`,
-            `covariates` and `weights`. The fit stops early and returns its best parameters.
+            `covariates`, `weights` and `counts`. The fit stops early, at its best parameters.
         penalty: a function of the parameters, added to the mean score.
         frozen: a prefix of `params` with True, or a boolean mask, for what is to stay as given.
         covariance: whether to compute standard errors. "auto" does for an unpenalised
-            full-batch fit of up to 500 parameters that ends at a minimum. "jackknife" is like True,
-            with errors from leaving out each row or cluster, which suit small samples.
+            full-batch fit of up to 500 parameters that ends at a minimum, and True for up to
+            10,000. They are the jackknife's where that is affordable, or else the sandwich times
+            n/(n − parameters), with t and F. Under 10 rows of 50 entries or more get them from the
+            model. "jackknife" insists on that, and "sandwich" is the plain one, with normal and χ².
         clusters: a label for each row. Standard errors then allow any dependence within a label.
-        lags: for a series, how many neighbours of a row they allow it to depend on.
+        lags: for a series, how many neighbours of a row they allow it to depend on. Below n.
         checkpoint: a file in which to save progress. If it exists, the fit resumes from it.
         mesh: the devices, in any number of processes, over which to split the rows.
         progress: whether to show a bar. By default a long fit does, in a terminal or notebook.
@@ -114,21 +118,21 @@ def fit(
     [3.0, 0.2857]
     """
     streams = is_stream(data)
-    if not is_concrete(params, None if streams else data, covariates, weights, key):
+    if not is_concrete(params, None if streams else data, covariates, weights, counts, key):
         raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
     trains = _check_solver_settings(optimizer, batch_size, max_steps, streams)
     average, patience = _read_average(average, trains), optional_count(patience, "patience")
     tolerance = _read_tolerance(tolerance, trains)
     _check_checkpoint(checkpoint)
-    precision, has_x64, stream = _read_dtype(dtype), jax.enable_x64.value, None
+    precision, has_x64, stream = read_dtype(dtype), jax.enable_x64.value, None
     is_single = precision is np.float32
     with contextlib.ExitStack() as stack:
         findings = stack.enter_context(recording())
         stack.enter_context(using_x64(has_x64 and not is_single))
         if streams:
-            unused = {"covariates": covariates, "weights": weights, "batch_size": batch_size}
-            infers = covariance in (True, "jackknife") or bool(lags) or clusters is not None
-            _check_stream_settings(unused, validation, infers)
+            unused = {"covariates": covariates, "weights": weights, "counts": counts}
+            infers = covariance not in (False, "auto") or bool(lags) or clusters is not None
+            _check_stream_settings(unused | {"batch_size": batch_size}, validation, infers)
             with jax.set_mesh(None):
                 stream = Stream(rule, data, choose_devices(mesh, None), max_steps or 0)
             data, covariates = stream.first_batch
@@ -137,7 +141,7 @@ def fit(
                 rule,
                 logdensity,
                 params,
-                Inputs(data, covariates, weights, clusters),
+                Inputs(data, covariates, weights, clusters, counts),
                 frozen=frozen,
                 check=check,
                 devices=stream.devices if stream else choose_devices(mesh, data),
@@ -146,6 +150,8 @@ def fit(
                 penalty=penalty,
                 validation=validation,
                 rows=stream and stream.first_rows,
+                is_series=bool(lags),
+                trains=trains,
             )
         )
         problem, parameters = request.problem, request.problem.parameters
@@ -259,15 +265,6 @@ def _check_solver_settings(
     return trains
 
 
-def _read_dtype(dtype: DTypeLike | None) -> type | None:
-    if dtype is None:
-        return None
-    with contextlib.suppress(TypeError, ValueError):
-        if (kind := np.dtype(dtype).type) in (np.float32, np.float64):
-            return kind
-    raise ValueError(f'`dtype` must be "float32", "float64" or None, got {dtype!r}.')
-
-
 def _read_average(average: object, trains: bool) -> float | None:
     if average is None:
         return None
@@ -300,16 +297,17 @@ def _check_stream_settings(unused: dict[str, object], validation: object, infers
 
 
 def _check_covariance_setting(covariance: object, parameters: Parameters, lags: int) -> None:
-    if not isinstance(covariance, bool) and covariance not in ("auto", "jackknife"):
+    if not isinstance(covariance, bool) and covariance not in ("auto", "jackknife", "sandwich"):
         raise ValueError(
-            f'`covariance` must be True, False or "auto", or else "jackknife", got {covariance!r}.'
+            '`covariance` must be True, False or "auto", or else "jackknife" or "sandwich", '
+            f"got {covariance!r}."
         )
     if covariance == "jackknife" and lags:
         raise ValueError(
             "The jackknife leaves out independent rows or clusters, so it takes no `lags`. Pass "
             "long stretches of the series as `clusters`, or leave `covariance` out."
         )
-    if covariance in (True, "jackknife") and parameters.size > _MOST_PARAMETERS_FOR_COVARIANCE:
+    if covariance not in (False, "auto") and parameters.size > _MOST_PARAMETERS_FOR_COVARIANCE:
         raise ValueError(
             f"The covariance of {parameters.size:,} parameters takes "
             f"{8 * parameters.size**2 / 1e9:,.1f} GB, and several times that to compute. Pass "

@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import DTypeLike, PyTree
 
 from .._checks.findings import Finding, report
 from .._core.parameters import Parameters
-from .._core.settings import check_key
+from .._core.settings import check_key, requires_keyword
 from .._core.types import AnyRule, Key, Model
 from .._data.frames import column_names
 from .._data.held_out import Split, named_validation, split_rows
 from .._data.pieces import Devices
 from .._data.processes import shared_inputs
 from .._data.rounding import earlier_losses, narrowing_losses
-from .._data.rows import Inputs, Rows, read_rows, with_names
+from .._data.rows import Inputs, Rows, can_repeat, read_rows, repeated, with_names
 from .._data.sharding import is_spread, on_device_of, to_host
 from .._rules.base import declared
 from .._scoring.density import Density, guide_from
@@ -55,16 +56,19 @@ def reading(
     penalty: Penalty | None = None,
     validation: Any = None,
     rows: Rows | None = None,
+    is_series: bool = False,
+    trains: bool = False,
 ) -> Iterator[Request]:
     """The request, within a block that works on the data's device.
 
     Rows are read `in_float64`, or else in JAX's precision, unless the `rows` are given already.
+    Those with counts are repeated if each copy needs a place in a series or a batch, or its noise.
     """
     check_key(key)
     inputs = inputs._replace(data=with_names(rule, inputs.data))
     validation = named_validation(rule, validation, inputs.data, inputs.covariates)
     # The fit places its own arrays, so a mesh that the user has set must not.
-    with jax.set_mesh(None), on_device_of(inputs.data if rows is None else None):
+    with jax.set_mesh(None), on_device_of((devices.mesh, inputs.data if rows is None else None)):
         params, key = to_host(params) if is_spread(params) else params, to_host(key)
         scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
         if devices.spans_processes:
@@ -73,9 +77,23 @@ def reading(
             given, validation = to_host((inputs, validation))
         with jax.enable_x64(in_float64 or jax.enable_x64.value):
             rows = read_rows(rule, *given) if rows is None else rows
+            clusters, is_random = given.clusters, declared(rule).is_stochastic is not False
+            is_random = key is not None and (is_random or requires_keyword(logdensity, "key"))
+            # Training draws rows and noise afresh, so weights serve for rows too many to repeat.
+            if is_series or (can_repeat(rows) if trains else is_random):
+                rows, clusters = repeated(rows, clusters)
             split = split_rows(rule, rows, validation, key)
             if check:
                 lost = narrowing_losses(*given[:2], floats_only=not declared(rule).is_continuous)
                 report(map(Finding, lost + earlier_losses(*given[:2])))
         problem = Problem(scorer, parameters, *split[:2], key, penalty, devices, rows)
-        yield Request(problem.placed(), inputs._replace(clusters=given.clusters), split)
+        yield Request(problem.placed(), inputs._replace(clusters=clusters), split)
+
+
+def read_dtype(dtype: DTypeLike | None) -> type | None:
+    if dtype is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        if (kind := np.dtype(dtype).type) in (np.float32, np.float64):
+            return kind
+    raise ValueError(f'`dtype` must be "float32", "float64" or None, got {dtype!r}.')

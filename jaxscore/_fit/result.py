@@ -27,13 +27,18 @@ from .files.results import read_result, write_result
 from .fitted_model import FittedModel
 from .tables import aligned, as_html
 
+_METHOD_NOTES = {
+    "jackknife": "The standard errors are the jackknife's.",
+    "model": "With so few rows, the standard errors and criterion assume that the model is right.",
+}
+
 
 class Bounds(NamedTuple):
-    """The ends θ̂ ∓ z × stderr of confidence intervals, each as a tree like the parameters.
+    """The ends θ̂ ∓ t × stderr of confidence intervals, each as a tree like the parameters.
 
     >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
-    >>> print(f"{result.confidence_interval().lower:.3f}")
-    1.614
+    >>> print(f"{result.confidence_interval().upper:.3f}")
+    6.000
     """
 
     lower: PyTree
@@ -45,7 +50,7 @@ class Derived(NamedTuple):
 
     >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
     >>> print(f"{result.derived(lambda mean: 2 * mean).stderr:.3f}")
-    1.414
+    1.886
     """
 
     value: PyTree
@@ -63,9 +68,9 @@ class FitResult(FittedModel):
         stderr: their standard errors, as the same tree, or None if there is no covariance.
             They are 0 for frozen entries and NaN for those that the data do not determine.
         estimate: the free parameters as a float64 vector, in `ravel_pytree` order.
-        covariance: K⁻¹JK⁻¹/n for `estimate`, or None. K is the mean Hessian of the rows' scores
-            and J the covariance of their gradients. With `covariance="jackknife"` it is Σ δᵢδᵢᵀ,
-            where δᵢ is the Newton step from θ̂ once row or cluster i is left out.
+        covariance: that of `estimate`, or None. The jackknife's is Σ δᵢδᵢᵀ, where δᵢ is the Newton
+            step from θ̂ once row or cluster i is left out. The sandwich is K⁻¹JK⁻¹/n, where K is
+            the mean Hessian of the rows' scores and J the covariance of their gradients.
         mean_score: the mean score of the training rows at θ̂, without any penalty.
         criterion: `mean_score` + tr(K⁻¹J)/n, an estimate of the score on new data, or None.
         converged: False if the fit failed. Training that uses up its steps has not failed.
@@ -78,7 +83,7 @@ class FitResult(FittedModel):
 
     >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
     >>> print(f"{result.params:.3f} ± {result.stderr:.3f}")
-    3.000 ± 0.707
+    3.000 ± 0.943
     """
 
     params: PyTree
@@ -121,12 +126,12 @@ class FitResult(FittedModel):
     def table(self, level: float = 0.95) -> dict[str, list[str] | Vector]:
         """Columns for a pandas or Polars `DataFrame`, with a row for each entry of `estimate`.
 
-        They are `parameter`, `estimate`, `stderr`, `z` = estimate/stderr, `pvalue` = 2Φ(−|z|),
-        and the ends `lower` and `upper` of the confidence interval.
+        They are `parameter`, `estimate`, `stderr`, `z` = estimate/stderr, its two-sided `pvalue`,
+        and the ends `lower` and `upper` of the interval, from the law of `confidence_interval`.
 
         >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [-1.0, 1.0, 1.0, 3.0])
         >>> print("z = {z[0]:.3f}, p = {pvalue[0]:.3f}".format(**result.table()))
-        z = 1.414, p = 0.157
+        z = 1.061, p = 0.367
         """
         lower, upper = self._interval(_read_level(level))
         errors = standard_errors(self._required_sandwich().covariance)
@@ -137,13 +142,13 @@ class FitResult(FittedModel):
             "estimate": self.estimate.copy(),
             "stderr": errors,
             "z": z,
-            "pvalue": 2 * scipy.special.ndtr(-np.abs(z)),
+            "pvalue": 2 * scipy.special.stdtr(self._df, -np.abs(z)),
             "lower": lower,
             "upper": upper,
         }
 
     def test(self, fn: Callable[[PyTree], PyTree]) -> Test:
-        """Wald's test of `fn(params) = 0`: W = rᵀ(R Cov Rᵀ)⁺r is χ² if that holds.
+        """Wald's test of `fn(params) = 0`: W = rᵀ(R Cov Rᵀ)⁺r, referred to F or χ² as in `Test`.
 
         `fn` returns an array or a tree of them, with the value r and the Jacobian R at θ̂. The
         degrees of freedom are the rank of R, so a restriction that others imply adds nothing.
@@ -151,7 +156,7 @@ class FitResult(FittedModel):
         >>> normal = lambda mean, x: -jnp.sum((x - mean) ** 2) / 2
         >>> result = fit(Hyvarinen(), normal, np.zeros(2), [[1, 0], [3, 0], [1, 2], [3, 2]])
         >>> result.test(lambda mean: mean - 1)
-        Test(statistic=4, df=2, pvalue=0.135)
+        Test(statistic=2.25, df=2, denominator_df=2, pvalue=0.571)
         """
         found = self._required_sandwich()
         gradients, values = map(jax.tree.leaves, self._linearised(fn))
@@ -160,28 +165,36 @@ class FitResult(FittedModel):
         return wald_test(flat, jacobian.reshape(len(flat), len(self.estimate)), found)
 
     def confidence_interval(self, level: float = 0.95) -> Bounds:
-        """The pair `(lower, upper)` of trees like `params`: θ̂ ∓ Φ⁻¹((1 + level)/2) stderr.
+        """The pair `(lower, upper)` of trees like `params`: θ̂ ∓ t × stderr.
+
+        The quantile t is Student's, on one degree of freedom fewer than the independent rows,
+        clusters or blocks. It is normal with `covariance="sandwich"`, and for a single field.
 
         >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
         >>> print("{:.3f} to {:.3f}".format(*result.confidence_interval(0.9)))
-        1.837 to 4.163
+        0.781 to 5.219
         """
         return Bounds(*map(self._parameters.like_input, self._interval(_read_level(level))))
 
     def _interval(self, level: float) -> tuple[Vector, Vector]:
         errors = standard_errors(self._required_sandwich().covariance)
-        margin = scipy.special.ndtri((1 + level) / 2) * errors
+        margin = scipy.special.stdtrit(self._df, (1 + level) / 2) * errors
         return self.estimate - margin, self.estimate + margin
+
+    @property
+    def _df(self) -> float:
+        return (self._required_sandwich().num_terms or np.inf) - 1.0
 
     def derived(self, fn: Callable[[PyTree], PyTree]) -> Derived:
         """The pair `(value, stderr)` for `fn(params)`, by the delta method: stderr² = gᵀ Cov g.
 
-        `fn` returns an array or a tree of them, and g is its gradient. The results are NumPy
-        float64. A quantity that the data do not determine has a standard error of NaN.
+        `fn` returns an array or a tree of them, and g is its gradient. It runs in the fit's
+        precision, and the results are NumPy float64. A quantity that the data do not determine has
+        a standard error of NaN.
 
         >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
         >>> print("{:.1f} ± {:.3f}".format(*result.derived(lambda mean: mean**2)))
-        9.0 ± 4.243
+        9.0 ± 5.657
         """
         found = self._required_sandwich()
         gradients, values = self._linearised(fn)
@@ -212,7 +225,9 @@ class FitResult(FittedModel):
                     both = both(at)  # Python control flow on the parameters needs their values.
                 return jax.tree.map(lambda array: np.asarray(array, float), both)
 
-        return in_best_precision(differentiate)
+        return in_best_precision(
+            differentiate, np.float32 if self._required_sandwich().is_single else None
+        )
 
     def _required_sandwich(self) -> Sandwich:
         if self._sandwich is None:
@@ -251,7 +266,9 @@ class FitResult(FittedModel):
         Mean score -0.5, criterion 0.
         <BLANKLINE>
         parameter  estimate  std. error  lower 95%  upper 95%
-        mean              2    0.707107   0.614096     3.3859
+        mean              2     1.41421   -15.9693    19.9693
+        <BLANKLINE>
+        The standard errors are the jackknife's.
         """
         lines = [*self._heading(), "", *aligned(self._rows(_read_level(level)))]
         return "\n\n".join(["\n".join(lines), *self._notes()])
@@ -276,8 +293,8 @@ class FitResult(FittedModel):
             notes.append(f"No standard errors: {self._why_no_covariance}.")
         elif np.isnan(self.covariance).any():
             notes.append("The data do not determine the parameters whose standard error is nan.")
-        if self._sandwich and self._sandwich.is_jackknife:
-            notes.append("The standard errors are the jackknife's.")
+        if self._sandwich and self._sandwich.method in _METHOD_NOTES:
+            notes.append(_METHOD_NOTES[self._sandwich.method])
         if left := self._parameters.passed_through():
             notes.append(f"Not estimated, because they are not real floats: {', '.join(left)}.")
         return [*notes, *self.findings]

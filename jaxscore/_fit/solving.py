@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._checks.findings import Finding, report
-from .._checks.flatness import check_flatness
+from .._checks.flatness import FLAT
 from .._checks.review import check_start
 from .._checks.start import constant_columns, far_start
 from .._core.archive import FilePath
@@ -51,7 +51,7 @@ class Solve(NamedTuple):
         first = self._ended(outcome, is_settled=not monitor.was_interrupted)
         first = reviewed(first, monitor) if self.check else first
         has_failed = first.outcome.has_failed
-        is_flat = self.check and any(check_flatness(first.fit))
+        is_flat = FLAT in first.findings
         # A `max_steps` below the default was meant to end the fit.
         was_cut_short = steps <= monitor.steps < default_steps(len(start.at))
         if was_cut_short or not (has_failed or is_flat or outcome.may_be_infinite):
@@ -114,7 +114,7 @@ class Solve(NamedTuple):
         message = f"{outcome.message}, from a second start near the data"
         second = self._ended(dataclasses.replace(outcome, message=message))
         judged = reviewed(second)
-        if judged.outcome.has_failed or any(check_flatness(second.fit)):
+        if judged.outcome.has_failed or FLAT in judged.findings:
             return None
         # A parameter that mattered and no longer does is a sign of a model that has lost a part.
         beside = objective.evaluate(second.fit.density.nudged().vector)

@@ -10,7 +10,9 @@ from .._core.parameters import Parameters
 from .._core.types import Vector
 from .._inference.effective import thinly_supported
 from .._inference.jackknife import jackknife
-from .._inference.sandwich import Dependence, Sandwich, sandwich
+from .._inference.realisation import from_model, num_entries, why_not_from_model
+from .._inference.rows import Dependence, RowDerivatives
+from .._inference.sandwich import Sandwich, sandwich
 from .._rules.base import declared
 from .._scoring.objective import Objective
 from .._solvers.curvature import FEW_PARAMETERS, Curvature, DenseCurvature, dense_curvature
@@ -29,12 +31,18 @@ _NOT_A_MINIMUM = (
 # than training did, or no more than this.
 _FEW_TO_LOOK_CLOSER, _CHEAP_ROWS = 100, 10**6
 _STEPS_TO_RUN_OFF = 40
+# The jackknife keeps several arrays of terms × parameters, and passes over each a few times.
+_JACKKNIFE_ENTRIES = 4 * 10**6
+# On a discrete field, J from the model scores the field once for each site. This takes a minute.
+_MOST_FIELD_WORK = 10**11
+
+Covariance = bool | Literal["auto", "jackknife", "sandwich"]
 
 
 class Inference(NamedTuple):
     """What is asked of a fit's Hessian. `rows_seen` counts those of all steps, unless streamed."""
 
-    covariance: bool | Literal["auto", "jackknife"]
+    covariance: Covariance
     dependence: Dependence
     check: bool
     is_full_batch: bool
@@ -50,13 +58,17 @@ class Inference(NamedTuple):
             return None, why_not, []
         (objective, caveat), curvature, found = precise(), outcome.curvature, None
         findings = [Finding(caveat)] if caveat else []
+        why_not = why_not or self._obstacle_of_one_row(objective)
         with objective.precision():
             if (looks_closer or not why_not) and not isinstance(curvature, DenseCurvature):
                 curvature = dense_curvature(objective, outcome.at)
             if not why_not and isinstance(curvature, DenseCurvature):
-                found = self._sandwich(objective, outcome, curvature)
-                if found and checks:
-                    findings += check_terms(objective, outcome.at, curvature, self.dependence)
+                rows = RowDerivatives(objective, outcome.at, self.dependence)
+                found = self._covariance(rows, outcome, curvature)
+                if found and self.covariance == "jackknife":
+                    findings += check_jackknife(rows, found, curvature)
+                if found and checks and found.method != "model":
+                    findings += check_terms(rows, curvature)
             if not (why_not or found or self.covariance == "auto"):
                 findings.append(Finding(f"There are no standard errors, because {_NOT_A_MINIMUM}."))
             if checks and curvature and (found or looks_closer or outcome.curvature):
@@ -89,38 +101,73 @@ class Inference(NamedTuple):
         is_small = is_cheap and size <= _FEW_TO_LOOK_CLOSER and not fit.may_be_undertrained
         return is_small and not (fit.problem.penalty or run.outcome.has_failed)
 
-    def _sandwich(
-        self, objective: Objective, outcome: Outcome, curvature: DenseCurvature
+    def _obstacle_of_one_row(self, objective: Objective) -> str:
+        rows, rule = objective.problem.rows, declared(objective.problem.scorer.rule)
+        if why_not := why_not_from_model(objective):
+            return why_not if rows.num_used() == 1 else ""
+        is_dear = rule.has_discrete_part and num_entries(rows) * objective.work > _MOST_FIELD_WORK
+        if is_dear and self.covariance == "auto" and self.dependence.labels is None:
+            return "`covariance=True` is needed for so large a discrete field, and may take long"
+        return ""
+
+    def _covariance(
+        self, derivatives: RowDerivatives, outcome: Outcome, curvature: DenseCurvature
     ) -> Sandwich | None:
         """It describes a minimum, so it is withheld from a point that is not one."""
         if not curvature.is_convex:
             return None
-        found = sandwich(objective, at := outcome.at, curvature, self.dependence)
+        objective, at, rows = derivatives.objective, outcome.at, derivatives.objective.problem.rows
+        chooses, terms = self.covariance in ("auto", True), self.dependence.num_terms(rows)
+        is_free = chooses and self.dependence.labels is None
+        is_cheap = min(terms, rows.size) * len(at) <= _JACKKNIFE_ENTRIES
+        if (is_free or rows.num_used() == 1) and not why_not_from_model(objective):
+            found = from_model(objective, at, curvature)
+        elif self.covariance == "sandwich":
+            found = sandwich(derivatives, curvature)
+        elif not (self.dependence.lags or (chooses and not is_cheap)):
+            found = jackknife(derivatives, curvature)._replace(num_terms=terms)
+        else:
+            found, size = sandwich(derivatives, curvature), curvature.whitening().shape[1]
+            # Rows of many entries may be fewer than the parameters.
+            n = rows.num_used() * (1 if rows.num_used() >= 2 * size else num_entries(rows))
+            found = found._replace(
+                generalised=found.generalised * (n / max(n - size, 1)), num_terms=max(terms, 2)
+            )
         distance = np.abs(curvature.inverse() @ objective.evaluate(at).grad)
         if not outcome.curvature and np.any(distance > standard_errors(found.covariance) / 2):
             return None
-        is_jackknife = self.covariance == "jackknife"
-        return jackknife(objective, at, curvature, self.dependence) if is_jackknife else found
+        return found._replace(is_single=objective.dtype == np.float32)
 
 
-def check_terms(
-    objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
+def check_jackknife(
+    rows: RowDerivatives, found: Sandwich, curvature: DenseCurvature
 ) -> Iterator[Finding]:
+    """Leaving a term out may leave a parameter undetermined."""
+    if len(lost := np.flatnonzero(found.loose.any(1) & ~curvature.undetermined())):
+        term = "row" if rows.dependence.clusters is None else "cluster"
+        yield Finding(
+            f"The jackknife has no standard error for {rows.objective.describe(lost)}: without one "
+            f"{term}, the data do not determine them. Pool or drop what a single {term} determines."
+        )
+
+
+def check_terms(rows: RowDerivatives, curvature: DenseCurvature) -> Iterator[Finding]:
     """A standard error that rests on a few independent terms is itself uncertain."""
-    if not (few := thinly_supported(objective, at, curvature, dependence)):
+    if not (few := thinly_supported(rows, curvature)):
         return
+    objective, dependence = rows.objective, rows.dependence
     if dependence.clusters is not None:
         terms, remedy = "clusters", "Use finer clusters if they are independent"
     elif dependence.lags:
         terms, remedy = "stretches of the series", "Use fewer `lags`"
     else:
         terms, remedy = "rows", "Look for outliers"
-    if objective.problem.rows.weights is not None:
+    if objective.problem.rows.own_weights is not None:
         remedy += ", cap the largest `weights`"
     yield Finding(
         f"The standard error of {objective.describe(np.array(list(few)))} rests on too few "
-        f"independent {terms} (in effect, as few as {min(few.values()):.1f}), so it may be far "
-        f"too small. {remedy}, or pool or drop what only a few {terms} determine."
+        f"independent {terms} (in effect, as few as {min(few.values()):.1f}), so it cannot be "
+        f"trusted. {remedy}, or pool or drop what only a few {terms} determine."
     )
 
 

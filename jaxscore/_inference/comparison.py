@@ -1,10 +1,10 @@
 """Whether one model scores better than another on the same rows."""
 
-import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
+import scipy.special
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
@@ -19,7 +19,7 @@ from .sandwich import check_lags, window_sums
 
 
 class Comparison(NamedTuple):
-    """The mean of a − b, its standard error, and p = 2Φ(−|difference|/stderr).
+    """The mean of a − b, its standard error, and the p-value of Student's t.
 
     Attributes:
         difference: the mean of a − b. A negative one favours a.
@@ -38,17 +38,18 @@ class Comparison(NamedTuple):
 def compare(scores_a: ArrayLike, scores_b: ArrayLike, *, lags: int = 0) -> Comparison:
     """Test whether two models have the same expected score (Diebold and Mariano 1995).
 
-    stderr² = (γ₀ + 2 Σⱼ (1 − j/(lags + 1)) γⱼ)/n, for the autocovariances γ of a − b.
-    A `FitWarning` says if that rests on only a few rows, or a few stretches of `lags` + 1.
+    stderr² = (γ₀ + 2 Σⱼ (1 − j/(lags + 1)) γⱼ)/(n − 1), for the autocovariances γ of a − b. The
+    t has one degree of freedom fewer than there are stretches of `lags` + 1 rows, so with no `lags`
+    this is the paired t-test. A `FitWarning` says if it rests on only a few rows or stretches.
 
     Args:
         scores_a, scores_b: one score for each row, by the same rule, on the same rows. Those rows
             should be held out, or the more flexible model has an advantage.
-        lags: how many neighbours of a row may be correlated with it, in a series.
+        lags: how many neighbours of a row may be correlated with it, in a series. Below n.
 
     >>> found = compare([1.0, 2.0, 3.0, 6.0], [2.0, 2.0, 5.0, 7.0])
     >>> print(f"{found.difference:.1f} ± {found.stderr:.2f}, p = {found.pvalue:.3f}")
-    -1.0 ± 0.35, p = 0.005
+    -1.0 ± 0.41, p = 0.092
     """
     a, b = _read(scores_a, "`scores_a`"), _read(scores_b, "`scores_b`")
     if len(a) != len(b):
@@ -59,17 +60,18 @@ def compare(scores_a: ArrayLike, scores_b: ArrayLike, *, lags: int = 0) -> Compa
     check_lags(lags, len(a))
     difference = float(np.mean(a - b))
     sums = np.concatenate([*window_sums([(a - b - difference)[:, None]], int(lags))])
-    stderr = float(np.linalg.norm(sums)) / len(a)
-    _warn_if_few_terms(np.abs(a - b), int(lags))
+    stderr = float(np.linalg.norm(sums)) / (len(a) * (len(a) - 1)) ** 0.5
+    stretches = np.add.reduceat(np.abs(a - b), np.arange(0, len(a), lags + 1))
+    _warn_if_few_terms(stretches, len(a), int(lags))
     if not stderr:
         return Comparison(difference, 0.0, float(difference == 0))
-    return Comparison(difference, stderr, math.erfc(abs(difference) / stderr / math.sqrt(2)))
+    pvalue = 2 * scipy.special.stdtr(max(len(stretches) - 1, 1), -abs(difference) / stderr)
+    return Comparison(difference, stderr, float(pvalue))
 
 
-def _warn_if_few_terms(sizes: Float[np.ndarray, " rows"], lags: int) -> None:
-    stretches = np.add.reduceat(sizes, np.arange(0, len(sizes), lags + 1))
-    (count,) = effective_number([stretches[:, None]])
-    if count < fewest_terms(len(sizes), len(sizes) / (lags + 1)):
+def _warn_if_few_terms(stretches: Float[np.ndarray, " terms"], num_rows: int, lags: int) -> None:
+    (count,) = effective_number([(stretches[:, None], 1)])
+    if count < fewest_terms(num_rows, len(stretches)):
         warn(
             "The standard error of the difference rests on too few independent terms (in effect, "
             f"{count:.1f}), so it and the p-value are unreliable. "

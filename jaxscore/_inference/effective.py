@@ -13,17 +13,15 @@ import numpy as np
 from jaxtyping import Float
 
 from .._core.types import Vector
-from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
-from .rows import Terms, cluster_sums, row_blocks
-from .sandwich import Dependence
+from .rows import RowBlock, RowDerivatives, Terms, cluster_sums
 
 # With five terms a 95% interval covers about 85%. A higher limit would trouble fits of 30 rows.
 _ENOUGH = 5.5
 # A sample of fewer rows than this is plainly small. It is then news only if a parameter rests on
 # less than the first share of the terms, or the second of the rows.
 _SMALL_SAMPLE, _SHARE_OF_TERMS, _SHARE_OF_ROWS = 100, 1 / 8, 1 / 50
-# Each parameter costs a pass over the rows' gradients. Past this many entries in all, one pass
+# Each parameter costs a pass over the rows. Past this many entries in all, one pass
 # picks the suspects: at most so many, and only those that seem to rest on fewer terms than this.
 _CHEAP_ENTRIES, _MOST_SUSPECTS, _SUSPICIOUS = 5 * 10**6, 8, 100
 
@@ -35,54 +33,46 @@ def fewest_terms(num_rows: int, num_terms: float) -> float:
     return min(_ENOUGH, max(num_terms * _SHARE_OF_TERMS, num_rows * _SHARE_OF_ROWS))
 
 
-def effective_number(blocks: Iterable[Terms]) -> Float[np.ndarray, " columns"]:
-    """exp(−Σ s log s), for each term's share s of its column. It is NaN for a column of zeros."""
+def effective_number(blocks: Iterable[tuple[Terms, Terms | int]]) -> Float[np.ndarray, " columns"]:
+    """exp(−Σ s log s), for each term's share s of its column. It is NaN for a column of zeros.
+
+    A block has the sizes of some terms, and how often each occurs.
+    """
     total = entropy = np.zeros(1)
     with np.errstate(all="ignore"):
-        for sizes in blocks:
+        for sizes, copies in blocks:
+            logs, sizes = sizes + np.finfo(float).tiny, sizes * copies
             total = total + np.einsum("ij->j", sizes)
-            logs = sizes + np.finfo(float).tiny
             entropy = entropy - np.einsum("ij,ij->j", sizes, np.log(logs, out=logs))
         return total * np.exp(entropy / total)
 
 
-def thinly_supported(
-    objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
-) -> dict[int, float]:
+def thinly_supported(derivatives: RowDerivatives, curvature: DenseCurvature) -> dict[int, float]:
     """The parameters that rest on too few terms, and their effective numbers, the least first."""
-    rows, inverse, (clusters, lags, positions) = (
-        objective.problem.rows,
-        curvature.inverse(),
-        dependence,
-    )
-    # A term is a cluster, a stretch of a series as long as its window, or a row.
-    labels = positions // (lags + 1) if lags and positions is not None else clusters
-    # A step that changes the objective by this much is short, yet well clear of rounding.
-    reach = np.sqrt(objective.eps ** (2 / 3) * (abs(objective.evaluate(at).value) or 1))
+    rows, dependence = derivatives.objective.problem.rows, derivatives.dependence
+    inverse = curvature.inverse()
 
-    def count(sizes: Callable[[Callable[[Vector], Terms], Terms], Terms]) -> Vector:
-        blocks = (
-            (numbers, shares[:, None] ** 2 * sizes(gradients, gradients(at)))
-            for numbers, shares, gradients in row_blocks(objective, dependence.order())
-        )
-        return effective_number(cluster_sums(blocks, labels))
+    def count(sizes: Callable[[RowBlock], Terms]) -> Vector:
+        if dependence.labels is None:
+            return effective_number((b.shares**2 * sizes(b), b.copies) for b in derivatives)
+        blocks = ((b.numbers, b.shares**2 * sizes(b) / copies(b)) for b in derivatives)
+        return effective_number((sums, 1) for sums in cluster_sums(blocks, dependence.labels))
 
-    # Differences of gradients stand for Hessians, and need no program beyond the sandwich's.
+    def copies(block: RowBlock) -> Terms | int:
+        """Those that are in one share, as they are in a cluster."""
+        return 1 if rows.counts is None else np.maximum(rows.counts[block.numbers, None], 1)
+
     suspects = np.flatnonzero(~curvature.undetermined())
-    if rows.size * len(at) * len(suspects) > _CHEAP_ENTRIES:
+    if rows.size * len(inverse) * len(suspects) > _CHEAP_ENTRIES:
         # For a Hessian of rank 1, these squares are the shares times noise that is alike for all.
-        step = np.random.default_rng(0).normal(size=len(at)) * reach
+        step = np.random.default_rng(0).normal(size=len(inverse))
         step /= np.sqrt(np.where(curvature.diagonal > 0, curvature.diagonal, np.inf))
-        guess = count(lambda grads, here: ((grads(at + step) - here) @ inverse) ** 2)[suspects]
+        guess = count(lambda block: (block.products(step) @ inverse) ** 2)[suspects]
         suspects = suspects[np.argsort(guess)[: min(_MOST_SUSPECTS, np.sum(guess < _SUSPICIOUS))]]
     if not len(suspects):
         return {}
 
     columns = inverse[suspects] / np.sqrt(inverse[suspects, suspects])[:, None]
-    found = count(
-        lambda grads, here: np.abs([(grads(at + reach * a) - here) @ a for a in columns]).T
-    )
-    num_rows = rows.num_used()
-    num_terms = num_rows / (lags + 1) if clusters is None else len(np.unique(clusters))
-    limit = fewest_terms(num_rows, num_terms)
+    found = count(lambda block: np.abs([block.products(a) @ a for a in columns]).T)
+    limit = fewest_terms(rows.num_used(), dependence.num_terms(rows))
     return {int(suspects[k]): float(found[k]) for k in np.argsort(found) if found[k] < limit}

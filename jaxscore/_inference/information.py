@@ -1,6 +1,7 @@
 """A BIC for any rule: n × mean score + ½ log n × tr(K⁻¹J), after a refit on each support.
 
-Both terms change by one factor when the data change their unit, so the choice does not.
+Both terms change by one factor when the data change their unit, so the choice does not. For one
+lattice or network, J is from the model, and the n in the logarithm counts entries.
 """
 
 import functools
@@ -14,7 +15,8 @@ from .._solvers.curvature import FEW_PARAMETERS, DenseCurvature
 from .._solvers.l1.groups import Groups
 from .._solvers.l1.proximal import PROHIBITIVE, ProximalNewton
 from .._solvers.products import Mask
-from .rows import row_terms
+from .realisation import from_model, num_entries, why_not_from_model
+from .rows import Dependence, RowDerivatives
 
 # A large support's trace is dear. So among those, the search ends after this many in a row that
 # are no better than the best.
@@ -28,7 +30,9 @@ def bic_of_supports(
     max_steps: int | None,
 ) -> Float[np.ndarray, " fits"]:
     """The criterion of each support, which should grow. It is +inf where there is no refit."""
-    size, num_rows = estimates.shape[1], objective.problem.rows.num_used()
+    size, rows, why_not = estimates.shape[1], objective.problem.rows, why_not_from_model(objective)
+    if (num_rows := rows.num_used()) == 1 and why_not:
+        raise ValueError(f"There is no BIC, because {why_not}. Choose a strength yourself.")
     solver = ProximalNewton(objective, Groups(np.arange(size)), max_steps)
 
     def column(at: Vector, place: int) -> Vector:
@@ -45,8 +49,15 @@ def bic_of_supports(
             return num_rows * value
         each = fixed_column if objective.is_quadratic else functools.partial(column, at)
         hessian = np.stack([each(place)[support] for place in np.flatnonzero(support).tolist()])
-        inverse = DenseCurvature(hessian, objective.eps, not objective.is_quadratic).inverse()
-        blocks = (terms[:, support] for _, terms in row_terms(objective, at, None))
+        curvature = DenseCurvature(hessian, objective.eps, not objective.is_quadratic)
+        if not why_not:
+            optimism = from_model(objective, at, curvature, support).optimism
+            return float(num_rows * (value + np.log(num_rows * num_entries(rows)) / 2 * optimism))
+        inverse, derivatives = (
+            curvature.inverse(),
+            RowDerivatives(objective, at, Dependence(), False),
+        )
+        blocks = (terms[:, support] for _, terms in derivatives.terms())
         optimism = sum(np.sum(terms @ inverse * terms) for terms in blocks)
         return float(num_rows * (value + np.log(num_rows) / 2 * optimism))
 

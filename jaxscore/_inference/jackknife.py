@@ -1,65 +1,100 @@
-"""The jackknife covariance Σ δδᵀ, where δ is the Newton step on leaving out a row or a cluster."""
+"""The jackknife covariance Σ δδᵀ, where δ is the Newton step on leaving out a row or a cluster.
+
+No term's Hessian is formed. A Krylov method needs at most as many products with it as its rank,
+and fewer if its leverage is small.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
-from .._core.types import Vector
-from .._core.warnings import warn
-from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
-from .rows import cluster_sums, row_blocks
-from .sandwich import Dependence, Sandwich
+from .rows import RowBlock, RowDerivatives, Terms, cluster_sums
+from .sandwich import Sandwich
+
+# Multiplies each row of its argument by a matrix of that row's own.
+_Product = Callable[[Terms], Terms]
 
 
-def jackknife(
-    objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
-) -> Sandwich:
-    """δᵢ = (K − Kᵢ)⁻¹gᵢ, found in coordinates where K is the identity and Kᵢ is a leverage."""
-    clusters, basis = dependence.clusters, curvature.whitening()
-    size, mean = basis.shape[1], np.vstack([objective.evaluate(at).grad, np.zeros((len(at),) * 2)])
-    blocks = (
-        (numbers, shares[:, None, None] * (derivatives(at) - mean))
-        for numbers, shares, derivatives in row_blocks(objective, dependence.order(), True)
-    )
-    covariance, optimism, lost = np.zeros((len(at), len(at))), 0.0, np.zeros((size, size))
-    for terms in cluster_sums(blocks, clusters):
-        grads, leverages = terms[:, 0] @ basis, basis.T @ terms[:, 1:] @ basis
-        steps, flat = _newton_steps(grads, leverages, np.sqrt(objective.eps))
-        changes = steps @ basis.T
-        covariance += changes.T @ changes
-        optimism += np.sum(grads**2)
+def jackknife(rows: RowDerivatives, curvature: DenseCurvature) -> Sandwich:
+    """δᵢ = (K − Kᵢ)⁻¹gᵢ, found in coordinates where K is the identity and Kᵢ is a leverage.
+
+    What a single term determines is added to the `loose` directions.
+    """
+    basis, eps = curvature.whitening(), rows.objective.eps
+    size, optimism = basis.shape[1], 0.0
+    covariance, lost = np.zeros((2, size, size))
+
+    def remaining(product: _Product) -> _Product:
+        return lambda steps: steps - product(steps @ basis.T) @ basis
+
+    for gradients, product in _terms(rows):
+        steps, flat = _solve(remaining(product), whitened := gradients @ basis, eps)
+        covariance += steps.T @ steps
+        optimism += np.vdot(whitened, whitened)
         lost += flat.T @ flat
+    # A term has no slope along what it alone determines, so only a random direction reveals that.
+    if size and np.linalg.matrix_rank(covariance, hermitian=True, rtol=np.sqrt(eps)) < size:
+        probe = np.random.default_rng(0).normal(size=size)
+        for gradients, product in _terms(rows):
+            flat = _solve(remaining(product), np.tile(probe, (len(gradients), 1)), eps)[1]
+            lost += flat.T @ flat
     loose = curvature.loose_directions()
-    if lost.any():
-        directions = _directions(lost, basis, curvature, objective.eps)
-        term = "row" if clusters is None else "cluster"
-        warn(
-            f"The jackknife has no standard error for "
-            f"{objective.describe(np.flatnonzero(directions.any(1)))}: without one {term}, the "
-            f"score has no minimum in them near the estimate. Pool or drop what a single {term} "
-            "determines, and look for outliers."
-        )
-        loose = np.hstack([loose, directions])
-    return Sandwich(covariance, float(optimism), loose, is_jackknife=True)
+    loose = np.hstack([loose, _directions(lost, basis, curvature, eps)]) if lost.any() else loose
+    covariance = basis @ covariance @ basis.T
+    return Sandwich((covariance + covariance.T) / 2, float(optimism), loose, "jackknife")
 
 
-def _newton_steps(
-    grads: Float[np.ndarray, "terms size"],
-    leverages: Float[np.ndarray, "terms size size"],
-    least: float,
-) -> tuple[Float[np.ndarray, "terms size"], Float[np.ndarray, "flat size"]]:
-    """Each term's step, and the directions that keep under `least` of their curvature."""
-    remaining, steps = np.eye(grads.shape[1]) - leverages, np.empty_like(grads)
-    # The norm bounds the eigenvalues, so only the few heavy terms need theirs.
-    heavy = np.linalg.norm(leverages, axis=(1, 2)) > 0.9
-    steps[~heavy] = np.linalg.solve(remaining[~heavy], grads[~heavy, :, None])[..., 0]
-    values, vectors = np.linalg.eigh(remaining[heavy])
-    along = np.einsum("tij,ti->tj", vectors, grads[heavy])
-    steps[heavy] = np.einsum(
-        "tij,tj->ti", vectors, along / np.where(values > least, values, np.inf)
-    )
-    return steps, vectors.mT[values <= least]
+def _terms(rows: RowDerivatives) -> Iterator[tuple[Terms, _Product]]:
+    """Some terms' weighted gradients, and the product with their shares of K."""
+    objective, clusters = rows.objective, rows.dependence.clusters
+    penalty = objective.penalty_hessian(rows.at)
+
+    def of_rows(block: RowBlock, steps: Terms) -> Terms:
+        return block.shares * (block.products(steps) + (0 if penalty is None else steps @ penalty))
+
+    if clusters is None:
+        yield from ((block.terms(), functools.partial(of_rows, block)) for block in rows)
+        return
+    codes = np.unique(clusters, return_inverse=True)[1]
+
+    def of_clusters(steps: Terms) -> Terms:
+        blocks = ((b.numbers, of_rows(b, steps[codes[b.numbers]])) for b in rows)
+        return np.vstack([*cluster_sums(blocks, clusters)])
+
+    yield np.vstack([*cluster_sums(rows.terms(), clusters)]), of_clusters
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _solve(product: _Product, targets: Terms, eps: float) -> tuple[Terms, Terms]:
+    """Conjugate residuals: each term's solution, and unit vectors along which one is singular.
+
+    Unlike conjugate gradients, it leaves just the part of a target that is in the null space.
+    """
+
+    def dot(a: Terms, b: Terms) -> Float[np.ndarray, "terms 1"]:
+        return np.einsum("ij,ij->i", a, b)[:, None]
+
+    residual, sizes = targets.copy(), dot(targets, targets)
+    solution, move, change = np.zeros((3, *targets.shape))
+    goal, previous, is_flat = eps**1.2 * sizes, np.inf, np.zeros(sizes.shape, bool)
+    for _ in range(4 * targets.shape[1] + 10):
+        if not (is_open := (sizes > goal) & ~is_flat).any():
+            break
+        image = product(residual)
+        is_flat |= is_open & (dot(image, image) <= eps * sizes)
+        curvature = dot(residual, image)
+        is_open &= ~is_flat & (curvature != 0)
+        kept = np.where(is_open & (previous != 0), curvature / previous, 0)
+        move, change = residual + kept * move, image + kept * change
+        length = np.where(is_open, curvature / dot(change, change), 0)
+        solution += length * move
+        residual -= length * change
+        sizes, previous = dot(residual, residual), curvature
+    return solution, residual[is_flat[:, 0]] / np.sqrt(sizes[is_flat[:, 0]])
 
 
 def _directions(

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._compiler.footprint import working_size
 from .._core.precision import full_precision
-from .._core.types import Scalar, Vector
+from .._core.types import Vector
 from .._data.pieces import Block
+from .._data.rows import Rows
 from .._scoring.chunks import map_rows
 from .._scoring.objective import Objective
 
@@ -20,58 +21,102 @@ Terms = Float[np.ndarray, "rows ..."]
 Index = Int[np.ndarray, " rows"]
 
 
+class Dependence(NamedTuple):
+    """Which rows are not independent: those of one cluster, or those up to `lags` apart.
+
+    `positions` places the rows in the series, from which some may have been held out.
+    """
+
+    clusters: Index | None = None
+    lags: int = 0
+    positions: Index | None = None
+
+    def order(self) -> Index | None:
+        """An order of the rows that keeps dependent ones together, or None if any will do."""
+        together = self.positions if self.lags else self.clusters
+        return None if together is None else np.argsort(together, kind="stable")
+
+    @property
+    def labels(self) -> Index | None:
+        """Each row's term: its cluster, or a stretch of a series as long as the window."""
+        if self.lags and self.positions is not None:
+            return self.positions // (self.lags + 1)
+        return self.clusters
+
+    def num_terms(self, rows: Rows) -> int:
+        labels = self.labels
+        return rows.num_used() if labels is None else len(np.unique(labels[rows.used()]))
+
+
 class RowBlock(NamedTuple):
-    """Some rows' numbers, their shares of the total weight, and their derivatives at any point."""
+    """Rows that each stand for so many independent `copies`, with `shares` of the total weight.
+
+    `gradients` are centred. `products` multiplies each row's Hessian by its own direction, or by
+    one for all. Neither includes the penalty.
+    """
 
     numbers: Index
-    shares: Float[np.ndarray, " rows"]
-    derivatives: Callable[[Vector], Terms]
+    copies: Float[np.ndarray, "rows 1"]
+    shares: Float[np.ndarray, "rows 1"]
+    gradients: Callable[[], Terms]
+    products: Callable[[np.ndarray], Terms]
+
+    def terms(self) -> Terms:
+        """Weighted gradients, whose outer products count every copy."""
+        return self.gradients() * (self.shares * np.sqrt(self.copies))
 
 
-def row_blocks(
-    objective: Objective, order: Index | None, with_hessians: bool = False
-) -> Iterator[RowBlock]:
-    """The rows in `order`, or in any. The derivative is the gradient of a row's score.
+class RowDerivatives:
+    """Passes over the rows, with dependent ones together. All use one program.
 
-    `with_hessians` adds the penalty to each score, and stacks its Hessian below its gradient.
+    It is quicker without `products`.
     """
-    pieces, size = objective.pieces, len(objective.start)
 
-    def value(row: PyTree, vector: Array) -> Scalar:
-        return objective.row_score(vector, row) + (with_hessians and objective.penalty_of(vector))
+    def __init__(
+        self, objective: Objective, at: Vector, dependence: Dependence, products: bool = True
+    ):
+        self.objective, self.at, self.dependence = objective, at, dependence
+        self._mean = objective.evaluate(at).grad - objective.penalty(at).grad
+        self._order, self._has_products, self._compiled = dependence.order(), products, None
 
-    def of_row(vector: Array, row: PyTree, _: Array) -> Array:
-        gradient = jax.grad(functools.partial(value, row))
-        if not with_hessians:
-            return gradient(vector)
-        grad, product = jax.linearize(gradient, vector)
-        return jnp.vstack([grad, jax.vmap(product)(jnp.eye(size, dtype=vector.dtype))])
+    def __iter__(self) -> Iterator[RowBlock]:
+        pieces = self.objective.pieces
+        # The copies of a row are in its cluster, so there they are not independent.
+        counts = self.objective.problem.rows.counts if self.dependence.clusters is None else None
+        for block in pieces.blocks(self._order, working_size() / 4 / len(self.at)):
+            index = block.numbers[:, None]
+            copies = np.ones(index.shape) if counts is None else np.maximum(counts[index], 1.0)
+            yield RowBlock(
+                block.numbers,
+                copies,
+                pieces.shares(index) / copies,
+                lambda block=block: self._derivatives(block, 0, np.zeros(1)) - self._mean,
+                functools.partial(self._derivatives, block, 1),
+            )
 
-    def of_block(vector: Array, rows: PyTree) -> Array:
-        with full_precision():
-            return map_rows(functools.partial(of_row, vector), rows)
+    def terms(self) -> Iterator[tuple[Index, Terms]]:
+        return ((block.numbers, block.terms()) for block in self)
 
-    def on_host(fn: Callable[..., Array], block: Block, at: Vector) -> Terms:
-        return np.asarray(fn(at.astype(objective.dtype), block.rows), float)[block.real]
-
-    compiled, identity = None, objective.identity(row_blocks, with_hessians)
-    for block in pieces.blocks(order, working_size() / 4 / (size + with_hessians * size**2)):
-        compiled = compiled or pieces.devices.compile(
-            of_block, objective.start, block.rows, identity=identity
+    def _derivatives(self, block: Block, which: int, directions: np.ndarray) -> Terms:
+        objective, padded = self.objective, None
+        if self._has_products:
+            padded = np.zeros((len(block.rows[2]), len(self.at)), objective.dtype)
+            padded[block.real] = directions
+        given = self.at.astype(objective.dtype), block.rows, padded
+        self._compiled = self._compiled or objective.pieces.devices.compile(
+            self._of_block, *given, identity=objective.identity(RowDerivatives)
         )
-        shares = pieces.shares(block.numbers).astype(float)
-        yield RowBlock(block.numbers, shares, functools.partial(on_host, compiled, block))
+        return np.asarray(self._compiled(*given), float)[block.real, which]
 
+    def _of_block(self, vector: Array, rows: PyTree, directions: Array | None) -> Array:
+        def of_row(row: PyTree, place: Array) -> Array:
+            gradient = jax.grad(lambda vector: self.objective.row_score(vector, row))
+            if directions is None:
+                return gradient(vector)[None]
+            return jnp.stack(jax.jvp(gradient, (vector,), (directions[place],)))
 
-def row_terms(
-    objective: Objective, at: Vector, order: Index | None
-) -> Iterator[tuple[Index, Terms]]:
-    """Blocks of row numbers, and each row's share times its centred gradient."""
-    mean = objective.evaluate(at).grad - objective.penalty(at).grad
-    for numbers, shares, gradients in row_blocks(objective, order):
-        terms = gradients(at) - mean
-        terms *= shares[:, None]
-        yield numbers, terms
+        with full_precision():
+            return map_rows(of_row, rows)
 
 
 def cluster_sums(blocks: Iterable[tuple[Index, Terms]], clusters: Index | None) -> Iterator[Terms]:

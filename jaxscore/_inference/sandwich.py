@@ -1,32 +1,33 @@
 """The sandwich covariance K⁻¹JK⁻¹/n, which holds whether or not the model is right."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from .._core.settings import checked_count
-from .._core.types import Vector
 from .._data.rows import Rows, read_labels
-from .._scoring.objective import Objective
 from .._solvers.curvature import DenseCurvature
 from .._solvers.products import Matrix
-from .rows import Index, Terms, cluster_sums, row_terms
+from .rows import Dependence, Index, RowDerivatives, Terms, cluster_sums
 
 
 class Sandwich(NamedTuple):
     """An estimate's covariance, and its `optimism` tr(K⁻¹J)/n over the score of new rows.
 
     The data say nothing along the columns of `loose`, so `generalised` is the covariance only of
-    what does not change along them.
+    what does not change along them. Tests refer to t and F if it has `num_terms`, and otherwise to
+    the normal law and χ². It `is_single` if it was found in float32.
     """
 
     generalised: Matrix
     optimism: float
     loose: Float[np.ndarray, "free loose"]
-    is_jackknife: bool = False
+    method: Literal["sandwich", "jackknife", "model"] = "sandwich"
+    num_terms: int | None = None
+    is_single: bool = False
 
     @property
     def covariance(self) -> Matrix:
@@ -44,22 +45,6 @@ class Sandwich(NamedTuple):
         undetermined = np.linalg.norm(along, axis=1) > 1e-5 * np.linalg.norm(bound, axis=1)
         variances = np.maximum(np.sum(gradients @ self.generalised * gradients, 1), 0)
         return np.where(undetermined, np.nan, variances)
-
-
-class Dependence(NamedTuple):
-    """Which rows are not independent: those of one cluster, or those up to `lags` apart.
-
-    `positions` places the rows in the series, from which some may have been held out.
-    """
-
-    clusters: Index | None
-    lags: int
-    positions: Index | None
-
-    def order(self) -> Index | None:
-        """An order of the rows that keeps dependent ones together, or None if any will do."""
-        together = self.positions if self.lags else self.clusters
-        return None if together is None else np.argsort(together, kind="stable")
 
 
 def read_dependence(
@@ -85,11 +70,9 @@ def check_lags(lags: int, length: int) -> None:
         raise ValueError(f"`lags` must be below the {length} rows, got {lags}.")
 
 
-def sandwich(
-    objective: Objective, at: Vector, curvature: DenseCurvature, dependence: Dependence
-) -> Sandwich:
+def sandwich(rows: RowDerivatives, curvature: DenseCurvature) -> Sandwich:
     """The sum of the outer products of K⁻¹ times each independent term's gradient."""
-    inverse, blocks = curvature.inverse(), row_terms(objective, at, dependence.order())
+    inverse, blocks, dependence = curvature.inverse(), rows.terms(), rows.dependence
     if dependence.lags and dependence.positions is not None:
         independent = window_sums(_with_gaps(blocks, dependence.positions), dependence.lags)
     else:

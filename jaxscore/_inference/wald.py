@@ -20,13 +20,14 @@ class Test:
 
     Attributes:
         statistic: how far the data are from the hypothesis.
-        pvalue: the chance of a statistic at least so large if it holds. Where there is a `df`, it
-            is P(χ²(df) ≥ statistic).
-        df: the degrees of freedom, or None for a statistic that has none.
+        pvalue: the chance of a statistic at least so large if it holds.
+        df: the degrees of freedom q, or None for a statistic that has none.
+        denominator_df: G − q, for G independent rows, clusters or blocks. The statistic times
+            (G − q)/((G − 1) q) is then referred to F(q, G − q). If it is None, that is χ²(q).
 
     >>> result = fit(Hyvarinen(), lambda m, x: -((x - m) ** 2) / 2, 0.0, [1.0, 3.0, 3.0, 5.0])
     >>> result.test(lambda mean: mean - 2)
-    Test(statistic=2, df=1, pvalue=0.157)
+    Test(statistic=1.125, df=1, denominator_df=3, pvalue=0.367)
     """
 
     __test__ = False  # Or pytest would collect it from any test file that imports it.
@@ -34,9 +35,11 @@ class Test:
     statistic: float
     pvalue: float
     df: int | None
+    denominator_df: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         df = "" if self.df is None else f", df={self.df}"
+        df += "" if self.denominator_df is None else f", denominator_df={self.denominator_df}"
         return f"Test(statistic={self.statistic:.4g}{df}, pvalue={self.pvalue:.3g})"
 
 
@@ -65,6 +68,11 @@ def wald_test(
             "The restrictions of `fn` contradict each other, or one repeats another in a "
             "nonlinear form. State each of them once."
         )
+    if (terms := found.num_terms) and df >= terms:
+        raise ValueError(
+            f"`fn` makes {df} independent restrictions, but {terms} rows, clusters or blocks give "
+            f"their covariance at most rank {terms - 1}. Test fewer restrictions."
+        )
     correlation = found.generalised / errors / errors[:, None]
     variances, axes = np.linalg.eigh(right @ correlation @ right.T)
     if (rank := int(np.sum(variances > _NO_VARIANCE * len(errors)))) < df:
@@ -73,7 +81,10 @@ def wald_test(
             "Test fewer than there are clusters or rows, and centre data that are far from 0."
         )
     statistic = float(np.sum((values @ left / sizes @ axes) ** 2 / variances))
-    return Test(statistic, float(scipy.special.chdtrc(df, statistic)), df)
+    if terms is None:
+        return Test(statistic, float(scipy.special.chdtrc(df, statistic)), df)
+    pvalue = scipy.special.fdtrc(df, terms - df, statistic * (terms - df) / ((terms - 1) * df))
+    return Test(statistic, float(pvalue), df, denominator_df=terms - df)
 
 
 def _check_restrictions(values: np.ndarray, jacobian: np.ndarray, found: Sandwich) -> None:

@@ -55,14 +55,15 @@ def guide_from(rows: Rows, column_names: Sequence[object] | None = None) -> Guid
     rng = np.random.default_rng(0)
     width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows.data))
     most = int(np.clip(_MOST_ENTRIES // width, _LEAST_ROWS, _MOST_ROWS))
-    if rows.weights is None:
-        numbers = rng.choice(rows.size, min(rows.size, most), replace=False)
-    else:
+    counts, weights = rows.counts, rows.own_weights
+    if weights is not None:
         # Keeping each row in proportion to its weight gives a sample of the weighted law.
         # The cap stops a few heavy rows from leaving no sample at all.
-        cap = np.quantile(rows.weights[rows.weights > 0], 0.8)
-        kept = np.flatnonzero(rng.uniform(size=rows.size) * cap < rows.weights)
-        numbers = rng.choice(kept, min(len(kept), most), replace=False)
+        odds = np.minimum(weights / np.quantile(weights[weights > 0], 0.8), 1.0)
+        counts = rng.random(rows.size) < odds if counts is None else rng.binomial(counts, odds)
+    total = rows.size if counts is None else int(counts.sum())
+    numbers = rng.choice(total, min(total, most), replace=False)
+    numbers = numbers if counts is None else np.searchsorted(np.cumsum(counts), numbers, "right")
     if rows.num_used() > most:
         # The least and the greatest label show whether any is out of range.
         whole = [a for a in jax.tree.leaves(rows[:2]) if isinstance(a, np.ndarray) and a.size]
@@ -70,9 +71,9 @@ def guide_from(rows: Rows, column_names: Sequence[object] | None = None) -> Guid
             f(a) // a[0].size for a in whole if a.dtype.kind in "iu" for f in (np.argmin, np.argmax)
         ]
         far = np.append(_far_rows(rows, numbers)[: most // 32], ends).astype(int)
-        numbers = np.union1d(numbers[: most - len(far)], far)
-    chosen = jax.tree.map(np.asarray, rows.take(numbers := np.sort(numbers)))
-    return Guide(chosen, numbers, rows.num_used(), column_names)
+        numbers = np.append(numbers := numbers[: most - len(far)], np.setdiff1d(far, numbers))
+    chosen = rows._replace(weights=weights, counts=None).take(numbers := np.sort(numbers))
+    return Guide(jax.tree.map(np.asarray, chosen), numbers, rows.num_used(), column_names)
 
 
 def _far_rows(rows: Rows, sample: RowNumbers) -> RowNumbers:

@@ -93,8 +93,8 @@ class Objective:
         self.model_draws_in_64_bits = draws_in_64_bits(program, keys)
         per_row = program.descendants(program.inputs[len(arrays) :])
         self._row_entries = max(footprint(program, per_row), 1)
-        self._work = problem.rows.size * work(program, per_row)
-        self._is_costly = _USUAL_PASSES * self._work >= _WORTH_COMPILING or (
+        self.work = problem.rows.size * work(program, per_row)
+        self._is_costly = _USUAL_PASSES * self.work >= _WORTH_COMPILING or (
             many_calls and parameters.size > _FEW_FOR_ONE_PROGRAM
         )
         self._by_differences = self.is_quadratic and self.eps == np.finfo(float).eps
@@ -207,6 +207,11 @@ class Objective:
     def penalty(self, at: Vector) -> Iterate:
         return self._penalty_derivatives(at, at)[0]
 
+    def penalty_hessian(self, at: Vector) -> Float[np.ndarray, "free free"] | None:
+        if self.problem.penalty is None:
+            return None
+        return np.array([self._penalty_derivatives(at, unit)[1] for unit in np.eye(len(at))])
+
     def evaluate(self, at: Vector) -> Iterate:
         if self._latest is not None and at is self._latest.at:
             return self._latest
@@ -235,7 +240,7 @@ class Objective:
         """The Hessian's rows and columns `block`."""
         places = np.arange(len(at))[block]
         self._expect_products(at, len(places))
-        together = self._gram is None and len(places) * self._work >= _WORTH_COMPILING
+        together = self._gram is None and len(places) * self.work >= _WORTH_COMPILING
         width, columns = even_split(len(at), _DIRECTIONS_AT_ONCE)[1] if together else 1, []
         for first in range(0, len(places), width):
             units = 1.0 * (np.resize(places[first:], width)[:, None] == np.arange(len(at)))
@@ -267,7 +272,7 @@ class Objective:
 
     def _expect_products(self, at: Vector, count: int) -> None:
         """Form the Hessian of a quadratic, if that is cheaper than `count` passes over the rows."""
-        if self._has_tried_gram or not self.is_quadratic or count * self._work < _WORTH_COMPILING:
+        if self._has_tried_gram or not self.is_quadratic or count * self.work < _WORTH_COMPILING:
             return
         # It takes at least as many directions as a term has parameters.
         if (terms := self._terms) is None or count < min(len(at), 4 * len(at) / terms.count):

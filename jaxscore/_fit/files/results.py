@@ -22,6 +22,8 @@ _PLAIN = {
     "_message": "account",
     "_why_no_covariance": "why_no_covariance",
 }
+# Early files of format 1 lack these. Their tests refer to the normal law and χ².
+_OF_SANDWICH = "method", "num_terms", "is_single"
 
 
 def write_result(path: archive.FilePath, fields: dict[str, Any]) -> None:
@@ -36,7 +38,7 @@ def write_result(path: archive.FilePath, fields: dict[str, Any]) -> None:
     header |= {"findings": fields["findings"]}
     if (found := fields["_sandwich"]) is not None:
         header["sandwich"] = {"optimism": found.optimism, "num_loose": found.loose.shape[1]}
-        header["sandwich"]["is_jackknife"] = found.is_jackknife
+        header["sandwich"] |= {name: getattr(found, name) for name in _OF_SANDWICH}
         arrays |= {"covariance": found.generalised, "loose": found.loose}
     archive.write(path, "result", header, arrays)
 
@@ -63,9 +65,11 @@ def read_result(path: archive.FilePath, like: PyTree) -> dict[str, Any]:
 
     header, arrays = archive.read(path, "result", expect)
     params, saved = archive.unpack(header["params"], arrays, like, "params"), header["sandwich"]
-    found = saved and Sandwich(
-        arrays["covariance"], saved["optimism"], arrays["loose"], saved.get("is_jackknife", False)
-    )
+    found = None
+    if saved:
+        details = {"method": "jackknife"} if saved.get("is_jackknife") else {}
+        details |= {name: saved[name] for name in _OF_SANDWICH if name in saved}
+        found = Sandwich(arrays["covariance"], saved["optimism"], arrays["loose"], **details)
     return {name: header[saved] for name, saved in _PLAIN.items()} | {
         "params": jax.tree.map(_on_device_if_exact, params),
         "estimate": arrays["estimate"],

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray, PyTree
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from ..._checks.findings import Finding, report
 from ..._checks.review import check_path, check_start
 from ..._core.parameters import Parameters
+from ..._core.precision import using_x64
 from ..._core.progress import progress_bar
 from ..._core.settings import MissingKey, check_choice, check_key, is_concrete, optional_count
 from ..._core.types import AnyRule, Model, Vector
@@ -25,11 +26,14 @@ from ..._solvers.curvature import FEW_PARAMETERS, IterativeCurvature, dense_curv
 from ..._solvers.l1.continuation import PerStrength
 from ..._solvers.l1.groups import Groups
 from ..._solvers.products import Mask
-from ..request import reading
+from ..request import read_dtype, reading
 from ..result import FitError
 from .penalties import read_penalty
 from .selection import ChosenFit, Refitter
 from .solving import PathSolve
+
+# Each is a solve, and the path keeps all its parameters.
+_MOST_STRENGTHS = 10_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -141,6 +145,7 @@ def fit_path(
     strengths: ArrayLike | None = None,
     covariates: PyTree = None,
     weights: ArrayLike | None = None,
+    counts: ArrayLike | None = None,
     frozen: PyTree = None,
     max_steps: int | None = None,
     progress: bool | None = None,
@@ -149,17 +154,18 @@ def fit_path(
     folds: int | ArrayLike | None = None,
     key: PRNGKeyArray | None = None,
     check: bool = True,
+    dtype: DTypeLike | None = None,
 ) -> PathResult:
     """Find θ̂(λ) = argmin Σ wᵢ S(dataᵢ, θ) / Σ wᵢ + λ Σ penalizedⱼ |θⱼ| for each strength λ.
 
-    The strengths are solved from the largest down, in float64, each from the solution before.
+    The strengths are solved from the largest down, each from the solution before.
 
     Args:
         rule: any deterministic rule.
-        logdensity, params, data, covariates, weights, frozen, progress, check: as for `fit`.
+        logdensity, params, data, covariates, weights, counts, frozen, progress, check, dtype: as for `fit`.
         penalized: a prefix of `params` with a non-negative multiplier, a bool or an array of
             them at each leaf. Entries with 0, False or None are not penalised.
-        strengths: non-negative numbers in any order. The default is 50, evenly spaced in their
+        strengths: up to 10,000 non-negative numbers. The default is 50, evenly spaced in their
             logarithm from the least that makes every penalised entry 0 down to 1/1000 of it, or
             1/100 if there are no more rows than parameters. If the objective has no minimum
             below one of these, the path ends there with a warning.
@@ -168,8 +174,8 @@ def fit_path(
         groups: a prefix of `params` with integer labels. The entries of a leaf that share a label
             are removed together: their penalty is the Euclidean norm of penalizedⱼ θⱼ. An entry
             with −1 or None is alone. An axis of length 1 is repeated.
-        folds: a number of folds for cross-validation, or a label for each row. The path is fitted
-            again without each fold, which gives the result its `held_out`.
+        folds: a number of folds for cross-validation, up to 10,000, or a label for each row. The
+            path is fitted again without each fold, which gives the result its `held_out`.
         key: seeds the split into a number of folds. Without it the seed is fixed.
 
     >>> normal = lambda mean, x: -jnp.sum((x - mean) ** 2) / 2
@@ -178,13 +184,18 @@ def fit_path(
     >>> path.params.tolist()
     [[1.0, 0.0], [2.5, 0.5]]
     """
-    if not is_concrete(params, data, covariates, weights, penalized, strengths, groups, folds, key):
+    inputs = Inputs(data, covariates, weights, None, counts)
+    if not is_concrete(params, inputs, penalized, strengths, groups, folds, key):
         raise TypeError("`fit_path` cannot run under `jit`, `vmap` or `grad`. Use `loss` there.")
     optional_count(max_steps, "max_steps")
     check_key(key)
     given = None if strengths is None else _read_strengths(strengths)
-    inputs, options = Inputs(data, covariates, weights), {"frozen": frozen, "check": check}
-    with reading(rule, logdensity, params, inputs, devices=Devices(), **options) as request:
+    is_single = (precision := read_dtype(dtype)) is np.float32
+    options = {"frozen": frozen, "check": check, "devices": Devices(), "in_float64": not is_single}
+    with (
+        using_x64(jax.enable_x64.value and not is_single),
+        reading(rule, logdensity, params, inputs, **options) as request,
+    ):
         problem, parameters, labels = request.problem, request.problem.parameters, None
         penalty = read_penalty(penalized, groups, parameters)
         multipliers = penalty.multipliers
@@ -193,7 +204,7 @@ def fit_path(
             warn_if_indexes_disagree(data=request.inputs.data, folds=folds)
             problem = dataclasses.replace(problem, rows=only(rows, labels >= 0))
         try:
-            objective, caveat = precise_objective(problem, many_calls=True)
+            objective, caveat = precise_objective(problem, precision, many_calls=True)
         except MissingKey as error:  # The `key` of a path only splits the rows.
             raise ValueError(
                 "`fit_path` needs a deterministic rule, but this one draws random numbers. Use "
@@ -267,6 +278,8 @@ def _read_strengths(strengths: ArrayLike) -> PerStrength:
         values = np.array(strengths, float, ndmin=1)
     except (TypeError, ValueError):
         raise TypeError(f"`strengths` must be a sequence of numbers, got {strengths!r}.") from None
+    if values.size > _MOST_STRENGTHS:
+        raise ValueError(f"`strengths` may be at most {_MOST_STRENGTHS:,}, got {values.size:,}.")
     if values.ndim != 1 or not values.size or not np.all(np.isfinite(values) & (values >= 0)):
         raise ValueError(
             f"`strengths` must be one or more finite, non-negative numbers, got {strengths!r}. "

@@ -1,0 +1,95 @@
+"""The covariance from one lattice, map or network, whose own gradient is 0 at the estimate.
+
+If the model is right, the gradient g(x) = ∇_θS has mean 0 under it and under every tilt of it.
+Differentiating that in the tilt ℓ + ε·g gives J = −E ∂²S/∂θ∂ε, which is a sum of local terms. So
+one large realisation estimates it, with no draws.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from .._compiler.blocks import even_split
+from .._compiler.compile_cache import compile_for
+from .._core.precision import full_precision
+from .._core.types import Scalar, Vector
+from .._data.rows import Rows
+from .._rules.base import declared
+from .._rules.guards import guarded
+from .._scoring.objective import Objective
+from .._scoring.scoring import row_key
+from .._solvers.curvature import DenseCurvature
+from .._solvers.products import Mask
+from .sandwich import Sandwich
+
+_FEW_ROWS, _MANY_ENTRIES = 10, 50
+_DIRECTIONS_AT_ONCE = 16
+
+
+def num_entries(rows: Rows) -> int:
+    return sum(math.prod(array.shape[1:]) for array in jax.tree.leaves(rows.data))
+
+
+def why_not_from_model(objective: Objective) -> str:
+    """The reason that J is not to come from the model, if there is one."""
+    rows, rule = objective.problem.rows, declared(objective.problem.scorer.rule)
+    if rows.num_used() >= _FEW_ROWS or num_entries(rows) < _MANY_ENTRIES:
+        return f"one row of under {_MANY_ENTRIES} entries says too little of its own variance"
+    if rule.reach or (rule.is_homogeneous is False and rule.order != 0):
+        return "one row needs `log_score`, or a homogeneous rule that adds no noise to it"
+    return ""
+
+
+def from_model(
+    objective: Objective, at: Vector, curvature: DenseCurvature, block: Mask | slice = slice(None)
+) -> Sandwich:
+    """K⁻¹JK⁻¹/n for the parameters `block`, of which K is the `curvature`."""
+    rows, pieces, places = objective.problem.rows, objective.pieces, np.arange(len(at))[block]
+    width, compiled = even_split(len(at), _DIRECTIONS_AT_ONCE)[1], None
+    total, at = np.zeros((len(places), len(at))), at.astype(objective.dtype)
+    identity = objective.identity(from_model, type(objective.problem.scorer.rule))
+    for number in rows.used():
+        row = *pieces.read(number)[:2], np.int32(number)
+        weight = pieces.shares(number) ** 2 / (1 if rows.counts is None else rows.counts[number])
+        for first in range(0, len(places), width):
+            units = (np.resize(places[first:], width)[:, None] == range(len(at))).astype(at.dtype)
+            compiled = compiled or compile_for(
+                functools.partial(_products, objective), at, row, units, identity=identity
+            )
+            total[first:][:width] += (
+                weight * np.asarray(compiled(at, row, units))[: len(places) - first]
+            )
+    basis = curvature.whitening()
+    whitened = basis.T @ (total[:, block] + total[:, block].T) @ basis / 2
+    # With many parameters, noise can make an eigenvalue negative. No variance is.
+    values, vectors = np.linalg.eigh(whitened)
+    root = basis @ vectors * np.sqrt(np.abs(values))
+    return Sandwich(
+        root @ root.T, float(np.abs(values).sum()), curvature.loose_directions(), "model"
+    )
+
+
+def _products(objective: Objective, at: Array, row: PyTree, directions: Array) -> Array:
+    """One row's J, times each of the `directions`."""
+    scorer, (x, covariates, number) = objective.problem.scorer, row
+
+    def gradient(x: PyTree, vector: Array = at) -> Array:
+        return jax.grad(objective.row_score)(vector, (x, covariates, number))
+
+    def tilted(tilt: Array, vector: Array) -> Scalar:
+        def logdensity(x: PyTree) -> Scalar:
+            value, g = scorer.model(objective.params(vector), x, covariates), gradient(x)
+            # A state that the model rules out has no gradient.
+            return value + (tilt @ jnp.where(jnp.isfinite(g), g, 0)).astype(value.dtype)
+
+        return -guarded(scorer.rule, logdensity, x, row_key(objective.problem.key, number))
+
+    # For the log score of a right model, J is the Hessian.
+    is_log_score = declared(scorer.rule).is_homogeneous is False
+    slopes = functools.partial(*(gradient, x) if is_log_score else (jax.grad(tilted), 0 * at))
+    with full_precision():
+        return jax.vmap(lambda direction: jax.jvp(slopes, (at,), (direction,))[1])(directions)
