@@ -18,13 +18,16 @@ from .._compiler.compile_cache import compile_for, with_literals_as_constants
 from .._compiler.footprint import accelerator_memory
 from .._compiler.program import trace
 from .._compiler.rewrites.kernels import run_rewritten
-from .._core.types import Scalar, Vector
+from .._core.settings import requires_keyword
+from .._core.types import Key, Scalar, Vector
 from .._core.warnings import warn
 from .._data.batches import Batches, Supply
 from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
 from .._data.streams import Stream
+from .._rules.noise_contrastive import with_shared_draws
 from .._scoring.problem import Problem
+from .._scoring.scoring import Scorer
 from .._solvers.solver import Cause, Outcome, Solver, Status, Step
 from .files.identity import Identity
 from .optimizers import (
@@ -46,6 +49,8 @@ _NOISE_DRAWS = 16
 _PAUSES, _MOST_STEPS_BETWEEN_CHECKS = 100, 50
 # A loop of fixed length throws away the turns that are not wanted, so it is short.
 _MOST_TURNS = 16
+# Rows that share a rule's draws get at least so many in a step, and so many for a mean score.
+_STEP_DRAWS, _MEAN_DRAWS = 512, 4096
 
 
 class _State(NamedTuple):
@@ -213,10 +218,17 @@ class Trainer(Solver[_State]):
         point = evaluation_point(state.optimizer, state.floats)
         return point if point is state.floats else self.problem.parameters.refreeze(point)
 
+    def _scorer(self, key: Key, draws: int) -> Scorer:
+        """Rows may share a rule's draws, unless the model itself differs between them."""
+        scorer = self.problem.scorer
+        if self.problem.rows.covariates is not None or requires_keyword(scorer.logdensity, "key"):
+            return scorer
+        return dataclasses.replace(scorer, rule=with_shared_draws(scorer.rule, key, draws))
+
     def _compile_mean(self, pieces: Pieces) -> Callable[[PyTree], Scalar]:
-        scorer, parameters, key = self.problem.scorer, self.problem.parameters, self.problem.key
+        combine, key = self.problem.parameters.combine, self.problem.key
         return pieces.compile_sum(
-            lambda piece, floats: scorer.share_of(parameters.combine(floats), piece, key),
+            lambda piece, at: self._scorer(key, _MEAN_DRAWS).share_of(combine(at), piece, key),
             self._start,
             identity=self._known_as and (self._known_as, "mean"),
         )
@@ -303,7 +315,8 @@ class Trainer(Solver[_State]):
         problem, parameters = self.problem, self.problem.parameters
         key = None if problem.key is None else jax.random.fold_in(problem.key, step)
         params = parameters.combine(parameters.refreeze(floats))
-        return problem.scorer.share_of(params, piece, key) + problem.penalty_of(params) / pieces
+        scorer = self._scorer(key, max(2 * piece.rows.size, _STEP_DRAWS))
+        return scorer.share_of(params, piece, key) + problem.penalty_of(params) / pieces
 
     def _update(
         self, state: _State, value: Scalar, grad: PyTree, objective: Callable[[PyTree], Scalar]
