@@ -23,8 +23,7 @@ def conway_maxwell(params, x):
     return x * params["log_rate"] - params["decay"] * gammaln(x + 1)
 
 
-# The rule weighs a count by (x + 1)ᵃ, so a = 0 limits the pull of the few largest.
-result = js.fit(js.Counts(a=0), conway_maxwell, {"log_rate": 1.0, "decay": 1.0}, counts)
+result = js.fit(js.Counts(), conway_maxwell, {"log_rate": 1.0, "decay": 1.0}, counts)
 print(result.summary())
 decay, error = float(result.params["decay"]), float(result.stderr["decay"])
 print(f"\nThe decay is {(1 - decay) / error:.1f} standard errors below the Poisson law's.")

@@ -19,7 +19,7 @@ address, count, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 jax.distributed.initialize(
     address, count, number, coordinator_bind_address=address, cluster_detection_method="deactivate"
 )
-mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+mesh = jax.sharding.Mesh(jax.devices(), ("rows",))
 
 
 def gamma(params, x):

@@ -57,10 +57,30 @@ def compile_for(
         # An outer transformation will need the custom derivatives, which the key leaves out.
         run = closed
     else:
-        run = remembered((describe_program(closed), _tracing_context()), lambda: jax.jit(closed))
+        key = describe_program(closed), _tracing_context()
+        if _holds_large_arrays(program):
+            run = functools.partial(_run_executable, remembered((key, "large"), dict), closed)
+        else:
+            run = remembered(key, lambda: jax.jit(closed))
         with jax.ensure_compile_time_eval():  # The result may outlive an outer trace.
             constants = jax.device_put(constants)
     return lambda *args: jax.tree.unflatten(structure, run(*constants, *jax.tree.leaves(args)))
+
+
+def _holds_large_arrays(program: Program) -> bool:
+    bodies = (body for eqn in program.eqns for body in eqn.subprograms())
+    entries = sum(map(program.size, program.constants))
+    return entries > _MOST_ENTRIES or any(map(_holds_large_arrays, bodies))
+
+
+def _run_executable(kept: dict[Hashable, Any], program: Program, *args: Array) -> list[Array]:
+    """Like `jax.jit`, which would keep the custom derivatives and all that they close over."""
+    if not is_concrete(args):
+        return program(*args)
+    places = [a.sharding if getattr(a, "committed", False) else None for a in args]
+    if (key := (jax.default_device.value, *map(jax.typeof, args), *places)) not in kept:
+        kept[key] = jax.jit(program).lower(*args).compile()
+    return kept[key](*args)
 
 
 def _tracing_context() -> Hashable:
@@ -112,7 +132,7 @@ def identify(program: Program, sources: Sequence[Var]) -> Hashable | None:
     Their first two derivatives in `sources` are then the same too, custom ones included. A
     program that closes over large arrays gets none, so that the cache never holds those.
     """
-    if program.traced or sum(map(program.size, program.constants)) > _MOST_ENTRIES:
+    if program.traced or _holds_large_arrays(program):
         return None
     if not all(getattr(each, "is_fully_addressable", True) for each in closed_over(program)):
         return None

@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import ArrayLike, DTypeLike, PyTree
+from jaxtyping import Array, ArrayLike, DTypeLike, PyTree
 
+from .._core.settings import at_least_single
 from .primitives import CALLS
-from .program import Program, trace
+from .program import Equation, Program, trace
 
 # What JAX, and the libraries on it, raise for an array of the wrong type.
 REFUSALS = (TypeError, ValueError, IndexError, OverflowError, AssertionError, Warning)
+_HALVES = (jnp.bfloat16, jnp.float16)
 
 
 class Candidates(NamedTuple):
@@ -73,6 +75,34 @@ def accepted_types(
             relaxed = (*types[:place], wanted[place], *types[place + 1 :])
             types = relaxed if traced(relaxed) else types
     return types, traced(types)
+
+
+def widened(fn: Callable[..., Array], x: PyTree) -> tuple[Callable[..., Array], PyTree]:
+    """A model and its point, in float32 if the point is in half precision."""
+    if not (halves := [leaf.dtype for leaf in jax.tree.leaves(x) if leaf.dtype in _HALVES]):
+        return fn, x
+
+    def of_wide(y: PyTree, **scales: Array) -> Array:
+        def call(y: PyTree, scales: dict[str, Array]) -> Array:
+            return fn(y, **scales)
+
+        # A convolution, for one, refuses a point that is wider than its kernel.
+        narrow = x, dict.fromkeys(scales, jax.ShapeDtypeStruct((), halves[0]))
+        if trace_if_accepted(call, y, scales) or not (program := trace_if_accepted(call, *narrow)):
+            return call(y, scales)
+        return at_least_single(program.rewritten(_in_single)(*jax.tree.leaves((y, scales)))[0])
+
+    return of_wide, jax.tree.map(at_least_single, x)
+
+
+def _in_single(program: Program, eqn: Equation) -> Equation:
+    """Rewrite an equation to compute in float32, unless a body or its bits fix its types."""
+    if eqn.opaque or any(eqn.subprograms()) or eqn.name == "bitcast_convert_type":
+        types = [each.dtype for each in program.types_of(eqn.inputs)]
+        return eqn.replace(run=lambda *operands: eqn.run(*map(jnp.asarray, operands, types)))
+    halves = [k for k, v in eqn.params.items() if isinstance(v, jnp.dtype) and v in _HALVES]
+    run = functools.partial(eqn.run, **dict.fromkeys(halves, jnp.dtype("float32")))
+    return eqn.replace(run=lambda *operands: run(*map(at_least_single, operands)))
 
 
 def refuse_inverted_integers(program: Program) -> None:

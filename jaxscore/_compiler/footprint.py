@@ -1,9 +1,12 @@
 """Estimates of working memory, and how much of it each kind of device should use at a time."""
 
+import contextvars
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
+from jaxtyping import Array
 
 from .primitives import CHECKPOINTS, ELEMENTWISE
 from .program import Equation, Program, Var
@@ -18,13 +21,30 @@ _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**22, 2**28
 _BYTES_FOR_EACH_ENTRY = 128
 # What a small card has, for one that does not say.
 _USUAL_MEMORY = 2**33
+_IS_FOR_CPU = contextvars.ContextVar("is_for_cpu", default=False)
+
+
+def device_in_use() -> Any:
+    """JAX's default device, which may be set as a device or as the name of a platform."""
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def accelerator_memory() -> int | None:
-    """The bytes that JAX may use on its default device, or None if that is a CPU."""
-    if jax.default_backend() == "cpu":
+    """The bytes that JAX may use on the device in use, or None if that is a CPU."""
+    if _IS_FOR_CPU.get() or (device := device_in_use()).platform == "cpu":
         return None
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _USUAL_MEMORY)
+    # An allocator that does not preallocate reports a limit of 0.
+    return (device.memory_stats() or {}).get("bytes_limit") or _USUAL_MEMORY
+
+
+def on_any_platform(compute: Callable[[], Array]) -> Array:
+    """`compute()` under a trace, which may be run by an accelerator or by its host."""
+    if accelerator_memory() is None:
+        return compute()
+    for_cpu = contextvars.copy_context()
+    for_cpu.run(_IS_FOR_CPU.set, True)
+    return jax.lax.platform_dependent(cpu=lambda: for_cpu.run(compute), default=compute)
 
 
 def working_size() -> int:

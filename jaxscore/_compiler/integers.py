@@ -62,6 +62,10 @@ def without_wrapping(fn: Callable[[PyTree], Array], given: PyTree, booleans: boo
     return _run(program, repeated, arrays, signed) if repeated else call(*arrays)
 
 
+def multiplies_integers(program: Program) -> bool:
+    return _makes(program, _GROWING, jnp.integer)
+
+
 def _kind(leaf: object) -> str:
     return getattr(leaf.dtype, "kind", "?") if eqx.is_array(leaf) else "?"  # pyright: ignore
 
@@ -98,7 +102,7 @@ def _overflows_out_of_sight(program: Program, source: Var) -> bool:
     products = (s for s in program.eqns if s.name in _GROWING and reached & {*s.inputs})
     grown = _integers_from(program, [eqn.outputs[0] for eqn in products])
     return any(
-        grown & {*eqn.inputs} or _makes(body, _GROWING, jnp.integer)
+        grown & {*eqn.inputs} or multiplies_integers(body)
         for eqn in program.eqns
         if reached & {*eqn.inputs}
         for body in eqn.subprograms()

@@ -3,6 +3,7 @@
 import abc
 import inspect
 import numbers
+import operator
 import sys
 from collections.abc import Callable, Collection
 from typing import Any, Literal
@@ -42,6 +43,12 @@ def checked_count(value: object, name: str, least: int = 1, most: int = MOST_COU
 
 def optional_count(value: object, name: str) -> int | None:
     return None if value is None else checked_count(value, name)
+
+
+def check_length(values: object, name: str, most: int) -> None:
+    """Refuse too long a list before it is read, since a `range` takes no memory until then."""
+    if operator.length_hint(values[: most + 1] if isinstance(values, range) else values) > most:
+        raise ValueError(f"`{name}` must list at most {most:,} values.")
 
 
 def check_memory(entries: float, name: str, remedy: str) -> None:
@@ -174,6 +181,13 @@ def as_one_array(x: ArrayLike) -> Array:
         return jnp.asarray(x)
     array = np.asarray(x := unmasked(x))
     return jnp.asarray(array.astype(float) if overflows(array) else x)
+
+
+def at_least_single(x: ArrayLike) -> Array:
+    """`x` in float32 if it is in half precision, which can hold neither noise nor a long sum."""
+    x = as_one_array(x)
+    is_half = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    return x.astype(jnp.float32) if is_half else x
 
 
 def overflows(array: np.ndarray) -> bool:

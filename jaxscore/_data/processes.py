@@ -24,7 +24,7 @@ def choose_devices(mesh: Mesh | None, data: object) -> Devices:
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(
             "`mesh` must be a `jax.sharding.Mesh`, such as "
-            f"`jax.make_mesh((jax.device_count(),), ('rows',))`, got {mesh!r}."
+            f"`jax.sharding.Mesh(jax.devices(), ('rows',))`, got {mesh!r}."
         )
     for array in jax.tree.leaves(data, is_leaf=is_points):
         if mesh is None and isinstance(array, jax.Array) and is_spread(array):

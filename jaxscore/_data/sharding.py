@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import Array, Int, PyTree
 
+from .._compiler.footprint import device_in_use
 from .._core.settings import is_concrete
 
 # Sent between processes at a time, so that any device can hold it.
@@ -40,11 +41,19 @@ def _is_on_accelerator(array: Array) -> bool:
     return any(device.platform != "cpu" for device in array.devices())
 
 
-def on_device_of(data: PyTree) -> contextlib.AbstractContextManager[object]:
-    """Work on the device that the data were put on, if there is just one."""
-    arrays = (leaf for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array))
-    homes = {device for array in arrays if array.committed for device in array.devices()}
-    return jax.default_device(*homes) if len(homes) == 1 else contextlib.nullcontext()
+def on_device_of(tree: PyTree) -> contextlib.AbstractContextManager[object]:
+    """Work on a device of the first mesh in `tree`, or of the first array that was put on any."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, Mesh) and not leaf.empty:
+            homes = leaf.local_devices
+        elif isinstance(leaf, jax.Array) and is_concrete(leaf) and leaf.committed:
+            homes = leaf.sharding.addressable_devices
+        else:
+            continue
+        if not homes or any(device is device_in_use() for device in homes):
+            break
+        return jax.default_device(min(homes, key=lambda device: device.id))
+    return contextlib.nullcontext()
 
 
 def to_host(tree: PyTree) -> PyTree:

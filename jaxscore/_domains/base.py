@@ -17,7 +17,8 @@ from .._compiler.laplacian.derivatives import (
     divergence,
     weight_drift,
 )
-from .._core.settings import as_one_array, as_point
+from .._core.precision import full_precision
+from .._core.settings import as_one_array, as_point, at_least_single
 from .._core.types import Flags, Method, Numbers, Point, Scalar, Shape
 from .charts import Chart, WalkChart
 from .tangents import is_a_weight, normal_projection
@@ -86,7 +87,7 @@ class Domain(eqx.Module):
 
     def _inside(self, points: Numbers, point_shape: Shape) -> Flags:
         """For a stack of points: flags that are all true for those in the domain."""
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval(), full_precision():
             return jax.vmap(self.contains)(as_point(points))
 
     def _bounds(self, shape: Shape) -> tuple[ArrayLike, ArrayLike]:
@@ -187,7 +188,7 @@ class SolidDomain(Domain):
 
     def perturb(self, key: PRNGKeyArray, x: ArrayLike, scale: ArrayLike) -> Point:
         """Add normal noise. What would leave the domain stays put, which keeps the symmetry."""
-        x = as_point(x)
+        x = at_least_single(as_point(x))
         moved = x + jnp.asarray(scale, x.dtype) * jax.random.normal(key, x.shape, x.dtype)
         return jnp.where(self._inside(moved[None], x.shape)[0], moved, x)
 

@@ -13,15 +13,15 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from .._core.settings import as_one_array, check_number, is_concrete
+from .._core.settings import at_least_single, check_length, check_number, is_concrete
 from .._core.types import Flags, Numbers, Point, Shape
 from .base import PlainDomain
 from .charts import Chart, Charted, Coordinates, Table, array_module
 
 # Up to this many, comparing with each state in turn is quicker than a search.
 _FEW_STATES = 8
-# The sampler keeps a probability for each state of each site.
-_MOST_STATES = 2**20
+# Rules and the sampler keep a number for each state of each site.
+MOST_STATES = 2**20
 
 
 class _Discrete(PlainDomain):
@@ -38,8 +38,9 @@ class _Discrete(PlainDomain):
         check_number(scale, "scale", "non-negative")
         if is_concrete(scale) and np.asarray(scale) > 1:
             raise ValueError(f"`scale` is the chance that a site changes: at most 1, got {scale}.")
-        x, (which, where) = as_one_array(x), jr.split(key)
-        return jnp.where(jr.uniform(which, x.shape) < scale, self._changed(where, x), x)
+        x, (which, where) = at_least_single(x), jr.split(key)
+        changes = jr.uniform(which, x.shape) < jnp.asarray(scale, float)
+        return jnp.where(changes, self._changed(where, x), x)
 
     @abc.abstractmethod
     def _changed(self, key: PRNGKeyArray, x: Array) -> Array: ...
@@ -48,7 +49,7 @@ class _Discrete(PlainDomain):
 class Finite(_Discrete):
     """Points whose every entry is one of `states`: the domain of the sitewise rules.
 
-    A site that `perturb` changes takes each other state with equal chance.
+    A site that `perturb` changes takes each other state with equal chance. There may be up to 2²⁰.
 
     >>> [bool(Finite((-1, 1)).contains(x)) for x in ([1, -1], [1, 0])]
     [True, False]
@@ -60,6 +61,7 @@ class Finite(_Discrete):
         wanted = "`states` must list the values that a site takes, such as `(-1, 1)` or `range(3)`"
         if not is_concrete(states):
             raise TypeError(f"{wanted}. They cannot be traced: create the rule outside `jit`.")
+        check_length(states, "states", MOST_STATES)
         values = np.asarray(sorted(states) if isinstance(states, set | frozenset) else states)
         if values.ndim != 1 or values.dtype.kind not in "biuf":
             raise TypeError(f"{wanted}, got {states!r}.")
@@ -135,7 +137,7 @@ class Outcomes(Finite):
         return 0, self.states[-1]
 
     def _chart(self, points: np.ndarray, softening: float) -> Chart:
-        if len(self.states) > _MOST_STATES:
+        if len(self.states) > MOST_STATES:
             return _CountChart(points[0].size, len(self.states))
         return super()._chart(points, softening)
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PyTree
 
+from .._core.precision import full_precision
 from .._core.settings import as_point
 from .._core.types import Numbers
 from .base import Domain
@@ -66,6 +67,7 @@ def each_part(domain: Domains, x: PyTree) -> Iterator[tuple[Domain, Array]]:
         yield domain._for_vector(unravel) if unravel else domain, vector
 
 
+@full_precision()
 def contains(domain: Domains, x: PyTree) -> Bool[Array, ""]:
     flags = (jnp.all(part.contains(array)) for part, array in each_part(domain, x))
     return functools.reduce(jnp.logical_and, flags, jnp.bool_(True))

@@ -14,7 +14,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from .._compiler.laplacian.derivatives import acts_on_each_entry
-from .._core.settings import as_point
+from .._core.precision import full_precision
+from .._core.settings import as_point, at_least_single, check_memory
 from .._core.types import Flags, Numbers, Point, Scalar, Shape
 from .base import Domain
 from .charts import Chart, Charted, Coordinates
@@ -70,7 +71,7 @@ class Preimage(Domain):
         # A circle's move is plain normal noise, which is the whole space's too.
         image = jax.tree.map(lambda d: d or Circle(), self.image, is_leaf=_is_part)
         move = lambda domain, y: domain.perturb(next(keys), y, scale)  # noqa: E731
-        return self.inverse(map_parts(move, image, self._forward(x)))
+        return self._inverse(map_parts(move, image, self._forward(map_named(at_least_single, x))))
 
     def _inside(self, points: Numbers, point_shape: Shape) -> Flags:
         # The rule's own guards are left to say whether `forward` or the image is at fault.
@@ -97,10 +98,12 @@ class Preimage(Domain):
     def _chart(self, points: PyTree, softening: float) -> Chart:
         return _PreimageChart(self, points, softening)
 
+    @full_precision()
     def _forward(self, x: PyTree) -> PyTree:
         x = map_named(jnp.asarray if self._is_discrete else as_point, x)
         return map_named(jnp.asarray, self.forward(x))
 
+    @full_precision()
     def _inverse(self, y: PyTree) -> PyTree:
         return map_named(jnp.asarray, self.inverse(y))
 
@@ -124,6 +127,7 @@ class Preimage(Domain):
             slopes = jax.jvp(inverse, (y,), (jnp.ones_like(y),))[1].ravel()
             across = 0 if normals is None else jnp.log(jnp.sum((normals[0] / slopes) ** 2)) / 2
             return jnp.sum(jnp.log(jnp.abs(slopes))) + across, True
+        check_memory(y.size**2, "The Jacobian of `inverse`", "Split the point with `Product`")
         jacobian = jax.jacfwd(inverse)(y).reshape(-1, y.size)
         if normals is not None:
             # Each normal direction is given length 1, at right angles to the tangent ones.

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from .._core.settings import as_point, held
+from .._core.precision import full_precision
+from .._core.settings import as_point, at_least_single, held
 from .._core.types import Point, Scalar
 from .base import SolidDomain
 from .charts import Chart, MaskedChart
@@ -43,8 +44,8 @@ class Region(SolidDomain):
     def contains(self, x: ArrayLike) -> Bool[Array, ""]:
         if isinstance(x, dict):
             return contains(self, x)
-        x = as_point(x)
-        margins = [self._margins(x * (1 + shift)) for shift in (0, _ROUNDING, -_ROUNDING)]
+        x, slack = at_least_single(given := as_point(x)), max(_ROUNDING, jnp.finfo(given.dtype).eps)
+        margins = [self._margins(x * (1 + float(shift))) for shift in (0, slack, -slack)]
         return jnp.all(jnp.any(jnp.stack(margins) >= 0, 0))
 
     def _weight(self, x: Point) -> Scalar:
@@ -56,6 +57,7 @@ class Region(SolidDomain):
     def _chart(self, points: np.ndarray, softening: float) -> Chart:
         return MaskedChart(self, points.shape[1:])
 
+    @full_precision()
     def _margins(self, x: Point) -> Float[Array, " numbers"]:
         parts = [jnp.ravel(part) for part in jax.tree.leaves(self.inside(x))]
         if not sum(part.size for part in parts) or any(part.dtype.kind == "b" for part in parts):

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._compiler.laplacian.derivatives import derivatives
-from .._core.settings import as_point, check_choice
+from .._core.settings import as_point, at_least_single, check_choice
 from .._core.types import Flags, Method, Numbers, Point, Scalar, Shape
 from .base import Terms
 from .charts import Chart, Charted, Coordinates, Table, array_module, log_offsets
@@ -59,7 +59,7 @@ class Simplex(Surface):
 
     def perturb(self, key: PRNGKeyArray, x: ArrayLike, scale: ArrayLike) -> Point:
         """Add normal noise to the log-ratios. It is symmetric for their density, ℓ + Σ log xᵢ."""
-        x = as_point(x)
+        x = at_least_single(as_point(x))
         noise = jnp.asarray(scale, x.dtype) * jax.random.normal(key, x.shape, x.dtype)
         return jax.nn.softmax(jnp.log(jnp.maximum(x, 0)) + noise, axis=None)
 
@@ -72,6 +72,9 @@ class Simplex(Surface):
 
     def _bounds(self, shape: Shape) -> tuple[float, float]:
         return 0, 1
+
+    def _nearest(self, x: Point) -> Point:
+        return x / jnp.sum(x)
 
     def _normals(self, x: Point) -> Float[Array, "1 size"]:
         return jnp.full((1, x.size), x.size**-0.5, x.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._compiler.laplacian.derivatives import derivatives
-from .._core.settings import as_point
+from .._core.settings import as_point, at_least_single
 from .._core.types import Flags, Method, Numbers, Point, Scalar, Shape
 from .base import Terms
 from .charts import Chart, Charted, Coordinates, RadialChart
@@ -36,7 +36,7 @@ class Sphere(Surface):
 
     def perturb(self, key: PRNGKeyArray, x: ArrayLike, scale: ArrayLike) -> Point:
         """Add normal noise, and divide by the length."""
-        x = as_point(x)
+        x = at_least_single(as_point(x))
         noise = jax.random.normal(key, x.shape, x.dtype)
         return self._nearest(x + jnp.asarray(scale, x.dtype) * noise)
 

@@ -12,7 +12,8 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, ArrayLike, Float, Shaped
 
-from .._core.settings import is_concrete
+from .._core.precision import full_precision
+from .._core.settings import check_length, check_memory, checked_count, is_concrete
 from .._core.types import Flags, Numbers
 
 # Finding n Gauss-Legendre nodes takes time n², so longer rules are put together from panels.
@@ -78,7 +79,8 @@ class Quadrature(eqx.Module):
         """The Gauss-Legendre rule with `num` points between finite bounds, none on a bound.
 
         If the bounds are arrays, it covers the box between them, and a point has their shape.
-        `num` then counts the points along each axis, or lists one count for each.
+        `num` then counts the points along each axis, or lists one count for each. There may be
+        10⁸ points in all, in up to 4 GiB.
 
         >>> over = Quadrature.interval([0, 0], [1, 2], 3)
         >>> over.points.shape, round(float(over.weights.sum()), 6)
@@ -110,6 +112,8 @@ class Quadrature(eqx.Module):
     @classmethod
     def finite(cls, values: Listed) -> "Quadrature":
         """The sum over the distinct outcomes `values`, stacked along axis 0. Integers stay so.
+
+        There may be up to 10⁸ of them.
 
         >>> Quadrature.finite(range(3)).points.tolist()
         [0, 1, 2]
@@ -154,6 +158,8 @@ def gauss_legendre(num: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _counts(num: int | Sequence[int], shape: tuple[int, ...]) -> list[int]:
+    if type(num) is int and num > 0:
+        checked_count(num, "num", most=_MOST_POINTS)
     counts = np.asarray(num) if is_concrete(num) else None
     if counts is None or counts.dtype.kind not in "iu":
         raise TypeError(f"`num` must be a Python integer, or one for each axis, got {num!r}.")
@@ -167,10 +173,12 @@ def _counts(num: int | Sequence[int], shape: tuple[int, ...]) -> list[int]:
             f"The box would have {total:.3g} points, since `num` counts them along each of "
             f"{len(counts)} axes. Lower `num`, or pass your own points to `Quadrature`."
         )
+    check_memory(total * len(counts), "The box", "Lower `num`")
     return counts.tolist()
 
 
 def _as_numbers(value: Listed, name: str) -> Numbers:
+    check_length(value, name, _MOST_POINTS)
     if isinstance(value, jax.Array) or not is_concrete(value):
         array = jnp.asarray(value)
     else:
@@ -180,7 +188,7 @@ def _as_numbers(value: Listed, name: str) -> Numbers:
             raise ValueError(f"The entries of `{name}` differ in shape.") from None
     if not (array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating)):
         raise TypeError(f"`{name}` must be an array or a list of real numbers, got {value!r}.")
-    return array
+    return array if array.dtype.kind in "biu" or array.itemsize >= 4 else array.astype(np.float32)
 
 
 class Extent(NamedTuple):
@@ -193,6 +201,7 @@ class Extent(NamedTuple):
     ends: Flags  # Which nodes are outermost at each bound.
 
 
+@full_precision()
 def extent_of(over: Quadrature) -> Extent:
     """It is exact, unless the points are the user's own. Concrete input gives NumPy output."""
     xp = np if is_concrete(over) else jnp

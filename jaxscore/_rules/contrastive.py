@@ -11,6 +11,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from .._compiler.dtypes import widened
 from .._compiler.inspection import may_be_minus_infinity
 from .._compiler.integers import without_wrapping
 from .._compiler.program import trace
@@ -20,6 +21,8 @@ from .._core.precision import full_precision
 from .._core.settings import (
     as_one_array,
     as_point,
+    at_least_single,
+    check_memory,
     checked_count,
     is_concrete,
     required_key,
@@ -31,7 +34,7 @@ from .._domains.named import map_named, ravel_point
 from .base import Declared, GuardedRule
 from .guards import Guard
 from .product import as_model_takes
-from .stochastic import Scales, largest, pick_scale, read_scales, require_visible_noise
+from .stochastic import MOST_DRAWS, Scales, largest, pick_scale, read_scales, require_visible_noise
 
 
 class Contrastive(GuardedRule):
@@ -47,7 +50,8 @@ class Contrastive(GuardedRule):
         noise_scale: σ, or a list from which each repeat picks one. On `Finite` and `Naturals` it
             is below 1, and is the chance that a site changes.
         num_draws: M. Each repeat evaluates the model at M + 1 points.
-        num_repeats: how many such scores are averaged. Raise it when there are few rows.
+        num_repeats: how many such scores are averaged. Raise it when there are few rows. Its
+            product with M is at most 2²⁰.
         domain: where x lives. Its `perturb` makes the moves, so the model is never evaluated
             outside it. By default they add normal noise.
 
@@ -83,22 +87,27 @@ class Contrastive(GuardedRule):
         self.noise_scale, self.domain = read_scales(noise_scale, "noise_scale"), domain
         self.num_draws = checked_count(num_draws, "num_draws")
         self.num_repeats = checked_count(num_repeats, "num_repeats")
+        checked_count(self.num_draws * self.num_repeats, "num_draws * num_repeats", most=MOST_DRAWS)
         if self._is_discrete and is_concrete(noise_scale) and largest(self.noise_scale) >= 1:
             raise ValueError(
                 f"On `{type(domain).__name__}`, `noise_scale` is the chance that a site changes, "
                 f"so it must be below 1, got {noise_scale!r}. Try about 1 over the number of sites."
             )
 
+    @full_precision()
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         key = required_key(key, "`Contrastive` draws random points")
-        given, logdensity = map_named(as_one_array, x), scalar_valued(logdensity)
+        guard = Guard(x := map_named(as_one_array, x))
+        guard.require_inside(self.domain, map_named(as_point, x))
+        logdensity, given = widened(scalar_valued(logdensity), x)
         if isinstance(given, dict):
             x, unravel = ravel_point(given)
             domain = self.domain and self.domain._for_vector(unravel)
         else:
             x, unravel, domain = as_point(given), lambda x: x, self.domain
-        guard = Guard(x)
-        guard.require_inside(domain, x)
+        # The draws lie exactly on a surface, so a rounded datum would stand out among them.
+        x, count = domain._nearest(x) if domain else x, self.num_repeats * (self.num_draws + 1)
+        check_memory(count * x.size, "The noise for one row", "Lower `num_draws` or `num_repeats`")
         if self._is_discrete:
             logdensity = _on_own_types(self._declared(), logdensity, given)
         else:
@@ -142,10 +151,8 @@ def _score_of_guesses(
 ) -> Scalar:
     """The mean score over the repeats. In each, the first candidate is the datum."""
     # One batch of points lets the model's products be as large as they can.
-    with full_precision():
-        values = _log_densities(logdensity, jax.lax.collapse(candidates, 0, 2)).reshape(
-            candidates.shape[:2]
-        )
+    values = _log_densities(logdensity, jax.lax.collapse(candidates, 0, 2))
+    values = at_least_single(values.reshape(candidates.shape[:2]))
     guard.require_density(values[0, 0])
     guard.require(
         values < jnp.inf,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
+from .._compiler.dtypes import widened
 from .._compiler.laplacian.derivatives import acts_on_each_entry, derivatives, divergence
 from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
@@ -20,6 +21,8 @@ from .jets import Jet, alternating_sum, density_ratios, jet_of
 
 # Wide enough for a φ that computes in float32.
 _TOLERANCE = 1e-4
+# Each further derivative multiplies the length of the program.
+_MOST_ORDER = 12
 _NOT_HOMOGENEOUS = (
     "`phi` is not 1-homogeneous: multiplying every q by c must multiply it by c, or the score "
     "depends on the normalising constant. Write it as q0 * f(x, q1/q0, …), and use "
@@ -51,8 +54,9 @@ class SecondOrder(GuardedRule):
     @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
-            x, logdensity = as_point(x), with_ties_broken(scalar_valued(logdensity))
-            guard, slope = Guard(x), jax.grad(self._generator, 1)
+            logdensity, x = widened(scalar_valued(logdensity), as_point(x))
+            logdensity, guard = with_ties_broken(logdensity), Guard(x)
+            slope = jax.grad(self._generator, 1)
             value, grad = jax.value_and_grad(logdensity)(x)
             guard.require_density(value)
             level, flux = jax.value_and_grad(self._generator, 1)(x, grad)
@@ -78,7 +82,7 @@ class Generated(GuardedRule):
 
     Args:
         phi: `phi(x, q0, …, qₘ)` with m = `order`/2. It must be 1-homogeneous in the qₖ.
-        order: the highest derivative in the score.
+        order: the highest derivative in the score, up to 12.
         log_score_weight: λ ≥ 0. If it is positive, the density must be normalised.
 
     >>> hyvarinen = Generated(lambda x, q0, q1: q1**2 / (2 * q0), order=2)
@@ -93,7 +97,7 @@ class Generated(GuardedRule):
     def __init__(
         self, phi: Callable[..., ArrayLike], *, order: int, log_score_weight: ArrayLike = 0
     ):
-        if checked_count(order, "order", least=0) % 2:
+        if checked_count(order, "order", least=0, most=_MOST_ORDER) % 2:
             raise ValueError(
                 f"`order` must be even, got {order}: no proper local rule has an "
                 "odd order. It is twice the highest derivative that `phi` takes."
@@ -115,7 +119,7 @@ class Generated(GuardedRule):
         return not np.asarray(weight) if is_concrete(weight) else None
 
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
-        x, logdensity = as_point(x), with_ties_broken(scalar_valued(logdensity))
+        x = as_point(x)
         if x.size != 1:
             raise ValueError(
                 f"`Generated` scores points on the line, got shape {x.shape}. Use `SecondOrder` "
@@ -127,7 +131,8 @@ class Generated(GuardedRule):
             return jax.grad(self._phi, 1)(x, density_ratios(jet))
 
         with full_precision(), derivatives_only(bool(self.order and self.is_homogeneous)):
-            guard, at = Guard(x), x.reshape(())
+            logdensity, x = widened(scalar_valued(logdensity), x)
+            logdensity, guard, at = with_ties_broken(logdensity), Guard(x), x.reshape(())
             guard.require(self._phi_is_homogeneous(at), f"is one where {_NOT_HOMOGENEOUS}")
             jet = jet_of(lambda t: logdensity(t.reshape(x.shape)), at, self.order)
             guard.require_density(value := jet[0])

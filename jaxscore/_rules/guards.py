@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
+from .._compiler.dtypes import widened
 from .._compiler.integers import without_wrapping
 from .._compiler.rewrites.singular_points import with_ties_broken
+from .._core.precision import full_precision
 from .._core.settings import as_one_array, as_point, is_concrete, scalar_valued
 from .._core.types import AnyRule, Flags, Key, LogDensity, Scalar
 from .._domains.named import Domains, check_names, each_part, map_named
@@ -38,6 +40,7 @@ class Guard:
             raise BadPoint(reason)
         self._ok = self._ok & jnp.all(condition)
 
+    @full_precision()
     def require_inside(self, domain: Domains, x: PyTree) -> None:
         for part, array in each_part(domain, x):
             self.require(part.contains(array), part._refusal)
@@ -73,7 +76,7 @@ def guarded(rule: AnyRule, logdensity: LogDensity, x: PyTree, key: Key) -> Scala
     guard = Guard(x)
     guard.require_inside(found.domain, x)
     if found.order and not found.has_discrete_part:
-        x = map_named(as_point, x)
+        logdensity, x = widened(logdensity, map_named(as_point, x))
     of_point = scalar_valued(lambda x: rule(logdensity, x, key=key), "The rule")
     # The rule may hand booleans on to a discrete one, which must see them as they are.
     score = without_wrapping(of_point, x, booleans=False)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .._compiler.dtypes import widened
 from .._compiler.laplacian.derivatives import derivatives, weight_drift
 from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
@@ -72,13 +73,11 @@ class Hyvarinen(GuardedRule):
             vector, unravel = ravel_point(x)
             return self._for_vector(unravel)(lambda v: logdensity(unravel(v)), vector)
         with full_precision():
-            x, domain, logdensity = (
-                as_point(x),
-                self.domain,
-                with_ties_broken(scalar_valued(logdensity)),
-            )
-            guard, weights = Guard(x), None
+            x, domain, weights = as_point(x), self.domain, None
+            guard = Guard(x)
             guard.require_inside(domain, x)
+            logdensity, x = widened(scalar_valued(logdensity), x)
+            logdensity = with_ties_broken(logdensity)
             default = domain and domain._default_weight
             if weight := default if self.weight is None else self._weights:
                 weights = weight(x)

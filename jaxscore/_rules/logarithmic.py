@@ -2,6 +2,7 @@
 
 from jaxtyping import PyTree
 
+from .._compiler.dtypes import widened
 from .._compiler.integers import without_wrapping
 from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
@@ -19,10 +20,10 @@ def log_score(logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
     >>> float(log_score(lambda x: -x, 2.5))  # the exponential density of rate 1
     2.5
     """
-    x = map_named(as_one_array, x)
+    logdensity, x = widened(scalar_valued(logdensity), map_named(as_one_array, x))
     guard = Guard(x)
     with full_precision():
-        value = without_wrapping(with_ties_broken(scalar_valued(logdensity), in_x=False), x)
+        value = without_wrapping(with_ties_broken(logdensity, in_x=False), x)
     guard.require_density(value, may_vanish=True)
     return guard.finish(-value)
 

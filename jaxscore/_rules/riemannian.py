@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jaxtyping import Array, ArrayLike
 
+from .._compiler.dtypes import widened
 from .._compiler.laplacian.derivatives import derivatives, divergence, weight_drift
 from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
@@ -60,8 +61,8 @@ class Riemannian(GuardedRule):
     @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: ArrayLike, *, key: Key = None) -> Scalar:
         with full_precision():
-            x, logdensity = as_point(x), with_ties_broken(scalar_valued(logdensity))
-            guard, metric = Guard(x), self._metric(x)
+            logdensity, x = widened(scalar_valued(logdensity), as_point(x))
+            logdensity, guard, metric = with_ties_broken(logdensity), Guard(x), self._metric(x)
             if metric.shape == x.shape:
                 guard.require((metric > 0) & jnp.isfinite(metric), _NOT_A_METRIC)
                 value, grad, curvature = derivatives(logdensity, x, 1 / metric)

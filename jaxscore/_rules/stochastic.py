@@ -12,6 +12,7 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, ArrayLike, DTypeLike, PRNGKeyArray, PyTree
 
+from .._compiler.dtypes import widened
 from .._compiler.program import varying_like
 from .._compiler.rewrites.singular_points import with_ties_broken
 from .._core.precision import full_precision
@@ -19,6 +20,8 @@ from .._core.settings import (
     as_point,
     check_call,
     check_flag,
+    check_length,
+    check_memory,
     check_number,
     check_numbers,
     checked_count,
@@ -27,7 +30,7 @@ from .._core.settings import (
     scalar_valued,
 )
 from .._core.types import Key, LogDensity, Point, Scalar
-from .._domains.named import ravel_point
+from .._domains.named import map_named, ravel_point
 from .base import Declared, GuardedRule
 from .gradient_models import derivatives_only
 from .guards import Guard
@@ -35,14 +38,16 @@ from .hyvarinen import Hyvarinen
 
 # Nodes along each axis, by dimension: their product is the cost of one score.
 _HERMITE_NODES = {1: 32, 2: 12, 3: 6}
+# More draws than this for one point would hardly lower the noise of a mean over rows.
+MOST_DRAWS = 2**20
 Scales = float | tuple[float, ...] | Array
 
 
 class Sliced(GuardedRule):
     """The Hyvärinen score with its Laplacian estimated along random directions.
 
-    S = mean(vᵀ ∇²ℓ v) + ½ |∇ℓ|², over `num_slices` vectors v of independent random signs. It is
-    unbiased for `Hyvarinen()` (Song, Garg, Shi and Ermon 2019).
+    S = mean(vᵀ ∇²ℓ v) + ½ |∇ℓ|², over `num_slices` vectors v of independent random signs, up to
+    2²⁰ of them. It is unbiased for `Hyvarinen()` (Song, Garg, Shi and Ermon 2019).
 
     >>> float(Sliced()(lambda x: -x @ x / 2, jnp.ones(4), key=jax.random.key(0)))  # −4 + 4/2
     -2.0
@@ -52,12 +57,13 @@ class Sliced(GuardedRule):
     order, is_stochastic = 2, True
 
     def __check_init__(self) -> None:
-        checked_count(self.num_slices, "num_slices")
+        checked_count(self.num_slices, "num_slices", most=MOST_DRAWS)
 
     @derivatives_only()
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         key = required_key(key, "`Sliced` draws random directions")
         logdensity, x = _on_one_array(logdensity, x)
+        check_memory(self.num_slices * x.size, "The noise for one row", "Lower `num_slices`")
         guard, value_and_grad = Guard(x), jax.value_and_grad(logdensity)
         with full_precision():
             (value, grad), linear = jax.linearize(value_and_grad, x)
@@ -155,8 +161,8 @@ class NoiseConditional(GuardedRule):
     ) -> Scalar:
         key = required_key(key, "`NoiseConditional` draws random noise")
         check_call(logdensity, "logdensity", "x", noise_scale=None)
-        dtype = (ravel_point(x)[0] if isinstance(x, dict) else as_point(x)).dtype
-        scale, key = pick_scale(self.noise_scales, key, dtype)
+        logdensity, x = widened(scalar_valued(logdensity), map_named(as_point, x))
+        scale, key = pick_scale(self.noise_scales, key, jnp.result_type(*jax.tree.leaves(x)))
         at_scale = functools.partial(logdensity, noise_scale=scale)
         return scale**2 * Denoising(scale, paired=self.paired)(at_scale, x, key=key)
 
@@ -197,15 +203,17 @@ def _on_one_array(
     logdensity: LogDensity, x: PyTree, *, noisy: bool = False
 ) -> tuple[Callable[[Array], Scalar], Point]:
     """The density and the point as one array. A `noisy` point never lies on a tie."""
-    logdensity = with_ties_broken(scalar_valued(logdensity), in_x=not noisy)
+    logdensity, x = widened(scalar_valued(logdensity), map_named(as_point, x))
+    logdensity = with_ties_broken(logdensity, in_x=not noisy)
     if not isinstance(x, dict):
-        return logdensity, as_point(x)
+        return logdensity, x
     vector, unravel = ravel_point(x)
     return lambda v: logdensity(unravel(v)), vector
 
 
 def read_scales(given: ArrayLike | Sequence[float], name: str) -> Scales:
     """Checked scales, as Python numbers where possible so that a rule stays hashable."""
+    check_length(given, name, MOST_DRAWS)
     check_numbers(given, name, "positive")
     array = np.asarray(given, float) if is_concrete(given) else jnp.asarray(given)
     if array.ndim > 1 or not array.size:

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jaxtyping import Array, Bool, PyTree
 
+from .._compiler.dtypes import widened
 from .._compiler.laplacian.derivatives import acts_on_each_entry
 from .._core.precision import full_precision
 from .._core.settings import as_point, held, scalar_valued
 from .._core.types import AnyRule, Key, LogDensity, Scalar
-from .._domains.named import map_named
+from .._domains.named import each_domain, map_named
 from .._domains.preimage import Preimage, as_one_point
 from .base import Declared, Wrapper, declared, held_rule, without_noise
 from .guards import BadPoint, Guard, guarded
@@ -51,6 +52,9 @@ class Transformed(Wrapper):
         inner, logdensity = declared(self.rule), scalar_valued(logdensity)
         x = map_named(jnp.asarray if inner.has_discrete_part else as_point, x)
         domain = Preimage(inner.domain, self.forward, self.inverse)
+        # A surface allows for rounding by the type of y.
+        if not any(part._is_surface for part in each_domain(inner.domain)):
+            logdensity, x = widened(logdensity, x)
 
         def carried(y: PyTree, **keywords: PyTree) -> Scalar:
             value = logdensity(domain._inverse(y), **keywords)

@@ -14,6 +14,7 @@ from .._compiler.footprint import working_size
 from .._compiler.rewrites.kernels import run_rewritten, with_better_kernels
 from .._compiler.staging import stage
 from .._core.precision import full_precision
+from .._core.settings import at_least_single
 from .._core.types import Scalar
 from .._data.sharding import count_shards, row_type
 
@@ -23,6 +24,8 @@ RowFunction = Callable[[PyTree, Array], Array]
 Index = Array | int
 # A smaller chunk's gradient would take longer to trace again than it could ever save.
 _TUNED_ENTRIES = 2**17
+# A larger chunk is no quicker, whatever `chunk_size` allows.
+_MOST_ENTRIES = 2**30
 
 
 def map_rows(
@@ -80,6 +83,7 @@ def _prepare(
         chunk_size = int(entries / staged.row_entries)
         if length * (1 if are_devices else shards) <= 2 * chunk_size:
             chunk_size = length * shards  # Two chunks do not repay the cost of a loop.
+    chunk_size = min(chunk_size, int(_MOST_ENTRIES / staged.row_entries))
     count, size = even_split(length, chunk_size if are_devices else chunk_size / shards)
     if count == 1:
         length, size, shards = length * shards, size * shards, 1
@@ -138,9 +142,7 @@ class _Loop:
 
     def sum_chunk(self, shared: Sequence[Array], weighted_chunk: PyTree, index: Index) -> Scalar:
         chunk, shares = weighted_chunk
-        results = self.evaluate(shared, chunk, index)
-        # Half precision cannot hold a long sum.
-        results = results if results.dtype.itemsize >= 4 else results.astype(jnp.float32)
+        results = at_least_single(self.evaluate(shared, chunk, index))
         # Rows that do not count are masked, since a zero share would turn +inf into NaN.
         if self.overlap:
             results = jnp.where(self._places(index) >= index * self.size, results, 0)
@@ -173,16 +175,17 @@ class _Loop:
                 return jax.lax.dynamic_update_slice_in_dim(array, update, start, self._axis)
 
             both = jax.value_and_grad(of_moving)
-            value, (of_shared, of_chunk) = run_rewritten(with_better_kernels, both, moving(at))
+            value, found = run_rewritten(with_better_kernels, both, moving(at))
+            of_shared, of_chunk = jax.tree.map(at_least_single, found)
             of_rows = jax.tree.map(put_back, grads[1], self.slice(grads[1], index), of_chunk)
             return (jax.tree.map(jnp.add, grads[0], of_shared), of_rows), value
 
-        zeros = jax.tree.map(jnp.zeros_like, moving(primals))
+        zeros = jax.tree.map(lambda a: at_least_single(jnp.zeros_like(a)), moving(primals))
         with full_precision():
             grads, values = scan_blocks(add_chunk, zeros, self.count)
         value = jnp.sum(values)
         pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(tangents), strict=True)
-        changes = (jnp.sum(jnp.real(g * t)).astype(value.dtype) for g, t in pairs)
+        changes = (jnp.sum(jnp.real(g * t.astype(g.dtype))).astype(value.dtype) for g, t in pairs)
         return value, functools.reduce(jnp.add, changes, jnp.zeros_like(value))
 
     def _start(self, index: Index) -> Index:

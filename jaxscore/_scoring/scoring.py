@@ -11,9 +11,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._compiler.compile_cache import compile_for
+from .._compiler.footprint import on_any_platform
 from .._core.parameters import with_jax_arrays
 from .._core.precision import full_precision
 from .._core.settings import (
+    at_least_single,
     check_call,
     check_key,
     is_concrete,
@@ -26,7 +28,7 @@ from .._core.warnings import warn
 from .._data.pieces import Piece, Pieces
 from .._data.rounding import narrowing_losses
 from .._data.rows import Rows, is_points, read_rows, row_error, with_names
-from .._data.sharding import is_remote, is_spread, to_host, with_automatic_axes
+from .._data.sharding import is_remote, is_spread, on_device_of, to_host, with_automatic_axes
 from .._rules.base import declared, held_rule
 from .._rules.guards import BadPoint, guarded
 from .chunks import RowFunction, average_rows, map_rows
@@ -57,6 +59,7 @@ def score(
         covariates: a pytree of arrays with one row for each point.
         key: needed by stochastic rules. Row i uses `jax.random.fold_in(key, i)`.
         chunk_size: the most rows to evaluate at once. By default it suits the model and device.
+            A chunk that would need over 2³⁰ numbers is made smaller.
 
     A row that cannot be scored raises `ValueError`. Under a trace it scores NaN.
 
@@ -144,7 +147,8 @@ class Scorer:
             return map_rows(self._numbered(params, key, first), (*rows[:2], None), self.chunk_size)
 
     def mean(self, params: PyTree, rows: Rows, key: Key) -> Scalar:
-        shares = None if rows.weights is None else rows.weights / jnp.sum(rows.weights)
+        weights = jax.tree.map(at_least_single, rows.weights)
+        shares = None if weights is None else weights / jnp.sum(weights)
         return self.share_of(params, Piece(rows._replace(weights=shares)), key)
 
     def share_of(self, params: PyTree, piece: Piece, key: Key) -> Scalar:
@@ -209,7 +213,8 @@ def _evaluate(scorer: Scorer, params: PyTree, given: _Given, key: Key, *, each: 
         for text in narrowing_losses(given.data, given.covariates, floats_only=True):
             warn(text)
         if not is_concrete(params, rows, key):
-            return method(with_jax_arrays(params), rows.loaded(), key)
+            params, rows = with_jax_arrays(params), rows.loaded()
+            return on_any_platform(lambda: method(params, rows, key))
         if rows.is_stored:
             result = jnp.asarray(scorer.over_pieces(params, rows, key, each=each))
         else:
@@ -220,7 +225,8 @@ def _evaluate(scorer: Scorer, params: PyTree, given: _Given, key: Key, *, each: 
                 scorer.explain(params, read_rows(scorer.rule, *given), key)
         return result
 
-    return with_automatic_axes(evaluate, (params, given, key), like)
+    with on_device_of((given, params)):
+        return with_automatic_axes(evaluate, (params, given, key), like)
 
 
 def _run_compiled(scorer: Scorer, params: PyTree, rows: Rows, key: Key, *, each: bool) -> Array:

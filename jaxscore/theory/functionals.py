@@ -12,7 +12,7 @@ from .._checks.findings import report
 from .._checks.unestimated import unestimated_leaves
 from .._compiler.compile_cache import compile_for
 from .._core.precision import full_precision
-from .._core.settings import is_concrete, scalar_valued
+from .._core.settings import checked_count, is_concrete, scalar_valued
 from .._core.types import AnyRule, Key, LogDensity, Model, Scalar
 from .._core.warnings import warn
 from .._quadrature.floats import nan_unless
@@ -101,6 +101,7 @@ def decision_metric(
 
     G is the Hessian of the expected score in the forecast's parameters, in `ravel_pytree` order.
     For `log_score` it is the Fisher information. The other arguments are as for `expected_score`.
+    There may be up to 10,000 parameters.
 
     >>> normal = lambda precision, x: -precision * x**2 / 2
     >>> metric = decision_metric(Hyvarinen(), normal, 4.0, Quadrature.interval(-4, 4, 60))
@@ -108,6 +109,7 @@ def decision_metric(
     0.25
     """
     rule, (vector, as_params) = checked_rule(rule, over, key), as_vector(params)
+    checked_count(vector.size, "size of params", most=10_000)
     report(unestimated_leaves(lambda p: logdensity(p, over.points[0]), params))
 
     def member(vector: Array) -> LogDensity:

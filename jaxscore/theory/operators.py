@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from .._core.precision import full_precision
-from .._core.settings import as_point, scalar_valued
+from .._core.settings import as_point, checked_count, scalar_valued
 from .._core.types import Scalar
 from .._rules.jets import Jet, alternating_sum, total_derivative
 
 Operand = ArrayLike | Callable[..., ArrayLike]
+# That of L applied to the highest rule that `Generated` makes.
+_MOST_ORDER = 24
 
 
 class LocalFunction:
@@ -28,7 +30,7 @@ class LocalFunction:
     """
 
     def __init__(self, of_jet: Callable[..., Any], order: int):
-        self._of_jet, self._order = of_jet, order
+        self._of_jet, self._order = of_jet, checked_count(order, "order", 0, _MOST_ORDER)
         names = ["x", *(f"l{k}" for k in range(order + 1))]
         self.__signature__ = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
@@ -84,7 +86,7 @@ def D(f: Callable[..., ArrayLike], *, order: int | None = None) -> LocalFunction
     `f(x, l0, …, lm)` is a function of a point of the line, the log-density ℓ₀ there, and its
     derivatives. Its `order` m is read from its signature, and must be given if it takes `*args`.
     The result is such a function too, here of order m + 1. Results can be added to, subtracted
-    from and multiplied by numbers and other such functions.
+    from and multiplied by numbers and other such functions. No order may pass 24.
 
     >>> float(D(lambda x, l0, l1: x * l1)(2.0, 0.0, 3.0, 5.0))  # ℓ₁ + xℓ₂
     13.0

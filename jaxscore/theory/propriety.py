@@ -15,7 +15,7 @@ from .._checks.unestimated import unestimated_leaves
 from .._compiler.compile_cache import compile_for
 from .._core.parameters import with_floats_in
 from .._core.precision import full_precision, in_best_precision
-from .._core.settings import host_generator, is_concrete
+from .._core.settings import check_memory, host_generator, is_concrete
 from .._core.types import AnyRule, Key, LogDensity, Model, Numbers
 from .._core.warnings import warn
 from .._quadrature.nodes import Quadrature
@@ -137,6 +137,7 @@ class _Search:
         self._start, self._survey = np.asarray(start), MassSurvey(rule, over)
         self.num_pairs = 0
 
+        check_memory(2 * _PAIRS * start.size, "The search", "Pass fewer `params`")
         example = np.tile(self._start, (_PAIRS, 2, 1))
         self._examine = compile_for(self._examine_all, example, over, self._survey.points)
         comparison, _, _, heights = self._examine(example, over, self._survey.points)

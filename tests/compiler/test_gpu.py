@@ -1,6 +1,8 @@
 """What can be known of a GPU without one: the code that the main functions lower to for CUDA."""
 
+import gc
 import re
+import types
 from functools import partial
 
 import jax
@@ -157,6 +159,85 @@ def test_chunks_follow_the_card_s_memory(monkeypatch):
 
     small, large = chunk_bytes(2**29), chunk_bytes(2**33)
     assert 8 * small < large < 2**33 / 4
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A host whose default device is a GPU, with an allocator that does not preallocate."""
+    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 0})
+    monkeypatch.setattr(jax, "local_devices", lambda **_: [card])
+
+
+def test_a_traced_step_suits_whichever_platform_runs_it(card):
+    data = jax.ShapeDtypeStruct((10**6, 16), np.float32)
+    gradient = jax.jit(jax.grad(partial(js.loss, js.Hyvarinen(), filtered)))
+    assert "stablehlo.convolution" in lowered(gradient, np.eye(2), data)
+    here = gradient.lower(np.eye(2), data)
+    assert "stablehlo.convolution" not in here.as_text()
+    assert here.compile().memory_analysis().temp_size_in_bytes < 2**27
+
+
+@pytest.mark.parametrize("rule", [js.Hyvarinen(), js.Sliced()], ids=["exact", "sliced"])
+def test_derivatives_pass_through_the_choice_of_platform(rule, card):
+    loss = partial(js.loss, rule, lambda m, x: m * location(0, x), key=jr.key(0), chunk_size=3)
+    assert jax.jit(jax.hessian(loss))(2.0, UNIT) == pytest.approx(1)
+    np.testing.assert_allclose(
+        jax.jit(jax.vmap(loss, (0, None)))(np.r_[2.0, 4], UNIT), [-2, 0], atol=1e-5
+    )
+
+
+def test_rows_on_the_cpu_get_its_chunks_whatever_the_default_device(card):
+    def model(mean, x):
+        memories.add(footprint.accelerator_memory())
+        return location(mean, x)
+
+    memories, data = set(), jax.device_put(UNIT, jax.devices("cpu")[0])
+    assert js.loss(js.Hyvarinen(), model, 0.0, data) == pytest.approx(-1.5)
+    assert memories == {None}
+    assert footprint.accelerator_memory() == 2**33
+
+
+def test_membership_is_tested_at_full_precision():
+    class Wedge(js.Domain):
+        weight_matrix = perturb = None
+
+        def contains(self, x):
+            return jnp.all(UNIT @ x >= 0)
+
+    region = js.Region(lambda x: UNIT @ x)
+    image = js.Transformed(js.Hyvarinen(js.Positive()), lambda x: UNIT[:2] @ x, lambda y: y).domain
+    text = lowered(region.contains, UNIT[0]) + lowered(image.contains, UNIT[0])
+    text += lowered(partial(Wedge()._inside, point_shape=(2,)), UNIT)
+    text += lowered(step(js.Contrastive(0.1, domain=region), network), np.eye(2), UNIT)
+    assert precisions(text) == {"HIGHEST HIGHEST"}
+
+
+def test_the_cache_keeps_no_large_array_that_a_custom_derivative_closes_over(compilations):
+    def run(value):
+        table = jnp.full(2**19, value)
+        model = js.from_gradient(lambda mean, x: mean + table.mean() - x)
+        found = js.loss(js.Hyvarinen(), model, 0.0, [value + 2])
+        assert found == pytest.approx(1)
+
+    def live():
+        gc.collect()
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    before = live()
+    run(1.0)
+    compilations.clear()
+    run(2.0)
+    assert not compilations
+    assert live() - before < 2**19
+
+
+@pytest.mark.parametrize("size", [4, 2**19], ids=["small", "large"])
+def test_an_array_that_its_owner_has_donated_is_not_used_again(size):
+    for _ in range(2):
+        table = jnp.ones(size)
+        model = partial(lambda table, mean, x: location(mean + table.mean(), x), table)
+        assert js.loss(js.Hyvarinen(), model, 0.0, [3.0]) == 1
+        table.delete()
 
 
 @pytest.mark.parametrize("x64", [False, True])

@@ -130,7 +130,7 @@ def test_named_columns_may_be_memory_mapped(tmp_path, monkeypatch):
     ids=["arithmetic", "index", "one-hot"],
 )
 def test_a_label_means_the_same_however_it_is_stored(dtype, sign):
-    rule = js.Product({"x": js.Hyvarinen(), "label": LABEL, "count": js.Counts()})
+    rule = js.Product({"x": js.Hyvarinen(), "label": LABEL, "count": js.Counts(a=2, m=2)})
 
     def model(p, x):
         return p * sign(x["label"]) * x["x"] - jax.scipy.special.gammaln(x["count"] + 1)

@@ -61,7 +61,7 @@ def test_by_enumeration_it_is_proper_local_and_homogeneous(a, m, p, q, constant)
 def test_the_entries_of_a_point_add_up_and_small_integers_do_not_wrap():
     x, means = np.uint8([[0, 255], [3, 1]]), np.array([[2.0, 250.0], [1.0, 4.0]])
     found = jax.jit(lambda x: js.Counts()(lambda x: poisson(np.log(means), x), x))(x)
-    assert found == pytest.approx(np.sum(means**2 / 2 - x * means))
+    assert found == pytest.approx(2 * np.sum(means**0.5 + x / means**0.5))
 
 
 def test_a_quadratic_density_takes_the_same_scores():
@@ -75,7 +75,7 @@ def test_a_quadratic_density_takes_the_same_scores():
         for sign in (1, -1)
     )
     expected = np.sum((x + 1) ** 2 * ups**2 / 2 - x**2 / downs)
-    assert jax.jit(lambda x: js.Counts()(logdensity, x))(x) == pytest.approx(expected)
+    assert jax.jit(lambda x: js.Counts(a=2, m=2)(logdensity, x))(x) == pytest.approx(expected)
 
 
 def test_a_truncated_support_gives_an_unbiased_equation():
@@ -85,9 +85,36 @@ def test_a_truncated_support_gives_an_unbiased_equation():
         return jnp.log((x > 0) * jnp.exp(x * log_odds - gammaln(x + 1) - gammaln(5 - x)))
 
     weights = np.array([4, 6, 4, 1]) * 2.0 ** np.arange(1, 5)
-    loss = functools.partial(js.loss, js.Counts(), model, data=[1, 2, 3, 4], weights=weights)
+    loss = functools.partial(
+        js.loss, js.Counts(a=2, m=2), model, data=[1, 2, 3, 4], weights=weights
+    )
     slopes = jax.jit(jax.vmap(jax.grad(loss)))(np.log([1.9, 2, 2.1]))
     assert slopes[0] < -0.1 and abs(slopes[1]) < 1e-10 and slopes[2] > 0.1
+
+
+def test_the_default_is_close_to_maximum_likelihood_on_a_skewed_regression():
+    rng = np.random.default_rng(0)
+    design = np.c_[np.ones(300), rng.lognormal(size=300)]
+    counts = rng.poisson(np.exp(design @ [0.5, 0.15]))
+    beta = np.array([0.5, 0.15])
+    for _ in range(10):
+        means = np.exp(design @ beta)
+        information = design.T * means @ design
+        beta += np.linalg.solve(information, design.T @ (counts - means))
+    model = lambda beta, y, z: poisson(z @ beta, y)  # noqa: E731
+    result = js.fit(js.Counts(), model, np.zeros(2), counts, covariates=design, check=False)
+    assert np.all(np.abs(result.params - beta) < np.diag(np.linalg.inv(information)) ** 0.5)
+
+
+def test_a_model_that_indexes_does_not_overflow(float32):
+    def model(table, x):
+        return table[x] - 1e-10 * x**3
+
+    counts = np.array([5.0, 1290, 3000])
+    up, down = (-1e-10 * ((counts + step) ** 3 - counts**3) for step in (1, -1))
+    expected = 2 * (counts + 1) ** 0.5 * np.exp(up / 2) + 2 * counts**0.5 * np.exp(down / 2)
+    found = js.score(js.Counts(), model, np.zeros(3002), counts.astype(int))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 def test_log_ratios_of_a_thousand():
@@ -96,7 +123,9 @@ def test_log_ratios_of_a_thousand():
 
     scores = jax.jit(jax.vmap(scored, (None, 0, 0)))
     slopes, points = np.array([-1000.0, -1000, 1000, 1000]), np.array([0, 3, 0, 3])
-    np.testing.assert_array_equal(scores(js.Counts(), slopes, points)[0], [0, 0, np.inf, np.inf])
+    np.testing.assert_array_equal(
+        scores(js.Counts(a=2, m=2), slopes, points)[0], [0, 0, np.inf, np.inf]
+    )
     large = 2 * np.exp(500)
     np.testing.assert_allclose(
         scores(js.Counts(a=0, m=0.5), slopes, points),

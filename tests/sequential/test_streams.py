@@ -183,7 +183,7 @@ def test_other_rules_score_the_predictions():
         run = seq.prequential(seq.Bayes(seq.Normal(variance=2)), data, rule=rule)
         np.testing.assert_allclose(run.losses[1:], (errors / variances) ** 2 / 2 - 1 / variances)
         assert run.start == 1
-    counts = seq.prequential(seq.PlugIn(seq.Poisson()), [4, 0, 3], rule=js.Counts())
+    counts = seq.prequential(seq.PlugIn(seq.Poisson()), [4, 0, 3], rule=js.Counts(a=2, m=2))
     np.testing.assert_allclose(counts.losses, [np.nan, 4**2 / 2, 2**2 / 2 - 3 * 2])
     votes = seq.prequential(seq.SNML(seq.Bernoulli()), [1, 1], rule=js.PseudoLikelihood((0, 1)))
     np.testing.assert_allclose(np.exp(-votes.losses), [1 / 2, 2 / 3])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from ..._core.precision import full_precision
-from ..._core.settings import as_point, check_choice, scalar_valued
+from ..._core.settings import as_point, check_choice, check_memory, scalar_valued
 from ..._core.types import LogDensity, Method, Point, Scalar
 from ..primitives import INLINED
 from ..program import Program, trace, trace_if_possible
@@ -69,6 +69,7 @@ def derivatives(
 
 
 def _by_definition(f: Callable[[Array], Scalar], x: Point, weights: Point | None) -> Derivatives:
+    check_memory(x.size**2, "The Hessian", 'Leave `method` at "auto"')
     diagonal = jnp.diagonal(jax.hessian(f)(x).reshape(x.size, x.size))
     weighted = diagonal if weights is None else diagonal * weights.ravel()
     return Derivatives(*jax.value_and_grad(f)(x), jnp.sum(weighted))

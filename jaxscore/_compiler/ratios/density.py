@@ -15,6 +15,7 @@ from ..blocks import map_in_blocks
 from ..degree import polynomial_degree
 from ..dtypes import REFUSALS, Candidates, accepted_types, refuse_inverted_integers
 from ..footprint import footprint
+from ..integers import multiplies_integers, without_wrapping
 from ..laplacian.derivatives import derivatives
 from ..program import Program, execute, trace
 from ..rewrites.singular_points import with_exact_singularities
@@ -171,11 +172,11 @@ class DiscreteDensity:
 
 
 def discrete_density(
-    f: Callable[[Array], Scalar], x: Numbers, *, whole: bool, boolean: bool
+    f: Callable[[Array], Scalar], x: Numbers, *, whole: bool, boolean: bool, largest: float = 0
 ) -> DiscreteDensity:
     """Trace `f` for the first type of point that it accepts: floats, booleans, then integers.
 
-    `whole` and `boolean` say whether the states can be integers and booleans.
+    `whole` and `boolean` say whether the states can be integers and booleans, up to `largest`.
     """
     default, is_float = jnp.result_type(float), jnp.issubdtype(x.dtype, jnp.floating)
     real = _at_least_single(x.dtype) if is_float else default
@@ -199,6 +200,9 @@ def discrete_density(
         program = traced(_result_type(program))  # The parameters have less precision.
     if boolean and coding == candidates.for_indexing:
         refuse_inverted_integers(program)
+    # The fourth power of a smaller state fits in 32 bits, and the guard would hide its lookups.
+    if largest > 215 and coding != real and multiplies_integers(program):
+        program = trace(lambda x: without_wrapping(f, x), *program.types_of(program.inputs))
     exact = with_exact_singularities(program, in_x=False)
     program = _with_constants_folded(program if exact is program else exact.retraced())
     coding = program.types[program.inputs[0]].dtype

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ..footprint import accelerator_memory
 from ..program import Equation, Program
 
 # Each tap along an axis is a slice to compile, so a wider window stays a convolution.
@@ -20,13 +21,13 @@ _MOST_TAPS = 32
 
 def convolution_as_product(program: Program, eqn: Equation) -> Equation:
     """Rewrite a convolution to run as a product. It keeps its name and its settings."""
-    is_on_cpu = jax.default_backend() == "cpu"
-    if eqn.name != "conv_general_dilated" or eqn.params["batch_group_count"] > 1 or not is_on_cpu:
+    if eqn.name != "conv_general_dilated" or accelerator_memory() is not None:
         return eqn
     shape = program.shape(eqn.inputs[1])
     taps = sum(shape[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[2:])
     filled = all(map(program.size, (*eqn.inputs, *eqn.outputs)))
-    suits = filled and taps <= _MOST_TAPS and eqn.params.get("out_sharding") is None
+    is_plain = eqn.params["batch_group_count"] == 1 and eqn.params.get("out_sharding") is None
+    suits = filled and is_plain and taps <= _MOST_TAPS
     return eqn.replace(run=functools.partial(_convolve, eqn)) if suits else eqn
 
 

@@ -1,5 +1,6 @@
 """Steer products and sums away from the compiled kernels that are slow, or wrong."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -136,8 +137,9 @@ def _is_product(program: Program, var: Var) -> bool:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _plain_sum(array: Array, axes: tuple[int, ...]) -> Array:
     def on_cpu(array: Array) -> Array:
-        if jax.device_count() > 1:
-            return _sum_by_slices(array, axes)
+        with contextlib.suppress(RuntimeError):  # `jax_platforms` may leave the CPU out.
+            if jax.device_count("cpu") > 1:
+                return _sum_by_slices(array, axes)
         # Equal to an addition, and not recognised as one.
         return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - (-b), axes)
 

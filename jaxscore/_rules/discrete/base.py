@@ -37,7 +37,8 @@ class DiscreteRule(GuardedRule):
         x, model = jax.lax.stop_gradient(x), scalar_valued(logdensity)
         with full_precision():
             whole, boolean = domain._is_whole, domain._takes_booleans(given.dtype)
-            density = discrete_density(model, given, whole=whole, boolean=boolean)
+            largest = float(np.abs(domain._bounds(())).max())
+            density = discrete_density(model, given, whole=whole, boolean=boolean, largest=largest)
             # The model is traced by now; these settings cover only our own arithmetic.
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
                 score = self._score(density, x, guard)

@@ -14,13 +14,14 @@ from jaxtyping import Array, Bool, Int
 from ..._compiler.ratios.density import DiscreteDensity
 from ..._core.settings import is_concrete, plain_number
 from ..._core.types import Point, Scalar
-from ..._domains.discrete import Outcomes, is_whole_below
+from ..._domains.discrete import MOST_STATES, Outcomes, is_whole_below
 from ..guards import Guard
 from .base import DiscreteRule, log_ratios
 from .entropies import Entropy, checked_entropy, entropy_slopes
 
 # Above this, float32 cannot tell an outcome's number from the next.
 _MOST_OUTCOMES = 2**24
+_MOST_MEMBERS = 2**26
 
 
 class _SameSize(eqx.Module):
@@ -76,6 +77,7 @@ class Clique(DiscreteRule):
 
     Args:
         cliques: lists of outcomes, or an array with one in each row. K − 1 is the largest.
+            K is at most 2²⁴. A clique lists up to 2²⁰ outcomes, and all together up to 2²⁶.
         entropy: a concave, 1-homogeneous function H of a clique's positive weights, in the order
             that the clique lists them; or a list with one such function for each clique.
         log_score_weight: λ ≥ 0. Its term is normalised over the K outcomes.
@@ -164,10 +166,13 @@ def _read_cliques(
         rows = np.asarray(cliques).tolist() if hasattr(cliques, "shape") else cliques
         listed = [row.tolist() if hasattr(row, "tolist") else row for row in rows]
         sizes = np.array([len(clique) for clique in listed], int)
-        outcomes = np.array(list(itertools.chain.from_iterable(listed)))
-    except (TypeError, ValueError):
+        is_short = sizes.max(initial=0) <= MOST_STATES and sizes.sum() <= _MOST_MEMBERS
+        outcomes = np.array(list(itertools.chain.from_iterable(listed if is_short else ())))
+    except (TypeError, ValueError, OverflowError):
         traced = "" if is_concrete(cliques) else " They cannot be traced."
         raise TypeError(f"{wanted}.{traced}") from None
+    if not is_short:
+        raise ValueError("A clique may list at most 2²⁰ outcomes, and all the `cliques` 2²⁶.")
     if not len(sizes) or not sizes.all():
         raise ValueError(f"{wanted}: at least one, and none of them empty.")
     if outcomes.dtype.kind not in "iu" or outcomes.ndim != 1:

@@ -20,21 +20,22 @@ class Counts(DiscreteRule):
     S = (x + 1)ᵃ vₓᵐ/m − xᵃ vₓ₋₁ᵐ⁻¹/(m − 1), where vₓ = q(x + 1)/q(x), summed over the entries of
     x (Dawid, Lauritzen and Parry 2012). The second term is absent where the support starts: at 0,
     or where q(x − 1) = 0. With a = m the estimate of a Poisson mean is the sample mean.
+    With m < 1 the score is positive, and the default comes close to maximum likelihood.
 
     Args:
         a: how much large counts weigh.
         m: the power of the ratios, positive and not 1.
 
     >>> poisson = lambda x: x * jnp.log(3.0) - jax.scipy.special.gammaln(x + 1)
-    >>> round(float(Counts()(poisson, 2)), 3)  # 3²/2 − 2 × 3
-    -1.5
+    >>> round(float(Counts()(poisson, 2)), 3)  # 2√3 + 2 × 2/√3
+    5.774
     """
 
     a: float = eqx.field(static=True)
     m: float = eqx.field(static=True)
     domain = Naturals()
 
-    def __init__(self, *, a: float = 2, m: float = 2):
+    def __init__(self, *, a: float = 0.5, m: float = 0.5):
         self.a, self.m = plain_number(a, "a"), plain_number(m, "m")
         if self.m <= 0 or self.m == 1:
             raise ValueError(f"`m` must be positive and other than 1, got {m}.")

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..._compiler.ratios.density import DiscreteDensity, discrete_density
-from ..._core.settings import scalar_valued
+from ..._core.settings import check_memory, scalar_valued
 from ..._core.types import LogDensity, Point, Scalar
 from ..._domains.discrete import Finite
 from ..guards import Guard
@@ -31,6 +31,7 @@ class _SiteRule(DiscreteRule):
 
     def _score(self, density: DiscreteDensity, x: Point, guard: Guard) -> Scalar:
         states = np.sort(np.array(self.states, float))[:, None]
+        check_memory(len(states) * x.size, "A row's table of neighbours", "Use fewer `states`")
         # Row k holds each site's k-th smallest other state. This needs no gather.
         above = x.ravel() > (states[:-1] + states[1:]) / 2
         alternatives = jnp.where(above, states[:-1], states[1:])
