@@ -151,6 +151,7 @@ def fit(
                 validation=validation,
                 rows=stream and stream.first_rows,
                 is_series=bool(lags),
+                is_batched=batch_size is not None,
                 trains=trains,
             )
         )

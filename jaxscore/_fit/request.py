@@ -57,6 +57,7 @@ def reading(
     validation: Any = None,
     rows: Rows | None = None,
     is_series: bool = False,
+    is_batched: bool = False,
     trains: bool = False,
 ) -> Iterator[Request]:
     """The request, within a block that works on the data's device.
@@ -80,7 +81,7 @@ def reading(
             clusters, is_random = given.clusters, declared(rule).is_stochastic is not False
             is_random = key is not None and (is_random or requires_keyword(logdensity, "key"))
             # Training draws rows and noise afresh, so weights serve for rows too many to repeat.
-            if is_series or (can_repeat(rows) if trains else is_random):
+            if is_series or ((is_random or is_batched) and (can_repeat(rows) or not trains)):
                 rows, clusters = repeated(rows, clusters)
             split = split_rows(rule, rows, validation, key)
             if check:

@@ -225,9 +225,8 @@ class FitResult(FittedModel):
                     both = both(at)  # Python control flow on the parameters needs their values.
                 return jax.tree.map(lambda array: np.asarray(array, float), both)
 
-        return in_best_precision(
-            differentiate, np.float32 if self._required_sandwich().is_single else None
-        )
+        most = np.float32 if self._required_sandwich().is_single else None
+        return in_best_precision(differentiate, most)
 
     def _required_sandwich(self) -> Sandwich:
         if self._sandwich is None:

@@ -34,7 +34,7 @@ _STEPS_TO_RUN_OFF = 40
 # The jackknife keeps several arrays of terms × parameters, and passes over each a few times.
 _JACKKNIFE_ENTRIES = 4 * 10**6
 # On a discrete field, J from the model scores the field once for each site. This takes a minute.
-_MOST_FIELD_WORK = 10**11
+_MOST_FIELD_WORK = 10**10
 
 Covariance = bool | Literal["auto", "jackknife", "sandwich"]
 

@@ -53,11 +53,8 @@ def bic_of_supports(
         if not why_not:
             optimism = from_model(objective, at, curvature, support).optimism
             return float(num_rows * (value + np.log(num_rows * num_entries(rows)) / 2 * optimism))
-        inverse, derivatives = (
-            curvature.inverse(),
-            RowDerivatives(objective, at, Dependence(), False),
-        )
-        blocks = (terms[:, support] for _, terms in derivatives.terms())
+        derivatives = RowDerivatives(objective, at, Dependence(), products=False)
+        inverse, blocks = curvature.inverse(), (b.terms()[:, support] for b in derivatives)
         optimism = sum(np.sum(terms @ inverse * terms) for terms in blocks)
         return float(num_rows * (value + np.log(num_rows) / 2 * optimism))
 

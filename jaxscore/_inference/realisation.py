@@ -39,9 +39,9 @@ def why_not_from_model(objective: Objective) -> str:
     rows, rule = objective.problem.rows, declared(objective.problem.scorer.rule)
     if rows.num_used() >= _FEW_ROWS or num_entries(rows) < _MANY_ENTRIES:
         return f"one row of under {_MANY_ENTRIES} entries says too little of its own variance"
-    if rule.reach or (rule.is_homogeneous is False and rule.order != 0):
-        return "one row needs `log_score`, or a homogeneous rule that adds no noise to it"
-    return ""
+    return (
+        "one row needs a rule that adds no noise to it, such as `Hyvarinen`" if rule.reach else ""
+    )
 
 
 def from_model(
@@ -60,17 +60,14 @@ def from_model(
             compiled = compiled or compile_for(
                 functools.partial(_products, objective), at, row, units, identity=identity
             )
-            total[first:][:width] += (
-                weight * np.asarray(compiled(at, row, units))[: len(places) - first]
-            )
+            products = np.asarray(compiled(at, row, units))
+            total[first : first + width] += weight * products[: len(places) - first]
     basis = curvature.whitening()
     whitened = basis.T @ (total[:, block] + total[:, block].T) @ basis / 2
     # With many parameters, noise can make an eigenvalue negative. No variance is.
     values, vectors = np.linalg.eigh(whitened)
-    root = basis @ vectors * np.sqrt(np.abs(values))
-    return Sandwich(
-        root @ root.T, float(np.abs(values).sum()), curvature.loose_directions(), "model"
-    )
+    root = basis @ vectors * np.sqrt(values := np.abs(values))
+    return Sandwich(root @ root.T, float(values.sum()), curvature.loose_directions(), "model")
 
 
 def _products(objective: Objective, at: Array, row: PyTree, directions: Array) -> Array:
@@ -80,16 +77,20 @@ def _products(objective: Objective, at: Array, row: PyTree, directions: Array) -
     def gradient(x: PyTree, vector: Array = at) -> Array:
         return jax.grad(objective.row_score)(vector, (x, covariates, number))
 
-    def tilted(tilt: Array, vector: Array) -> Scalar:
+    def tilted(tilt: Array, constant: Scalar, vector: Array) -> Scalar:
         def logdensity(x: PyTree) -> Scalar:
             value, g = scorer.model(objective.params(vector), x, covariates), gradient(x)
             # A state that the model rules out has no gradient.
-            return value + (tilt @ jnp.where(jnp.isfinite(g), g, 0)).astype(value.dtype)
+            return value + (tilt @ jnp.where(jnp.isfinite(g), g, 0) + constant).astype(value.dtype)
 
         return -guarded(scorer.rule, logdensity, x, row_key(objective.problem.key, number))
 
-    # For the log score of a right model, J is the Hessian.
-    is_log_score = declared(scorer.rule).is_homogeneous is False
-    slopes = functools.partial(*(gradient, x) if is_log_score else (jax.grad(tilted), 0 * at))
+    def slopes(vector: Array) -> Array:
+        found, share = jax.grad(tilted, (0, 1))(jnp.zeros_like(at), jnp.zeros((), at.dtype), vector)
+        # A rule that is not homogeneous has a share of the log score, whose J is its Hessian.
+        return (
+            found if declared(scorer.rule).is_homogeneous else found + share * gradient(x, vector)
+        )
+
     with full_precision():
         return jax.vmap(lambda direction: jax.jvp(slopes, (at,), (direction,))[1])(directions)

@@ -162,7 +162,8 @@ def fit_path(
 
     Args:
         rule: any deterministic rule.
-        logdensity, params, data, covariates, weights, counts, frozen, progress, check, dtype: as for `fit`.
+        logdensity, params, data, covariates, weights, counts, frozen: as for `fit`.
+        progress, check, dtype: likewise.
         penalized: a prefix of `params` with a non-negative multiplier, a bool or an array of
             them at each leaf. Entries with 0, False or None are not penalised.
         strengths: up to 10,000 non-negative numbers. The default is 50, evenly spaced in their
