@@ -11,20 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
-from jaxtyping import Array, Bool, DTypeLike, Float, PyTree
+from jaxtyping import Array, Bool, DTypeLike, Float, Int, PyTree
 from narwhals.dependencies import is_into_dataframe, is_into_series
 
 from .types import Numbers, Vector
 
+# Release 0.1.0 trained the second kind of state, as its checkpoints show.
+_STATE, _LATER_STATE = 1, 2
 # Beside "params", these collections of `flax.linen` hold what is not to be trained.
-_STATE_COLLECTIONS = ("batch_stats", "buffers", "cache", "constants", "intermediates")
+_STATE_COLLECTIONS = dict.fromkeys(
+    ("batch_stats", "buffers", "cache", "constants", "intermediates"), _STATE
+) | {"perturbations": _LATER_STATE}
 
 
 class Parameters:
     """`floats` is the tree of float leaves, as NumPy arrays, with None in place of the rest.
 
     The free entries are those of `floats` that are not frozen, in `ravel_pytree` order. A
-    network's state is frozen too.
+    network's state is frozen too, and so is a shared weight's repeat, which follows the first.
     """
 
     def __init__(self, params: PyTree, frozen: PyTree = None):
@@ -35,10 +39,13 @@ class Parameters:
                     "estimated. Pass its `.to_numpy()`."
                 )
         floats, self._rest = _split_floats(params)
-        self.frozen = frozen
+        self.frozen, self._shared = frozen, shared_weights(params)
         self.floats = jax.tree.map(np.asarray, floats)
         self._leaves, self._tree = jax.tree.flatten(self.floats)
-        self._is_state = list(_are_state(self.floats))
+        pairs = zip(
+            _are_state(params), jax.tree.structure(params).flatten_up_to(floats), strict=True
+        )
+        self._is_state = [kind for kind, leaf in pairs if leaf is not None]
         if not any(
             a.size for a, flag in zip(self._leaves, self._is_state, strict=True) if not flag
         ):
@@ -111,7 +118,8 @@ class Parameters:
         return self._all[self.is_frozen]
 
     @property
-    def is_state(self) -> Bool[np.ndarray, " entries"]:
+    def kinds_of_state(self) -> Int[np.ndarray, " entries"]:
+        """0 for an entry that is no state, and otherwise 1, or 2 if release 0.1.0 trained it."""
         return np.repeat(self._is_state, [leaf.size for leaf in self._leaves])
 
     def with_frozen(self, is_frozen: Bool[np.ndarray, " entries"]) -> "Parameters":
@@ -122,7 +130,7 @@ class Parameters:
 
     def combine(self, floats: PyTree) -> PyTree:
         """A whole parameter tree, for the model."""
-        return eqx.combine(floats, with_jax_arrays(self._rest))
+        return tied(eqx.combine(floats, with_jax_arrays(self._rest)), self._shared)
 
     def unravel(self, vector: Float[Array, " free"]) -> PyTree:
         """The tree of floats whose free entries are `vector`, all in its dtype."""
@@ -148,7 +156,7 @@ class Parameters:
 
     def like_input(self, vector: Vector, frozen_value: float | None = None) -> PyTree:
         """A tree like the user's, of JAX arrays in the precision that they gave."""
-        return eqx.combine(self.floats_at(vector, frozen_value), self._rest)
+        return tied(eqx.combine(self.floats_at(vector, frozen_value), self._rest), self._shared)
 
     def floats_at(self, vector: Vector, frozen_value: float | None = None) -> PyTree:
         whole = self._all.copy() if frozen_value is None else np.full_like(self._all, frozen_value)
@@ -214,9 +222,14 @@ def split_estimated(params: PyTree) -> tuple[PyTree, PyTree]:
     Float arrays are estimated. So are Python numbers, except inside an Equinox module, where they
     are settings. A network's state is not.
     """
+    if shared_weights(params):
+        raise ValueError(
+            "`params` has shared weights, which would come untied here. Take `graph, state = "
+            "nnx.split(module)`, pass `state`, and call `nnx.merge(graph, state)` in the model."
+        )
     floats, rest = _split_floats(params)
     tree = jax.tree.structure(floats)
-    state, floats = eqx.partition(floats, tree.unflatten(_are_state(floats)))
+    state, floats = eqx.partition(floats, tree.unflatten(map(bool, _are_state(floats))))
     return floats, eqx.combine(state, rest)
 
 
@@ -231,23 +244,46 @@ def _split_floats(params: PyTree) -> tuple[PyTree, PyTree]:
     return eqx.partition(jax.tree.map(convert, params, is_leaf=_is_module), is_float_array)
 
 
-def _are_state(node: PyTree, is_state: bool = False) -> Iterator[bool]:
-    """For each leaf, whether Flax or Equinox marks it as something that training leaves alone."""
-    # No object can be Flax's unless the user has imported it.
-    if nnx := sys.modules.get("flax.nnx"):
-        if isinstance(node, nnx.Variable):
-            is_state = not isinstance(node, nnx.Param)
-        elif isinstance(node, nnx.Module | nnx.State):
-            is_state = True
-    is_state = is_state or isinstance(node, eqx.nn.State | eqx.nn.StateIndex)
+def _is_a(node: PyTree, package: str, *classes: str) -> bool:
+    """No object can be a package's unless the user has imported it."""
+    return isinstance(node, tuple(getattr(sys.modules.get(package), name, ()) for name in classes))
+
+
+def _is_weight(node: PyTree) -> bool:
+    return _is_a(node, "flax.nnx", "Param")
+
+
+def shared_weights(params: PyTree) -> dict[int, int]:
+    """For each repeat of an `nnx.Param`, the place of the first. A copy of the tree parts them."""
+    nodes, firsts = enumerate(jax.tree.leaves(params, _is_weight)), {}
+    places = {n: firsts.setdefault(id(node), n) for n, node in nodes if _is_weight(node)}
+    return {place: first for place, first in places.items() if place != first}
+
+
+def tied(params: PyTree, shared: dict[int, int]) -> PyTree:
+    """`params` with one object at each of the places that `shared_weights` pairs."""
+    nodes, tree = jax.tree.flatten(params, _is_weight)
+    return tree.unflatten(nodes[shared.get(place, place)] for place in range(len(nodes)))
+
+
+def _are_state(node: PyTree, kind: int = 0, seen: set[int] | None = None) -> Iterator[int]:
+    """For each leaf, its kind of state if a library marks it as not to be trained, and else 0."""
+    seen = set() if seen is None else seen
+    if _is_weight(node) and kind != _LATER_STATE:
+        kind = _LATER_STATE * (id(node) in seen)
+        seen.add(id(node))
+    elif _is_a(node, "paramax", "NonTrainable"):
+        kind = kind or _LATER_STATE
+    elif _is_a(node, "flax.nnx", "Variable", "Module", "State"):
+        kind = kind or _STATE
+    kind = _STATE if isinstance(node, eqx.nn.State | eqx.nn.StateIndex) else kind
     if jax.tree_util.all_leaves([node]):
-        yield is_state
+        yield kind
         return
     is_linen = isinstance(node, Mapping) and "params" in node
     for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node):
-        is_collection = is_linen and isinstance(child, Mapping)
-        is_kept = is_collection and getattr(path[0], "key", None) in _STATE_COLLECTIONS
-        yield from _are_state(child, is_state or is_kept)
+        name = getattr(path[0], "key", "") if is_linen and isinstance(child, Mapping) else ""
+        yield from _are_state(child, kind or _STATE_COLLECTIONS.get(name, 0), seen)
 
 
 def has_state(params: PyTree) -> bool:

@@ -18,11 +18,15 @@ _MOST_STEPS_PER_CALL = 200
 
 
 class Supply(NamedTuple):
-    """Batches on the devices, of which `steps` are to be used, from the one at place `first`."""
+    """Batches on the devices, of which `steps` are to be used, from the one at place `first`.
+
+    With `scales`, a step's gradient is multiplied by its own.
+    """
 
     batches: PyTree
     first: int
     steps: int
+    scales: np.ndarray | None = None
 
 
 class Batches:

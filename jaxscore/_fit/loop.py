@@ -65,8 +65,9 @@ def _with_best(outcome: Outcome, solver: Solver, monitor: Monitor) -> Outcome:
     """The outcome at the parameters with the best held-out score, if there are held-out rows."""
     if monitor.best is None:
         return outcome
-    # A solver that wanders on past the best step has done no harm, unless it blew up.
-    if outcome.has_failed and (outcome.cause is Cause.NOT_FINITE or not monitor.has_passed_best):
+    # A solver that wanders on past the best step has done no harm, unless it broke off.
+    is_broken = outcome.cause in (Cause.NOT_FINITE, Cause.BAD_BATCH)
+    if is_broken or (outcome.has_failed and not monitor.has_passed_best):
         return dataclasses.replace(outcome, at=monitor.best)
     is_past_best = outcome.status is Status.CONVERGED and monitor.best_step < monitor.steps
     return Outcome(

@@ -1,5 +1,6 @@
 """What particular optax transformations expect of the loop that runs them."""
 
+import inspect
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -40,6 +41,9 @@ class Optimizer:
     """
 
     def __init__(self, optimizer: optax.GradientTransformation):
+        # `MultiSteps` passes extra arguments on, but is not of the class that says so.
+        if inspect.getfullargspec(optimizer.update).varkw:
+            optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
         self._inner = optax.with_extra_args_support(optimizer)
 
     def init(self, floats: PyTree) -> PyTree:
@@ -147,6 +151,12 @@ def has_schedule(state: PyTree) -> bool:
     return bool(_parts(state, optax.ScaleByScheduleState)) or any(
         "learning_rate" in part.hyperparams_states for part in injected
     )
+
+
+def skips_bad_steps(state: PyTree) -> bool:
+    """Whether it may leave out a gradient that is not finite."""
+    tests = [part.skip_state for part in _parts(state, optax.MultiStepsState)]
+    return bool(_parts(state, optax.ApplyIfFiniteState) or jax.tree.leaves(tests))
 
 
 def idle_steps(state: PyTree) -> int:

@@ -15,7 +15,7 @@ from .._solvers.solver import Cause, Outcome, Status
 from .monitor import Monitor
 
 # These are not how a solver ends when a parameter that the rule cannot see wanders off.
-_OWN_CAUSES = {Cause.NOT_FINITE, Cause.CONSTANT, Cause.OUT_OF_STEPS}
+_OWN_CAUSES = {Cause.NOT_FINITE, Cause.BAD_BATCH, Cause.CONSTANT, Cause.OUT_OF_STEPS}
 
 
 class Run(NamedTuple):

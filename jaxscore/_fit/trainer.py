@@ -37,6 +37,7 @@ from .optimizers import (
     has_schedule,
     idle_steps,
     in_dtype_of,
+    skips_bad_steps,
     with_settings_of,
 )
 
@@ -76,7 +77,8 @@ class Trainer(Solver[_State]):
         has_callback: bool,
     ):
         self.problem, self.max_steps, self._decay = problem, max_steps, average
-        self._stream, self.name, self._count = stream, "trained by the optimiser", 1
+        self.stream, self.name, self._count = stream, "trained by the optimiser", 1
+        self.is_default = optimizer is None
         if stream:
             stream.devices = problem.devices
             self.name += " on a stream of batches, of which these rows are the first"
@@ -95,9 +97,10 @@ class Trainer(Solver[_State]):
         if problem.held_out is not None:
             self.interval = int(np.clip(max_steps // _PAUSES, 1, _MOST_STEPS_BETWEEN_CHECKS))
         # An accelerator waits for the host at each turn of a loop whose length is not fixed.
-        self._turns = None
+        self._turns, source = None, stream or self._batches
         if accelerator_memory() is not None:
-            self._turns = even_split(self.interval, min(_MOST_TURNS, self._batches.most))[1]
+            self._turns = even_split(self.interval, min(_MOST_TURNS, source.most))[1]
+            source.most -= source.most % self._turns
         program = trace(problem.of_row, self._start, self._pieces.read(0)[:2], problem.key)
         estimated = program.inputs[: len(jax.tree.leaves(self._start))]
         self._known_as = problem.identity(program, estimated)
@@ -114,6 +117,8 @@ class Trainer(Solver[_State]):
         # An optimiser that has no estimate is refused now, and not at the end.
         evaluation_point(optimizer_state, start)
         self.anneals = has_schedule(optimizer_state)
+        if self.stream:
+            self.stream.may_skip = skips_bad_steps(optimizer_state)
         # Half precision would lose the small changes of an average.
         average = None if self._decay is None else jax.tree.map(_in_full_precision, start)
         state = _State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True), average)
@@ -121,7 +126,7 @@ class Trainer(Solver[_State]):
 
     def step(self, state: _State, taken: int, most: int) -> Step:
         """As many steps as make a short call."""
-        source, began = self._stream or self._batches, time.perf_counter()
+        source, began = self.stream or self._batches, time.perf_counter()
         is_in_pieces = self.batch_size is None and self._pieces.count > 1
         count = min(1 if is_in_pieces else self._count, most)
         if not count or not (supply := source.fetch(taken, count)).steps:
@@ -133,7 +138,7 @@ class Trainer(Solver[_State]):
         wanted = supply.steps / (time.perf_counter() - began) * _SECONDS_PER_CALL
         # Processes must make the same calls, so their clocks cannot decide.
         wanted = 25 if self.problem.devices.spans_processes else wanted
-        count = int(np.clip(wanted, 1, self._batches.most))
+        count = int(np.clip(wanted, 1, source.most))
         self._count = count + -count % (self._turns or 1)
         outcome = None if state.is_finite else self.stop(state)
         return Step(state, values[: int(state.step) - taken].tolist(), outcome)
@@ -148,6 +153,11 @@ class Trainer(Solver[_State]):
         return idle_steps(state.optimizer)
 
     def stop(self, state: _State) -> Outcome:
+        if state.is_finite and self.stream and (fault := self.stream.fault):
+            message = f"a batch was bad, and the result is from the steps before it. {fault}"
+            return Outcome(
+                self.estimate(state), message.rstrip("."), Status.FAILED, Cause.BAD_BATCH
+            )
         if state.is_finite and (
             self._held_out_mean or np.isfinite(self._mean(self._floats(state)))
         ):
@@ -157,7 +167,8 @@ class Trainer(Solver[_State]):
             self.problem.parameters.ravel(state.last_good),
             f"the score or its gradient stopped being finite at step {state.step}. The result "
             "holds the last good parameters. Lower the learning rate, clip the gradients, or "
-            "keep the parameters valid by construction, with `exp` for a positive one",
+            "keep the parameters valid by construction, with `exp` for a positive one. To skip a "
+            "bad batch, use `optax.apply_if_finite`",
             Status.FAILED,
             Cause.NOT_FINITE,
         )
@@ -166,7 +177,7 @@ class Trainer(Solver[_State]):
         parts = {
             name: getattr(state, name) for name in ("floats", "last_good", "optimizer", "average")
         }
-        return parts | ({"weight": self._stream.usual_weight} if self._stream else {})
+        return parts | (self.stream.record if self.stream else {})
 
     def restored(self, fresh: _State, parts: dict[str, PyTree], taken: int) -> _State:
         if taken > self.max_steps:
@@ -174,9 +185,10 @@ class Trainer(Solver[_State]):
                 f"The checkpoint is already at step {taken}, past `max_steps`. Raise "
                 "`max_steps`, or delete the file to start afresh."
             )
-        if self._stream:
-            self._stream.usual_weight = parts.pop("weight", None)
-        if self._stream and 0 < taken < self.max_steps:
+        if self.stream:
+            record = self.stream.record | {"moments": None}
+            self.stream.record = {name: parts.pop(name, own) for name, own in record.items()}
+        if self.stream and 0 < taken < self.max_steps:
             warn(
                 f"The fit resumes at step {taken}, but a checkpoint does not hold the position of "
                 "the data, which is the caller's to restore. It goes on with the first batch that "
@@ -190,9 +202,9 @@ class Trainer(Solver[_State]):
         problem, dtypes = self.problem, {a.dtype.name for a in jax.tree.leaves(self._start)}
         settings = {"solver": "optimizer", "batch_size": self.batch_size, "dtypes": sorted(dtypes)}
         settings |= {} if self._decay is None else {"average": self._decay}
-        if self._stream:  # Its first rows are others each time, so nothing may depend on them.
+        if self.stream:  # Its first rows are others each time, so nothing may depend on them.
             settings["batch_size"] = "the loader's"
-            problem = dataclasses.replace(problem, rows=self._stream.stand_in())
+            problem = dataclasses.replace(problem, rows=self.stream.stand_in())
         like = problem.parameters.floats_at(problem.parameters.start)
         return Identity(problem, settings, None, self.optimizer.first_moves(like))
 
@@ -242,7 +254,8 @@ class Trainer(Solver[_State]):
         kind = source, *map(jax.typeof, jax.tree.leaves(supply.batches))
         values, each, end = [], self._turns or supply.steps, supply.first + supply.steps
         for start in range(supply.first, end, each):
-            given = state, supply.batches, np.array([start, min(each, end - start)], np.int32)
+            span = np.array([start, min(each, end - start)], np.int32)
+            given = state, supply.batches, span, supply.scales
             if kind not in self._compiled:
                 steps = functools.partial(self._advance, source.pick)
                 self._compiled[kind] = self.problem.devices.compile(steps, *given)
@@ -278,6 +291,7 @@ class Trainer(Solver[_State]):
         state: _State,
         supply: PyTree,
         span: Int[Array, "2"],
+        scales: Float[Array, " most"] | None,
     ) -> tuple[_State, Float[Array, " steps"]]:
         """`span` is the place in `supply` of the first step, and the number of steps."""
         first = state.step
@@ -300,13 +314,15 @@ class Trainer(Solver[_State]):
                     derivatives, *given, identity=(known, "step")
                 )
             value, grad = derivatives(*given)
+            scale = 1.0 if scales is None else scales[span[0] + position].astype(value.dtype)
+            value = jnp.where(jnp.isnan(scale), jnp.nan, value)
             values = values.at[position].set(value.astype(values.dtype))
-            return self._update(state, value, grad, objective), values
+            return self._update(state, value, grad, objective, scale), values
 
         def turn(_: Array, carry: tuple[_State, Array]) -> tuple[_State, Array]:
             return optax.tree.where(proceed(carry), take_step(carry), carry)
 
-        start = state, jnp.zeros(self._turns or self._batches.most)
+        start = state, jnp.zeros(self._turns or (self.stream or self._batches).most)
         if self._turns is None:
             return jax.lax.while_loop(proceed, take_step, start)
         return jax.lax.fori_loop(0, self._turns, turn, start)
@@ -319,10 +335,21 @@ class Trainer(Solver[_State]):
         return scorer.share_of(params, piece, key) + problem.penalty_of(params) / pieces
 
     def _update(
-        self, state: _State, value: Scalar, grad: PyTree, objective: Callable[[PyTree], Scalar]
+        self,
+        state: _State,
+        value: Scalar,
+        grad: PyTree,
+        objective: Callable[[PyTree], Scalar],
+        scale: Scalar | float = 1.0,
     ) -> _State:
+        def scaled(floats: PyTree) -> Scalar:
+            return scale * objective(floats) + (1 - scale) * value
+
+        # An optimiser that skips a bad step knows it only by its gradient.
+        factor = jnp.where(jnp.isfinite(value), scale, jnp.nan)
+        grad = jax.tree.map(lambda leaf: leaf * factor.astype(leaf.dtype), grad)
         # Its rates and schedules become arguments, so that new ones compile nothing.
-        update = functools.partial(self.optimizer.update, objective=objective)
+        update = functools.partial(self.optimizer.update, objective=scaled)
         updates, optimizer_state = run_rewritten(
             with_literals_as_constants, update, grad, state.optimizer, state.floats, value
         )
@@ -330,7 +357,9 @@ class Trainer(Solver[_State]):
         optimizer_state = jax.tree.map(in_dtype_of, optimizer_state, state.optimizer)
         last_good = optax.tree.where(jnp.isfinite(value), state.floats, state.last_good)
         moved = (jnp.all(~jnp.isnan(leaf)) for leaf in jax.tree.leaves(floats))
-        is_finite = jnp.all(jnp.stack([jnp.isfinite(value), *moved]))
+        is_finite = jnp.all(
+            jnp.stack([jnp.isfinite(value) | skips_bad_steps(optimizer_state), *moved])
+        )
         step, average = state.step + 1, state.average
         if self._decay is not None:
             point = self.problem.parameters.refreeze(evaluation_point(optimizer_state, floats))

@@ -43,6 +43,7 @@ class Cause(enum.Enum):
     NO_ESTIMATE = enum.auto()  # It is bounded, but its infimum lies at infinity.
     LEVEL = enum.auto()  # It has no minimum, though no entry is on its way to infinity.
     NOT_FINITE = enum.auto()
+    BAD_BATCH = enum.auto()
     CONSTANT = enum.auto()
     NO_DESCENT = enum.auto()
     STALLED = enum.auto()

@@ -13,7 +13,7 @@ import jaxscore as js
 from jaxscore import sequential, theory
 from tests.support.optional import load
 
-nnx = load("flax.nnx")
+nnx, paramax = load("flax.nnx"), load("paramax")
 H, OVER = js.Hyvarinen(), theory.Quadrature.interval(-12, 12, 80)
 X = np.random.default_rng(0).normal(3, 1, 50)
 SIGNS = np.array([1.0, -1.0])
@@ -44,6 +44,16 @@ def linen():
     return lambda v, x: -((x - v["params"]["mean"] - v["batch_stats"]["mean"]) ** 2) / 2, variables
 
 
+def perturbed():
+    variables = {"params": {"mean": 0.0}, "perturbations": {"at": 2.0}}
+    return lambda v, x: -((x - v["params"]["mean"] - v["perturbations"]["at"]) ** 2) / 2, variables
+
+
+def wrapped():
+    params = jnp.zeros(()), paramax.non_trainable(jnp.array(2.0))
+    return lambda p, x: -((x - sum(paramax.unwrap(p))) ** 2) / 2, params
+
+
 class Stateful(eqx.Module):
     mean: jax.Array
     index: eqx.nn.StateIndex
@@ -54,7 +64,7 @@ def equinox():
     return lambda p, x: -((x - p[0].mean - p[1].get(p[0].index)) ** 2) / 2, both
 
 
-@pytest.mark.parametrize("make", [module, split, linen, equinox])
+@pytest.mark.parametrize("make", [module, split, linen, perturbed, wrapped, equinox])
 def test_state_is_not_estimated(make, tmp_path):
     (model, params), expected = make(), [X.mean() - 2]
     result = js.fit(H, model, params, X)
@@ -70,6 +80,33 @@ def test_state_is_not_estimated(make, tmp_path):
     assert path.objective[0] == pytest.approx(np.mean((X - mean) ** 2) / 2 - 1 + (mean - 2) / 4)
     np.testing.assert_allclose(theory.decision_metric(H, model, params, OVER), [[1]], rtol=1e-6)
     assert sequential.Custom(model, params, OVER, count=1)._size == 1
+
+
+class Twice(nnx.Module):
+    """One layer in two places, so that the mean is twice its bias."""
+
+    def __init__(self):
+        self.first = self.second = Shifted()
+
+    def __call__(self, x):
+        return -((x - self.first.mean[...] - self.second.mean[...]) ** 2) / 2
+
+
+def test_shared_weights_are_one_parameter(tmp_path):
+    model = lambda network, x: network(x)  # noqa: E731
+    result = js.fit(H, model, Twice(), X)
+    result.save(tmp_path / "fit")
+    loaded = js.FitResult.load(tmp_path / "fit", Twice())
+    options = {"optimizer": optax.sgd(0.25), "max_steps": 1, "check": False}
+    trained, again = js.fit(H, model, Twice(), X, **options), js.fit(H, model, result.params, X)
+    for found in result, loaded, trained, again:
+        np.testing.assert_allclose(found.estimate, [X.mean() / 2])
+        assert found.params.first.mean is found.params.second.mean
+        assert found.stderr.second.mean[...] == found.stderr.first.mean[...] > 0
+    path = js.fit_path(H, model, Twice(), X, penalized=1, strengths=[0.4])
+    assert path.objective[0] == pytest.approx(X.var() / 2 - 1 + 0.2 * X.mean() - 0.02)
+    with pytest.raises(ValueError, match=r"shared weights.*nnx\.split"):
+        theory.decision_metric(H, model, Twice(), OVER)
 
 
 def test_flax_is_not_imported(monkeypatch):

@@ -5,6 +5,7 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxscore as js
 from jaxscore._data import arrays, pieces
+from jaxscore._data.pieces import Devices
 from tests import conftest  # noqa: F401
 
 RULE, RNG = js.Hyvarinen(), np.random.default_rng(0)
@@ -274,7 +276,7 @@ def a_loader_feeds_the_mesh(folder):
     own = [np.array_split(b, jax.process_count())[jax.process_index()] for b in batches]
     mean, path = np.zeros(2), []
     for batch in batches * 2:
-        path.append(mean := (mean + batch.mean(0)) / 2)
+        path.append(mean := mean + (batch - mean).sum(0) / 20)
     options = {"optimizer": optax.sgd(0.5), "average": 0.5, "max_steps": 8, "check": False}
     options |= {"mesh": mesh_of(AxisType.Explicit), "checkpoint": folder / "stream"}
     stop = lambda now: now.step == 4 and jax.process_index() == 0  # noqa: E731
@@ -282,6 +284,27 @@ def a_loader_feeds_the_mesh(folder):
     with pytest.warns(js.FitWarning, match="skip 4 batches"):
         result = js.fit(RULE, location, np.zeros(2), iter(own), **options)
     np.testing.assert_allclose(result.estimate, np.average(path, 0, 2.0 ** np.arange(8)))
+
+
+def a_loader_keeps_its_devices_and_the_caller_s_mesh():
+    def fit(place):
+        def put(self, read):
+            found.append(jax.tree.leaves(result := original(self, read))[0].devices())
+            return result
+
+        batches, found, original = (place(DATA[:40]) for _ in range(200)), [], Devices.put
+        options = {"optimizer": optax.sgd(0.5), "max_steps": 200, "check": False}
+        with mock.patch.object(Devices, "put", put):
+            result = js.fit(RULE, location, np.zeros(2), batches, callback=place_too, **options)
+        np.testing.assert_allclose(result.estimate, DATA[:40].mean(0))
+        return set().union(*found)
+
+    last = jax.devices()[-1]
+    place_too = None
+    assert fit(lambda batch: jax.device_put(batch, last)) == {last}
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        place_too = lambda _: jax.device_put(DATA[:40], jax.P("a"))  # noqa: E731
+        assert fit(lambda batch: jax.device_put(batch, jax.P("a"))) == set(jax.devices())
 
 
 def a_product_spans_the_mesh():
@@ -328,5 +351,7 @@ if __name__ == "__main__":
         a_fault_in_one_process_is_raised_in_all()
     fits_equal_those_on_one_device(Path(folder))
     a_loader_feeds_the_mesh(Path(folder))
+    if not cluster:
+        a_loader_keeps_its_devices_and_the_caller_s_mesh()
     a_product_spans_the_mesh()
     print("all equal")

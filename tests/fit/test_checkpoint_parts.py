@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jaxscore as js
+from jaxscore import sequential
 from jaxscore._core import archive
 
 SAMPLE = np.random.default_rng(0).normal(300, 1, 50)
@@ -56,3 +57,29 @@ def test_a_finished_checkpoint_opens_in_a_read_only_folder(solver, tmp_path, mon
     monkeypatch.setattr(archive, "write", refusal(errno.EROFS))
     monkeypatch.setattr(os, "unlink", refusal(errno.EROFS))
     assert js.fit(**CALL, **solver, checkpoint=tmp_path / "a").params == first.params
+
+
+def test_a_checkpoint_in_bfloat16_survives_another_order_of_its_sums(tmp_path, float32):
+    def model(order, factor=1.0):
+        def logdensity(p, x):
+            terms = (x - p.astype(x.dtype)) ** 2 * jnp.linspace(0.5, 1.5, 24, dtype=x.dtype)
+            return -factor * sum(jnp.unstack(terms)[::order]) ** 2 / 50
+
+        return logdensity
+
+    rows = np.random.default_rng(0).normal(size=(20, 24)).astype(jnp.bfloat16)
+    call = CALL | {"rule": js.log_score, "params": jnp.zeros(24, jnp.bfloat16), "data": rows}
+    call |= {"optimizer": optax.sgd(0.01), "checkpoint": tmp_path / "a", "covariance": False}
+    js.fit(**call | {"logdensity": model(1)}, max_steps=2, check=False)
+    assert js.fit(**call | {"logdensity": model(-1)}, max_steps=3, check=False).num_steps == 3
+    with pytest.raises(ValueError, match="another model"):
+        js.fit(**call | {"logdensity": model(1, 1.2)}, max_steps=4, check=False)
+
+
+def test_every_kind_of_save_takes_the_longest_name(tmp_path):
+    running, saved, state = (tmp_path / (letter * 255) for letter in "abc")
+    js.fit(**CALL, checkpoint=running, check=False).save(saved)
+    assert js.FitResult.load(saved, 0.0).params == js.fit(**CALL, checkpoint=running).params
+    predictor = sequential.Bayes(sequential.Normal())
+    sequential.save(state, predictor, predictor.init())
+    assert sequential.load(state, predictor).count == 0

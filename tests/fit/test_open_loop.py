@@ -117,9 +117,11 @@ class Loader:
 
 
 def halfway(batches):
-    mean = 0
+    """Gradient descent at a rate of a half, where a batch counts for its share of the largest."""
+    mean = largest = 0
     for batch in batches:
-        mean = (mean + np.mean(batch)) / 2
+        largest = max(largest, len(batch))
+        mean += np.sum(batch - mean) / largest / 2
     return mean
 
 

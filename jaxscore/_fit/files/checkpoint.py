@@ -33,7 +33,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         self._is_shared = identity.problem.devices.spans_processes
         self._writes = not self._is_shared or jax.process_index() == 0
         self._unsaved: tuple[Solver, PyTree, Monitor, archive.Header, Vector | None] | None = None
-        self._steps_found = -1
+        self._steps_found, self.refusal = -1, functools.partial(identity.refusal, path)
 
     def __exit__(self, error: object, *_: object) -> None:
         self._save()
@@ -71,7 +71,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
                     shapes |= {f"{group}/{n}": tuple(e["shape"]) for n, e in enumerate(entries)}
                 else:
                     owner = "another optimiser" if group == "optimizer" else "another model"
-                    refusal = functools.partial(identity.refusal, self._path, owner)
+                    refusal = functools.partial(self.refusal, owner)
                     shapes |= archive.shapes_like(entries, like[group], group, refusal)
             return shapes
 
@@ -102,13 +102,14 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         trees, parameters = header["trees"], self._identity.problem.parameters
         if trees.pop("memory", None) or "pairs" in trees:
             header["notes"]["solver"] = "L-BFGS"
-        if not (header.get("frees_state", True) and parameters.is_state.any()):
+        fixed = header.get("fixed_state", 0 if header.get("frees_state", True) else 1)
+        if not (was_trained := parameters.kinds_of_state > fixed).any():
             return
         # It trained a network's state too, so its vectors are longer and its objective is another.
-        was_free = parameters.is_state | ~parameters.is_frozen
+        was_free = was_trained | ~parameters.is_frozen
         for group in {"at", "best"} & trees.keys():
             if len(vector := arrays[f"{group}/0"]) == was_free.sum():
-                arrays[f"{group}/0"] = vector[~parameters.is_state[was_free]]
+                arrays[f"{group}/0"] = vector[~was_trained[was_free]]
         trees.pop("pairs", None)
         header["parts"] = {}
         warn(

@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Array, DTypeLike, PyTree
 
 from ..._compiler.compile_cache import compile_for
+from ..._compiler.inspection import coarsest_resolution
+from ..._compiler.program import trace
 from ..._core import archive
 from ..._core.precision import using_x64
 from ..._core.types import Vector
@@ -21,8 +23,9 @@ from ..._scoring.problem import Problem
 
 # So many rows, spread over the data, cost next to nothing at each save.
 _ROWS = 16
-# A difference below this share of the largest value may be another device's rounding.
-_TOLERANCE = 1e-4
+# A difference below this share of the largest value may be another device's rounding, and so may
+# one of so many roundings in half precision.
+_TOLERANCE, _ROUNDINGS = 1e-4, 8
 _PARTS = {"model": "another model or rule", "penalty": "another penalty"}
 
 
@@ -47,7 +50,7 @@ class Identity:
             "key": digest(problem.key),
             "settings": settings,
             "first_moves": first_moves,
-            "frees_state": False,
+            "fixed_state": 2,
         }
         used, parameters = problem.rows.used(), problem.parameters
         index = used[np.unique(np.linspace(0, len(used) - 1, _ROWS).astype(int))]
@@ -58,7 +61,10 @@ class Identity:
             penalty = jnp.reshape(problem.penalty_of(params), 1)
             return {"model": problem.scorer.each(params, rows, problem.key), "penalty": penalty}
 
-        self._parts = compile_for(parts, self._floats(parameters.start), self._rows)
+        floats = self._floats(parameters.start)
+        program = trace(problem.of_row, floats, self._rows.take(0)[:2], problem.key)
+        self._tolerance = max(_TOLERANCE, _ROUNDINGS * coarsest_resolution(program, program.inputs))
+        self._parts = compile_for(parts, floats, self._rows)
         self._near_start = [self._parts_at(parameters.start), self._parts_at(parameters.nudged())]
 
     def header(self, at: Vector) -> archive.Header:
@@ -85,12 +91,12 @@ class Identity:
             raise self.refusal(path, "another model", "other parameters were frozen")
         if not np.allclose(parameters.ravel(start), parameters.start, 1e-5, 0):
             raise self.refusal(path, "other starting parameters")
-        ours = self.header(at)
-        if "parts" not in saved and not _agree([self._objective_at_start()], saved["model"][:1]):
+        ours, agree = self.header(at), self._agree
+        if "parts" not in saved and not agree([self._objective_at_start()], saved["model"][:1]):
             raise self.refusal(path, "another model, rule or penalty")
         parts = _PARTS.keys() & saved.get("parts", {}).keys()
         if changed := [
-            p for p in parts if not all(map(_agree, ours["parts"][p], saved["parts"][p]))
+            p for p in parts if not all(map(agree, ours["parts"][p], saved["parts"][p]))
         ]:
             raise self.refusal(path, " and ".join(_PARTS[part] for part in sorted(changed)))
         moves = ours["first_moves"]
@@ -124,7 +130,6 @@ class Identity:
             found = self._parts(self._floats(at), self._rows)
         return {part: np.asarray(values, float).tolist() for part, values in found.items()}
 
-
-def _agree(ours: list[float], theirs: list[float]) -> bool:
-    scale = np.max(np.abs(ours), initial=0, where=np.isfinite(ours))
-    return np.allclose(ours, theirs, 0, _TOLERANCE * scale, equal_nan=True)
+    def _agree(self, ours: list[float], theirs: list[float]) -> bool:
+        scale = np.max(np.abs(ours), initial=0, where=np.isfinite(ours))
+        return np.allclose(ours, theirs, 0, self._tolerance * scale, equal_nan=True)
