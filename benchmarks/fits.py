@@ -57,7 +57,7 @@ def regression(rng) -> Lines:
         inverse = np.linalg.inv(design.T @ design)
         slopes = inverse @ (design.T @ response)
         influences = (design * (response - design @ slopes)[:, None]) @ inverse
-        return np.sqrt(np.diag(influences.T @ influences))
+        return np.sqrt(np.diag(influences.T @ influences) * 20_000 / 19_500)
 
     def model(slopes, y, row):
         return -((y - row @ slopes) ** 2) / 2

@@ -118,7 +118,8 @@ def test_entropy_divergence_and_metric(case):
 def test_estimates_and_their_covariance(case):
     inputs, expected = case["inputs"], case["expected"]
     rule, model = rule_of(inputs, inputs.get("weights")), model_of(inputs, inputs["start"])
-    result = js.fit(rule, model, list(inputs["start"].values()), inputs["data"])
+    start = list(inputs["start"].values())
+    result = js.fit(rule, model, start, inputs["data"], covariance="sandwich")
     assert_close(result.estimate, expected["estimate"], case)
     assert_close(result.mean_score, expected["mean_score"], case)
     assert_close(result.covariance, expected["covariance"], case)

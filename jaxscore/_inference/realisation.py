@@ -39,9 +39,7 @@ def why_not_from_model(objective: Objective) -> str:
     rows, rule = objective.problem.rows, declared(objective.problem.scorer.rule)
     if rows.num_used() >= _FEW_ROWS or num_entries(rows) < _MANY_ENTRIES:
         return f"one row of under {_MANY_ENTRIES} entries says too little of its own variance"
-    return (
-        "one row needs a rule that adds no noise to it, such as `Hyvarinen`" if rule.reach else ""
-    )
+    return "one row needs a rule that adds no noise, such as `Hyvarinen`" if rule.reach else ""
 
 
 def from_model(

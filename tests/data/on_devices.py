@@ -162,6 +162,9 @@ def fits_equal_those_on_one_device(folder):
     mesh, start = mesh_of(AxisType.Explicit), np.zeros(2)
     mean = np.average(DATA, 0, WEIGHTS)
     terms = WEIGHTS[:, None] * (DATA - mean) / WEIGHTS.sum()
+    terms /= (
+        1 - (CLUSTERS[:, None] == CLUSTERS) @ WEIGHTS[:, None] / WEIGHTS.sum()
+    )  # The jackknife.
     covariance = terms.T @ (CLUSTERS[:, None] == CLUSTERS) @ terms
     own = [slice(None)] if jax.process_count() == 1 else [slice(40), slice(40, None)]
     for rows in (slice(None), own[jax.process_index()]):
@@ -219,7 +222,9 @@ def rows_stay_in_their_process():
             patch.setattr(pieces, "piece_bytes", lambda: 2**21)
             result = js.fit(RULE, model, np.zeros(2), rows, mesh=mesh)
         np.testing.assert_allclose(result.estimate, data[:, :2].mean(0))
-        np.testing.assert_allclose(result.stderr, data[:, :2].std(0) / np.sqrt(len(data)))
+        np.testing.assert_allclose(
+            result.stderr, data[:, :2].std(0) * len(data) ** 0.5 / (len(data) - 1)
+        )
         assert sum(sent) < data.nbytes / 5, sent
         sent.clear()
 
@@ -233,7 +238,7 @@ def distributed_rows_fit_as_joined_ones_do(folder):
     cases = [
         (js.Denoising(0.5), {"weights": WEIGHTS}, 0),
         (RULE, {"lags": 3}, 5),
-        (RULE, {"covariance": "jackknife"}, 63),
+        (RULE, {"counts": np.arange(63) % 4}, 63),
         (js.Denoising(0.5), {**training, "validation": 0.2}, 40),
         (js.Denoising(0.5), {**training, "weights": WEIGHTS, "batch_size": 10}, 40),
     ]

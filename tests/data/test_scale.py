@@ -55,7 +55,11 @@ def test_a_fit_to_a_mapped_array(mapped):
         return location(jnp.exp(log_mean) + shift, x)
 
     data = mapped(np.where(WEIGHTS[:, None] > 0, DATA + 3, np.nan))
-    options = {"covariates": mapped(np.full(101, 3.0)), "weights": WEIGHTS}
+    options = {
+        "covariates": mapped(np.full(101, 3.0)),
+        "weights": WEIGHTS,
+        "covariance": "sandwich",
+    }
     result, mean = js.fit(RULE, model, np.zeros(2), data, **options), np.average(DATA, 0, WEIGHTS)
     terms = WEIGHTS[:, None] * (DATA / mean - 1) / WEIGHTS.sum()
     np.testing.assert_allclose(result.estimate, np.log(mean))

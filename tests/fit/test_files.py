@@ -86,6 +86,8 @@ def test_a_result_of_format_1_opens():
     # It was fitted to 1, 2, 3 and 6.
     np.testing.assert_allclose(loaded.estimate, [3, 1 / 3.5])
     assert loaded.stderr["mean"] == pytest.approx(3.5**0.5 / 2)
+    assert loaded.confidence_interval().upper["mean"] == pytest.approx(3 + 1.959964 * 3.5**0.5 / 2)
+    assert loaded.test(lambda p: p["mean"]).denominator_df is None
     assert loaded.summary().startswith("4 rows, 2 parameters")
 
 

@@ -65,7 +65,8 @@ def test_a_quartic_on_old_faithful_takes_one_linear_solve():
     theta = -np.linalg.solve(hessian, bends.mean(0))
     influences = np.linalg.solve(hessian, (slopes * (slopes @ theta)[:, None] + bends).T)
 
-    result = js.fit(RULE, lambda p, x: jnp.polyval(p[::-1], x) * x, np.zeros(4), z[:, 0])
+    model = lambda p, x: jnp.polyval(p[::-1], x) * x  # noqa: E731
+    result = js.fit(RULE, model, np.zeros(4), z[:, 0], covariance="sandwich")
     np.testing.assert_allclose(result.estimate, theta, rtol=1e-10)
     np.testing.assert_allclose(
         result.covariance, influences @ influences.T / len(z) ** 2, rtol=1e-8
@@ -121,7 +122,8 @@ def test_weighted_regression_has_whites_standard_errors():
     response[:5] = np.nan
 
     model = lambda slopes, y, z: location(z @ slopes, y)  # noqa: E731
-    result = js.fit(RULE, model, np.zeros(2), response, covariates=design, weights=1e6 * weights)
+    options = {"covariates": design, "weights": 1e6 * weights, "covariance": "sandwich"}
+    result = js.fit(RULE, model, np.zeros(2), response, **options)
     np.testing.assert_allclose(result.estimate, slopes, rtol=1e-10)
     np.testing.assert_allclose(result.covariance, bread @ meat.T @ meat @ bread, rtol=1e-9)
 
@@ -147,7 +149,7 @@ def test_penalty_and_frozen_entries():
     arguments = RULE, location, np.array([1.0, 0.0]), data
     result = js.fit(*arguments, frozen=frozen, penalty=lambda p: p @ p / 2, covariance=True)
     np.testing.assert_allclose(result.params, [1, data[:, 1].mean() / 2])
-    np.testing.assert_allclose(result.stderr, [0, data[:, 1].std() / 2 / 10])
+    np.testing.assert_allclose(result.stderr, [0, data[:, 1].std() / 2 * 10 / 99])
     assert result.mean_score == pytest.approx(np.mean((data - result.params) ** 2) - 2)
     assert js.fit(*arguments, penalty=lambda p: p @ p).stderr is None
 
@@ -175,8 +177,8 @@ def test_what_is_estimated_and_how_the_summary_names_it():
     np.testing.assert_allclose(result.estimate, data.mean(0)[::-1] / [2, 1])
     assert (result.params["module"].scale, result.params["pair"][1]) == (2.0, True)
     rows = {line.split("  ")[0]: line.split()[-4:] for line in result.summary().splitlines()}
-    mean, error = data[:, 0].mean(), data[:, 0].std() / 10
-    expected = [mean, error, mean - 1.959964 * error, mean + 1.959964 * error]
+    mean, error = data[:, 0].mean(), data[:, 0].std() * 10 / 99
+    expected = [mean, error, mean - 1.984217 * error, mean + 1.984217 * error]  # t on 99 d.f.
     np.testing.assert_allclose(np.array(rows["pair[0]"], float), expected, rtol=1e-5)
     assert "module.mean[0, 0]" in rows
     assert result.summary().endswith("floats: order.")
@@ -247,7 +249,7 @@ def test_undetermined_parameters_are_named_and_get_no_standard_error():
     assert caught[0].filename == __file__
     assert caught[0].category is js.FitWarning
     assert np.isnan(result.stderr["constant"])
-    assert result.stderr["mean"] == pytest.approx(SAMPLE.std() / 200**0.5)
+    assert result.stderr["mean"] == pytest.approx(SAMPLE.std() * 200**0.5 / 199)
     assert js.fit(RULE, model, {"mean": 0.0, "constant": 0.0}, SAMPLE, check=False).converged
 
 
@@ -290,7 +292,9 @@ def test_a_factor_that_is_only_determined_up_to_rotation(seed):
     data = rng.normal(size=(400, 3)) @ rng.normal(size=(3, 3))
     start = np.eye(3), np.zeros(3)
     with pytest.warns(UserWarning, match="do not determine"):
-        result = js.fit(RULE, lambda p, x: location(0, p[0] @ (x - p[1])), start, data)
+        result = js.fit(
+            RULE, lambda p, x: location(0, p[0] @ (x - p[1])), start, data, covariance="sandwich"
+        )
     factor = result.params[0]
     np.testing.assert_allclose(factor.T @ factor, np.linalg.inv(np.cov(data.T, ddof=0)), rtol=1e-8)
     np.testing.assert_allclose(result.stderr[1], data.std(0) / 20, rtol=1e-5)

@@ -48,7 +48,7 @@ def test_any_optimiser_reaches_the_mean_and_gets_its_standard_error(optimizer, f
     result = fit(optimizer=optimizer, max_steps=300)
     assert result.params == pytest.approx(SAMPLE.mean(), 1e-4)
     assert result.params.dtype == np.float32
-    assert result.stderr == pytest.approx(SAMPLE.std() / 60**0.5, 1e-4)
+    assert result.stderr == pytest.approx(SAMPLE.std() * 60**0.5 / 59, 1e-4)
 
 
 def test_an_optimisers_own_error_is_raised():

@@ -24,6 +24,7 @@ def regression(slopes, y, z):
 
 
 def fit(**options):
+    options = {"covariance": "sandwich"} | options
     return js.fit(RULE, regression, np.zeros(2), RESPONSE, covariates=DESIGN, **options)
 
 
@@ -64,6 +65,37 @@ def test_dependent_rows_get_cluster_and_newey_west_errors(options, kernel, block
     np.testing.assert_allclose(result.estimate, slopes)
     np.testing.assert_allclose(result.covariance, covariance)
     assert result.criterion - result.mean_score == pytest.approx(optimism)
+
+
+@pytest.mark.parametrize(("lags", "terms"), [(0, 90), (5, 15)])
+def test_without_the_jackknife_the_default_scales_the_sandwich(lags, terms, monkeypatch):
+    monkeypatch.setattr("jaxscore._fit.uncertainty._JACKKNIFE_ENTRIES", 100)
+    result = fit(covariance="auto", lags=lags)
+    slopes, covariance, _ = least_squares(bartlett(90, lags), np.ones(90))
+    np.testing.assert_allclose(result.covariance, covariance := covariance * 90 / 88)
+    expected = scipy.stats.t(terms - 1, slopes, np.diag(covariance) ** 0.5).interval(0.95)
+    np.testing.assert_allclose(result.confidence_interval(), expected)
+    assert result.test(lambda p: p).denominator_df == terms - 2
+
+
+def test_nothing_after_a_float32_fit_is_in_float64(tmp_path):
+    seen = []
+
+    def model(slopes, y, z):
+        seen.append(slopes.dtype)
+        return regression(slopes, y, z)
+
+    given, options = (
+        (RULE, model, np.zeros(2), RESPONSE),
+        {"covariates": DESIGN, "dtype": "float32"},
+    )
+    js.fit(*given, **options).save(tmp_path / "fit")
+    found = js.FitResult.load(tmp_path / "fit", np.zeros(2)).derived(lambda p: model(p, 0, p))
+    path = js.fit_path(*given, penalized=1, strengths=[9, 0], folds=2, **options)
+    slopes = least_squares(np.eye(90), np.ones(90))[0]
+    np.testing.assert_allclose(path.select("bic").params, slopes, rtol=1e-4)
+    assert found.value == pytest.approx(-((slopes @ slopes) ** 2) / 2, 1e-4)
+    assert set(seen) == {np.dtype("float32")}
 
 
 def test_held_out_rows_leave_gaps_in_a_series():
@@ -114,7 +146,9 @@ def test_a_sum_is_determined_though_its_terms_are_not():
     with pytest.warns(UserWarning, match="do not determine"):
         result = js.fit(RULE, lambda p, x: -((x - p[0] - 2 * p[1]) ** 2) / 2, [0, 0], RESPONSE)
     value, stderr = result.derived(lambda p: jnp.array([p[0] + 2 * p[1], p[0] + p[1]]))
-    np.testing.assert_allclose([value[0], stderr[0]], [RESPONSE.mean(), RESPONSE.std() / 90**0.5])
+    np.testing.assert_allclose(
+        [value[0], stderr[0]], [RESPONSE.mean(), RESPONSE.std() * 90**0.5 / 89]
+    )
     assert np.isnan(stderr[1])
 
 
@@ -123,9 +157,11 @@ def test_a_sum_is_determined_though_its_terms_are_not():
 def test_a_comparison_is_a_diebold_mariano_test(seed, size, lags):
     lags, (a, b) = lags % size, np.random.default_rng(seed).normal(size=(2, size))
     centred = a - b - np.mean(a - b)
-    stderr = (centred @ bartlett(size, lags) @ centred) ** 0.5 / size
-    expected = np.mean(a - b), stderr, 2 * scipy.stats.norm.sf(abs(np.mean(a - b)) / stderr)
+    stderr = (centred @ bartlett(size, lags) @ centred / size / (size - 1)) ** 0.5
+    law = scipy.stats.t(max(np.ceil(size / (lags + 1)) - 1, 1))
+    expected = np.mean(a - b), stderr, 2 * law.sf(abs(np.mean(a - b)) / stderr)
     np.testing.assert_allclose(js.compare(a, b, lags=lags), expected, atol=1e-14)
+    assert js.compare(a, b).pvalue == pytest.approx(scipy.stats.ttest_rel(a, b).pvalue)
 
 
 def test_comparisons_with_no_variance():

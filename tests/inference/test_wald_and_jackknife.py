@@ -43,16 +43,18 @@ def test_investment_regressions_equal_those_of_statsmodels(kind):
         "HC0": ({}, {}),
         "cluster": ({"clusters": frame.firm}, {"groups": firms, "use_correction": False}),
         "HAC": ({"lags": 4}, {"maxlags": 4, "use_correction": False}),
-        "HC3": ({"covariance": "jackknife"}, {}),
+        "HC3": ({"covariance": "auto"}, {}),
     }[kind]
-    found = fit(y, design, **ours)
+    found = fit(y, design, **{"covariance": "sandwich"} | ours)
     expected = sm.OLS(y, design).fit(cov_type=kind, cov_kwds=theirs, use_t=False)
     np.testing.assert_allclose(found.covariance, expected.cov_params(), rtol=1e-9)
     contrasts, targets = np.array([[0, 1.0, -1], [1, 0, 0]]), np.array([0, -30.0])
     test = found.test(lambda slopes: contrasts @ slopes - targets)
     wald = expected.wald_test((contrasts, targets), use_f=False, scalar=True)
-    assert (test.statistic, test.pvalue) == pytest.approx((wald.statistic, wald.pvalue), rel=1e-9)
-    assert test.df == 2
+    assert (test.statistic, test.df) == (pytest.approx(wald.statistic, rel=1e-9), 2)
+    if kind == "HC3":
+        return
+    assert (test.pvalue, test.denominator_df) == (pytest.approx(wald.pvalue, rel=1e-9), None)
     columns = [found.table(0.9)[name] for name in ("z", "pvalue", "lower", "upper")]
     wanted = [expected.tvalues, expected.pvalues, *expected.conf_int(0.1).T]
     np.testing.assert_allclose(columns, wanted, rtol=1e-7)
@@ -88,7 +90,19 @@ def test_repeats_and_units_leave_a_test_as_it_is(result):
     statistic = slopes @ np.linalg.solve(result.covariance[1:, 1:], slopes)
     found = result.test(lambda b: {"a": b[1:] * np.array([1e-9, 1e9]), "b": [b[1] - b[2], 0]})
     assert (found.statistic, found.df) == (pytest.approx(statistic), 2)
-    assert found.pvalue == pytest.approx(scipy.stats.chi2(2).sf(statistic))
+    assert found.pvalue == pytest.approx(scipy.stats.f(2, 58).sf(statistic * 58 / (59 * 2)))
+
+
+@pytest.mark.parametrize(("clusters", "terms"), [(None, 60), (LABELS, 12)])
+def test_tables_and_tests_refer_to_t_and_f_and_a_file_remembers(clusters, terms, tmp_path):
+    fit(clusters=clusters).save(tmp_path / "fit")
+    found = js.FitResult.load(tmp_path / "fit", np.zeros(3))
+    covariance = refits(RESPONSE, DESIGN, np.ones(60), range(60) if clusters is None else clusters)
+    law, errors, table = scipy.stats.t(terms - 1), np.diag(covariance) ** 0.5, found.table(0.9)
+    np.testing.assert_allclose(table["pvalue"], 2 * law.sf(np.abs(found.estimate) / errors), 1e-6)
+    np.testing.assert_allclose(table["upper"], found.estimate + law.ppf(0.95) * errors)
+    one, three = found.test(lambda b: b[1]), found.test(lambda b: b)
+    assert (one.pvalue, three.denominator_df) == (pytest.approx(table["pvalue"][1]), terms - 3)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +138,7 @@ def refits(y, design, weights, labels, ridge=0.0):
         gram = design.T * w @ design / w.sum() + ridge * np.eye(design.shape[1])
         return np.linalg.lstsq(gram, design.T * w @ y / w.sum())[0]
 
+    labels = np.asarray(labels)
     changes = np.array([solve(weights * (labels != k)) - solve(weights) for k in set(labels)])
     return changes.T @ changes
 
@@ -136,7 +151,7 @@ def test_the_jackknife_of_a_quadratic_equals_refitting(clusters, monkeypatch, tm
     found = fit(covariance="jackknife", **options)
     labels = np.arange(60) if clusters is None else clusters
     np.testing.assert_allclose(found.covariance, refits(RESPONSE, DESIGN, weights, labels, 0.2))
-    assert found.criterion == pytest.approx(fit(covariance=True, **options).criterion)
+    assert found.criterion == pytest.approx(fit(covariance="sandwich", **options).criterion)
     found.save(tmp_path / "fit.npz")
     loaded = js.FitResult.load(tmp_path / "fit.npz", np.zeros(3))
     assert loaded.summary() == found.summary()
@@ -165,10 +180,30 @@ def test_a_parameter_that_one_cluster_determines_has_no_jackknife_error():
         fit(covariance="jackknife", lags=2)
 
 
+@pytest.mark.parametrize("clusters", [None, LABELS], ids=["a lone row", "fixed effects"])
+def test_the_default_keeps_the_errors_that_single_terms_do_not_determine(clusters):
+    own = np.arange(60)[:, None] == [7] if clusters is None else LABELS[:, None] == range(12)
+    design, labels = np.hstack([DESIGN[:, 1:], own]), range(60) if clusters is None else LABELS
+    found = fit(design=design, clusters=clusters)
+    assert np.isnan(found.stderr[2:]).all()
+    expected = refits(RESPONSE, design, np.ones(60), labels)
+    np.testing.assert_allclose(found.covariance[:2, :2], expected[:2, :2], rtol=1e-6)
+
+
+def test_the_jackknife_of_a_graph_whose_rows_have_hessians_of_high_rank():
+    x, pairs = np.random.default_rng(0).normal(size=(12, 6)), np.triu_indices(6)
+    found = js.fit(RULE, lambda p, x: -x @ js.symmetric(p) @ x / 2, np.ones(21), x, check=False)
+    inverses = [
+        np.linalg.inv(r.T @ r / len(r)) for r in [x, *(np.delete(x, i, 0) for i in range(12))]
+    ]
+    changes = np.array([(inverse - inverses[0])[pairs] for inverse in inverses[1:]])
+    np.testing.assert_allclose(found.covariance, changes.T @ changes, rtol=1e-6)
+
+
 @pytest.mark.slow
-def test_jackknife_intervals_cover_in_small_samples():
+def test_default_intervals_cover_in_small_samples():
     def covers(x):
-        found = js.fit(HALF_LINE, gamma, np.ones(2), x, covariance="jackknife", check=False).table()
+        found = js.fit(HALF_LINE, gamma, np.ones(2), x, check=False).table()
         return (found["lower"] < [3, 2]) & (found["upper"] > [3, 2])
 
     samples = np.random.default_rng(0).gamma(3, 1 / 2, (1000, 30))

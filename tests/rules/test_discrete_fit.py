@@ -24,7 +24,9 @@ def pair(coupling, x):
 def test_two_spins_have_a_closed_form_estimate_and_standard_error():
     frame = pd.DataFrame({"a": [1.0, 0, 1, 0, 1, 1, 0, 1], "b": [1.0, 0, 1, 0, 1, 0, 1, 1]})
     rule = js.RatioMatching((0, 1))
-    result = js.fit(rule, lambda coupling, x: pair(coupling, 2 * x - 1), 0.0, frame)
+    result = js.fit(
+        rule, lambda coupling, x: pair(coupling, 2 * x - 1), 0.0, frame, covariance="sandwich"
+    )
     # They agree in 3/4 of the rows, and half the log-odds of that is the coupling.
     np.testing.assert_allclose(result.estimate, np.log(3) / 2)
     np.testing.assert_allclose(result.covariance, 1 / (4 * 8 * 3 / 4 * 1 / 4))

@@ -19,14 +19,16 @@ def run(float32, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_directions_example_has_the_closed_form_and_its_sandwich(run):
+def test_the_directions_example_has_the_closed_form_and_its_jackknife(run):
     found = run("directions")
     x, result = found["poles"], found["simple"]
     bread = np.linalg.inv(np.eye(3) - x.T @ x / len(x))
     estimate = 2 * bread @ x.mean(0)
     grads = estimate - x * (x @ estimate)[:, None] - 2 * x
     np.testing.assert_allclose(result.estimate, estimate)
-    np.testing.assert_allclose(result.covariance, bread @ grads.T @ grads @ bread / len(x) ** 2)
+    hessians = np.eye(3) - x[:, None] * x[:, :, None]
+    steps = np.linalg.solve(hessians.sum(0) - hessians, grads[..., None])[..., 0]
+    np.testing.assert_allclose(result.covariance, steps.T @ steps)
     assert found["rich"].mean_score < result.mean_score
     assert found["rich"].num_steps == result.num_steps == 1
 
