@@ -79,7 +79,7 @@ def _run_executable(kept: dict[Hashable, Any], program: Program, *args: Array) -
         return program(*args)
     places = [a.sharding if getattr(a, "committed", False) else None for a in args]
     if (key := (jax.default_device.value, *map(jax.typeof, args), *places)) not in kept:
-        kept[key] = jax.jit(program).lower(*args).compile()
+        kept[key] = jax.jit(functools.partial(program)).lower(*args).compile()
     return kept[key](*args)
 
 

@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, DTypeLike, PyTree
 from .._core.settings import at_least_single
 from .primitives import CALLS
 from .program import Equation, Program, trace
+from .rewrites.manual_axes import rebuilt
 
 # What JAX, and the libraries on it, raise for an array of the wrong type.
 REFUSALS = (TypeError, ValueError, IndexError, OverflowError, AssertionError, Warning)
@@ -96,7 +97,9 @@ def widened(fn: Callable[..., Array], x: PyTree) -> tuple[Callable[..., Array], 
 
 
 def _in_single(program: Program, eqn: Equation) -> Equation:
-    """Rewrite an equation to compute in float32, unless a body or its bits fix its types."""
+    """Rewrite an equation to compute in float32, unless its bits or a hidden body forbid that."""
+    if (wide := rebuilt(program, eqn, _in_single, lambda a, *_: at_least_single(a))) is not eqn:
+        return wide
     if eqn.opaque or any(eqn.subprograms()) or eqn.name == "bitcast_convert_type":
         types = [each.dtype for each in program.types_of(eqn.inputs)]
         return eqn.replace(run=lambda *operands: eqn.run(*map(jnp.asarray, operands, types)))

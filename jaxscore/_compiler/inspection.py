@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
 
 from .primitives import EXTREMES, PIECEWISE_LINEAR, SMOOTH
 from .program import Program, Var
@@ -66,48 +64,6 @@ def width_broadcast_to(program: Program, x: Var, params: Sequence[Var]) -> int:
         and any(var in from_params and var not in from_x for var in eqn.inputs)
     )
     return max(widths, default=0)
-
-
-class Lookups:
-    """The equations of a program that clamp an index, where NumPy would raise an error."""
-
-    def __init__(self, program: Program):
-        promised = jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
-        self._program = program
-        self._eqns = [
-            eqn
-            for eqn in program.eqns
-            if (eqn.name == "gather" and eqn.params["mode"] == promised)
-            or eqn.name == "dynamic_slice"
-            if sum(map(program.size, eqn.inputs[1:]))
-        ]
-        self.are_scalar = [eqn.name == "dynamic_slice" for eqn in self._eqns]
-
-    def __len__(self) -> int:
-        return len(self._eqns)
-
-    def depend_on(self, sources: Sequence[Var]) -> list[bool]:
-        """For each lookup, whether its index may change with `sources`."""
-        reached = self._program.descendants(sources)
-        return [not reached.isdisjoint(eqn.inputs[1:]) for eqn in self._eqns]
-
-    def overshoot(self, *args: Array) -> Int[Array, "lookups 3"]:
-        """For each: how far an index lies out of range, that index, and its axis's length."""
-        indices = tuple(var for eqn in self._eqns for var in eqn.inputs[1:])
-        values = dict(zip(indices, self._program.yielding(indices)(*args), strict=True))
-        found = []
-        for eqn in self._eqns:
-            lengths = np.array(self._program.shape(eqn.inputs[0]))
-            if eqn.name == "gather":
-                axes = list(eqn.params["dimension_numbers"].start_index_map)
-                starts = jnp.reshape(values[eqn.inputs[1]], (-1, len(axes)))
-            else:
-                axes, starts = slice(None), jnp.stack([values[v] for v in eqn.inputs[1:]])[None]
-            starts, last = starts.astype(jnp.int32), (lengths - eqn.params["slice_sizes"])[axes]
-            excess = jnp.maximum(starts - last, -starts)
-            table = jnp.stack(jnp.broadcast_arrays(excess, starts, lengths[axes]), -1)
-            found.append(table.reshape(-1, 3)[jnp.argmax(excess)])
-        return jnp.stack(found)
 
 
 def coarsest_resolution(program: Program, sources: Sequence[Var]) -> float:

@@ -56,7 +56,7 @@ def test_a_named_point_keeps_the_noise_of_its_narrow_part(case):
 def test_a_model_that_takes_only_its_own_narrow_type_is_widened(case):
     def model(kernel, x, *, noise_scale=1.0):
         image = jax.lax.conv(x[None, None] / (1 + noise_scale), kernel[None, None], (1,), "SAME")
-        return -jnp.sum(image**2) - jnp.sum(jax.nn.relu(-kernel))
+        return -jnp.sum(jax.nn.softplus(image) ** 2)
 
     rule = js.NoiseConditional([0.002]) if case == "scales" else CASES[case]
     step = jax.jit(jax.value_and_grad(partial(js.loss, rule, model, key=KEY)))

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from ..analyses.custom_rules import trace_rule
 from ..primitives import CHECKPOINTS, CUSTOM_JVP
-from ..program import Equation, Program, flatten, varying_like
+from ..program import Equation, Program, Rewrite, flatten, varying_like
 from .loops import carried_inputs
 
 # A body, whose results vary as all its equation's operands do.
@@ -24,15 +24,22 @@ _Pair = tuple[list[Array], list[Array]]
 
 def for_varying_operands(program: Program, eqn: Equation) -> Equation:
     """Rewrite an equation with a body, so that its operands and results all vary alike."""
+    return rebuilt(program, eqn, for_varying_operands, varying_like)
+
+
+def rebuilt(
+    program: Program, eqn: Equation, rewrite: Rewrite, cast: Callable[..., Array]
+) -> Equation:
+    """With a `rewrite` in its bodies, and `cast(value, *operands)` on all that enters or leaves."""
     if (build := _BUILDERS.get(eqn.name)) is None:
         return eqn
 
     def run(*operands: Array) -> Sequence[Array]:
         def opened(body: Program) -> Callable[..., list[Array]]:
-            body = body.rewritten(for_varying_operands)
-            return lambda *args: [varying_like(result, *operands) for result in body(*args)]
+            body = body.rewritten(rewrite)
+            return lambda *args: [cast(result, *operands) for result in body(*args)]
 
-        return build(program, eqn, opened, [varying_like(each, *operands) for each in operands])
+        return build(program, eqn, opened, [cast(each, *operands) for each in operands])
 
     return eqn.replace(run=run)
 
