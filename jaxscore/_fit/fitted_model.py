@@ -1,16 +1,15 @@
 """What a result can do with the model that it remembers: draw, normalise and test."""
 
-import functools
-from typing import Any
-
+import jax
+import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike
 
 from .._core.parameters import Fitted
-from .._core.types import Model
+from .._data.rows import is_list_of_numbers
 from .._inference.goodness.interface import WitnessedTest, goodness_of_fit
 from .._rules.base import unheld
-from .._sampling.interface import Estimate, log_normalizer, sample
+from .._sampling.interface import Estimate, bind, declared_by, draws_of, log_z_of
 from .._scoring.density import Density
 
 
@@ -42,12 +41,8 @@ class FittedModel(Fitted):
         density = self._bound("sample", covariates)
         # Under `Transformed` the noise is not in x, and the model is taken at its finest scale.
         scales = getattr(unheld(density.rule), "noise_scales", None) if density.rule else None
-        options: dict[str, Any] = {"key": key, "covariates": covariates, "progress": progress}
-        if scales is None or density.declared.finest_scale is None:
-            model, options["domain"] = _finest(density), density.domain
-        else:
-            model, options["noise_scales"] = density.logdensity, scales
-        return sample(model, self.params, density.guide.rows.data, num=num, **options)
+        scales = None if density.declared.finest_scale is None else scales
+        return draws_of(self._given(density, covariates, scales), key, num, scales, progress)
 
     def log_normalizer(
         self,
@@ -66,9 +61,7 @@ class FittedModel(Fitted):
         0.22
         """
         density = self._bound("log_normalizer", covariates)
-        given = _finest(density), self.params, density.guide.rows.data
-        options = {"domain": density.domain, "covariates": covariates, "effort": effort}
-        return log_normalizer(*given, key=key, progress=progress, **options)
+        return log_z_of(self._given(density, covariates), key, effort, progress)
 
     def goodness_of_fit(
         self,
@@ -116,8 +109,15 @@ class FittedModel(Fitted):
             )
         return density
 
-
-def _finest(density: Density) -> Model:
-    """The model, at the least noise scale if it takes one."""
-    scale, model = density.declared.finest_scale, density.logdensity
-    return model if scale is None else functools.partial(model, noise_scale=scale)
+    def _given(self, density: Density, row: PyTree, scales: ArrayLike | None = None) -> Density:
+        """The model for the samplers, given one row of covariates, in the fit's precision."""
+        known = declared_by(density.domain, scales)
+        known = known._replace(finest_scale=density.declared.finest_scale)
+        row = jax.tree.map(np.asarray, row, is_leaf=is_list_of_numbers)
+        shapes = [jax.tree.map(np.shape, each) for each in (row, density.covariates(0))]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"`covariates` must be one row, of shape {shapes[1]}, got {shapes[0]}."
+            )
+        is_single = density.dtype == np.float32
+        return bind(density.logdensity, self.params, known, density.guide, row, is_single)

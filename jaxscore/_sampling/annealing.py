@@ -5,6 +5,7 @@ temperatures and tunes the moves. The runs that count adapt nothing, so each is 
 """
 
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,7 +21,9 @@ from .._core.parameters import with_floats_in
 from .._core.precision import full_precision, using_x64
 from .._core.types import Numbers, Vector
 from .._domains.charts import Table
-from .diagnostics import NO_MASS, check_convergence, check_reach
+from .diagnostics import NO_MASS, check_convergence, check_movement, check_reach
+from .joint import Slides, find_slides, needs_exchanges
+from .layout import ChartedPart
 from .moves import METROPOLIS_STEPS, Particles, Proposals, Tuning, first_tuning, retuned, smc_step
 from .reference import fitted_reference, groups_of, wide_reference
 from .sweeps import find_colours
@@ -36,6 +39,7 @@ _MOST_PILOT_STEPS = 200
 # The default effort aims at this standard error, unless that takes more temperatures than this.
 _AIM, _MOST_STEPS = 0.018, 144
 _COOLING_STEPS, _SETTLING_STEPS, _LAST_MOVES = 24, 12, 10
+_ROUNDS = 3
 _WIDE_SHARE, _RARE = 0.03, 0.005
 
 
@@ -55,8 +59,10 @@ class Annealer:
     """
 
     def __init__(self, target: Target, rng: np.random.Generator, bar: tqdm):
+        # It is slow to import, and under a trace the arrays that it makes would be tracers.
+        importlib.import_module("blackjax")
         self._target, self._rng, self._bar = target, rng, bar
-        self._compiled: dict[tuple[int, int], Callable[..., Particles]] = {}
+        self._compiled: dict[tuple[int, ...], Callable[..., Particles]] = {}
         self._chains, num_groups = self._balanced_guide()
         self._mover = target.in_float32(self._chains)
         with using_x64(self._mover.dtype == np.float64):
@@ -65,6 +71,8 @@ class Annealer:
         self._bimodal = bimodal_columns(target.guide[:, : target.smooth * (not target.walks)])
         self._stages: list[Stage] = []
         self._walk_tuning: Tuning | None = None
+        self._slides: Slides | None = None
+        self._exchanges: list[ChartedPart] = []
 
     def warm_up(self) -> Table:
         """Run chains from the guide and from far around it, and fit the reference to them."""
@@ -76,20 +84,26 @@ class Annealer:
         values = values[values > -math.inf]
         spread = np.subtract(*np.quantile(values, [0.75, 0.25])) if len(values) else 0
         cooling = np.append(np.geomspace(0.5 / max(spread, 5), 1, _COOLING_STEPS), ones)
-        found = []
-        for table, betas in (self._chains, np.tile(ones, 2)), (wide, cooling):
-            states, _ = self._run_chains(table, betas)
-            found.append(np.stack([state.table for state in states[-7::3]], 1))
-        # A chain's rows stay together, or they would predict each other when covariances shrink.
-        table = self._rng.permutation(np.concatenate(found)).reshape(-1, target.size).astype(float)
-        values = target.values(table).known
-        if not (is_alive := values > -math.inf).any():
-            return table[:0]
-        # Some chains stick in pits of no mass. A wide mode may be lower than a narrow one.
-        self._chains = table[values >= np.quantile(values[is_alive], 0.75) - 15 - 3 * target.size]
-        self._reference = fitted_reference(target, self._chains, _WIDE_SHARE)
-        self._bimodal = bimodal_columns(self._chains[:, : target.smooth])
-        return self._chains
+        starts = (self._chains, np.tile(ones, 2)), (wide, cooling)
+        chains = np.concatenate([self._explore(*start) for start in starts])
+        if not len(table := self._sound(chains)):
+            return table
+        self._exchanges = [part for part in target.sites if needs_exchanges(target, part, table)]
+        # A flow is fitted anew to the rows that it has led to.
+        for _ in range(_ROUNDS):
+            if not (slides := find_slides(target, table)):
+                break
+            self._slides = slides
+            chains = np.concatenate([self._explore(c[:, -1], ones) for c in np.split(chains, 2)])
+            table = self._sound(chains)
+        for attempt in range(_ROUNDS + 1):
+            self._reference = fitted_reference(target, table, _WIDE_SHARE)
+            if attempt == _ROUNDS or not len(missed := self._missed(table)):
+                break
+            more = self._explore(self._rng.choice(missed, _PARTICLES), np.tile(ones, 3))
+            table = np.concatenate([table, *more[: _PARTICLES // 4]])
+        self._chains, self._bimodal = table, bimodal_columns(table[:, : target.smooth])
+        return table
 
     def pilot(self) -> Table:
         """Anneal once, choosing each temperature and its moves on the way."""
@@ -126,6 +140,7 @@ class Annealer:
         if log_z.value == -math.inf:
             return Answer(table, log_z, [NO_MASS])
         findings = list(check_convergence(trial, log_z, trial_steps, steps))
+        findings = list(check_movement(self._target, np.stack(tables))) or findings
         if not (findings or self._target.walks):
             findings += check_reach(self._target, self._reference, self._chains, table)
         shares = scipy.special.softmax(logs)[:, None] * np.array(weights)
@@ -155,7 +170,9 @@ class Annealer:
             self._bimodal,
         )
         count = np.array(stage.may_reflect * min(len(columns), METROPOLIS_STEPS), np.int32)
-        proposals = Proposals(np.array(stage.may_jump), draws, count, columns, centres)
+        proposals = Proposals(
+            np.array(stage.may_jump), draws, count, columns, centres, self._slides
+        )
         # Splitting a key in JAX would cost more than a small model's step.
         key_data = self._rng.integers(2**32, size=2, dtype=np.uint32)
         tuning = jax.tree.map(np.asarray, stage.tuning)
@@ -164,9 +181,10 @@ class Annealer:
             given = with_floats_in(target.dtype, given)
         self._bar.update()
         with using_x64(target.dtype == np.float64):
-            if (size := (len(self._reference.means), len(columns))) not in self._compiled:
+            size = len(self._reference.means), len(columns), len(self._exchanges), not self._slides
+            if size not in self._compiled:
                 with full_precision():
-                    step = functools.partial(smc_step, target, self._colours)
+                    step = functools.partial(smc_step, target, self._colours, self._exchanges)
                     self._compiled[size] = compile_for(step, *given)
             return jax.tree.map(np.asarray, self._compiled[size](*given))
 
@@ -192,6 +210,26 @@ class Annealer:
         each = math.ceil(_PARTICLES / len(groups))
         rows = np.stack([np.resize(self._rng.permutation(group), each) for group in groups], 1)
         return guide[rows.ravel()[:_PARTICLES]], len(groups)
+
+    def _explore(self, table: Table, betas: Vector) -> np.ndarray:
+        """Three late rows of the chain from each row."""
+        states, _ = self._run_chains(table, betas)
+        return np.stack([state.table for state in states[-7::3]], 1).astype(float)
+
+    def _sound(self, chains: np.ndarray) -> Table:
+        """Some chains stick in pits of no mass. A wide mode may be lower than a narrow one."""
+        # A chain's rows stay together, or they would predict each other when covariances shrink.
+        values = self._target.values(table := np.concatenate(self._rng.permutation(chains))).known
+        if not (is_alive := values > -math.inf).any():
+            return table[:0]
+        return table[values >= np.quantile(values[is_alive], 0.75) - 15 - 3 * self._target.size]
+
+    def _missed(self, chains: Table) -> Table:
+        """The guide rows where p/r is far above that of the chains, as in a mode that has none."""
+        target, logs = self._target, functools.partial(self._reference.logs, self._target)
+        gaps, own = (target.values(rows).known - logs(rows) for rows in (target.guide, chains))
+        middle, high = np.quantile(own, [0.5, 0.99], method="lower")
+        return target.guide[gaps > 2 * high - middle + 3]
 
     def _run_chains(
         self, table: Table, betas: Vector, tuning: Tuning | None = None

@@ -32,6 +32,10 @@ class ImportanceSampler:
             if logs.max() == -math.inf:
                 return None
             if attempt and _efficiency(logs) > _EFFICIENT:
+                # A guide row may be in a mode that no point has found.
+                limit = np.logaddexp.reduce(logs) + math.log(_HEAVIEST / len(logs))
+                if self._log_weights(self._target.guide).max() > limit:
+                    return None
                 return table[resample(self._rng, _weights(logs), _FITTED_ROWS)]
             # Tempered weights leave enough rows to fit, however few points found the mass.
             powers = (p for p in 0.7 ** np.arange(80) if _efficiency(p * logs) * len(logs) > 200)
@@ -72,7 +76,10 @@ class ImportanceSampler:
 
         target, sobol = self._target, qmc.Sobol(2 + self._target.size, bits=52, seed=self._rng)  # pyright: ignore[reportCallIssue]
         table = self._reference.draw(target, sobol.random(count))
-        return table, target.values(table).known - self._reference.logs(target, table)
+        return table, self._log_weights(table)
+
+    def _log_weights(self, table: Table) -> Vector:
+        return self._target.values(table).known - self._reference.logs(self._target, table)
 
 
 def _weights(logs: Vector) -> Vector:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 from tqdm import tqdm
 
 from .._checks.findings import report
+from .._checks.modes.groups import spreads
 from .._checks.review import check_model
 from .._core.parameters import refuse_result
 from .._core.precision import in_best_precision, using_x64
@@ -25,23 +27,28 @@ from .._core.settings import (
 from .._core.types import AnyRule, Model
 from .._data.frames import column_names
 from .._data.rows import is_list_of_numbers, read_rows
+from .._data.sharding import to_host
 from .._domains.charts import Table
-from .._domains.named import Domains, each_domain
+from .._domains.discrete import Finite
+from .._domains.named import Domains, as_table, each_domain
 from .._rules.base import Declared, declared, on_domain
 from .._rules.stochastic import read_scales
-from .._scoring.density import Density, from_table, guide_from
+from .._scoring.density import Density, Guide, from_table, guide_from
 from .annealing import Annealer
-from .diagnostics import check_draws, check_guide, check_mass
+from .diagnostics import check_covariates, check_draws, check_guide, check_mass, check_rows
 from .importance import MOST_COLUMNS, ImportanceSampler
 from .langevin import Langevin
 from .listing import Listing, can_be_listed
 from .target import Target
 from .weights import Answer, Estimate
 
-_Sampler = Listing | ImportanceSampler | Annealer
+_Question = Callable[[Listing | ImportanceSampler | Annealer], Answer | None]
+_Scales = ArrayLike | Sequence[float] | None
 # The draws are held on the host in float64, more than once.
 _MOST_ENTRIES = 2**28
-_MOST_EFFORT = 10_000
+_MOST_EFFORT, _MOST_SCALES = 10_000, 10_000
+# The spacing of floats, as a share of the spread: one that costs nothing, and one that shows.
+_FINE, _COARSE = 1e-3, 0.1
 # Enough draws for the checks, however few are wanted.
 _FEWEST_DRAWS = 500
 
@@ -68,11 +75,12 @@ def sample(
         logdensity, params: the model, as for `score`.
         data: a guide: rows that show a point's shape and where to look. Their proportions do not
             matter. A frame gives a dict if `domain` is one, and otherwise an array.
-        domain: the model's support: any `Domain`, a dict of them, or None for the whole space.
-            With that of a `Transformed` rule, the draws are still of x.
+        num: all the draws together may have 2²⁸ entries.
+        domain: the model's support: any `Domain`, or a dict of them. None is the whole space, or
+            0 and 1 for booleans. With that of a `Transformed` rule, the draws are still of x.
         covariates: one row, on which all the draws are conditional.
-        noise_scales: for a model that was fitted by `NoiseConditional`, the same scales. The draws
-            follow the model at the least of them. Only then may it be `from_gradient`.
+        noise_scales: for a model that was fitted by `NoiseConditional`, the same scales, up to
+            10,000. The draws follow the model at the least. Only then may it be `from_gradient`.
         progress: whether to show a bar. By default a long run does, in a terminal or notebook.
 
     >>> gamma = lambda rate, x: 2 * jnp.log(x) - rate * x
@@ -80,33 +88,14 @@ def sample(
     >>> print(draws.shape, f"{draws.mean():.1f}")  # shape/rate
     (9000,) 1.0
     """
-    num, rng, known = checked_count(num, "num"), host_generator(key), on_domain(domain)
-    scales = None
-    if noise_scales is not None:
-        scales = np.atleast_1d(np.asarray(read_scales(noise_scales, "noise_scales"), float))
-        if each_domain(domain):
-            raise ValueError(
-                "A law with normal noise added fills the whole space, so `noise_scales` takes no "
-                "`domain`. Leave it out."
-            )
-        # Langevin dynamics, like a homogeneous rule of order 1, needs only the gradient.
-        known = Declared(order=1, is_homogeneous=True, finest_scale=scales.min())
-    density = _read_density(logdensity, params, data, known, covariates)
-    if num * (width := density.table.shape[1]) > _MOST_ENTRIES:
+    if noise_scales is not None and each_domain(domain):
         raise ValueError(
-            f"{num:,} draws of {width:,} entries are more than the limit of {_MOST_ENTRIES:,} "
-            "numbers. Lower `num`, and call `sample` again with other keys."
+            "A law with normal noise added fills the whole space, so `noise_scales` takes no "
+            "`domain`. Leave it out."
         )
-    with progress_bar(progress, "sample") as bar:
-        if scales is None:
-            target, count = Target(density), max(num, _FEWEST_DRAWS)
-            answer = _answer(target, rng, bar, lambda sampler: sampler.draw(count))
-            entries = target.values(answer.particles[:num]).entries
-        else:
-            with using_x64(density.dtype == np.float64):
-                entries, _, findings = Langevin(density, num, rng, bar).draw(scales)
-            report(findings)
-    return _like_the_guide(density.guide.rows.data, entries[:num])
+    known = declared_by(domain, noise_scales)
+    density = read_density(logdensity, params, data, known, covariates)
+    return draws_of(density, key, num, noise_scales, progress)
 
 
 def log_normalizer(
@@ -127,33 +116,73 @@ def log_normalizer(
     independent runs, and is 0 where every outcome was listed. It warns if the estimate still moves
     with the effort, and raises `ValueError` if Z is infinite.
 
-    `effort` multiplies the work, and the error falls about as its square root. The other arguments
-    are those of `sample`, but `domain` must be made of the built-in ones.
+    `effort` multiplies the work, up to 10,000 times, and the error falls about as its square root.
+    The other arguments are those of `sample`, but `domain` must be made of the built-in ones.
 
     >>> gamma = lambda rate, x: 2 * jnp.log(x) - rate * x
     >>> log_z = log_normalizer(gamma, 1.0, [1.0, 5.0], key=jax.random.key(0), domain=Positive())
     >>> print(f"{log_z.value:.2f} ± {log_z.stderr:.2f}")  # log Γ(3)
     0.69 ± 0.00
     """
+    density = read_density(logdensity, params, data, declared_by(domain), covariates)
+    return log_z_of(density, key, effort, progress)
+
+
+def draws_of(
+    density: Density, key: PRNGKeyArray, num: int, scales: _Scales, progress: bool | None
+) -> PyTree:
+    """`sample`, for a model that `bind` has checked."""
+    num, rng = checked_count(num, "num"), host_generator(key)
+    if num * (width := density.table.shape[1]) > _MOST_ENTRIES:
+        raise ValueError(
+            f"{num:,} draws of {width:,} entries are more than the limit of {_MOST_ENTRIES:,} "
+            "numbers. Lower `num`, and call `sample` again with other keys."
+        )
+    with progress_bar(progress, "sample") as bar:
+        if scales is None:
+            target, count = Target(density), max(num, _FEWEST_DRAWS)
+            target, answer = _answer(target, rng, bar, lambda sampler: sampler.draw(count))
+            entries = target.values(answer.particles).entries
+        else:
+            with using_x64(density.dtype == np.float64):
+                entries, _, findings = Langevin(density, num, rng, bar).draw(scales)
+            report(findings)
+    guide = density.guide.rows.data
+    return jax.tree.map(lambda *pair: _like(*pair, num), guide, from_table(entries, guide))
+
+
+def log_z_of(density: Density, key: PRNGKeyArray, effort: float, progress: bool | None) -> Estimate:
+    """`log_normalizer`, for a model that `bind` has checked."""
     effort, rng = plain_number(effort, "effort", "positive"), host_generator(key)
     if effort > _MOST_EFFORT:
         raise ValueError(
             f"`effort` multiplies the work, and is at most {_MOST_EFFORT:,}. Lower it."
         )
-    target = Target(_read_density(logdensity, params, data, on_domain(domain), covariates))
-    if target.walks:
+    if (target := Target(density)).walks:
         raise ValueError(
             f"`log_normalizer` does not know the measure on {target.walks[0][0].domain!r}. "
             "Describe the support with `Region` or another built-in domain. `sample` works on any."
         )
     with progress_bar(progress, "log Z") as bar:
-        return _answer(target, rng, bar, lambda sampler: sampler.normalize(effort)).log_z
+        return _answer(target, rng, bar, lambda sampler: sampler.normalize(effort))[1].log_z
 
 
 def _answer(
-    target: Target, rng: np.random.Generator, bar: tqdm, ask: Callable[[_Sampler], Answer | None]
-) -> Answer:
-    """That of the cheapest sampler that has one. Findings are reported as soon as they are made."""
+    target: Target, rng: np.random.Generator, bar: tqdm, ask: _Question
+) -> tuple[Target, Answer]:
+    """In float64 if the guide or the particles show that float32 is not enough."""
+    first = target.precise_at(target.guide)
+    answer = _cheapest(first, rng, bar, ask)
+    if (target := first.precise_at(answer.particles)) is not first:
+        answer = _cheapest(target, rng, bar, ask)
+    report(answer.findings)
+    with np.errstate(all="ignore"):
+        report(check_draws(target, answer.particles))
+    return target, answer
+
+
+def _cheapest(target: Target, rng: np.random.Generator, bar: tqdm, ask: _Question) -> Answer:
+    """That of the cheapest sampler that has one. Errors are raised as soon as they are found."""
     answer = None
     if can_be_listed(target):
         report((listing := Listing(target, rng, bar)).check())
@@ -170,15 +199,23 @@ def _answer(
         report(check_mass(target, annealer.warm_up()))
         report(check_mass(target, annealer.pilot()))
         answer = cast(Answer, ask(annealer))
-    report(answer.findings)
-    report(check_draws(target, answer.particles))
     return answer
 
 
-def _read_density(
+def declared_by(domain: Domains, noise_scales: _Scales = None) -> Declared:
+    """What these arguments say of a point."""
+    if noise_scales is None:
+        return on_domain(domain)
+    scales = np.ravel(read_scales(noise_scales, "noise_scales"))
+    checked_count(len(scales), "len(noise_scales)", most=_MOST_SCALES)
+    # Langevin dynamics, like a homogeneous rule of order 1, needs only the gradient.
+    return Declared(order=1, is_homogeneous=True, finest_scale=scales.min())
+
+
+def read_density(
     logdensity: Model, params: PyTree, data: PyTree, known: Declared, covariates: PyTree
 ) -> Density:
-    """The checked model: in float64 if it allows, since float32 loses the mass beside a bound."""
+    """The checked model, which starts in float32 if all the arrays of floats are that narrow."""
     if declared(cast(AnyRule, logdensity)).is_homogeneous is not None:
         raise TypeError(
             "Draws and normalisers need no rule. Pass the model, its `params` and the guide rows, "
@@ -190,6 +227,32 @@ def _read_density(
             "Sampling and normalising adapt as they run, so they cannot be traced. Call them "
             "outside `jit`, `vmap` and `grad`."
         )
+    with using_x64(True):
+        guide = guide_from(read_rows(known, to_host(data)), column_names(data))
+    points = guide.rows.data
+    kinds = {leaf.dtype.kind for leaf in jax.tree.leaves(points)}
+    if "c" in kinds:
+        raise TypeError("`data` is complex. Stack its real and imaginary parts in one real array.")
+    if known.domain is None and known.finest_scale is None:
+        if "b" in kinds:
+            binary = Finite((0, 1))
+            known = on_domain(jax.tree.map(lambda a: binary if a.dtype == bool else None, points))
+        else:
+            report(check_rows(guide))
+    floats = filter(eqx.is_inexact_array, jax.tree.leaves((params, points, covariates)))
+    is_single = max((a.dtype.itemsize for a in floats), default=8) <= 4 and not jax.enable_x64.value
+    return bind(logdensity, params, known, guide, covariates, is_single)
+
+
+def bind(
+    logdensity: Model,
+    params: PyTree,
+    known: Declared,
+    guide: Guide,
+    covariates: PyTree,
+    is_single: bool,
+) -> Density:
+    """The checked model, given one row of covariates. Float32 is kept only if it resolves x."""
     hint = " A model takes a third argument exactly when `covariates` are given."
     told = {} if known.finest_scale is None else {"noise_scale": None}
     if callable(logdensity) and requires_keyword(logdensity, "key"):
@@ -198,31 +261,51 @@ def _read_density(
         hint += " It takes `noise_scale` exactly when `sample` is given `noise_scales`."
     arguments = ("params", "x", "covariates")[: 2 + (covariates is not None)]
     check_call(logdensity, "logdensity", *arguments, hint=hint, **told)
-    guide = guide_from(read_rows(known, data), column_names(data))
-    if any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(guide.rows.data)):
-        raise TypeError("`data` is complex. Stack its real and imaginary parts in one real array.")
 
-    def for_each_row(leaf: ArrayLike) -> np.ndarray:
+    def as_numbers(leaf: ArrayLike) -> np.ndarray:
         array = np.asarray(leaf)
         if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
             raise ValueError(f"`covariates` must be one row of finite numbers, got {leaf!r}.")
-        return np.broadcast_to(array, (guide.rows.size, *array.shape))
+        return array
 
-    covariates = jax.tree.map(for_each_row, covariates, is_leaf=is_list_of_numbers)
-    guide = guide._replace(rows=guide.rows._replace(covariates=covariates))
-    density = in_best_precision(Density(logdensity, params, known, guide, float).in_precision)
+    table = as_table(guide.rows.data)
+    spacing = np.max(np.finfo(np.float32).eps * np.abs(table).mean(0) / spreads(table))
+    most = np.float32 if is_single and spacing < _FINE else None
+
+    def given(row: PyTree) -> Density:
+        each = jax.tree.map(lambda a: np.broadcast_to(a, (len(table), *a.shape)), row)
+        own = guide._replace(rows=guide.rows._replace(covariates=each))
+        return in_best_precision(Density(logdensity, params, known, own, float).in_precision, most)
+
+    row = jax.tree.map(as_numbers, covariates, is_leaf=is_list_of_numbers)
+    report(check_covariates(given, row, guide, params))
+    if (density := given(row)).dtype == np.float32 and spacing > _COARSE:
+        raise ValueError(
+            "The model runs only in float32, and `data` lies so far from 0 that float32 would lose "
+            "its spread. Centre the data, or cast the arrays that the model holds to `x.dtype`."
+        )
     report(check_model(density))
     return density
 
 
-def _like_the_guide(guide: PyTree, entries: Table) -> PyTree:
-    def convert(given: np.ndarray, drawn: np.ndarray) -> jax.Array:
-        if jnp.issubdtype(given.dtype, jnp.floating):
-            return jnp.asarray(drawn.astype(given.dtype))
-        # A draw may be a count, a state or a real number that the guide's own type cannot hold.
-        kinds = given.dtype, jnp.result_type(int)
-        with np.errstate(invalid="ignore"):
-            fits = (kind for kind in kinds if np.array_equal(drawn.astype(kind), drawn))
-            return jnp.asarray(drawn.astype(next(fits, jnp.result_type(float))))
+def _like(given: np.ndarray, drawn: Table, num: int) -> jax.Array | np.ndarray:
+    """`num` of the draws in the guide's type, or the first wider one that keeps them apart.
 
-    return jax.tree.map(convert, guide, from_table(entries, guide))
+    They stay in NumPy if JAX would narrow that type.
+    """
+    ordered = np.sort(drawn[:_FEWEST_DRAWS], 0)
+
+    def holds(kind: np.dtype) -> bool:
+        if not jnp.issubdtype(kind, jnp.floating):
+            return np.array_equal(drawn.astype(kind), drawn)
+        # Rounding may merge neighbours, but not a sixteenth of the draws.
+        rounded, step = ordered.astype(kind), len(ordered) // 16
+        is_apart = (rounded[step:] != rounded[:-step]) | (ordered[step:] == ordered[:-step])
+        return bool(is_apart.all() and np.isfinite(drawn.astype(kind)).all())
+
+    whole = () if jnp.issubdtype(given.dtype, jnp.floating) else (jnp.result_type(int), np.int64)
+    kinds = jax.dtypes.canonicalize_dtype(given.dtype), *whole, jnp.result_type(float)
+    with np.errstate(invalid="ignore", over="ignore"):
+        kind = next(filter(holds, map(np.dtype, kinds)), np.dtype(float))
+    found = drawn[:num].astype(kind)
+    return jnp.asarray(found) if kind == jax.dtypes.canonicalize_dtype(kind) else found

@@ -1,11 +1,11 @@
 """Draws from a noise-conditional model, by annealed Langevin dynamics."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 from tqdm import tqdm
 
 from .._checks.findings import Finding, Severity
@@ -25,6 +25,8 @@ _MOVES, _FEWEST_MOVES, _FIRST_MOVES = 2400, 20, 300
 # normal law at any stable step.
 _STEP = 0.4
 _RUNAWAY = 1e3
+# More principal axes would hide the one that the chains remember among those of chance.
+_AXES = 32
 
 
 class Langevin:
@@ -42,9 +44,9 @@ class Langevin:
         example = np.zeros((self._size, self._rows.shape[1]), self._dtype), np.ones((), self._dtype)
         self._field = compile_for(jax.vmap(jax.grad(log_density), (0, None)), *example)
 
-    def draw(self, scales: np.ndarray) -> Answer:
+    def draw(self, given: ArrayLike | Sequence[float]) -> Answer:
         """Equilibrium at each scale in turn, from the largest down."""
-        scales, rng, draws, findings = np.unique(scales)[::-1], self._rng, [], []
+        scales, rng, draws, findings = np.unique(np.asarray(given, float))[::-1], self._rng, [], []
         moves = max(_MOVES // len(scales), _FEWEST_MOVES)
         self._bar.total = self._batches * (moves * len(scales) + _FIRST_MOVES)
         for _ in range(self._batches):
@@ -90,11 +92,18 @@ class Langevin:
 
 
 def _check_forgetting(start: Table, end: Table) -> Iterator[Finding]:
-    """Chains must forget their start along the guide's widest axis, where modes may lie apart."""
-    start, end = start - start.mean(0), end - end.mean(0)
-    axis = np.linalg.svd(start[:256], full_matrices=False)[2][0]
-    before, after = start @ axis, end @ axis
-    if before @ after > 0.3 * np.linalg.norm(before) * np.linalg.norm(after):
+    """Chains must forget their start in each column, and along the axis that they remember best.
+
+    Half of them choose that axis, so that chance does not count for the rest.
+    """
+    start, end = ((rows - rows.mean(0)) / spreads(end) for rows in (start, end))
+    _, lengths, axes = np.linalg.svd(end[:256], full_matrices=False)
+    whitening, half = (axes.T / lengths)[:, :_AXES], len(end) // 2
+    products = (start[:half] @ whitening).T @ (end[:half] @ whitening)
+    axis = whitening @ np.linalg.eigh(products + products.T)[1][:, -1]
+    before, after = (np.c_[rows, rows @ axis][half:] for rows in (start, end))
+    scales = np.linalg.norm(before, axis=0) * np.linalg.norm(after, axis=0)
+    if np.any(np.sum(before * after, 0) > max(0.3, 5 / math.sqrt(half)) * scales):
         yield Finding(
             "The largest of `noise_scales` is too small for the draws to forget where they "
             "began, so separated modes keep the proportions of `data`. Train and sample with "

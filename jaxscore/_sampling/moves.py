@@ -1,6 +1,6 @@
 """One step of sequential Monte Carlo: resample, move at one temperature, and weigh for the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,9 +13,11 @@ from .._checks.modes.groups import spreads
 from .._core.types import Numbers, Scalar
 from .._domains.charts import Table, WalkChart
 from .covariance import Factor, covariance_factor
+from .joint import Slides
+from .layout import ChartedPart, Particle
 from .reference import Reference
 from .sweeps import MOST_ACCEPTED, Colours, sweep_colours, sweep_sites, tempered
-from .target import Particle, Target
+from .target import Target
 
 METROPOLIS_STEPS, _LEAPFROG_STEPS = 16, 8
 # The acceptance rates that tuning aims at.
@@ -38,7 +40,7 @@ class Proposals(NamedTuple):
     """The moves that pass between modes, which are made only while some of them are accepted.
 
     A particle may jump to its one of the `draws` from the reference. And `num_reflections` of the
-    `columns` are each reflected in their one of the `centres`.
+    `columns` are each reflected in their one of the `centres`. `slides` are any along a flow.
     """
 
     may_jump: Numbers
@@ -46,6 +48,7 @@ class Proposals(NamedTuple):
     num_reflections: Numbers
     columns: Numbers
     centres: Numbers
+    slides: Slides | None
 
 
 class Acceptance(NamedTuple):
@@ -71,6 +74,7 @@ class Particles(NamedTuple):
 def smc_step(
     target: Target,
     colours: Colours | None,
+    exchanges: Sequence[ChartedPart],
     key_data: Array,
     table: Float[Array, "particles columns"],
     weights: Float[Array, " particles"],
@@ -91,7 +95,11 @@ def smc_step(
         return target.log_density(x) - reference.log_density(target, x)
 
     def move(key: PRNGKeyArray, x: Particle, draw: Particle) -> PyTree:
-        keys, walks = jr.split(key, 4 + len(target.walks)), []
+        keys, walks = jr.split(key, 5 + len(target.walks) + len(exchanges)), []
+        if proposals.slides:
+            x = _slide(log_density, proposals.slides, keys[-1], x)
+        for number, part in enumerate(exchanges):
+            x = _exchange(log_density, part, keys[-2 - number], x)
         x, hmc, slopes = _hmc(target, log_density, tuning, keys[0], x)
         x, reflections = _reflect(log_density, proposals, keys[1], x)
         for number, (chart, columns) in enumerate(target.walks):
@@ -148,6 +156,41 @@ def _hmc(
     return place(state.position), info.acceptance_rate, state.logdensity_grad  # pyright: ignore[reportReturnType, reportArgumentType]
 
 
+def _slide(log_density: _LogDensity, slides: Slides, key: PRNGKeyArray, x: Particle) -> Particle:
+    key, own = jr.split(key)
+    maps, log_volumes = map(jnp.asarray, slides)
+    choices, size = jr.choice(own, len(maps), (METROPOLIS_STEPS,)), maps.shape[1]
+
+    def propose(turn: Array, x: Particle) -> tuple[Particle, Scalar]:
+        # Applying every map is one product for all the particles, and quicker than picking one.
+        moved = (maps @ jnp.append(x[:size], 1))[choices[turn]]
+        return x.at[:size].set(moved), log_volumes[choices[turn]]
+
+    return _metropolis(log_density, propose, METROPOLIS_STEPS, key, x)[0]
+
+
+def _exchange(
+    log_density: _LogDensity, part: ChartedPart, key: PRNGKeyArray, x: Particle
+) -> Particle:
+    """Keep the sum of the sites: swap two, or pass a unit from one to the other."""
+    (key, own), size, unit = jr.split(key), part.chart.size, np.array([1, -1])
+    uniforms = jr.uniform(own, (size, 3), jnp.float32)
+
+    def propose(turn: Array, x: Particle) -> tuple[Particle, float]:
+        columns = part.columns.start + (uniforms[turn, :2] * size).astype(int)
+        pair = x[columns]
+        if part.chart.states is None:
+            passed, is_valid = pair + unit, pair[1] > 0
+        else:
+            states = jnp.asarray(part.chart.states, x.dtype)
+            places = jnp.argmax(pair[:, None] == states, 1) + unit
+            passed, is_valid = states[places], (places[0] < len(states)) & (places[1] >= 0)
+        passed = jnp.where(is_valid & (columns[0] != columns[1]), passed, pair)
+        return x.at[columns].set(jnp.where(uniforms[turn, 2] < 0.5, pair[::-1], passed)), 0
+
+    return _metropolis(log_density, propose, size, key, x)[0]
+
+
 def _reflect(
     log_density: _LogDensity, proposals: Proposals, key: PRNGKeyArray, x: Particle
 ) -> tuple[Particle, Scalar]:
@@ -157,10 +200,10 @@ def _reflect(
     key, own = jr.split(key)
     first = (jr.uniform(own, dtype=jnp.float32) * count).astype(int)
 
-    def propose(turn: Array, x: Particle) -> Particle:
+    def propose(turn: Array, x: Particle) -> tuple[Particle, float]:
         place = (first + turn) % count
         is_chosen = jnp.arange(len(x)) == proposals.columns[place]
-        return jnp.where(is_chosen, 2 * proposals.centres[place] - x, x)
+        return jnp.where(is_chosen, 2 * proposals.centres[place] - x, x), 0
 
     return _metropolis(log_density, propose, proposals.num_reflections, key, x)
 
@@ -176,35 +219,39 @@ def _walk(
     """A random walk by the `perturb` of a user's domain."""
     key, own = jr.split(key)
 
-    def propose(turn: Array, x: Particle) -> Particle:
+    def propose(turn: Array, x: Particle) -> tuple[Particle, float]:
         first, second = jr.split(jr.fold_in(own, turn + 1))
         length = scale * jnp.exp(jr.normal(second, dtype=x.dtype))
         moved = chart.domain.perturb(first, x[columns].reshape(chart.shape), length)
         # The reference has mass outside the domain, so it would not refuse such a move.
         is_inside = jnp.all(chart.domain.contains(moved))
-        return jnp.where(is_inside, x.at[columns].set(jnp.ravel(moved).astype(x.dtype)), x)
+        return jnp.where(is_inside, x.at[columns].set(jnp.ravel(moved).astype(x.dtype)), x), 0
 
     return _metropolis(log_density, propose, METROPOLIS_STEPS, key, x)
 
 
 def _metropolis(
     log_density: _LogDensity,
-    propose: Callable[[Array, Particle], Particle],
+    propose: Callable[[Array, Particle], tuple[Particle, Scalar | float]],
     count: Numbers | int,
     key: PRNGKeyArray,
     x: Particle,
 ) -> tuple[Particle, Scalar]:
-    """`count` steps by the symmetric `propose(turn, x)`, and the share of them that moved."""
-    thresholds = jnp.log(jr.uniform(key, (METROPOLIS_STEPS,), jnp.float32) / MOST_ACCEPTED)
+    """`count` steps, and the share of them that moved.
+
+    `propose(turn, x)` is symmetric, and gives a point and the logarithm of its Jacobian.
+    """
+    most = count if isinstance(count, int) else METROPOLIS_STEPS
+    thresholds = jnp.log(jr.uniform(key, (most,), jnp.float32) / MOST_ACCEPTED)
 
     def step(
         turn: Array, state: tuple[Particle, Scalar, Scalar]
     ) -> tuple[Particle, Scalar, Scalar]:
         # The turn −1 only finds the value at x, which spares compiling the model twice.
         x, value, total = state
-        moved = jnp.where(turn < 0, x, propose(turn, x))
-        found = log_density(moved)
-        accepts = (turn < 0) | (thresholds[turn] < jnp.minimum(found - value, 0))
+        moved, log_volume = propose(turn, x)
+        found = log_density(moved := jnp.where(turn < 0, x, moved))
+        accepts = (turn < 0) | (thresholds[turn] < jnp.minimum(found - value + log_volume, 0))
         total += accepts & jnp.any(moved != x)
         return jnp.where(accepts, moved, x), jnp.where(accepts, found, value), total
 
@@ -216,7 +263,7 @@ def _metropolis(
 def first_tuning(target: Target, table: Table) -> Tuning:
     smooth, widths = table[:, : target.smooth], spreads(table)
     scales = np.array([widths[columns].mean() for _, columns in target.walks])
-    return Tuning(0.3, covariance_factor(smooth - smooth.mean(0)), widths, scales)
+    return Tuning(0.3, _factor(smooth), widths, scales)
 
 
 def retuned(target: Target, tuning: Tuning, particles: Particles) -> Tuning:
@@ -238,12 +285,17 @@ def retuned(target: Target, tuning: Tuning, particles: Particles) -> Tuning:
     return Tuning(float(step_size), axes, strides + np.zeros(target.size), scales)
 
 
+def _factor(table: Table) -> Factor:
+    """Copies of one row have a spread of exactly 0, and not one of rounding."""
+    return covariance_factor(table - table[0] - np.mean(table - table[0], 0))
+
+
 def _axes(table: Table, slopes: Table) -> Factor:
     """The mean of ggᵀ is the mean curvature, which a gap between modes does not inflate.
 
     The particles' own precision is added, since a flat density on a region has no gradient.
     """
-    factor = covariance_factor(table - table.mean(0))
+    factor = _factor(table)
     slopes = np.clip(slopes @ factor if factor.ndim == 2 else slopes * factor, -1e100, 1e100)
     lengths = np.linalg.norm(slopes, axis=1, keepdims=True)
     slopes = slopes / np.maximum(lengths / (2 * np.quantile(lengths, 0.9) + 1), 1)

@@ -13,8 +13,9 @@ from .._compiler.footprint import footprint
 from .._compiler.program import trace
 from .._compiler.ratios.density import discrete_density
 from .._core.types import Numbers, Scalar
+from .layout import ChartedPart, Particle
 from .reference import Reference, site_logs
-from .target import ChartedPart, Particle, Target
+from .target import Target
 
 Colours = Bool[np.ndarray, "colours sites"]
 # The chain is lazy, since a site that always changed would only swing to and fro under a flat law.

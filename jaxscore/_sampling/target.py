@@ -1,5 +1,6 @@
 """A `Density` in unconstrained coordinates, as the samplers see it."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, PyTree
 
+from .._checks.modes.groups import spreads
 from .._compiler.footprint import footprint, working_size
 from .._compiler.program import trace
 from .._core.parameters import with_jax_arrays
@@ -19,19 +21,13 @@ from .._domains.charts import Chart, Table, WalkChart
 from .._domains.named import chart_of
 from .._scoring.batched import Batched
 from .._scoring.density import ColumnFlags, Density, PerPoint
+from .layout import Layout, Particle
 
-Particle = Float[Array, " columns"]
 # In nats.
 _FLOAT32_ERROR = 2e-3
+_ROWS_TRIED = 2000
 # Entries in one call of the model, which is enough to hide the cost of the call.
 _BATCH_ENTRIES, _BATCH_ROWS = 2**18, 2048
-
-
-class ChartedPart(NamedTuple):
-    """The columns of a particle that share a domain."""
-
-    chart: Chart
-    columns: slice
 
 
 class Values(NamedTuple):
@@ -47,12 +43,12 @@ class Values(NamedTuple):
         return np.where(self.is_resolved & (self.logs < np.inf), self.logs, -np.inf)
 
 
-class Target:
+class Target(Layout):
     """The law of a particle: `smooth` continuous coordinates, then the values of discrete sites.
 
     Attributes:
         guide: the guide rows as particles.
-        sites: the discrete parts. `walks` are the parts on a user's own domain.
+        walks: the parts on a user's own domain.
     """
 
     def __init__(self, density: Density):
@@ -61,18 +57,9 @@ class Target:
             self.chart = chart_of(density.domain, density.guide.rows.data)
             self._given = density.params(), with_jax_arrays(density.covariates(0))
             guide = np.array(self.chart.coordinates(density.table), float)
-        pieces, self.size = self.chart.pieces, self.chart.size
-        self.smooth = sum(piece.size for piece in pieces if not piece.is_discrete)
-        self.parts, ends = [], {False: 0, True: self.smooth}
-        for piece in pieces:
-            start = ends[piece.is_discrete]
-            ends[piece.is_discrete] += piece.size
-            self.parts.append(ChartedPart(piece, slice(start, start + piece.size)))
-        self.sites = [part for part in self.parts if part.chart.is_discrete]
+        super().__init__(self.chart.pieces)
         self.walks = [(p.chart, p.columns) for p in self.parts if isinstance(p.chart, WalkChart)]
-        # The chart's coordinate in each column.
-        self._order = np.argsort(np.r_[*(part.columns for part in self.parts)])
-        self.guide = guide[:, self._order]
+        self.guide = guide[:, self.order]
         for chart, columns in self.parts:
             self.guide[:, columns] = chart.as_draws(self.guide[:, columns])
         example = jax.ShapeDtypeStruct((self.size,), self.dtype)
@@ -87,15 +74,46 @@ class Target:
             return self
         narrow = Target(self.density.in_precision(np.float32))
         found, wanted = (target.values(table).known for target in (narrow, self))
-        return narrow if np.allclose(found, wanted, 0, _FLOAT32_ERROR) else self
+        is_same = np.allclose(found, wanted, 0, _FLOAT32_ERROR) and narrow._is_precise(table)
+        return narrow if is_same else self
+
+    def precise_at(self, table: Table) -> "Target":
+        """In float64, if float32 is not enough at these particles and the model allows."""
+        if self.dtype == np.float32 and len(table) and not self._is_precise(table[:_ROWS_TRIED]):
+            with contextlib.suppress(TypeError):
+                return Target(self.density.in_precision(np.float64))
+        return self
+
+    def _is_precise(self, table: Table) -> bool:
+        """Whether rounding hardly changes ℓ, and loses no mass beside a bound."""
+        eps = np.finfo(self.dtype).eps
+        moved = table * (1 + eps * (np.arange(self.size) < self.smooth))
+        here, there = (self.values(rows).known for rows in (table, moved))
+        here, there = (logs[np.isfinite(here) & np.isfinite(there)] for logs in (here, there))
+        errors = np.abs(here - there) + eps * np.abs(here)
+        return np.sum(errors > _FLOAT32_ERROR) <= len(errors) / 10 and not self.unresolved(table)
+
+    def unresolved(self, table: Table) -> float:
+        """The share of these particles that are about as near to a bound as floats can tell."""
+        further = table + np.minimum(spreads(table), 3) * np.sign(table) * self.is_open
+        return float(np.mean(~self.values(further).is_resolved))
+
+    @property
+    def is_open(self) -> ColumnFlags:
+        """The continuous columns that have tails."""
+        return self.columns_of(
+            lambda chart: (
+                chart.has_tails and not (chart.is_discrete or isinstance(chart, WalkChart))
+            )
+        )
 
     def columns_of(self, test: Callable[[Chart], bool]) -> ColumnFlags:
         flags = [np.full(chart.size, test(chart)) for chart, _ in self.parts]
-        return np.concatenate(flags)[self._order]
+        return np.concatenate(flags)[self.order]
 
     def describe(self, columns: ColumnFlags) -> str:
         """The entries of x that go with some columns, for a message."""
-        return self.density.describe(np.unique(self.chart.sources[self._order][columns]))
+        return self.density.describe(np.unique(self.chart.sources[self.order][columns]))
 
     # Under a trace.
 
@@ -105,8 +123,7 @@ class Target:
 
     def evaluate(self, particle: Particle) -> tuple[Scalar, Array, Array]:
         """The fields of `Values`."""
-        coordinates = jnp.concatenate([particle[part.columns] for part in self.parts])
-        entries, log_volume, is_resolved = self.chart.point(coordinates)
+        entries, log_volume, is_resolved = self.chart.point(self.coordinates(particle))
         value = log_volume + self.model(self.density.point(entries))
         return jnp.where(log_volume == -jnp.inf, -jnp.inf, value), jnp.asarray(is_resolved), entries
 

@@ -56,6 +56,24 @@ def test_a_regression_is_drawn_given_one_row_of_covariates():
     assert result.sample(key=KEY, covariates=0.5).mean() == pytest.approx(1.5, abs=0.12)
     with pytest.raises(ValueError, match="fitted with covariates"):
         result.sample(key=KEY)
+    with pytest.raises(ValueError, match="must be one row"):
+        result.log_normalizer(key=KEY, covariates=z[:5])
+
+
+def test_after_a_float32_fit_nothing_is_in_float64():
+    seen = set()
+
+    def model(p, x):
+        seen.add(x.dtype.name)
+        return gamma(p, x)
+
+    start, rule = {"shape": 2.0, "rate": 1.0}, js.Hyvarinen(js.Positive())
+    result = js.fit(rule, model, start, GAMMA, dtype="float32")
+    rate, shape = result.estimate
+    expected = scipy.special.gammaln(shape) - shape * np.log(rate)
+    assert result.log_normalizer(key=KEY).value == pytest.approx(expected, abs=0.01)
+    assert result.sample(key=KEY).mean() == pytest.approx(shape / rate, abs=0.1)
+    assert seen == {"float32"}
 
 
 @pytest.mark.slow

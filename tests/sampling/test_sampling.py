@@ -2,6 +2,8 @@
 
 import math
 import runpy
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ import jaxscore as js
 from jaxscore._checks.modes.groups import find_groups
 from jaxscore._data.rows import read_rows
 from jaxscore._rules.base import on_domain
-from jaxscore._sampling.diagnostics import check_convergence, check_reach
+from jaxscore._sampling.diagnostics import check_convergence, check_movement, check_reach
 from jaxscore._sampling.reference import fitted_reference
 from jaxscore._sampling.target import Target
 from jaxscore._sampling.weights import Estimate, pooled, resample
@@ -347,6 +349,54 @@ def test_laws_with_many_scales(name, float32):
     assert_covers(js.log_normalizer(model, None, guide, key=KEY, domain=domain), truth, 0.04)
 
 
+@slow
+@pytest.mark.parametrize("has_mean", [False, True], ids=["Neal's", "hierarchical"])
+def test_a_funnel_s_neck_has_its_mass_though_the_guide_lacks_it(has_mean, float32):
+    def model(_, x):
+        squares, count = jnp.sum((x[1 + has_mean :] - has_mean * x[1]) ** 2), 19 - has_mean
+        return -(x[0] ** 2 / 9 + has_mean * x[1] ** 2 + count * x[0] + squares / jnp.exp(x[0])) / 2
+
+    guide = np.random.default_rng(0).normal(size=(1000, 20))
+    with pytest.warns(js.FitWarning, match="leave the data behind"):
+        draws = js.sample(model, None, guide, key=KEY, num=4000)
+    assert np.mean(draws[:, 0] < -5) == pytest.approx(scipy.special.ndtr(-5 / 3), abs=0.012)
+
+
+@slow
+@pytest.mark.parametrize(("size", "rows", "width"), [(2, 100_000, 1.0), (12, 2000, 0.01)])
+def test_a_mode_with_one_row_of_the_guide_is_found(size, rows, width, float32):
+    def model(far, x):
+        return jnp.logaddexp(normal(0, x), normal(0, (x - far) / width) - size * math.log(width))
+
+    guide = np.random.default_rng(0).normal(size=(rows, size))
+    guide[7] = 100 + width * guide[7]
+    truth = math.log(2) + size / 2 * math.log(2 * math.pi)
+    assert_covers(js.log_normalizer(model, 100.0, guide, key=KEY), truth, 0.02)
+
+
+@slow
+@pytest.mark.parametrize("penalty", [np.inf, 200.0], ids=["hard", "soft"])
+def test_spins_with_a_fixed_sum_move_in_pairs(penalty, float32):
+    def model(_, x):
+        return 0.6 * x[1:] @ x[:-1] - jnp.where(x.sum() == 0, 0, penalty * jnp.abs(x.sum()))
+
+    runs = np.arange(2, 41)
+    ways = scipy.special.comb(19, (runs - 1) // 2) * scipy.special.comb(19, runs // 2 - 1)
+    mean = np.average(bonds := 41 - 2 * runs, weights=ways * np.exp(0.6 * bonds))
+    guide = np.random.default_rng(0).permuted(np.tile([-1, 1], (500, 20)), axis=1)
+    draws = js.sample(model, None, guide, key=KEY, domain=js.Finite((-1, 1)))
+    assert np.sum(draws[:, 1:] * draws[:, :-1], 1).mean() == pytest.approx(mean, abs=0.7)
+
+
+def test_copies_within_runs_are_a_finding_unless_the_runs_share_them():
+    known = on_domain(None)
+    target = Target(Density(normal, None, known, guide_from(read_rows(known, NORMAL)), float))
+    picks = np.random.default_rng(0).integers(10, size=(16, 512))
+    assert not list(check_movement(target, NORMAL[picks]))
+    (found,) = check_movement(target, NORMAL[picks + 10 * np.arange(16)[:, None]])
+    assert "cannot move" in found.message
+
+
 def test_a_neck_that_no_particle_enters_is_a_finding():
     """Exact draws stand for the chains and for the particles, which may lack the neck."""
     draws, known = many_scales("funnel")[1], on_domain(None)
@@ -423,6 +473,120 @@ def test_a_score_network_is_annealed_to_the_true_masses_or_warns():
         js.sample(_smoothed, None, guide, key=KEY, num=10, noise_scales=0.2)
     with pytest.raises(ValueError, match="Z is infinite"):
         js.sample(lambda _, x, *, noise_scale: x**2, None, guide, key=KEY, noise_scales=1.0)
+
+
+def test_modes_that_the_noise_does_not_merge_are_noticed_along_any_axis():
+    axes = np.linalg.qr(NORMAL[:6])[0]
+
+    def model(_, x, *, noise_scale):
+        first, *rest = x @ axes
+        return _smoothed(_, first, noise_scale=noise_scale) - jnp.sum(jnp.array(rest) ** 2) / 200
+
+    guide = np.c_[np.repeat([-4, 4], 100), 10 * NORMAL[:, 1:]] @ axes.T
+    with pytest.warns(js.FitWarning, match="forget where they began"):
+        js.sample(model, None, guide, key=KEY, num=500, noise_scales=[0.3, 0.7])
+
+
+def test_booleans_need_no_domain():
+    guide = {"on": NORMAL[:, 0] > 0, "x": NORMAL[:, 1]}
+    draws = js.sample(lambda p, x: normal(p, x["x"]) + p * x["on"], math.log(3), guide, key=KEY)
+    assert draws["on"].dtype == bool
+    assert draws["on"].mean() == pytest.approx(0.75, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("guide", "message"),
+    [
+        (np.abs(NORMAL[:, 0]), "Positive"),
+        (np.round(2 * NORMAL[:, 0]), "whole numbers"),
+        (np.int32([-1, 0, 2]), "whole numbers"),
+        (ON_RING, "Sphere"),
+    ],
+    ids=["one sign", "whole", "integers", "unit vectors"],
+)
+def test_a_forgotten_domain_is_noticed(guide, message):
+    with pytest.warns(js.FitWarning, match=message):
+        js.log_normalizer(normal, None, guide, key=KEY)
+    whole = js.Interval(-np.inf, np.inf)
+    found = js.log_normalizer(normal, None, guide, key=KEY, domain=whole)
+    assert found.value == pytest.approx(np.size(guide[0]) * math.log(2 * math.pi) / 2, abs=0.01)
+
+
+def test_covariates_as_long_as_the_guide_may_be_one_row():
+    model, z = lambda b, y, z: -((y - z @ b) ** 2) / 2, np.array([1.0, 2, 3])
+    draws = js.sample(model, np.ones(3), [5.5, 6.1, 7.0], key=KEY, covariates=z)
+    assert draws.mean() == pytest.approx(6, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("centre", "kind", "wanted"),
+    [(0, np.float64, np.float32), (1.7e9, np.float64, np.float64), (3e3, np.float16, np.float32)],
+)
+def test_draws_have_a_type_that_keeps_their_spread(centre, kind, wanted, float32):
+    guide = (centre + 3 * NORMAL[:, 0]).astype(kind)
+    domain, params = js.Interval(-np.inf, np.inf), np.float64(centre)
+    draws = js.sample(lambda m, x: normal(m, (x - m) / 3), params, guide, key=KEY, domain=domain)
+    assert draws.dtype == wanted
+    assert scipy.stats.kstest(draws, scipy.stats.norm(centre, 3).cdf).pvalue > 0.01
+
+
+def test_a_float32_model_of_rows_far_from_zero_is_refused(float32):
+    def model(_, x):
+        return -(jax.lax.sub(x, np.float32(1.7e9)) ** 2) / 200
+
+    with pytest.raises(ValueError, match="would lose its spread"):
+        js.sample(model, None, 1.7e9 + 10 * NORMAL[:, 0], key=KEY)
+
+
+# The model, the guide, the domain, log Z, and whether it takes float64.
+SINGLE = {
+    "enough": (gamma, SIZES, js.Positive(), math.log(2 / 8), False),
+    "terms that cancel": (
+        lambda _, x: 3000 * x - x**2 / 2 - 4.5e6,
+        3000 + NORMAL[:, 0],
+        None,
+        math.log(2 * math.pi) / 2,
+        True,
+    ),
+    "a pole that the guide lacks": (
+        lambda _, x: -0.8 * jnp.log1p(-x),
+        np.linspace(0.1, 0.9, 9),
+        js.Interval(0, 1),
+        math.log(5),
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SINGLE)
+def test_float32_rows_take_float64_only_if_they_need_it(name, float32):
+    (model, guide, domain, truth, is_needed), seen = SINGLE[name], set()
+
+    def watched(_, x):
+        seen.add(x.dtype.name)
+        return model(_, x)
+
+    found = js.log_normalizer(watched, None, np.float32(guide), key=KEY, domain=domain)
+    assert found.value == pytest.approx(truth, abs=0.01)
+    assert ("float64" in seen) == is_needed
+
+
+def test_a_guide_on_a_device_is_checked(monkeypatch):
+    monkeypatch.setattr("jaxscore._data.sharding._is_on_accelerator", lambda _: True)
+    with pytest.raises(ValueError, match=r"Row 1 .* outside the domain"):
+        js.sample(gamma, None, jnp.array([1.0, -1.0]), key=KEY, domain=js.Positive())
+
+
+@slow
+def test_annealing_leaves_no_tracer_in_blackjax():
+    program = """
+import jax, numpy as np, jaxscore as js
+guide = np.random.default_rng(0).normal(size=(100, 5))
+js.log_normalizer(lambda _, x: -x @ x / 2, None, guide, key=jax.random.key(0), effort=0.02)
+from blackjax.adaptation.step_size import bisection_monotonic_fn
+bisection_monotonic_fn(0.7)((jax.numpy.array([-np.inf, np.inf]), False), 1.0, 0.9)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 AXIS = np.array([1.0, 2, -1, 3, 1, 0.5]) / 16.25**0.5
@@ -511,7 +675,7 @@ REFUSALS = [
     ({"domain": js.Positive()}, ValueError, "Row .* outside the domain"),
     ({"domain": {"a": None}}, TypeError, "has no names"),
     ({"logdensity": lambda _, x: normal(_, x) + x[2]}, ValueError, "reads index 2"),
-    ({"domain": Ring(), "effort": 1}, ValueError, "does not know the measure"),
+    ({"domain": Ring(), "data": ON_RING, "effort": 1}, ValueError, "does not know the measure"),
     ({"domain": js.Circle()}, ValueError, "not periodic"),
     ({"covariates": 1.0}, TypeError, "third argument"),
     ({"noise_scales": [1.0]}, TypeError, "`noise_scale` exactly when"),
@@ -519,13 +683,26 @@ REFUSALS = [
     ({"logdensity": js.from_gradient(lambda _, x: -x)}, TypeError, "only its gradient"),
     ({"logdensity": lambda _, x: jnp.log(x[0])}, ValueError, "nan at the row"),
     ({"logdensity": lambda _, x: x}, ValueError, "must return a scalar"),
+    ({"data": np.sign(NORMAL)}, ValueError, "whole numbers, but with no `domain`"),
+    ({"noise_scales": np.ones(10**5)}, ValueError, "at most 10,000"),
+    (
+        {"logdensity": lambda _, x, z: normal(_, x[0] - z), "covariates": NORMAL[:, 0]},
+        ValueError,
+        "`covariates` seems to hold 200 rows",
+    ),
+    (
+        {"logdensity": lambda _, x, z: normal(_, x) + z @ x, "covariates": NORMAL[:9, :2]},
+        ValueError,
+        "`covariates` seems to hold 9 rows",
+    ),
     ({"data": [[0.0, np.nan]]}, ValueError, "Row 0 .* not finite"),
 ]
 
 
 @pytest.mark.parametrize(("changes", "error", "message"), REFUSALS)
 def test_bad_requests_are_refused(changes, error, message):
-    arguments = {"logdensity": normal, "params": None, "data": ON_RING, "key": KEY} | changes
+    arguments = {"logdensity": normal, "params": None, "data": NORMAL[:, :2], "key": KEY}
+    arguments |= changes
     with pytest.raises(error, match=message):
         (js.log_normalizer if "effort" in changes else js.sample)(**arguments)
 
