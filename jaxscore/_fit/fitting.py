@@ -21,11 +21,12 @@ from .._core.types import AnyRule, Model
 from .._core.warnings import recording
 from .._data.processes import choose_devices, in_any_process
 from .._data.rows import Inputs
-from .._data.streams import Stream, is_stream
+from .._data.streams import Settings, Stream, is_stream, present_settings
 from .._inference.sandwich import read_dependence
 from .._scoring.density import Density
 from .._scoring.objective import precise_objective
 from .._scoring.problem import Penalty, Problem
+from .._solvers.solver import Cause
 from .monitor import Monitor, Progress
 from .request import read_dtype, reading
 from .result import FitError, FitResult, assemble
@@ -72,7 +73,8 @@ def fit(
 
     With no `optimizer` or `batch_size` it solves in float64: by linear algebra if the objective
     is provably quadratic, and otherwise by L-BFGS and Newton's method. With either, it trains
-    for `max_steps` in the parameters' dtype, drawing fresh noise at each step.
+    for `max_steps` in the parameters' dtype, drawing fresh noise at each step. `max_steps`,
+    `batch_size` and `patience` are at most 2³¹ − 1.
 
     Args:
         rule, logdensity, data, covariates, weights: as for `loss`. `data` may also be an iterator
@@ -101,11 +103,12 @@ def fit(
             the data, ties, overfitting, growing tails and undetermined parameters.
         throw: if False, a failed fit returns its last result instead of raising `FitError`.
         callback: called at least every 1% of `max_steps` with an object that has `step`, `params`,
-            `score` and `validation_score`. A true return stops the fit, which has not failed.
+            `score` and `validation_score`. Only True stops the fit, which has not failed.
         average: a decay d, such as 0.99. Validation scores, and the result holds, the moving
             average Σₛ dᵗ⁻ˢ θₛ / Σₛ dᵗ⁻ˢ of the parameters after each step s of training.
         patience: how many checks without a new best held-out score stop the fit, once it is also
-            a quarter longer than its best step. None never stops it early.
+            a quarter longer than its best step. Under a schedule, such as the default, the score
+            must also have clearly risen. None never stops it early.
         dtype: "float32" or "float64", for the default solvers, the checks and the covariance.
             With "float32" nothing is compiled in float64, which suits most GPUs.
         tolerance: a default solver has converged once three steps together gain less than this
@@ -125,7 +128,7 @@ def fit(
     tolerance = _read_tolerance(tolerance, trains)
     _check_checkpoint(checkpoint)
     precision, has_x64, stream = read_dtype(dtype), jax.enable_x64.value, None
-    is_single = precision is np.float32
+    is_single, as_caller = precision is np.float32, present_settings()
     with contextlib.ExitStack() as stack:
         findings = stack.enter_context(recording())
         stack.enter_context(using_x64(has_x64 and not is_single))
@@ -134,7 +137,7 @@ def fit(
             infers = covariance not in (False, "auto") or bool(lags) or clusters is not None
             _check_stream_settings(unused | {"batch_size": batch_size}, validation, infers)
             with jax.set_mesh(None):
-                stream = Stream(rule, data, choose_devices(mesh, None), max_steps or 0)
+                stream = Stream(rule, data, choose_devices(mesh, None), max_steps or 0, as_caller)
             data, covariates = stream.first_batch
         request = stack.enter_context(
             reading(
@@ -162,7 +165,7 @@ def fit(
         precise = functools.cache(functools.partial(precise_objective, problem, precision))
         density = request.density(precise()[0].dtype if check or not trains else float)
         with progress_bar(progress, "fit", max_steps if trains else None) as bar:
-            monitor = Monitor(bar, patience, _calling(callback, problem, has_x64))
+            monitor = Monitor(bar, patience, _calling(callback, problem, as_caller))
             if trains and max_steps:
                 settings = optimizer, batch_size, max_steps, average, stream
                 trainer = Trainer(problem, *settings, has_callback=callback is not None)
@@ -202,12 +205,17 @@ def fit(
             _density=Density(logdensity, parameters, rule, density.guide, density.dtype),
         )
     if throw and outcome.has_failed:
-        raise FitError(f"The fit did not converge: {outcome.message}.", result)
+        error = _BadBatch if outcome.cause is Cause.BAD_BATCH else FitError
+        raise error(f"The fit did not converge: {outcome.message}.", result)
     return result
 
 
+class _BadBatch(FitError, ValueError):
+    """A bad value, found when there is a result to keep."""
+
+
 def _calling(
-    callback: Callable[[Progress], object] | None, problem: Problem, has_x64: bool
+    callback: Callable[[Progress], object] | None, problem: Problem, as_caller: Settings
 ) -> Callable[[Progress], bool] | None:
     """The user's callback, for a `Progress` whose parameters are a vector."""
     if callback is None:
@@ -216,8 +224,10 @@ def _calling(
 
     def call(now: Progress) -> bool:
         # A default solver works in float64, and the user's code must not find itself there.
-        with using_x64(has_x64):
-            stops = bool(callback(now._replace(params=problem.parameters.like_input(now.params))))
+        with as_caller():
+            answer = callback(now._replace(params=problem.parameters.like_input(now.params)))
+        is_array = isinstance(answer, np.bool_ | np.ndarray | jax.Array) and answer.size == 1
+        stops = (answer.item() if is_array else answer) is True  # pyright: ignore
         # A process that went on alone would wait for the others for ever.
         return in_any_process(stops) if problem.devices.spans_processes else stops
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import DTypeLike, PyTree
 
 from .._checks.findings import Finding, report
-from .._core.parameters import Parameters
+from .._core.parameters import Parameters, shared_weights, tied
 from .._core.settings import check_key, requires_keyword
 from .._core.types import AnyRule, Key, Model
 from .._data.frames import column_names
@@ -69,8 +69,9 @@ def reading(
     inputs = inputs._replace(data=with_names(rule, inputs.data))
     validation = named_validation(rule, validation, inputs.data, inputs.covariates)
     # The fit places its own arrays, so a mesh that the user has set must not.
-    with jax.set_mesh(None), on_device_of((devices.mesh, inputs.data if rows is None else None)):
-        params, key = to_host(params) if is_spread(params) else params, to_host(key)
+    with jax.set_mesh(None), on_device_of((devices.mesh, inputs.data)):
+        params = tied(to_host(params), shared_weights(params)) if is_spread(params) else params
+        key = to_host(key)
         scorer, parameters = Scorer(rule, logdensity), Parameters(params, frozen)
         if devices.spans_processes:
             given, validation = shared_inputs(inputs, validation, parameters.start, key)

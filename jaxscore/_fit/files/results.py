@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from ..._core import archive
-from ..._core.parameters import Parameters
+from ..._core.parameters import Parameters, shared_weights, tied
 from ..._inference.sandwich import Sandwich
 from ..._solvers.solver import Status
 
@@ -70,8 +71,12 @@ def read_result(path: archive.FilePath, like: PyTree) -> dict[str, Any]:
         details = {"method": "jackknife"} if saved.get("is_jackknife") else {}
         details |= {name: saved[name] for name in _OF_SANDWICH if name in saved}
         found = Sandwich(arrays["covariance"], saved["optimism"], arrays["loose"], **details)
+    params = jax.tree.map(_on_device_if_exact, params)
+    # Release 0.1.0 trained shared weights apart, and its results open as they were.
+    if (shared := shared_weights(like)) and eqx.tree_equal(tied(params, shared), params):
+        params = tied(params, shared)
     return {name: header[saved] for name, saved in _PLAIN.items()} | {
-        "params": jax.tree.map(_on_device_if_exact, params),
+        "params": params,
         "estimate": arrays["estimate"],
         "status": Status(header["status"]) if "status" in header else _implied_status(header),
         "history": arrays["history"],
