@@ -25,8 +25,8 @@ from .sharding import in_any_process, to_host
 _FIRST_ROWS, _FIRST_ENTRIES = 5000, 2**20
 # Enough to hide the cost of a call. A call for fewer steps is sent as much, so more would waste.
 _MOST_STEPS_PER_CALL = 32
-# Rows are in order if so many stretches of them explain this share of some moment's variance.
-_STRETCHES, _SHARE_EXPLAINED = 10, 0.1
+# Rows are in order if their stretch explains this share of some moment's variance, beyond chance.
+_SHARE_EXPLAINED = 0.1
 _END = object()
 
 Settings = Callable[[], contextlib.AbstractContextManager[None]]
@@ -159,14 +159,13 @@ class Stream:
         return _with_usual_weights(_concatenated(self._kept))
 
     @np.errstate(all="ignore")
-    def is_in_order(self) -> bool:
-        """Whether the rows of one stretch of the first pass are unlike those of another."""
-        if len(table := _features(_concatenated(self._kept))) < _STRETCHES:
-            return False
-        between = np.var([part.mean(0) for part in np.array_split(table, _STRETCHES)], 0)
-        return bool(
-            np.any(between > (_SHARE_EXPLAINED + 5 * _STRETCHES / len(table)) * table.var(0))
-        )
+    def is_in_order(self, stretches: int) -> bool:
+        """Whether so many stretches of the first pass hold rows of different kinds."""
+        table = _features(_concatenated(self._kept))
+        parts = np.array_split(table, stretches := min(stretches, len(table) // 20 + 1))
+        between = np.var([part.sum(0) / len(part) for part in parts], 0)
+        share = _SHARE_EXPLAINED + 5 * stretches / max(len(table), 1)
+        return len(parts) > 1 and bool(np.any(between > share * table.var(0)))
 
     def is_as_recorded(self) -> bool | None:
         """Whether the first rows are those of a checkpoint. None if they may be a reshuffle."""

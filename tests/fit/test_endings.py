@@ -96,13 +96,18 @@ def test_a_small_model_gets_its_minimum_from_data_that_end_early(rows):
     [
         (lambda: iter(Loader(ROWS)), {"max_steps": 2000}, "data ended after 80 of the 2000"),
         (lambda: Loader(np.sort(ROWS)), {"max_steps": 160}, "come in order"),
-        (lambda: Loader(np.sort(ROWS)), {"max_steps": 160, "optimizer": optax.sgd(2e-4)}, "order"),
+        (lambda: Loader(np.sort(ROWS)), {"max_steps": 160, "optimizer": optax.sgd(4e-5)}, "order"),
     ],
     ids=["ended", "sorted", "sorted at a constant rate"],
 )
 def test_a_large_model_is_told_of_them(data, options, message):
     with pytest.warns(js.FitWarning, match=message):
-        fit(data(), many, np.zeros(101), **options)
+        fit(data(), many, np.zeros(501), **options)
+
+
+def test_a_loader_sorted_by_class_gives_the_minimum_for_all_its_rows():
+    rows = np.r_[ROWS, ROWS + 4]
+    assert fit(Loader(rows), max_steps=400).params == pytest.approx(rows.mean())
 
 
 def test_a_sorted_loader_that_is_never_read_to_its_end_is_flagged():
