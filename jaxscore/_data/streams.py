@@ -65,12 +65,7 @@ class Stream:
     """
 
     def __init__(
-        self,
-        rule: AnyRule,
-        source: Any,
-        devices: Devices,
-        max_steps: int,
-        settings: Settings = contextlib.nullcontext,
+        self, rule: AnyRule, source: Any, devices: Devices, max_steps: int, settings: Settings
     ):
         self._rule, self._source, self.devices, self._settings = rule, source, devices, settings
         self._iterator, self._count, self.length, self.fault = None, 0, 0, ""
@@ -159,7 +154,7 @@ class Stream:
         return _with_usual_weights(_concatenated(self._kept))
 
     @np.errstate(all="ignore")
-    def is_in_order(self, stretches: int) -> bool:
+    def is_in_order(self, stretches: int = 10) -> bool:
         """Whether so many stretches of the first pass hold rows of different kinds."""
         table = _features(_concatenated(self._kept))
         parts = np.array_split(table, stretches := min(stretches, len(table) // 20 + 1))

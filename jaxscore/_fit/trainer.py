@@ -81,7 +81,7 @@ class Trainer(Solver[_State]):
         self.is_default = optimizer is None
         if stream:
             stream.devices = problem.devices
-            self.name += " on a stream of batches, of which these rows are the first"
+            self.name += " on a stream of batches, of which these rows are a part"
         self.optimizer = Optimizer(default_optimizer(max_steps) if optimizer is None else optimizer)
         self._start = problem.devices.copied(jax.tree.map(jnp.asarray, problem.parameters.floats))
         self._pieces = Pieces(problem.rows, problem.devices)

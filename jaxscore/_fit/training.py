@@ -1,7 +1,6 @@
 """A fit by an optax optimiser: run it, and look at where it ended."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
 
@@ -18,7 +17,7 @@ from .._data.rows import Rows
 from .._data.streams import Stream
 from .._inference.rows import Dependence, RowDerivatives
 from .._inference.sandwich import sandwich
-from .._scoring.density import Density
+from .._scoring.density import Density, guide_from
 from .._scoring.objective import Objective
 from .._solvers.curvature import FEW_PARAMETERS, DenseCurvature
 from .._solvers.default import default_solvers, default_steps
@@ -56,13 +55,20 @@ def train(
     report(check_start(density) if check else ())
     checkpoint = Checkpoint(path, trainer.identity()) if path else None
     outcome = minimise([trainer], start, trainer.max_steps, monitor, 0, checkpoint)
-    if checkpoint and (stream and not stream.was_used):
+    if checkpoint and stream and not stream.was_used:
         _check_loader(stream, checkpoint)
-    is_settled = monitor.steps >= _STEPS_TO_SETTLE and not outcome.has_failed
+    is_settled, sample = monitor.steps >= _STEPS_TO_SETTLE and not outcome.has_failed, None
+    if stream and stream.is_in_order():  # Its first rows do not stand for the rest.
+        problem = dataclasses.replace(problem, rows=(sample := stream.sample(monitor.steps)))
+        guide, rule = guide_from(sample, density.guide.column_names), problem.scorer.rule
+        density = Density(density.logdensity, problem.parameters, rule, guide, density.dtype)
 
     def ended_at(outcome: Outcome) -> Run:
         # The checks may be in another precision than training.
-        score = using_x64(jax.enable_x64.value)(functools.partial(trainer.mean_score, outcome.at))
+        @using_x64(jax.enable_x64.value)
+        def score(rows: Rows | None) -> float:
+            return trainer.mean_score(outcome.at, rows or sample)
+
         return ended(outcome, problem, density, score, is_trained=True, is_settled=is_settled)
 
     run, texts, is_at_minimum = ended_at(outcome), [], False
@@ -78,9 +84,11 @@ def train(
         texts += _check_stream(trainer, stream, monitor.steps, is_at_minimum) if stream else ()
     if not is_at_minimum:
         # The first rows of a stream that is in order say nothing of a rise.
-        is_explained = bool(stream and texts)
+        is_explained = bool(stream and (texts or sample))
         texts = [*_check_descent(trainer, run, monitor.history, first, is_explained)] or texts
-    return reviewed(run._replace(findings=(Finding(" ".join(texts)),) if texts else ()), monitor)
+    if (run := reviewed(run, monitor)).is_explained or run.outcome.has_failed or not texts:
+        return run
+    return run._replace(findings=(Finding(" ".join(texts)), *run.findings))
 
 
 def _check_loader(stream: Stream, checkpoint: Checkpoint) -> None:

@@ -107,7 +107,8 @@ def test_a_large_model_is_told_of_them(data, options, message):
 
 def test_a_loader_sorted_by_class_gives_the_minimum_for_all_its_rows():
     rows = np.r_[ROWS, ROWS + 4]
-    assert fit(Loader(rows), max_steps=400).params == pytest.approx(rows.mean())
+    result = fit(Loader(rows), max_steps=400)
+    assert (result.params, result.mean_score) == pytest.approx((rows.mean(), rows.var() / 2 - 1))
 
 
 def test_a_sorted_loader_that_is_never_read_to_its_end_is_flagged():
