@@ -97,7 +97,7 @@ MODELS = {
         chain_of_spins,
     ),
     "Poisson, `Counts`": Model(
-        js.Counts(),
+        js.Counts(a=2, m=2),
         lambda p, x: p[0] * x - jax.scipy.special.gammaln(x + 1),
         [1.4],
         lambda rng, n: [rng.poisson(np.exp(1.4), n)],

@@ -74,7 +74,7 @@ class Interval(_Box):
     def _inside(self, points: Numbers, point_shape: Shape) -> Flags:
         lower, upper = self._bounds_like(points, point_shape)
         inside = (points >= lower) & (points <= upper)
-        if points.dtype.itemsize == 8:
+        if points.dtype == np.float64:
             # A point on the boundary stays on it when `fit` widens it, or its bound, from float32.
             with np.errstate(over="ignore"):
                 for given, bound in ((self.lower, lower), (self.upper, upper)):
