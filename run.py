@@ -1,6 +1,6 @@
 """Run one of the project's tasks, in a `.venv` that this script sets up. It needs only Python.
 
-python run.py quickstart        fit Old Faithful and save a picture
+python run.py quickstart        fit the density of a real table, and save a picture
 python run.py test [OPTIONS]    run the tests; OPTIONS go to pytest
 python run.py benchmark [NAME]  time a training step against its peers
 python run.py docs              build the manual as a site, in build/site

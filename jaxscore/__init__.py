@@ -1,5 +1,7 @@
 """Score and fit models whose normalising constant is unknown."""
 
+import importlib as _importlib
+
 from . import plot, sequential, theory
 from ._compiler.laplacian.derivatives import laplacian
 from ._core.matrices import symmetric
@@ -35,6 +37,7 @@ from ._rules.riemannian import Riemannian
 from ._rules.stochastic import Denoising, NoiseConditional, Sliced
 from ._rules.transformed import Transformed
 from ._sampling.interface import Estimate, log_normalizer, sample
+from ._sampling.likelihood.interface import log_likelihood
 from ._sampling.mixture.interface import ReferenceMixture, reference_mixture
 from ._scoring.scoring import loss, score
 from ._solvers.solver import Status
@@ -88,6 +91,7 @@ __all__ = [
     "goodness_of_fit",
     "hyvarinen_score",
     "laplacian",
+    "log_likelihood",
     "log_normalizer",
     "log_score",
     "loss",
@@ -99,3 +103,10 @@ __all__ = [
     "symmetric",
     "theory",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`models` is imported on first use, since it needs scikit-learn."""
+    if name != "models":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module(".models", __name__)

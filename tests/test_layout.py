@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+import jaxscore as js
+
 PACKAGE = Path(__file__).parent.parent / "jaxscore"
 LAYERS = """
     _core _compiler _domains _quadrature _rules _data _scoring _solvers _checks _sampling _inference
     _fit
-    theory sequential plot __init__
+    theory sequential plot __init__ models
 """.split()  # noqa: SIM905
 TREES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text("utf-8"))
@@ -29,7 +31,10 @@ def imports(layer):
     for path, node in nodes(layer, ast.ImportFrom):
         for alias in node.names if node.level else ():
             source = *path[: -node.level], *(node.module or alias.name).split(".")
-            yield source[0], alias.name
+            yield (
+                "__init__" if source[0] in js.__all__ and not node.module else source[0],
+                alias.name,
+            )
 
 
 def test_every_folder_has_its_place_and_can_be_held_in_mind():
@@ -75,6 +80,11 @@ def test_only_the_compiler_reads_a_jaxpr():
         assert "Equation" not in {name for _, name in imports(layer)}
         inner = {"eqns", "all_eqns", "constants", "literals", "makers", "make_jaxpr", "jaxpr"}
         assert not [path for path, node in nodes(layer, ast.Attribute) if node.attr in inner]
+
+
+def test_ready_made_models_use_only_public_names():
+    taken = {name for source, name in imports("models") if source != "models"}
+    assert "fit" in taken and taken <= {*js.__all__}
 
 
 def test_no_check_warns_by_itself():

@@ -18,7 +18,7 @@ import scipy.ndimage
 import jaxscore as js
 
 ROOT = Path(__file__).parent.parent
-MODULES = js, js.plot, js.sequential, js.theory
+MODULES = js, js.models, js.plot, js.sequential, js.theory
 PUBLIC = {
     f"{module.__name__}.{name}": (module, getattr(module, name))
     for module in MODULES
@@ -41,11 +41,11 @@ def interface():
             continue
         # Results are returned, not made, so their constructors are not part of the interface.
         returned = "Result", "Test", "ChosenFit", "Prediction", "Run", "State", "LocalFunction"
-        is_result = issubclass(public, tuple) or name.endswith(returned)
+        is_result = issubclass(public, tuple) or name.endswith((*returned, "ReferenceMixture"))
         yield name + ("" if is_result else signature(public.__init__))
         fields = getattr(public, "__dataclass_fields__", ())
-        inherited = dir(next(b for b in (tuple, Exception, object) if issubclass(public, b)))
-        for member in sorted({*dir(public), *fields} - {*inherited}):
+        own = (base for base in public.__mro__ if base.__module__.startswith("jaxscore"))
+        for member in sorted({*fields}.union(*map(vars, own))):
             if member[0] != "_":
                 value = getattr(public, member, None)
                 yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
@@ -53,7 +53,7 @@ def interface():
 
 def test_the_public_names_and_signatures():
     assert list(interface()) == (ROOT / "tests/interface.txt").read_text().splitlines()
-    assert {name for name in dir(js) if name[0] != "_"} == set(js.__all__)
+    assert {name for name in dir(js) if name[0] != "_"} == {*js.__all__, "models"}
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -104,9 +104,9 @@ assert keep_widths_apart()  # It had not been installed.
 
 
 @pytest.mark.slow
-def test_the_quick_start_beats_the_gaussian_and_finds_both_modes(float32, tmp_path, monkeypatch):
+def test_old_faithful_beats_the_gaussian_and_finds_both_modes(float32, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    found = runpy.run_path(str(ROOT / "examples/quickstart.py"))
+    found = runpy.run_path(str(ROOT / "examples/faithful.py"))
     grid = np.stack(np.meshgrid(np.linspace(0.8, 5.9, 200), np.linspace(35, 103, 200)), -1)
     logdensity = functools.partial(found["in_minutes"], found["trained"].params)
     gains, density = found["gains"], np.exp(jax.jit(jax.vmap(jax.vmap(logdensity)))(grid))
@@ -117,6 +117,14 @@ def test_the_quick_start_beats_the_gaussian_and_finds_both_modes(float32, tmp_pa
     assert jax.nn.sigmoid(found["weighed"].params["log_odds"]) == pytest.approx(97 / 272, abs=0.03)
     assert any("fall into groups" in str(warning.message) for warning in found["caught"])
     assert (tmp_path / "faithful.png").stat().st_size > 10_000
+
+
+@pytest.mark.slow
+def test_the_quick_start_beats_a_gaussian_mixture(float32, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gain = runpy.run_path(str(ROOT / "examples/quickstart.py"))["gain"]
+    assert gain.difference > 2 * gain.stderr
+    assert (tmp_path / "quakes.png").stat().st_size > 10_000
 
 
 @pytest.mark.slow

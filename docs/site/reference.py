@@ -17,7 +17,13 @@ from typing import Any
 INDEX = Path(__file__).parent.parent / "api.md"
 MODULES = {
     name: importlib.import_module(name)
-    for name in ("jaxscore", "jaxscore.sequential", "jaxscore.theory", "jaxscore.plot")
+    for name in (
+        "jaxscore",
+        "jaxscore.models",
+        "jaxscore.sequential",
+        "jaxscore.theory",
+        "jaxscore.plot",
+    )
 }
 PUBLIC = {
     f"{prefix}.{name}": getattr(module, name)
@@ -27,7 +33,7 @@ PUBLIC = {
 }
 IMPORTS = "The examples assume `jax`, `jnp`, `np`, and every public name of {}."
 SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?: +.*\n?)+)", re.MULTILINE)
-RETURNED = "Result", "Test", "Prediction", "State"
+RETURNED = "Result", "Test", "Prediction", "State", "ReferenceMixture"
 
 
 def tables() -> dict[str, list[list[str]]]:
@@ -146,8 +152,7 @@ def directive(kind: str, head: str, *parts: str, options: str = "") -> str:
 
 def members(kind: type) -> dict[str, str]:
     """Each public member, with its description or else an empty one."""
-    inherited = dir(next(b for b in (tuple, Exception, object) if issubclass(kind, b)))
-    names = {*dir(kind), *getattr(kind, "__dataclass_fields__", ())} - {*inherited}
+    names = {*getattr(kind, "__dataclass_fields__", ())}.union(*map(vars, own_bases(kind)))
     described = {k: v for base in reversed(own_bases(kind)) for k, v in attributes(base).items()}
     order = [*described, *field_types(kind), *(k for b in kind.__mro__[::-1] for k in vars(b))]
     return {

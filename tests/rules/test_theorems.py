@@ -103,6 +103,30 @@ class Exchanged(js.Contrastive):
         return rule
 
 
+class Coin:
+    def log_prob(self, x):
+        return jnp.log(jnp.array([0.1, 0.2, 0.3, 0.4]))[x]
+
+    def sample(self, key):
+        return jax.random.categorical(key, self.log_prob(jnp.arange(4)))
+
+
+class Listed(js.NoiseContrastive):
+    """Its mean over one draw, by the rule itself under a reference that always draws each state."""
+
+    def _without_noise(self):
+        def rule(logdensity, x, *, key=None):
+            total = 0
+            for state in range(4):
+                sure = Coin()
+                sure.sample = lambda key, state=state: jnp.asarray(state)
+                given = js.NoiseContrastive(sure, num_draws=1, domain=self.domain)
+                total += jnp.exp(sure.log_prob(state)) * given(logdensity, x, key=KEY)
+            return total
+
+        return rule
+
+
 LINE, PLANE = Quadrature.interval(-5, 5, 120), Quadrature.interval([-4, -4], [4, 4], 70)
 HALF_LINE, UNIT = Quadrature.interval(0, 40, 300), Quadrature.interval(0, 1, 200)
 SPINS = Quadrature.finite([[a, b] for a in (-1, 1) for b in (-1, 1)])
@@ -133,6 +157,9 @@ CASES = {
         best_forecast=lambda theta: theta + np.array([0, NOISE**2]),
     ),
     "contrastive": Case(Exchanged([0.2, 0.3], num_draws=3), quartic, LINE),
+    "noise-contrastive": Case(
+        Listed(Coin(), num_draws=1, domain=js.Finite(range(4))), labels, Quadrature.finite(range(4))
+    ),
     "riemannian": Case(js.Riemannian(lambda x: 2 + jnp.sin(x * x[::-1] / 4 + x)), plane, PLANE),
     "second-order": Case(js.SecondOrder(lambda x, u: (2 + jnp.sin(x)) * u**4), quartic, LINE),
     "order-2-and-log": Case(

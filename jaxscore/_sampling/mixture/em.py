@@ -20,15 +20,17 @@ _Shares = Float[np.ndarray, "rows components"]
 _HELD_OUT, _ROWS_AT_ONCE = 0.2, 512
 # The members together fit about so many rows.
 _ROWS_OF_MEMBERS, _MOST_MEMBERS = 2**14, 8
-# A draw's density costs a product with each component's matrix.
-_MOST_ENTRIES, _FEWEST_ALLOWED, _MOST_ALLOWED = 2**19, 16, 256
+# Each component costs a product with its matrix for every draw, and a share of every row.
+_MOST_ENTRIES, _MOST_SHARES, _FEWEST_ALLOWED, _MOST_ALLOWED = 2**19, 3 * 2**20, 16, 256
 # A step of the fit takes at most about so many multiplications for each component.
 _MOST_WORK, _MOST_ROWS = 2**27, 2**15
 _STEPS, _STEPS_BETWEEN_TUNINGS, _LAST_STEPS = 16, 4, 6
 # In nats for each row: a doubling that gains less is not worth its cost.
-_WORTH = 0.003
+_WORTH, _EARLY_DOUBLINGS = 0.003, 4
 # The last component is three times as wide as the rows, and covers any that the others miss.
-_WIDE, _WIDE_DEGREES = 3.0, 3.0
+_WIDE, _WIDE_DEGREES = 3.0, 2.0
+# Degrees of freedom are even, so that a χ² variable is a sum of exponential ones.
+MOST_DEGREES = 64
 
 
 class _Settings(NamedTuple):
@@ -43,12 +45,12 @@ class _Settings(NamedTuple):
 
     pull: float = 8.0
     ridge: float = 1e-3
-    degrees: float = 12.0
+    degrees: float = 16.0
     smoothing: float = 2.0
 
 
-_LEAST, _MOST = _Settings(0.1, 1e-10, 3, 0.01), _Settings(1e5, 1, 100, 1e3)
-_FACTORS = _Settings(2, 4, 1.5, 2)
+_LEAST, _MOST = _Settings(0.1, 1e-8, 2, 0.01), _Settings(1e5, 1, MOST_DEGREES, 1e3)
+_FACTORS = _Settings(2, 4, 2, 2)
 
 
 class _Sums(NamedTuple):
@@ -65,7 +67,11 @@ def fitted_mixture(layout: Layout, table: Table, rng: np.random.Generator) -> Re
     table = table[rng.permutation(len(table))[: np.clip(_MOST_WORK // cost, 2**10, _MOST_ROWS)]]
     centre, scales = np.median(table[:, : layout.smooth], 0), spreads(table)[: layout.smooth]
     table[:, : layout.smooth] = (table[:, : layout.smooth] - centre) / scales
-    most = int(np.clip(_MOST_ENTRIES // cost, _FEWEST_ALLOWED, _MOST_ALLOWED))
+    most = int(
+        np.clip(
+            min(_MOST_ENTRIES // cost, _MOST_SHARES // len(table)), _FEWEST_ALLOWED, _MOST_ALLOWED
+        )
+    )
     members = int(np.clip(_ROWS_OF_MEMBERS // len(table), 1, min(_MOST_MEMBERS, most // 16)))
     found = _Fitter(layout, table, members).grown(most, rng)
     means, factors = centre + scales * found.means, scales[:, None] * found.factors
@@ -93,8 +99,9 @@ class _Fitter:
                 shares, weights = self._expected(mixture := self._maximised(sums, settings), rows)
             tried.append((score - _WORTH * len(tried), settings, mixture))  # pyright: ignore[reportPossiblyUnboundVariable]
             best = int(np.argmax([each[0] for each in tried]))
-            # One doubling may gain nothing before the next does, as for modes on a ring.
-            if best < len(tried) - 2 or 2 * shares.shape[1] > min(most, self._members * len(rows)):
+            # An early doubling may gain nothing before the next does, as for modes on a ring.
+            has_peaked = best < len(tried) - 1 - (len(tried) <= _EARLY_DOUBLINGS)
+            if has_peaked or 2 * shares.shape[1] > min(most, self._members * len(rows)):
                 break
             shares, weights = self._split(shares, rng), np.repeat(weights, 2, 1)
         _, settings, mixture = tried[best]

@@ -27,7 +27,7 @@ from ..._rules.base import on_domain
 from ..._scoring.density import from_table
 from ..layout import Layout, Particle
 from ..reference import Reference
-from .em import fitted_mixture
+from .em import MOST_DEGREES, fitted_mixture
 from .unfolding import Unfolded
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 5, 2**15, 1024
@@ -48,9 +48,8 @@ class _Space:
                 "the support with `Region` or another built-in domain, or write a reference."
             )
         self._chart = self._edged
-        if (
-            self._edged.has_bounds
-        ):  # Rows on a boundary shift a chart, which then moves them inside.
+        # Rows on a boundary shift a chart, which then moves them inside.
+        if self._edged.has_bounds:
             inner = jax.vmap(self._edged.point)(self._edged.coordinates(table)).entries
             self._chart = chart_of(domain, from_table(np.asarray(inner), points))
         pieces = self._chart.pieces
@@ -110,8 +109,9 @@ class ReferenceMixture(eqx.Module):
     Attributes:
         domain: where it lives.
 
-    >>> reference = reference_mixture(np.arange(40) % 2, key=jax.random.key(0), domain=Finite((0, 1)))
-    >>> print(f"{np.exp(reference.log_prob(1)):.1f}", reference.sample(jax.random.key(1)) in (0, 1))
+    >>> key = jax.random.key(0)
+    >>> coin = reference_mixture(np.arange(40) % 2, key=key, domain=Finite((0, 1)))
+    >>> print(f"{np.exp(coin.log_prob(1)):.1f}", coin.sample(key) in (0, 1))
     0.5 True
     """
 
@@ -162,12 +162,12 @@ class ReferenceMixture(eqx.Module):
     def _particle(self, key: PRNGKeyArray) -> Particle:
         """A draw from the mixture itself, which may lie outside a `Region`."""
         mixture, layout = jax.tree.map(jnp.asarray, self._mixture), self._space.layout
-        key, normal, tails = jr.split(key, 3)
-        # One call for all the uniform numbers compiles and runs quicker than several.
-        uniforms = jr.uniform(key, (layout.size + 1,), minval=1e-9)
-        label = _pick(mixture.log_weights, uniforms[-1])
-        z, degrees = jr.normal(normal, (layout.smooth,)), mixture.degrees[label]
-        z *= jax.lax.rsqrt(jr.chisquare(tails, degrees) / degrees)
+        # One call for all the random numbers compiles several times quicker than one for each law.
+        uniforms = jr.uniform(key, (layout.size + MOST_DEGREES // 2 + 1,), minval=1e-9)
+        label, tails = _pick(mixture.log_weights, uniforms[-1]), uniforms[layout.size : -1]
+        half = mixture.degrees[label] / 2
+        squares = -jnp.sum(jnp.where(np.arange(len(tails)) < half, jnp.log(tails), 0)) / half
+        z = jax.scipy.special.ndtri(uniforms[: layout.smooth]) * jax.lax.rsqrt(squares)
         found = [mixture.means[label] + mixture.factors[label] @ z]
         for part, laws in zip(layout.sites, mixture.sites, strict=True):
             own, chances = laws[label], uniforms[part.columns]

@@ -1,0 +1,1 @@
+"""`log_likelihood`: by a normaliser, or by the probability flow."""

@@ -1,0 +1,128 @@
+"""`log_likelihood`."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+
+from ..._core.precision import using_x64
+from ..._core.progress import progress_bar
+from ..._core.settings import host_generator, is_concrete, plain_number
+from ..._core.types import Model, Scalar, Vector
+from ..._data.frames import frame_columns, select_columns
+from ..._data.rows import Rows, read_rows, row_error
+from ..._data.sharding import to_host
+from ..._domains.named import Domains, as_table
+from ..._rules.base import Declared
+from ..._scoring.density import Density
+from ..interface import declared_by, log_z_of, read_density
+from ..weights import Estimate
+from .flow import Flow
+
+# Each takes a run of `log_normalizer`.
+_MOST_NORMALISERS = 1000
+
+
+def log_likelihood(
+    logdensity: Model,
+    params: PyTree,
+    data: PyTree,
+    *,
+    key: PRNGKeyArray,
+    guide: PyTree = None,
+    domain: Domains = None,
+    covariates: PyTree = None,
+    noise_scales: ArrayLike | Sequence[float] | None = None,
+    effort: float = 1.0,
+    progress: bool | None = None,
+) -> Estimate:
+    """log p(x) = ℓ(x) − log Z for each row, as a pair of arrays, `value` and `stderr`.
+
+    `stderr` is that of log Z. Rows that share a Z share its error, which a mean does not reduce.
+
+    Args:
+        guide: the rows that show `log_normalizer` where to look. By default they are `data`.
+        covariates: a row for each point. Each different one, of at most 1,000, has its own Z.
+        noise_scales: for a model that was fitted by `NoiseConditional`, the same scales, each
+            within a factor of 2.5 of the next. It may then be `from_gradient`. The density is that
+            of the probability flow, log p(x) = log N(x_top) − ∫ σ² Δℓ d log σ, where N is the
+            guide's normal law widened by the largest σ. `stderr` is then the solver's error.
+
+    The other arguments are those of `log_normalizer`.
+
+    >>> exponential, key = lambda rate, x: -rate * x, jax.random.key(0)
+    >>> found = log_likelihood(exponential, 2.0, [0.5, 1.0], key=key, domain=Positive())
+    >>> found.value.round(2).tolist()  # log 2 − 2x
+    [-0.31, -1.31]
+    """
+    known, guide = declared_by(domain, noise_scales), data if guide is None else guide
+    rows = read_held_out(known, data, covariates, frame_columns(guide))
+
+    def given(row: PyTree) -> Density:
+        return read_density(logdensity, params, guide, known, row)
+
+    return log_likelihood_of(given, rows, key, noise_scales, effort, progress)
+
+
+def read_held_out(
+    known: Declared, data: PyTree, covariates: PyTree, names: Sequence[object] | None
+) -> Rows:
+    """Rows on the host. A frame that has the guide's column `names` is put in their order."""
+    if not is_concrete(data, covariates):
+        raise TypeError("`log_likelihood` cannot be traced. Call it outside `jit` and `vmap`.")
+    if names and (own := frame_columns(data)) and own != list(names) and set(own) == set(names):
+        data = select_columns(data, list(names))
+    with using_x64(True):
+        return jax.tree.map(np.asarray, read_rows(known, *to_host((data, covariates))).loaded())
+
+
+def log_likelihood_of(
+    given: Callable[[PyTree], Density],
+    rows: Rows,
+    key: PRNGKeyArray,
+    scales: ArrayLike | Sequence[float] | None,
+    effort: float,
+    progress: bool | None,
+) -> Estimate:
+    """`log_likelihood`, where `given` binds the model to one row of covariates."""
+    effort, _ = plain_number(effort, "effort", "positive"), host_generator(key)
+    density, table = given(rows.take(0).covariates), as_table(rows.data)
+    shapes = [jax.tree.map(np.shape, each.take(0).data) for each in (rows, density.guide.rows)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"A row of `data` has the shape {shapes[0]}, not the guide's {shapes[1]}.")
+    if scales is not None:
+        with progress_bar(progress, "flow") as bar:
+            flow = Flow(density, np.ravel(scales))
+            return flow.log_probs(table, rows.covariates, effort, bar)
+    values = _values(density, rows)
+    if rows.covariates is None:
+        log_z = log_z_of(density, key, effort, progress)
+        return Estimate(values - log_z.value, np.full(rows.size, log_z.stderr))
+    _, firsts, places = np.unique(as_table(rows.covariates), True, True, axis=0)
+    if len(firsts) > _MOST_NORMALISERS:
+        raise ValueError(
+            f"`covariates` has {len(firsts):,} different rows, each with its own normaliser, and "
+            f"the limit is {_MOST_NORMALISERS:,}. Pass fewer rows at a time."
+        )
+    found = []
+    with progress_bar(progress, "log Z", len(firsts)) as bar:
+        for first in firsts:
+            own = given(rows.take(first).covariates)
+            found.append(log_z_of(own, jax.random.fold_in(key, first), effort, False))
+            bar.update()
+    log_z, errors = np.array(found)[places.ravel()].T
+    return Estimate(values - log_z, errors)
+
+
+def _values(density: Density, rows: Rows) -> Vector:
+    """ℓ at each row."""
+
+    def of_row(_: tuple[()], x: Array, covariates: PyTree) -> Scalar:
+        return density(density.params(), density.point(x), covariates)
+
+    values = density.for_points("values", of_row)((), as_table(rows.data), rows.covariates)
+    if len(bad := np.flatnonzero(~(values < np.inf))):
+        reason = "has a log-density that is NaN or +inf. Check that it lies in the model's support."
+        raise row_error(bad[0], "`data`", reason, rows.take(bad[0]).data, len(bad))
+    return values

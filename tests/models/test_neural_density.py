@@ -1,0 +1,120 @@
+import itertools
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.stats
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import jaxscore as js
+from jaxscore.models import NeuralDensity
+
+pytestmark = pytest.mark.usefixtures("float32")
+
+
+def birds(count, seed):
+    """Two species in units far from 1, with the true log-density."""
+    rng = np.random.default_rng(seed)
+    is_big = rng.random(count) < 0.3
+    mass = scipy.stats.lognorm(0.4, scale=np.where(is_big, 5e6, 1e6))
+    frame = pd.DataFrame({"kind": np.where(is_big, "big", "small"), "mass": mass.rvs(count, rng)})
+    return frame, np.log(np.where(is_big, 0.3, 0.7)) + mass.logpdf(frame["mass"])
+
+
+def mass_of(model):
+    grid = np.linspace(-2e6, 4e7, 20_001)
+    frames = (pd.DataFrame({"mass": grid, "kind": kind}) for kind in ("big", "small"))
+    return np.array([np.trapezoid(np.exp(model.score_samples(each)), grid) for each in frames])
+
+
+def test_the_reference_alone_is_near_the_truth_in_the_user_s_units():
+    model, (test, truth) = NeuralDensity(max_steps=0, random_state=0), birds(2000, 1)
+    model = pickle.loads(pickle.dumps(clone(model).fit(birds(1500, 0)[0])))
+    assert -0.08 < model.score(test) - truth.mean() < 0.01
+    np.testing.assert_allclose(mass_of(model), [0.3, 0.7], atol=0.02)
+    drawn = model.sample(3000)
+    assert drawn.dtypes.equals(test.dtypes) and drawn.equals(model.sample(3000))
+    assert scipy.stats.ks_2samp(drawn["mass"], test["mass"]).statistic < 0.05
+
+
+@pytest.mark.slow
+def test_an_energy_adds_fine_detail_and_stays_normalised():
+    """A comb in one column, which a warp could follow only by bending a thin ridge."""
+    rng = np.random.default_rng(0)
+    first = rng.integers(24, size=5000) + rng.normal(0, 0.12, 5000)
+    rows = np.c_[first, first + rng.normal(0, 0.5, 5000)]
+    model = NeuralDensity(max_steps=400, random_state=0).fit(rows[:4000])
+    truth = -np.log(24) - np.log(2 * np.pi * np.e * 0.12 * 0.5)
+    assert model.energy_share_ > 0 and -0.25 < model.score(rows[4000:]) - truth < 0.06
+    importance, annealing = model.log_normalizers_.values()
+    assert importance.value == pytest.approx(annealing.value, abs=0.02)
+    x, y = np.meshgrid(np.arange(-3, 26, 0.02), np.arange(-4, 4, 0.1))
+    masses = np.exp(model.score_samples(np.c_[x.ravel(), (x + y).ravel()])) * 0.002
+    assert masses.sum() == pytest.approx(1, abs=0.015)
+    drawn = model.sample(5000)[:, 0]
+    is_on_tooth = np.abs(x - x.round()).ravel() < 0.11
+    assert np.mean(np.abs(drawn - drawn.round()) < 0.11) == pytest.approx(
+        masses @ is_on_tooth, abs=0.03
+    )
+
+
+@pytest.mark.slow
+def test_a_table_of_labels_has_probabilities_that_sum_to_1_and_match_its_draws():
+    rng, states = np.random.default_rng(0), np.array([*itertools.product(*[[0, 1]] * 9, range(3))])
+    logs = 0.5 * np.sum((2 * states[:, 1:] - 1) * (2 * states[:, :-1] - 1), 1)
+    truth = scipy.special.softmax(logs)
+    model = NeuralDensity(random_state=0).fit(rng.choice(states, 4000, p=truth))
+    found = np.exp(model.score_samples(states))
+    assert model.energy_share_ > 0 and found.sum() == pytest.approx(1, abs=1e-3)
+    assert scipy.stats.entropy(truth, found) < 0.03
+    np.testing.assert_allclose(model.sample(8000).mean(0), found @ states, atol=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [2, 30, 100])
+def test_separated_modes_get_their_masses_and_no_more_than_the_true_likelihood(columns):
+    rng, masses = np.random.default_rng(columns), np.array([0.1, 0.3, 0.6])
+    centres = np.linalg.qr(rng.normal(size=(columns, 2)))[0] @ [[0, 12, 0], [0, 0, 12]]
+    rows = centres.T[rng.choice(3, 5000, p=masses)] + rng.normal(size=(5000, columns))
+
+    def squares(x):
+        return np.sum((x[:, None] - centres.T) ** 2, 2)
+
+    model, test = NeuralDensity(random_state=0).fit(rows[:4000]), rows[4000:]
+    shares = np.bincount(squares(model.sample(5000)).argmin(1)) / 5000
+    np.testing.assert_allclose(shares, masses, atol=0.03)
+    truth = scipy.special.logsumexp(-squares(test) / 2, 1, masses) - columns * np.log(2 * np.pi) / 2
+    gain = js.compare(model.score_samples(test), truth)
+    assert -0.05 - 0.01 * columns < gain.difference < 2 * gain.stderr
+
+
+def test_domains_make_angles_periodic_and_keep_draws_inside():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"heading": np.degrees(rng.vonmises(0, 4, 400)) % 360})
+    frame["rain"] = rng.exponential(2, 400).round()
+    domains = {"heading": js.Circle(360), "rain": js.Positive()}
+    model = NeuralDensity(domains=domains, max_steps=0, random_state=0).fit(frame)
+    turned = frame.assign(heading=frame["heading"] - 720)
+    np.testing.assert_allclose(model.score_samples(turned), model.score_samples(frame), atol=1e-3)
+    drawn = model.sample(500)
+    assert drawn["rain"].min() >= 0 and drawn["heading"].between(0, 360).all()
+
+
+def test_it_works_in_a_pipeline_and_a_search():
+    rows = np.random.default_rng(0).normal(size=(200, 2))
+    pipeline = make_pipeline(StandardScaler(), NeuralDensity(max_steps=0))
+    search = GridSearchCV(pipeline, {"neuraldensity__random_state": [0]}, cv=2).fit(rows)
+    assert search.best_score_ == pytest.approx(-np.log(2 * np.pi * np.e), abs=0.3)
+
+
+def test_bad_requests_name_their_cause():
+    with pytest.raises(ValueError, match="at least 10 rows"):
+        NeuralDensity().fit(np.eye(4))
+    with pytest.raises(ValueError, match="max_steps"):
+        NeuralDensity(max_steps=-1).fit(np.eye(20))
+    with pytest.raises(ValueError, match="not fitted"):
+        NeuralDensity().sample()

@@ -1,0 +1,87 @@
+"""Tables as people hold them are read alike, and written back as they were."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import jaxscore as js
+from jaxscore.models._tables import Schema
+from jaxscore.models._warps import fitted_warp
+from tests.support.optional import given, settings, st
+
+rng = np.random.default_rng(0)
+FRAME = pd.DataFrame(
+    {
+        "name": rng.choice(["ash", "elm"], 40),
+        "height": rng.normal(size=40),
+        "age": pd.array(rng.integers(0, 90, 40), "Int64"),
+        "alive": np.ones(40, bool),
+        "soil": pd.Categorical(rng.choice(["clay", "sand"], 40), ["sand", "clay", "peat"]),
+        "grade": rng.choice([1, 2, 4], 40),
+    }
+)
+KINDS = {"pandas": lambda frame: frame, "polars": pl.from_pandas, "arrow": pa.Table.from_pandas}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_table_is_written_back_as_it_was(kind):
+    table = KINDS[kind](FRAME)
+    schema = Schema(table, None)
+    labels = {column.name: column.labels for column in schema.columns}
+    assert labels["name"] == ("ash", "elm") and labels["alive"] == (False, True)
+    assert labels["grade"] == (1, 2, 3, 4) and labels["age"] is labels["height"] is None
+    numbers = schema.read(table)
+    np.testing.assert_array_equal(schema.read(FRAME[FRAME.columns[::-1]].assign(other=1)), numbers)
+    back = schema.written(numbers)
+    assert type(back) is type(table)
+    if kind == "arrow":
+        assert back.schema == table.schema and back.to_pylist() == table.to_pylist()
+    else:
+        assert back.equals(table)
+
+
+def test_a_list_of_mixed_rows_keeps_its_numbers():
+    schema = Schema([["a", 0.5], ["b", 1.5], ["a", 2.25]], None)
+    assert schema.read([["b", 7.0]]).tolist() == [[1, 7]]
+    assert schema.written(np.array([[1, 7.5]])).tolist() == [["b", 7.5]]
+
+
+@pytest.mark.parametrize(
+    "values, message",
+    [
+        ([f"tree {i}" for i in range(40)], "identifier"),
+        (np.arange(100, 140), "identifier"),
+        (3.5, "constant"),
+        ([1.5, np.nan, *rng.random(38)], "Row 1 .* missing"),
+        (["a", "b", None, *"ab" * 18, "a"], "Row 2 .* missing"),
+        (pd.date_range("2020", periods=40), "days since"),
+    ],
+    ids=["text ids", "row numbers", "constant", "gap", "missing label", "dates"],
+)
+def test_a_column_with_no_density_is_named(values, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        Schema(FRAME.assign(odd=values), None)
+    assert "'odd'" in str(caught.value)
+
+
+def test_new_rows_that_do_not_match_are_named():
+    schema = Schema(FRAME, {"grade": None, 2: js.Positive()})
+    assert schema.columns[5].labels is None and isinstance(schema.columns[2].domain, js.Positive)
+    with pytest.raises(ValueError, match="'name' holds 'oak'"):
+        schema.read(FRAME.assign(name="oak"))
+    with pytest.raises(ValueError, match=r"lacks the columns \['age'\]"):
+        schema.read(FRAME.drop(columns="age"))
+    with pytest.raises(ValueError, match="names 'width'"):
+        Schema(FRAME, {"width": None})
+
+
+@settings(max_examples=30)
+@given(seed=st.integers(0, 999), size=st.integers(9, 400), penalty=st.sampled_from([0, 3, 1e12]))
+def test_a_warp_has_its_stated_slope_and_inverse(seed, size, penalty):
+    rng = np.random.default_rng(seed)
+    warp, x = fitted_warp(rng.lognormal(size=size), penalty), rng.normal(0, 10, 50)
+    z, slopes = warp.forward(x)
+    np.testing.assert_allclose(warp.inverse(z), x, 1e-8, 1e-10)
+    np.testing.assert_allclose((warp.forward(x + 1e-7)[0] - z) / 1e-7, np.exp(slopes), 1e-3)
