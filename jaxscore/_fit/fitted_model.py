@@ -1,5 +1,8 @@
 """What a result can do with the model that it remembers: draw, normalise and test."""
 
+import functools
+from typing import Any
+
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
@@ -10,6 +13,7 @@ from .._data.rows import is_list_of_numbers
 from .._inference.goodness.interface import WitnessedTest, goodness_of_fit
 from .._rules.base import unheld
 from .._sampling.interface import Estimate, bind, declared_by, draws_of, log_z_of
+from .._sampling.likelihood.interface import log_likelihood_of, read_held_out
 from .._scoring.density import Density
 
 
@@ -39,9 +43,7 @@ class FittedModel(Fitted):
         True 0.5
         """
         density = self._bound("sample", covariates)
-        # Under `Transformed` the noise is not in x, and the model is taken at its finest scale.
-        scales = getattr(unheld(density.rule), "noise_scales", None) if density.rule else None
-        scales = None if density.declared.finest_scale is None else scales
+        scales = _noise_scales(density)
         return draws_of(self._given(density, covariates, scales), key, num, scales, progress)
 
     def log_normalizer(
@@ -62,6 +64,30 @@ class FittedModel(Fitted):
         """
         density = self._bound("log_normalizer", covariates)
         return log_z_of(self._given(density, covariates), key, effort, progress)
+
+    def log_likelihood(
+        self,
+        data: PyTree,
+        *,
+        key: PRNGKeyArray,
+        covariates: PyTree = None,
+        effort: float = 1.0,
+        progress: bool | None = None,
+    ) -> Estimate:
+        """log p(x) = ℓ(x) − log Z for each row, as a pair of arrays, `value` and `stderr`.
+
+        It is `jaxscore.log_likelihood`, given the fit's model, parameters, domain, guide rows and
+        any noise scales. `covariates` has a row for each point.
+
+        >>> result = fit(Hyvarinen(Positive()), lambda rate, x: -rate * x, 1.0, [1.0, 3.0])
+        >>> found = result.log_likelihood([1.0, 2.0], key=jax.random.key(0))
+        >>> found.value.round(2).tolist()  # log 0.8 − 0.8x
+        [-1.02, -1.82]
+        """
+        density = self._bound("log_likelihood", covariates)
+        rows = read_held_out(density.declared, data, covariates, density.guide.column_names)
+        given = functools.partial(self._given, density, scales=(scales := _noise_scales(density)))
+        return log_likelihood_of(given, rows, key, scales, effort, progress)
 
     def goodness_of_fit(
         self,
@@ -121,3 +147,10 @@ class FittedModel(Fitted):
             )
         is_single = density.dtype == np.float32
         return bind(density.logdensity, self.params, known, density.guide, row, is_single)
+
+
+def _noise_scales(density: Density) -> Any:
+    """None under `Transformed`, where the noise is not in x and the finest scale is the model."""
+    if density.rule is None or density.declared.finest_scale is None:
+        return None
+    return getattr(unheld(density.rule), "noise_scales", None)
