@@ -16,15 +16,16 @@ import numpy as np
 import scipy.special
 import scipy.stats
 from training import heading, row
-from true_models import DEPENDENT, MODELS, gaussian
+from true_models import DEPENDENT, MODELS, gaussian, two_modes
 
 import jaxscore as js
 from jaxscore._core.parameters import Parameters
 from jaxscore._data.rows import read_rows
-from jaxscore._domains.named import chart_of
+from jaxscore._domains.named import as_table, chart_of
 from jaxscore._inference.goodness.features import SOFTENING, draw_features
 from jaxscore._inference.goodness.signs import sign_test
 from jaxscore._inference.goodness.tilting import Tilting
+from jaxscore._inference.goodness.weighing import weighing_for
 from jaxscore._inference.sandwich import read_dependence
 from jaxscore._scoring.density import Density, guide_from
 
@@ -33,10 +34,8 @@ def tester(model, example):
     """A function from data to the p-value of the model, fitted to them by Newton's method."""
     start, guide = np.array(model.params, float), guide_from(read_rows(model.rule, *example))
     density = Density(model.logdensity, Parameters(start), model.rule, guide, float)
-    tilting, chart = (
-        Tilting(density, jr.key(0)),
-        chart_of(density.domain, guide.rows.data, SOFTENING),
-    )
+    plain, weighed = Tilting(density, jr.key(0)), Tilting(density, jr.key(0))
+    chart = chart_of(density.domain, guide.rows.data, SOFTENING)
 
     @jax.jit
     def newton(at, data, covariates, weights):
@@ -48,12 +47,19 @@ def tester(model, example):
 
     def pvalue(given, rng, weights=None, clusters=None, lags=0):
         rows = read_rows(model.rule, *given, weights=weights)
-        at, before = newton(start, *rows), start
+        at, before = newton(start, *rows[:3]), start
         while np.abs(at - before).max() > 1e-5:
-            at, before = newton(at, *rows), at
-        features = draw_features(chart, guide_from(rows).rows, rng)
+            at, before = newton(at, *rows[:3]), at
+        fitted = density.at(np.asarray(at))
+        fitted.guide = guide_from(rows)
+        fitted.table = as_table(fitted.guide.rows.data)
+        features = draw_features(chart, fitted.guide.rows, rng)
+        with np.errstate(all="ignore"):
+            key = jr.key(rng.integers(2**31))
+            weighed.weighing = weighing_for(fitted, np.arange(rows.size), key, rng)
+        tilting = weighed if weighed.weighing else plain
         dependence = read_dependence(clusters, lags, rows, None)
-        return sign_test(tilting, np.asarray(at), features, rows, dependence, rng).pvalue
+        return sign_test(tilting, fitted.vector, features, rows, dependence, rng).pvalue
 
     return pvalue
 
@@ -85,6 +91,23 @@ def power(options):
         row("{} × {}".format(*shape), *(f"{p:.0%}" for p in np.mean(np.less_equal(found, 0.05), 1)))
     found = [scipy.stats.shapiro(law((options.tests, 200)), axis=1).pvalue for law in laws.values()]
     row("200 × 1, Shapiro and Wilk", *(f"{p:.0%}" for p in np.mean(np.less(found, 0.05), 1)))
+
+
+def modes(options):
+    """An even mixture of two modes, whose distance is fitted, on 500 rows."""
+    shares, rng = (0.5, 0.4, 0.3), np.random.default_rng(0)
+    heading("Columns", *(f"{share:.0%} of the rows in one mode" for share in shares))
+    for width in 1, 20:
+        found = []
+        with jax.enable_x64(True):
+            test = tester(two_modes(width), [np.ones((500, width))])
+            for share in shares:
+                draw, count = (
+                    two_modes(width, share).draw,
+                    options.tests // (1 if share == 0.5 else 10),
+                )
+                found.append(np.mean([test(draw(rng, 500), rng) <= 0.05 for _ in range(count)]))
+        row(width, *(f"{p:.1%}" for p in found))
 
 
 def dependence(options):
@@ -119,7 +142,7 @@ def cost(_):
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (cost, size, power, dependence)}
+    tables = {table.__name__: table for table in (cost, size, power, modes, dependence)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}")
     parser.add_argument("--tests", type=int, default=1000)

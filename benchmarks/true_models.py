@@ -30,6 +30,19 @@ def gaussian(size):
     return Model(js.Hyvarinen(), logdensity, truth, lambda rng, n: [rng.normal(size=(n, size))])
 
 
+def two_modes(size, share=0.5):
+    """The model gives them equal weights, and the rows give the first this `share`."""
+
+    def draw(rng, rows):
+        sides = np.where(rng.random(rows) < share, -5, 5)
+        return [rng.normal(size=(rows, size)) + np.outer(sides, np.eye(size)[0])]
+
+    def logdensity(p, x):
+        return jnp.logaddexp(p[0] * x[0], -p[0] * x[0]) - x @ x / 2
+
+    return Model(js.Hyvarinen(), logdensity, [5], draw)
+
+
 def on_a_disc(rng, rows):
     points = rng.normal([0.3, 0], 0.5, (3 * rows, 2))
     return [points[np.sum(points**2, 1) < 1][:rows]]

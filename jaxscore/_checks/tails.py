@@ -158,6 +158,8 @@ def _last_rises(
     if not (meets_bound or overflows or radii[known[-1]] > _FAR):
         return None
     rises = np.diff(last) / np.diff(known[-3:])
+    if rises[-1] > _RISE and last[-1] < values[known[0]]:
+        return None  # It is only climbing out of a valley, as from the neck of a funnel.
     # Floats end so soon in a logarithmic chart that a slow fall cannot yet show in the mass.
     volume = 0 if meets_bound else power * math.log(2)
     # Where another column has made ℓ huge and negative, rounding hides any fall.

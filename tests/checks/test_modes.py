@@ -1,4 +1,4 @@
-"""The weights of separated modes: `fit` says when a rule cannot see them, and `Contrastive` can."""
+"""The weights of separated modes: `fit` says when a rule cannot see them, and which rules can."""
 
 import warnings
 
@@ -16,7 +16,7 @@ from tests.support.optional import given, settings, st
 RNG, KEY = np.random.default_rng(0), jr.key(0)
 IS_LEFT = RNG.random(1000) < 0.2
 APART = RNG.normal(size=1000) + np.where(IS_LEFT, -5, 5)
-BLIND = "fall into groups.*`Contrastive"
+BLIND = "fall into groups.*`NoiseContrastive"
 
 
 def mixture(weight, x):
@@ -31,13 +31,17 @@ def step_once(rule, data, **options):
 
 
 @pytest.mark.slow
-def test_a_mixture_is_told_of_contrastive_which_finds_its_weight():
-    with pytest.warns(js.FitWarning, match=BLIND + r"\(\[0.31, 1.\d, 5\]\)") as caught:
+def test_a_mixture_is_told_of_a_rule_that_finds_its_weight():
+    with pytest.warns(
+        js.FitWarning, match=BLIND + r"\(reference_mixture\(data, key=key\)\)"
+    ) as caught:
         js.fit(js.Hyvarinen(), mixture, 0.5, np.append(APART, [-0.5, 0.5]))
     assert [warning.filename for warning in caught] == [__file__]
-    result = js.fit(js.Contrastive(5.0, num_repeats=4), mixture, 0.5, APART, key=KEY)
-    assert result.params == pytest.approx(IS_LEFT.mean(), abs=0.02)
-    assert 0.9 < result.stderr / (0.2 * 0.8 / 1000) ** 0.5 < 1.5
+    advised = js.NoiseContrastive(js.reference_mixture(APART, key=KEY))
+    for rule in advised, js.Contrastive(5.0, num_repeats=4):
+        result = js.fit(rule, mixture, 0.5, APART, key=KEY)
+        assert result.params == pytest.approx(IS_LEFT.mean(), abs=0.02)
+        assert 0.9 < result.stderr / (0.2 * 0.8 / 1000) ** 0.5 < 1.5
 
 
 @pytest.mark.slow
@@ -71,7 +75,7 @@ def test_contrastive_is_not_trusted_where_no_move_lands_in_the_other_group():
     network = eqx.nn.MLP(20, "scalar", 16, 1, jnp.tanh, key=KEY)
     wider = np.c_[APART, RNG.normal(size=(1000, 19))]
     arguments = js.Contrastive(5.0), lambda network, x: network(x), network, wider
-    with pytest.warns(js.FitWarning, match="In 20 columns not even the moves of `Contrastive`"):
+    with pytest.warns(js.FitWarning, match=BLIND):
         js.fit(*arguments, batch_size=8, max_steps=1, key=KEY)
 
 

@@ -99,6 +99,107 @@ def test_rows_of_weight_0_and_copies_within_a_cluster_change_nothing(kind):
     np.testing.assert_allclose(found.witness(data), plain.witness(data), atol=1e-9)
 
 
+def test_counts_give_the_test_of_the_repeated_rows():
+    values, counts = np.unique(np.exp(DATA / 4).round(1), return_counts=True)
+
+    def run(rows, **told):
+        return js.goodness_of_fit(RULE, normal, params, rows, key=KEY, **told)
+
+    params = estimate(values, counts)
+    plain, found = run(np.repeat(values, counts)), run(values, counts=counts)
+    assert (found.statistic, found.pvalue) == (pytest.approx(plain.statistic), plain.pvalue)
+
+
+def test_a_table_of_a_billion_rows_is_tested_as_that_many():
+    rule, model, _, _ = MODELS["Poisson, `Counts`"]
+    values, rng = np.arange(40), np.random.default_rng(0)
+
+    def pvalue(rate):
+        counts = rng.multinomial(10**9, scipy.stats.poisson.pmf(values, rate))
+        options = {"key": KEY, "counts": counts, "fitted": False}
+        return js.goodness_of_fit(rule, model, np.log([4.0]), values, **options).pvalue
+
+    assert pvalue(4) > 0.01 > pvalue(4.001)  # That is 16 standard errors away.
+
+
+@pytest.mark.parametrize("wild", [999, -1e12])
+def test_one_wild_value_takes_no_power_and_causes_no_rejection(wild):
+    def pvalue(slope, x, z):
+        model = lambda slope, x, z: -((x - slope * z) ** 2) / 2  # noqa: E731
+        options = {"key": KEY, "covariates": z, "fitted": False}
+        return js.goodness_of_fit(RULE, model, slope, x, **options).pvalue
+
+    x = DATA + np.random.default_rng(1).normal(size=200)
+    for given in (x, np.append(wild, DATA[1:])), (np.append(wild, x[1:]), DATA):
+        assert pvalue(1.0, *given) > 0.01 > pvalue(0.3, *given)
+
+
+def two_modes(share, width=1):
+    return TRUE["two_modes"](width, share).draw(np.random.default_rng(0), 600)[0]
+
+
+EVEN = TRUE["two_modes"](1).logdensity
+MODES = {
+    "a line": (RULE, EVEN, two_modes, {}),
+    "20 columns": (RULE, EVEN, lambda share: two_modes(share, 20), {}),
+    "positive": (
+        js.Hyvarinen(js.Positive()),
+        lambda p, x: EVEN(p, jnp.log(x)) - jnp.log(x[0]),
+        lambda share: np.exp(two_modes(share)),
+        {},
+    ),
+    "spins": (
+        js.PseudoLikelihood((-1, 1)),
+        lambda p, x: jnp.logaddexp(p[0] * x.sum() / 5, -p[0] * x.sum() / 5),
+        lambda share: np.sign(
+            two_modes(share) * (np.random.default_rng(1).logistic(2, 1, (600, 20)))
+        ),
+        {},
+    ),
+    "smoothed": (js.Denoising(0.5), lambda p, x: EVEN(p / 1.25**0.5, x / 1.25**0.5), two_modes, {}),
+    "covariates": (
+        RULE,
+        lambda p, x, z: EVEN(p, x - z),
+        lambda share: two_modes(share) + np.linspace(0, 30, 600)[:, None],
+        {"covariates": np.linspace(0, 30, 600)},
+    ),
+    "clusters": (
+        RULE,
+        EVEN,
+        lambda share: two_modes(share).repeat(3, 0),
+        {"clusters": np.arange(1800) // 3},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[slow] * (name != "a line")) for name in MODES]
+)
+def test_wrong_weights_of_modes_are_seen(name):
+    rule, model, draw, told = MODES[name]
+    true, wrong = (
+        js.goodness_of_fit(rule, model, np.array([5.0]), draw(p), key=KEY, fitted=False, **told)
+        for p in (0.5, 0.2)
+    )
+    assert true.pvalue > 0.01 > wrong.pvalue
+
+
+def test_a_mode_with_no_rows_is_seen_by_the_test_and_its_witness():
+    test = js.goodness_of_fit(RULE, EVEN, np.array([5.0]), two_modes(0), key=KEY, fitted=False)
+    assert test.pvalue < 0.01 and test.witness([[5.0]]) > 0
+
+
+@slow
+def test_a_fit_excuses_no_weight_that_it_left_to_chance():
+    def mixture(p, x):
+        return jnp.logaddexp(p[1] + p[0] * x[0], -p[0] * x[0]) - x @ x / 2
+
+    data = np.vstack([two_modes(0.5), [[0.4], [0.2], [-1.0]]])
+    result = js.fit(RULE, mixture, np.array([5.0, 0]), data, check=False)
+    assert abs(result.params[1]) > 0.8
+    assert result.goodness_of_fit(data, key=KEY).pvalue < 0.01
+
+
 @slow
 def test_a_boundary_that_the_rule_does_not_know_is_named():
     def half(p, x):

@@ -7,7 +7,6 @@ to ℓ on one side of a gap, and that constant sets the weights of the modes.
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -72,8 +71,7 @@ def _is_out_of_reach(density: Density, columns: Columns, side: Side) -> bool:
     # The parts of a point move one at a time, and so in fewer columns.
     if len(columns) <= _FEW_COLUMNS or len(density.parts) > 1:
         return False
-    crossing = best_crossing(density.table[:, columns], side)
-    return crossing.landings * density.guide.total < 1
+    return _landings(density.table[:, columns], side) * density.guide.total < 1
 
 
 def _as_seen(density: Density, columns: Columns, reaches: Float[np.ndarray, " columns"]) -> Table:
@@ -163,34 +161,19 @@ def _message(density: Density, columns: Columns, side: Side) -> str:
     table, share = density.table[:, columns], min(side.mean(), 1 - side.mean())
     shift = np.median(table[side], 0) - np.median(table[~side], 0)
     apart = np.abs(shift) / np.where(table.std(0) > 0, table.std(0), np.inf)
-    if _is_out_of_reach(density, columns, side):
-        remedy = (
-            f"In {len(columns)} columns not even the moves of `Contrastive` cross it: fit each "
-            "group by itself and weigh it by its share, or use `NoiseConditional` and anneal"
-        )
-    else:
-        best = best_crossing(table, side).scale
-        scales = ", ".join(f"{float(f'{best / part:.2g}'):g}" for part in (16, 4, 1))
-        has_domain = any(part.domain for part in density.parts if part.declared.is_continuous)
-        call = f"Contrastive([{scales}]{', domain=...' * has_domain})"
-        remedy = f"Use `{call}`, whose largest moves cross it"
+    domain = ", domain=rule.domain" * any(part.domain is not None for part in density.parts)
     return (
         f"The rows fall into groups ({share:.0%} of them in one) with nearly empty space between "
         f"them in {density.describe(columns[apart >= apart.max() / 2])}. This rule cannot see "
-        f"across that space, so the weights of the model's modes are left to chance. {remedy}."
+        f"across that space, so the weights of the model's modes are left to chance. Use the "
+        f"rule `NoiseContrastive(reference_mixture(data, key=key{domain}))`."
     )
 
 
-class Crossing(NamedTuple):
-    """The best noise scale, and how many of a row's draws then land in the other group."""
+def _landings(table: Table, side: Side) -> float:
+    """How many of a row's draws land in the other group, at the best scale σ.
 
-    scale: float
-    landings: float
-
-
-def best_crossing(table: Table, side: Side) -> Crossing:
-    """For normal groups a distance D apart, with the spreads sₖ along d axes.
-
+    The groups are taken to be normal, a distance D apart, with the spreads sₖ along d axes.
     A draw is N(x, 2σ²I), and a group's typical set has the volume Π √(2πe) sₖ. So one lands there
     with a chance of exp(−D²/4σ²) Π √(e/2) sₖ/σ, which is greatest at σ = D/√(2d).
     """
@@ -207,4 +190,4 @@ def best_crossing(table: Table, side: Side) -> Crossing:
     spreads = np.maximum(spreads, _THINNEST * np.median(spreads))
     # An axis along which the groups are wider than the noise is no obstacle, and no help.
     overlap = np.prod(np.minimum(math.sqrt(math.e / 2) * spreads / scale, 1))
-    return Crossing(scale, float(_DRAWS * overlap * math.exp(-max(width, 2) / 2)))
+    return float(_DRAWS * overlap * math.exp(-max(width, 2) / 2))

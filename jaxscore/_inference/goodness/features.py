@@ -23,12 +23,18 @@ _FREQUENCIES = 24
 # A logarithm is softened below this quantile of the distance to its bound. It is then smooth up to
 # the bound, so that the test needs no more of a rule's weight than the rule itself does.
 SOFTENING = 0.01
+# A value is wild if it is this many times as far from the middle as all but a few are apart.
+_FENCE = 1.5
 
 
 class Features(eqx.Module):
-    """Cosines and sines of random combinations of a row's coordinates and covariates."""
+    """Cosines and sines of random combinations of a row's coordinates and covariates.
+
+    They fade to 0 beyond the `fences`, or one wild row's term would outweigh all the others.
+    """
 
     chart: Chart = eqx.field(static=True)
+    fences: Float[Numbers, "2 columns"]
     centre: Float[Numbers, " columns"]
     frequencies: Float[Numbers, "columns frequencies"]
 
@@ -41,8 +47,14 @@ class Features(eqx.Module):
             return [jnp.ravel(leaf).astype(self.centre.dtype) for leaf in jax.tree.leaves(tree)]
 
         own = _coordinates(self.chart, jnp.concatenate(entries(x)))
-        angles = (jnp.concatenate([own, *entries(covariates)]) - self.centre) @ self.frequencies
-        return jnp.sum(coefficients[0] * jnp.cos(angles) + coefficients[1] * jnp.sin(angles))
+        row, (middle, reach) = jnp.concatenate([own, *entries(covariates)]), self.fences
+        angles = (row - self.centre) @ self.frequencies
+        waves = jnp.sum(coefficients[0] * jnp.cos(angles) + coefficients[1] * jnp.sin(angles))
+        # Leaving out finite sites keeps the fast paths of a discrete rule.
+        flags = [np.full(piece.size, piece.has_tails) for piece in self.chart.pieces]
+        is_open = np.concatenate([*flags, np.ones(len(row) - len(own), bool)])
+        beyond = jnp.clip(((row - middle) / reach)[is_open] ** 2 - 1, 0, 6)
+        return waves * jnp.exp(-jnp.sum((beyond / 2) ** 6))
 
 
 def _coordinates(chart: Chart, x: Numbers) -> Numbers:
@@ -66,7 +78,14 @@ def draw_features(chart: Chart, guide: Rows, rng: np.random.Generator) -> Featur
     if size > 1:
         kinds += [rng.normal(size=(size, _FREQUENCIES)) / np.sqrt(size) for _ in _BANDWIDTHS]
     scaled = [kind / width for kind, width in zip(kinds, itertools.cycle(_BANDWIDTHS))]
-    return Features(chart, table.mean(0), np.hstack(scaled) / spreads(table)[:, None])
+    ordered, few = np.sort(table, 0), min(2 + len(table) // 50, len(table) // 4)
+    low, high = np.where(
+        ordered[few] < ordered[-1 - few], ordered[[few, -1 - few]], ordered[[0, -1]]
+    )
+    middle, reach = (low + high) / 2, _FENCE * np.where(low < high, high - low, np.inf)
+    table = np.where(np.abs(table - middle) > reach, middle, table)
+    fences, frequencies = np.array([middle, reach]), np.hstack(scaled) / spreads(table)[:, None]
+    return Features(chart, fences, table.mean(0), frequencies)
 
 
 def _sparse(rng: np.random.Generator, size: int, num_own: int) -> np.ndarray:

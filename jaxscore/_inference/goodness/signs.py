@@ -24,6 +24,9 @@ _ROWS_FOR_CURVATURE, _ROWS_FOR_EACH_PARAMETER = 8192, 100
 # The terms of the rows that were fitted are too small, as the residuals of a regression are. This
 # is the share of a row that each parameter uses up, found by simulating Gaussian fits.
 _SPENT = 0.6
+# A fit has left the weights of modes to chance if allowing for it multiplies their terms' variance
+# by over the first of these, and makes the standard error of their mean the second of their spread.
+_INFLATED, _VAGUE = 16, 0.2
 
 
 class NotFinite(ValueError):
@@ -43,7 +46,14 @@ def num_independent(rows: Rows, dependence: Dependence) -> float:
     weights = np.ones(rows.size) if rows.weights is None else np.asarray(rows.weights, float)
     if dependence.clusters is not None:
         weights = np.bincount(dependence.clusters, weights)
-    return float(weights.sum() ** 2 / np.sum(weights**2) / (dependence.lags + 1))
+    squares = weights**2 / _copies(rows, dependence)
+    return float(weights.sum() ** 2 / squares.sum() / (dependence.lags + 1))
+
+
+def _copies(rows: Rows, dependence: Dependence) -> RowNumbers | int:
+    """How many independent terms each row stands for."""
+    is_one = rows.counts is None or dependence.clusters is not None
+    return 1 if is_one else np.maximum(rows.counts, 1)
 
 
 def sign_test(
@@ -60,14 +70,25 @@ def sign_test(
     blocks = _weighted_terms(tilting, estimate, features, rows, dependence, rng)
     independent = window_sums(cluster_sums(blocks, dependence.clusters), dependence.lags)
     sums, energy, gradient, squares = 0, 0, np.zeros(free), np.zeros((free, free))
+    copies, start = _copies(rows, dependence), 0
     for terms in filter(len, independent):
-        slopes, terms = terms[:, :free], terms[:, free:]
-        gradient, squares = gradient + slopes.sum(0), squares + slopes.T @ slopes
-        sums += _signed_sums(terms, rng)
-        energy += np.sum(terms**2, 0)
+        each = 1 if isinstance(copies, int) else copies[start : (start := start + len(terms)), None]
+        sums += _signed_sums(terms[:, free:], each, rng)
+        gradient, terms = gradient + terms[:, :free].sum(0), terms / np.sqrt(each)
+        squares += terms[:, :free].T @ terms[:, :free]
+        energy += np.sum(terms[:, free:] ** 2, 0)
     # A row is in lags + 1 windows, each of which is divided by the root of that number.
     sums, overlap, members = np.asarray(sums), math.sqrt(dependence.lags + 1), families(features)
     sums[0] /= overlap
+    slopes = sums[0]
+    if tilting.weighing:
+        own, allowed, plain = np.reshape(energy, (3, -1)).sum(1)
+        used = 2 if allowed > max(_INFLATED, _VAGUE**2 * count) * plain else 1
+        blocks = np.repeat(np.eye(3, dtype=bool), members.shape[1], 1)
+        members = np.vstack([np.tile(members, 3) & blocks[0], blocks[used]])
+        # The witness gives the two rules an equal say.
+        unit = math.sqrt(own / ((blocks[used] @ energy) or 1))
+        slopes = slopes[blocks[0]] + unit * slopes[blocks[used]]
     if free:
         is_stochastic = tilting.density.declared.is_stochastic is not False
         _check_fitted(gradient / overlap, squares, count, is_stochastic)
@@ -79,7 +100,7 @@ def sign_test(
     largest = statistics.max(1)
     as_extreme = (ranks < ranks[0]) | ((ranks == ranks[0]) & (largest >= largest[0] * (1 - 1e-12)))
     total = rows.size if rows.weights is None else rows.weights.sum()
-    coefficients = -sums[0].reshape(2, -1) / total / features.frequencies.shape[1]
+    coefficients = -slopes.reshape(2, -1) / total / features.frequencies.shape[1]
     return Verdict(float(largest[0]), float(as_extreme.mean()), coefficients)
 
 
@@ -91,7 +112,7 @@ def _weighted_terms(
     dependence: Dependence,
     rng: np.random.Generator,
 ) -> Iterator[tuple[RowNumbers, Terms]]:
-    """Blocks of row numbers, with each row's ∇_θS and ũ times its weight."""
+    """Blocks of row numbers, with each row's ∇_θS, ũ and any weighing's u, times its weight."""
     free, order, projection = len(estimate), dependence.order(), None
     order = np.arange(rows.size) if order is None else order
     for index in np.split(order, range(tilting.size, rows.size, tilting.size)):
@@ -100,15 +121,20 @@ def _weighted_terms(
                 "The score's gradient is not finite. Check `params`, and rescale the data."
             )
         _check_homogeneous(terms[:, free:], tilting.density.dtype)
+        plain = terms[:, free + 2 * features.frequencies.shape[1] : -1].copy()
         if free:
             if projection is None:
                 projection = _projection(tilting, estimate, features, rows, rng)
             # What the fit has already used of each row is no evidence against it.
             terms[:, free:-1] -= terms[:, :free] @ projection
-        yield index, terms[:, :-1] * (1 if rows.weights is None else rows.weights[index, None])
+        terms = np.hstack([terms[:, :-1], plain])
+        yield index, terms * (1 if rows.weights is None else rows.weights[index, None])
 
 
-def _signed_sums(terms: Terms, rng: np.random.Generator) -> Float[np.ndarray, "signs features"]:
+def _signed_sums(terms: Terms, copies: RowNumbers | int, rng: np.random.Generator) -> Terms:
+    if np.max(copies) > 1:
+        shares = rng.binomial(copies, 0.5, (len(terms), _SIGNS)) / copies * (np.arange(_SIGNS) > 0)
+        return (1 - 2 * shares).T @ terms
     bits = np.unpackbits(rng.integers(256, size=(len(terms), _SIGNS // 8), dtype=np.uint8), 1)
     bits[:, 0] = 0
     # This product is most of the work, and float32 halves it.
@@ -123,7 +149,7 @@ def _projection(
     """K_θθ⁻¹ K_θε, for the mean Hessian K."""
     free, used = len(estimate), rows.used()
     count = min(len(used), max(_ROWS_FOR_CURVATURE, _ROWS_FOR_EACH_PARAMETER * free))
-    chosen = np.sort(rng.choice(used, count, replace=False))
+    chosen = np.sort(rng.choice(used, count, replace=False)) if rows.counts is None else used
     if not np.isfinite(hessian := tilting.curvature(estimate, features, rows, chosen)).all():
         raise NotFinite("The score's Hessian is not finite. Check `params`, and rescale the data.")
     eps = float(np.finfo(tilting.density.dtype).eps)

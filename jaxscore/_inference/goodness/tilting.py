@@ -17,6 +17,7 @@ from ..._scoring.chunks import average_rows, map_rows
 from ..._scoring.density import Density, RowNumbers
 from ..._scoring.scoring import Scorer, row_key
 from .features import Features
+from .weighing import Weighing, mean_change
 
 _BLOCK_ROWS = 2048
 
@@ -33,14 +34,15 @@ class _TiltedScorer(Scorer):
 
 
 class Tilting:
-    """A gradient holds the free parameters, then ε, and last the constant.
+    """A gradient holds the free parameters, then ε, then any `weighing`'s ε, and last the constant.
 
     The programs serve any estimate, features and rows of the same shapes, `size` rows at a time.
     """
 
-    def __init__(self, density: Density, key: PRNGKeyArray):
+    def __init__(self, density: Density, key: PRNGKeyArray, weighing: Weighing | None = None):
         assert density.rule is not None
         self.density, self.size = density, even_split(density.guide.total, _BLOCK_ROWS)[1]
+        self.weighing = weighing
         self._scorer, self._key = _TiltedScorer(density.rule, density.logdensity), key
         self._terms = Batched(self._terms_of, self.size, density.dtype)
         self._product = Batched(self._product_of, 1, density.dtype)
@@ -49,7 +51,7 @@ class Tilting:
         self, estimate: Vector, features: Features, rows: Rows, index: RowNumbers
     ) -> Float[np.ndarray, "rows gradient"]:
         """The gradient at each of these rows. It is NaN where the score is not finite."""
-        return self._terms((estimate, features), _numbered(rows, index))
+        return self._terms((estimate, features), self._numbered(rows, index))
 
     def curvature(
         self, estimate: Vector, features: Features, rows: Rows, index: RowNumbers
@@ -58,21 +60,29 @@ class Tilting:
         shares = np.ones(len(index)) if rows.weights is None else rows.weights[index]
         shares, total = np.append(shares / shares.sum(), np.zeros(self.size)), 0
         for start in range(0, len(index), self.size):
-            block = _numbered(rows, np.resize(index[start : start + self.size], self.size))
+            block = self._numbered(rows, np.resize(index[start : start + self.size], self.size))
             shared = estimate, features, block, shares[start : start + self.size]
             total += self._product(shared, np.eye(len(estimate)))
         return np.asarray(total)
 
     def _score(self, free: Array, tilt: Array, features: Features, row: PyTree) -> Scalar:
-        x, covariates, number = row
-        params = self.density.params(free), features, tilt
-        return self._scorer.of_row(params, x, covariates, row_key(self._key, number))
+        x, covariates, number, candidates = row
+        params, key = self.density.params(free), row_key(self._key, number)
+        own, other = jnp.split(tilt[:-1], [2 * features.frequencies.shape[1]])
+        score = self._scorer.of_row(
+            (params, features, jnp.append(own, tilt[-1])), x, covariates, key
+        )
+        if candidates is None:
+            return score
+        # This is linear in its own ε, so it adds nothing to the slope in the parameters.
+        tilted = functools.partial(features.combine, other.reshape(2, -1), covariates=covariates)
+        return score + mean_change(self.density, params, tilted, candidates, covariates)
 
     def _terms_of(self, shared: tuple[Array, Features], block: PyTree) -> Array:
         free, features = shared
 
         def of_row(row: PyTree, _: Array) -> Array:
-            given = free, _no_tilt(features), features, row
+            given = free, self._no_tilt(features), features, row
             value, grads = jax.value_and_grad(self._score, (0, 1))(*given)
             return jnp.concatenate(grads) * jnp.where(jnp.isfinite(value), 1, jnp.nan)
 
@@ -88,15 +98,20 @@ class Tilting:
 
         # Leaving ε without a tangent spares the features their second derivatives.
         def gradient(free: Array) -> Array:
-            return jnp.concatenate(jax.grad(mean, (0, 1))(free, _no_tilt(features)))
+            return jnp.concatenate(jax.grad(mean, (0, 1))(free, self._no_tilt(features)))
 
         with full_precision():
             return jax.jvp(gradient, (free,), (units[0],))[1][None]
 
+    def _no_tilt(self, features: Features) -> Array:
+        size = 2 * features.frequencies.shape[1] * (2 if self.weighing else 1)
+        return jnp.zeros(size + 1, features.centre.dtype)
 
-def _no_tilt(features: Features) -> Array:
-    return jnp.zeros(2 * features.frequencies.shape[1] + 1, features.centre.dtype)
-
-
-def _numbered(rows: Rows, index: RowNumbers) -> PyTree:
-    return *rows.take(index)[:2], index.astype(np.int32)
+    def _numbered(self, rows: Rows, index: RowNumbers) -> PyTree:
+        data, covariates = rows.take(index)[:2]
+        return (
+            data,
+            covariates,
+            index.astype(np.int32),
+            self.weighing and self.weighing(data, index),
+        )
