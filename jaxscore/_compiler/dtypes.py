@@ -7,7 +7,7 @@ turns sums into "or". A model that does logic needs booleans, and one that index
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from .rewrites.manual_axes import rebuilt
 
 # What JAX, and the libraries on it, raise for an array of the wrong type.
 REFUSALS = (TypeError, ValueError, IndexError, OverflowError, AssertionError, Warning)
+_Point = TypeVar("_Point")
 _HALVES = (jnp.bfloat16, jnp.float16)
 
 
@@ -78,7 +79,7 @@ def accepted_types(
     return types, traced(types)
 
 
-def widened(fn: Callable[..., Array], x: PyTree) -> tuple[Callable[..., Array], PyTree]:
+def widened(fn: Callable[..., Array], x: _Point) -> tuple[Callable[..., Array], _Point]:
     """A model and its point, in float32 if the point is in half precision."""
     if not (halves := [leaf.dtype for leaf in jax.tree.leaves(x) if leaf.dtype in _HALVES]):
         return fn, x
