@@ -258,7 +258,7 @@ def test_a_float32_fit_compiles_no_float64_program(x64, options, monkeypatch):
     assert not [program for program in programs if "float64[" in program]
     assert result.params.dtype == (np.float64 if x64 else np.float32)
     assert result.params == pytest.approx(data.mean() - 1, 1e-5)
-    assert result.stderr == pytest.approx(data.std() / 200**0.5, 1e-4)
+    assert result.stderr == pytest.approx(data.std() * 200**0.5 / 199, 1e-4)  # HC3
 
 
 def test_float64_checks_leave_training_in_its_own_precision():
