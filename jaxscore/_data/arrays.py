@@ -121,6 +121,8 @@ def _from_host(value: Any, name: str) -> np.ndarray | Stored:
         parts = _to_numpy(value, name)
     try:
         array = np.asarray(parts)
+        if array.dtype == object and array.ndim == 1 and all(map(np.ndim, array)):
+            array = np.asarray(list(array))  # A column of vectors comes as an array of arrays.
     except ValueError:
         raise ValueError(
             f"The rows of {name} differ in shape. Give them all one shape."
@@ -132,6 +134,8 @@ def _from_host(value: Any, name: str) -> np.ndarray | Stored:
         raise TypeError(
             f"{name} must hold numbers, but is a {type(value).__name__} of {array.dtype}. "
             "Pass an array, a list of rows, or a frame of numeric columns."
+            + " Call `.collect()` on a lazy frame."
+            * hasattr(value, "collect")
         )
     # In 64 bits, as in a fit by a solver, it is rounded no further than any other number.
     if (is_long := array.dtype.char == "g") and not jax.enable_x64.value:

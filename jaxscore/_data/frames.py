@@ -32,7 +32,12 @@ def frame_columns(data: Any) -> list[Any] | None:
     """The names of a frame's columns, which may be of any type and may repeat. Otherwise None."""
     if not is_frame(data):
         return None
-    return list(data.column_names if _is_arrow_frame(data) else data.columns)
+    # Arrow and Parquet keep a pandas index, such as `dropna` leaves, as a column of this name.
+    return [name for name in _all_columns(data) if not str(name).startswith("__index_level_")]
+
+
+def _all_columns(frame: Any) -> list[Any]:
+    return list(frame.column_names if _is_arrow_frame(frame) else frame.columns)
 
 
 def column_names(data: Any) -> list[Any] | None:
@@ -58,8 +63,9 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
 
     Beside a column of numbers, for example, a date would become one.
     """
-    columns, frame = frame_columns(value), _in_narwhals(value)
-    dtypes = frame.schema.dtypes()
+    if (columns := frame_columns(value)) is not None and columns != _all_columns(value):
+        value = select_columns(value, columns)
+    dtypes = (frame := _in_narwhals(value)).schema.dtypes()
     for place, dtype in enumerate(dtypes):
         if remedy := _remedy_for(dtype):
             where = name if columns is None else f"Column {columns[place]!r} of {name}"
@@ -69,9 +75,7 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
         missing = np.column_stack([column.is_null() for column in frame.iter_columns()])
         if missing.any():
             array = np.where(missing.reshape(array.shape), np.array(None), array)
-    # Arrow gives a column of vectors as an array of arrays.
-    is_nested = columns is None and dtypes[0] == nw.Array and array.dtype == object
-    return np.array(array.tolist()) if is_nested and not frame["values"].null_count() else array
+    return array
 
 
 def _is_arrow_frame(value: object) -> bool:
@@ -83,8 +87,9 @@ def _is_arrow_frame(value: object) -> bool:
 def _in_narwhals(value: Any) -> nw.DataFrame[Any]:
     """A frame with its columns numbered where their names may repeat, which narwhals refuses."""
     value = nw.to_native(value, pass_through=True)
-    if (names := frame_columns(value)) is None:
+    if not is_frame(value):
         return nw.from_native(value, series_only=True).alias("values").to_frame()
+    names = _all_columns(value)
     if _is_arrow_frame(value):
         value = dependencies.get_pyarrow().table(value.columns, list(map(str, range(len(names)))))
     elif len(set(names)) < len(names):
@@ -96,8 +101,6 @@ def _remedy_for(dtype: Any) -> str:
     """What to do with a column of this type. Nothing, if it may hold numbers."""
     if dtype.is_temporal():
         return REMEDY_FOR_TIMES
-    if dtype == nw.List:
-        return "Pass `np.array(column.to_list())`, or convert it to arrays of a fixed width"
     if dtype == nw.Struct:
         return next(filter(None, (_remedy_for(field.dtype) for field in dtype.fields)), "")
-    return _remedy_for(dtype.inner) if dtype == nw.Array else ""
+    return _remedy_for(dtype.inner) if dtype in (nw.Array, nw.List) else ""

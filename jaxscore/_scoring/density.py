@@ -64,7 +64,8 @@ def guide_from(rows: Rows, column_names: Sequence[object] | None = None) -> Guid
     total = rows.size if counts is None else int(counts.sum())
     numbers = rng.choice(total, min(total, most), replace=False)
     numbers = numbers if counts is None else np.searchsorted(np.cumsum(counts), numbers, "right")
-    if rows.num_used() > most:
+    # Rows that are spread over processes would have to travel.
+    if rows.num_used() > most and rows.owners is None:
         # The least and the greatest label show whether any is out of range.
         whole = [a for a in jax.tree.leaves(rows[:2]) if isinstance(a, np.ndarray) and a.size]
         ends = [

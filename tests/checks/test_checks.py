@@ -101,10 +101,20 @@ def test_least_squares_is_quiet_on_any_response():
         np.testing.assert_allclose(result.estimate, np.linalg.lstsq(design, response)[0])
 
 
-@pytest.mark.parametrize("levels", [range(3), range(5), range(1, 7)], ids=["0-2", "0-4", "1-6"])
-def test_a_gaussian_graph_of_questionnaire_items_is_quiet(levels):
+def test_least_squares_with_only_an_intercept_is_quiet():
+    shares = draw("beta", 1, 5)
+    result = js.fit(RULE, lambda mean, y: -((y - mean) ** 2) / 2, 0.0, shares)
+    assert result.estimate[0] == pytest.approx(shares.mean())
+
+
+@pytest.mark.parametrize(
+    ("levels", "unit"),
+    [(range(3), 1), (range(5), 1), (range(1, 7), 1), (range(5), 0.25)],
+    ids=["0-2", "0-4", "1-6", "quarters"],
+)
+def test_a_gaussian_graph_of_questionnaire_items_is_quiet(levels, unit):
     latent = draw("normal", size=(2000, 4)) + draw("normal", size=(2000, 1), seed=1)
-    items = np.clip(np.round(latent + 1), levels[0], levels[-1])
+    items = unit * np.clip(np.round(latent + 1), levels[0], levels[-1])
 
     def graph(p, x):
         return p["h"] @ x - x @ js.symmetric(p["K"]) @ x / 2

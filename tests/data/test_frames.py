@@ -31,6 +31,11 @@ ODD = {
     "arrow dictionary": lambda: pa.table({"a": pa.array(A).dictionary_encode(), "b": B}),
     "decimals": lambda: pa.table({"a": [*map(decimal.Decimal, A)], "b": B}),
     "polars vectors": lambda: pl.Series(TABLE),
+    "polars lists": lambda: pl.Series(TABLE.tolist()),
+    "pandas lists": lambda: pd.Series(TABLE.tolist()),
+    "arrow lists": lambda: pa.array(TABLE.tolist()),
+    "an index in arrow": lambda: pa.table(pd.DataFrame({"a": A, "b": B}, [5, 9, 8])),
+    "an index in polars": lambda: pl.DataFrame({"a": A, "b": B, "__index_level_0__": [*"xyz"]}),
     "arrow vectors": lambda: pa.chunked_array([TABLE.tolist()], pa.list_(pa.float64(), 2)),
 }
 SERIES = {

@@ -184,7 +184,6 @@ DAYS, X = np.arange(3).astype("datetime64[D]"), [0.5, 1.5, 2.5]
         (lambda: pl.DataFrame({"x": X, "t": (DAYS - DAYS[0]).astype("m8[ms]")}), "'t'.*Duration"),
         (lambda: pl.DataFrame({"x": X, "day": DAYS}).to_struct(), "days since"),
         (lambda: pl.DataFrame({"c": pl.Series([*"abc"], dtype=pl.Categorical)}), "to_dummies"),
-        (lambda: pl.Series([X, X, X]), "to_list"),
         (lambda: pd.DataFrame({"t": DAYS - DAYS[0]}), "'t'.*days since"),
         (lambda: pd.DataFrame({"x": X, "c": pd.Categorical([*"abc"])}), "'c'.*encode"),
         (lambda: scipy.sparse.csr_matrix(np.eye(3)), "toarray"),

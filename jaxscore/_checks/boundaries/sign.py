@@ -33,7 +33,9 @@ def check_sign(density: Density, draws: Table | None = None) -> Iterator[Finding
         # Least squares, and a Gaussian graph of ratings or counts, need no density at the rows.
         levels = 1 + np.count_nonzero(np.diff(np.sort(table, 0), axis=0), 0)
         watched &= np.any(table % 1 != 0, 0) & (levels > min(_MOST_LEVELS, len(table) / 4))
-        watched &= density.guide.rows.covariates is None
+        inputs = [*density.estimated, *density.variables(watched)]
+        fits_only_means = draws is None and density.degree_in(inputs) == 2
+        watched &= density.guide.rows.covariates is None and not fits_only_means
     if not watched.any() or has_sinusoids(density.program, density.variables(watched)):
         return
     # The columns that lie nearest to 0 for their spread are the likeliest.
