@@ -197,12 +197,12 @@ def fit(
             best_step=monitor.best_step if outcome.at is monitor.best else None,
             findings=tuple(findings),
             _parameters=parameters,
-            _num_rows=density.guide.total,
+            _num_rows=(guide := run.fit.density.guide).total,
             _message=outcome.message,
             _why_no_covariance=why_not,
             _sandwich=sandwich,
             # A fresh one, which holds nothing that the checks compiled.
-            _density=Density(logdensity, parameters, rule, density.guide, density.dtype),
+            _density=Density(logdensity, parameters, rule, guide, density.dtype),
         )
     if throw and outcome.has_failed:
         error = _BadBatch if outcome.cause is Cause.BAD_BATCH else FitError

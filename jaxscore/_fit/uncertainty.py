@@ -58,7 +58,8 @@ class Inference(NamedTuple):
             return None, why_not, []
         (objective, caveat), curvature, found = precise(), outcome.curvature, None
         findings = [Finding(caveat)] if caveat else []
-        why_not = why_not or self._obstacle_of_one_row(objective)
+        if objective.problem.rows.num_used() == 1:
+            why_not = why_not or self._why_not_from_model(objective)
         with objective.precision():
             if (looks_closer or not why_not) and not isinstance(curvature, DenseCurvature):
                 curvature = dense_curvature(objective, outcome.at)
@@ -101,14 +102,12 @@ class Inference(NamedTuple):
         is_small = is_cheap and size <= _FEW_TO_LOOK_CLOSER and not fit.may_be_undertrained
         return is_small and not (fit.problem.penalty or run.outcome.has_failed)
 
-    def _obstacle_of_one_row(self, objective: Objective) -> str:
+    def _why_not_from_model(self, objective: Objective) -> str:
         rows, rule = objective.problem.rows, declared(objective.problem.scorer.rule)
-        if why_not := why_not_from_model(objective):
-            return why_not if rows.num_used() == 1 else ""
         is_dear = rule.has_discrete_part and num_entries(rows) * objective.work > _MOST_FIELD_WORK
-        if is_dear and self.covariance == "auto" and self.dependence.labels is None:
+        if not (why_not := why_not_from_model(objective)) and is_dear and self.covariance == "auto":
             return "`covariance=True` is needed for so large a discrete field, and may take long"
-        return ""
+        return why_not
 
     def _covariance(
         self, derivatives: RowDerivatives, outcome: Outcome, curvature: DenseCurvature
@@ -120,7 +119,7 @@ class Inference(NamedTuple):
         chooses, terms = self.covariance in ("auto", True), self.dependence.num_terms(rows)
         is_free = chooses and self.dependence.labels is None
         is_cheap = min(terms, rows.size) * len(at) <= _JACKKNIFE_ENTRIES
-        if (is_free or rows.num_used() == 1) and not why_not_from_model(objective):
+        if (is_free or rows.num_used() == 1) and not self._why_not_from_model(objective):
             found = from_model(objective, at, curvature)
         elif self.covariance == "sandwich":
             found = sandwich(derivatives, curvature)
