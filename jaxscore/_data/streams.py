@@ -97,11 +97,11 @@ class Stream:
         """The next `count` batches or fewer, padded to the widest so far."""
         fetched, scales, self.was_used = [], np.ones(self.most, _working_float()), True
         while len(fetched) < min(count, self.most) and not (self.fault or self.has_ended):
-            if not self._waiting and (batch := self._next()) is _END:
+            if (given := None if self._waiting else self._next()) is _END:
                 self.has_ended = True
                 break
             try:
-                batch = self._waiting.popleft() if self._waiting else self._read(batch)
+                batch = self._waiting.popleft() if self._waiting else self._read(given)
             except (TypeError, ValueError) as error:
                 if not self.may_skip:
                     self.fault = str(error)
@@ -150,7 +150,8 @@ class Stream:
         may_read = not (self.was_used and isinstance(self._source, Iterator))
         while may_read and self._count < steps and not self.length:
             if (batch := self._next(may_restart=False)) is not _END:
-                self._read(batch)
+                with contextlib.suppress(TypeError, ValueError):  # Training skipped it.
+                    self._read(batch)
         return _with_usual_weights(_concatenated(self._kept))
 
     @np.errstate(all="ignore")

@@ -163,7 +163,7 @@ def _distance(trainer: Trainer, run: Run, rows: Rows) -> tuple[Outcome, Vector]:
     entries = sum(math.prod(array.shape[1:]) for array in jax.tree.leaves(rows))
     most = max(min(_CHEAP_ROWS // (30 + 2 * len(at)), _CHEAP_ENTRIES // entries), 10 * len(at))
     if is_sampled := len(used) > most:
-        rows = rows.take(np.sort(np.random.default_rng(0).choice(used, most, replace=False)))
+        rows = rows.select(np.sort(np.random.default_rng(0).choice(used, most, replace=False)))
     (objective, found), n = _solve(run, rows), rows.num_used()
     if not isinstance(curvature := found.curvature, DenseCurvature):
         return found, np.zeros(1)
