@@ -12,7 +12,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["energy", "loop", "model", "stream"])
+@pytest.mark.parametrize("name", ["digits", "energy", "loop", "model", "stream"])
 def test_a_tutorial_runs_to_its_picture(name, float32, capsys, tmp_path, monkeypatch):
     text = (DOCS / f"tutorials/{name}.md").read_text("utf-8")
     monkeypatch.setitem(test_public.PAGES, name, text)

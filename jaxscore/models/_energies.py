@@ -25,6 +25,7 @@ _ROWS_FOR_A_KNOT, _FEWEST_KNOTS, _MOST_KNOTS = 100, 4, 128
 class Energy(abc.ABC):
     """A log-density ℓ = log r + f, for a reference r."""
 
+    can_anneal: bool
     batch_size: int
     learning_rate: float
     # The weights decay by this over the number of rows, as under a fixed prior.
@@ -89,6 +90,7 @@ class Machine(Energy):
     u holds the labels' centred indicators.
     """
 
+    can_anneal = True
     batch_size, learning_rate, decay = 128, 2e-2, 3000
 
     def __init__(self, coding: Coding, reference: ReferenceMixture, rows: Points):
@@ -132,6 +134,7 @@ class Network(Energy):
     Both see a number only through its rank, so f is bounded and exp(ℓ) has the reference's tails.
     """
 
+    can_anneal = False  # The gradient of a large reference makes it take minutes.
     batch_size, learning_rate, decay = 256, 5e-3, 3000
 
     def __init__(self, coding: Coding, reference: ReferenceMixture, rows: Points):

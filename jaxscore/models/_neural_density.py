@@ -34,8 +34,8 @@ class NeuralDensity(DensityMixin, BaseEstimator):
 
     A tenth of the rows are held out. They choose how the real columns are warped, when training
     stops, and w, which is 0 if the energy adds nothing. A table of labels gets a Boltzmann machine,
-    by pseudo-likelihood, and any other a network, by noise contrast. Z is found by importance
-    sampling and again by annealing.
+    by pseudo-likelihood, and any other a network, by noise contrast. Z is found twice: from
+    draws of r, and from the rows.
 
     A column of text, booleans or categories, or with two values or at most 10 whole numbers, is
     discrete. Any other is real, and its ties are taken as rounding.
@@ -92,11 +92,12 @@ class NeuralDensity(DensityMixin, BaseEstimator):
             energy = chosen_energy(coding, first, rows)
             result = energy.trained(rows, held_out, self.max_steps, keys[1])
             tilted = Tilted(energy, result.params, rows, keys[2])
-            plain = _as_if_refitted(first, rows, held_out)
+            rival = for_each(first.log_prob, held_out)
+            rival += _gain_of_refitting(first, rows, rival)
             # A normaliser that errs low flatters the energy, so one that loses needs no check.
-            if _best_share(tilted.log_probs(held_out), plain):
+            if _best_share(tilted.log_probs(held_out), rival):
                 tilted.anneal(keys[3])
-                share = _best_share(tilted.log_probs(held_out), plain)
+                share = _best_share(tilted.log_probs(held_out), rival)
         self._schema, self._coding, self._reference = schema, coding, reference
         self._tilted = tilted if share else None
         self.result_, self.energy_share_, self.n_features_in_ = result, share, table.shape[1]
@@ -165,15 +166,14 @@ def _best_coding(
     return max(tried, key=lambda each: each[0])[1:]
 
 
-def _as_if_refitted(reference: ReferenceMixture, rows: Points, held_out: Points) -> Values:
-    """The held-out rows' log r, plus what r gains from fitting as many rows more.
+def _gain_of_refitting(reference: ReferenceMixture, rows: Points, held_out: Values) -> float:
+    """What r gains from fitting the held-out rows too, given their log r.
 
     With k parameters and n rows, r loses k/2n, and its own rows score k/n above others (Akaike).
     """
-    some = jax.tree.map(lambda part: part[:_MOST_HELD_OUT], rows)
-    own, others = (for_each(reference.log_prob, each) for each in (some, held_out))
-    share = len(others) / (len(others) + len(jax.tree.leaves(rows)[0]))
-    return others + share * max(np.mean(own) - np.mean(others), 0) / 2
+    own = for_each(reference.log_prob, jax.tree.map(lambda part: part[:_MOST_HELD_OUT], rows))
+    share = len(held_out) / (len(held_out) + len(jax.tree.leaves(rows)[0]))
+    return share * max(float(np.mean(own) - np.mean(held_out)), 0) / 2
 
 
 def _blend(tilted: Values, plain: Values, share: Any) -> Values:

@@ -5,78 +5,83 @@ import math
 import warnings
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import numpy as np
 import scipy.special
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .. import Estimate, FitWarning, ReferenceMixture, log_normalizer, sample
 from ._energies import Energy, Weights
 from ._points import Points
 from ._tables import Values
 
-_AT_ONCE, _BATCHES = 2**10, 2**7
-# With a smaller effective share of its draws, importance sampling errs low and does not show it.
-_EFFICIENT = 0.01
-_EFFORT = 0.25
-_GUIDE_ROWS = 2000
+_AT_ONCE, _BATCHES, _GUIDE_ROWS = 2**10, 2**7, 2**11
+# So many of the reference's draws reach the ceiling, and so small a share of the rows need pass it.
+_DRAWS_AT_CEILING, _ROWS_AT_CEILING = 16, 0.001
+# In nats for each row: annealing is worth its time if the ceiling would cost more than this.
+_HARMLESS = 0.01
+_EFFORT = 0.3
 
 
 class Tilted:
-    """The law r exp(f)/Z.
+    """The law r exp(min(f, c))/Z, for a ceiling c that the reference's draws often reach.
+
+    Without one, f could be high where no draw lands, and importance sampling would miss that mass
+    and flatter the likelihood. A second estimate starts from the rows. If the ceiling would cut
+    many of them and the energy can be annealed, there is none, and that estimate is by annealing.
 
     Attributes:
         estimates: log Z by each method that has been tried.
-        efficiency: the effective share of the reference's draws, once they are weighted by exp(f).
     """
 
     def __init__(self, energy: Energy, weights: Weights, rows: Points, key: PRNGKeyArray):
         self._energy, self._weights = energy, jax.device_get(weights)
         self._guide = jax.tree.map(lambda part: part[:_GUIDE_ROWS], rows)
-        propose = self._proposer()
-        logs = np.concatenate([propose(own)[1] for own in jax.random.split(key, _BATCHES)])
-        weights_of_draws = scipy.special.softmax(logs.astype(float))
-        self.efficiency = float(1 / np.sum(weights_of_draws**2) / len(logs))
-        value = float(np.logaddexp.reduce(logs.astype(float))) - math.log(len(logs))
-        stderr = math.sqrt(max(1 / self.efficiency - 1, 0) / len(logs))
-        self.estimates, self._highest = {"importance": Estimate(value, stderr)}, logs.max()
+        propose = functools.partial(_proposals, energy, self._weights)
+        drawn = np.concatenate(
+            [propose(k)[1] for k in jax.random.split(key, _BATCHES)], dtype=float
+        )
+        seen = for_each(eqx.Partial(energy.log_ratio, self._weights), self._guide)
+        self._ceiling = min(
+            np.sort(drawn)[-_DRAWS_AT_CEILING], np.quantile(seen, 1 - _ROWS_AT_CEILING)
+        )
+        if energy.can_anneal and np.mean(np.maximum(seen - self._ceiling, 0)) > _HARMLESS:
+            self._ceiling = math.inf
+        drawn, seen = np.minimum(drawn, self._ceiling), np.minimum(seen, self._ceiling)
+        self.estimates = {"importance": _log_mean(drawn)}
+        if self._ceiling < math.inf:
+            self.estimates["bridge"] = _bridge(drawn, seen, key)
 
     def anneal(self, key: PRNGKeyArray) -> None:
-        """Add an estimate that starts from the rows, and so finds mass that r does not reach."""
-        effort = _EFFORT if self.efficiency > _EFFICIENT else 2 * _EFFORT
-        with warnings.catch_warnings(action="ignore", category=FitWarning):  # `log_z` judges it.
-            found = log_normalizer(*self._model, key=key, domain=self._domain, effort=effort)
-        self.estimates["annealing"] = found
+        """Add the second estimate, if it is still wanting."""
+        if self._ceiling == math.inf:
+            with warnings.catch_warnings(action="ignore", category=FitWarning):  # `log_z` judges.
+                options = {"key": key, "domain": self._energy.reference.domain, "effort": _EFFORT}
+                self.estimates["annealing"] = log_normalizer(*self._model, **options)
 
     @property
     def log_z(self) -> Estimate:
-        """The sharper estimate if they agree. Otherwise the larger, since both tend to err low."""
-        importance = self.estimates["importance"]
-        other = self.estimates.get("annealing", importance)
-        gap = abs(importance.value - other.value)
-        if not other.stderr or (self.efficiency < _EFFICIENT and other.value > importance.value):
-            return other
-        if gap <= 3 * math.hypot(importance.stderr, other.stderr):
-            return min(importance, other, key=lambda each: each.stderr)
-        larger = max(importance, other)
-        # The larger stands, and is in doubt by the gap unless it is also the sharper.
-        is_sharper = larger.stderr < min(importance, other).stderr
-        return larger if is_sharper else Estimate(larger.value, max(larger.stderr, gap))
+        """The sharper estimate if they agree. Otherwise the larger, which flatters no likelihood."""
+        low, high = min(self.estimates.values()), max(self.estimates.values())
+        if (gap := high.value - low.value) <= 3 * math.hypot(low.stderr, high.stderr):
+            return min(low, high, key=lambda each: each.stderr)
+        return high if high.stderr < low.stderr else Estimate(high.value, max(high.stderr, gap))
 
     def log_probs(self, points: Points) -> Values:
-        of_point = functools.partial(self._energy.logdensity, self._weights)
-        return for_each(of_point, points) - self.log_z.value
+        plain = for_each(self._energy.reference.log_prob, points)
+        ratios = for_each(eqx.Partial(self._energy.log_ratio, self._weights), points)
+        return plain + np.minimum(ratios, self._ceiling) - self.log_z.value
 
     def draw(self, count: int, key: PRNGKeyArray, rng: np.random.Generator) -> Points:
-        """By rejection from the reference if that is quick and reaches all the mass."""
-        importance = self.estimates["importance"]
-        is_whole = self.log_z.value - importance.value < 0.05
-        if not (is_whole and self.efficiency > _EFFICIENT and self._highest - importance.value < 8):
-            return sample(*self._model, key=key, num=count, domain=self._domain)
-        propose, kept, total = self._proposer(), [], 0
+        """Under a ceiling they are exact, by rejection."""
+        if self._ceiling == math.inf:
+            return sample(*self._model, key=key, num=count, domain=self._energy.reference.domain)
+        kept, total = [], 0
         while total < count:
-            points, logs = propose(jax.random.fold_in(key, len(kept)))
-            chosen = np.flatnonzero(rng.exponential(size=len(logs)) > self._highest - logs)
+            own = jax.random.fold_in(key, len(kept))
+            points, logs = jax.device_get(_proposals(self._energy, self._weights, own))
+            chosen = np.flatnonzero(rng.exponential(size=len(logs)) > self._ceiling - logs)
             kept.append({name: part[chosen] for name, part in points.items()})
             total += len(chosen)
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *kept)
@@ -85,28 +90,47 @@ class Tilted:
     def _model(self) -> tuple[Callable[..., PyTree], Weights, Points]:
         return self._energy.logdensity, self._weights, self._guide
 
-    @property
-    def _domain(self) -> PyTree:
-        return self._energy.reference.domain
 
-    def _proposer(self) -> Callable[[PRNGKeyArray], tuple[dict[str, np.ndarray], np.ndarray]]:
-        """A function that gives a batch of the reference's draws, and f at each."""
+def _log_mean(logs: Values) -> Estimate:
+    shares = scipy.special.softmax(logs)
+    value = float(scipy.special.logsumexp(logs)) - math.log(len(logs))  # pyright: ignore[reportArgumentType]
+    return Estimate(value, math.sqrt(max(shares @ shares - 1 / len(logs), 0)))
 
-        def one(key: PRNGKeyArray) -> PyTree:
-            point = self._energy.reference.sample(key)
-            return point, self._energy.log_ratio(self._weights, point)
 
-        batch = jax.jit(lambda key: jax.vmap(one)(jax.random.split(key, _AT_ONCE)))
-        return lambda key: jax.device_get(batch(key))
+def _bridge(drawn: Values, seen: Values, key: PRNGKeyArray) -> Estimate:
+    """Z = E_r[h exp f]/E_p[h], for h = 1/(c + exp f) (Meng and Wong 1996).
+
+    The draws of p are Metropolis chains that start at the rows, and are offered half of r's draws.
+    """
+    rng, level = np.random.default_rng(jax.random.key_data(key).tolist()), _log_mean(drawn).value
+    offered, others = np.split(drawn, 2)
+    seen = np.resize(seen, _GUIDE_ROWS)
+    for offers in offered.reshape(-1, _GUIDE_ROWS):
+        seen = np.where(rng.exponential(size=len(seen)) > seen - offers, offers, seen)
+    above = _log_mean(others - np.logaddexp(level, others))
+    below = _log_mean(-np.logaddexp(level, seen))
+    return Estimate(above.value - below.value, math.hypot(above.stderr, below.stderr))
+
+
+@eqx.filter_jit
+def _proposals(energy: Energy, weights: Weights, key: PRNGKeyArray) -> tuple[Points, Array]:
+    """A batch of the reference's draws, and f at each."""
+    points = jax.vmap(energy.reference.sample)(jax.random.split(key, _AT_ONCE))
+    return points, _mapped(eqx.Partial(energy.log_ratio, weights), points)
+
+
+@eqx.filter_jit
+def _mapped(function: Callable[[PyTree], PyTree], batch: PyTree) -> PyTree:
+    with jax.default_matmul_precision("highest"):
+        return jax.vmap(function)(batch)
 
 
 def for_each(function: Callable[[PyTree], PyTree], inputs: PyTree) -> PyTree:
     """`function` of each row, in batches of one size, with floats in float64."""
-    count, batched, found = len(jax.tree.leaves(inputs)[0]), jax.jit(jax.vmap(function)), []
+    count, found = len(jax.tree.leaves(inputs)[0]), []
     for start in range(0, count, _AT_ONCE):
         index = np.minimum(np.arange(start, start + _AT_ONCE), count - 1)
-        with jax.default_matmul_precision("highest"):
-            found.append(batched(jax.tree.map(lambda part, rows=index: part[rows], inputs)))
+        found.append(_mapped(function, jax.tree.map(lambda part, rows=index: part[rows], inputs)))
     return jax.tree.map(lambda *parts: np.concatenate(parts, dtype=float)[:count], *found)
 
 

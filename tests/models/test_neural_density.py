@@ -50,8 +50,8 @@ def test_an_energy_adds_fine_detail_and_stays_normalised():
     model = NeuralDensity(max_steps=400, random_state=0).fit(rows[:4000])
     truth = -np.log(24) - np.log(2 * np.pi * np.e * 0.12 * 0.5)
     assert model.energy_share_ > 0 and -0.25 < model.score(rows[4000:]) - truth < 0.06
-    importance, annealing = model.log_normalizers_.values()
-    assert importance.value == pytest.approx(annealing.value, abs=0.02)
+    importance, bridge = model.log_normalizers_.values()
+    assert importance.value == pytest.approx(bridge.value, abs=0.03)
     x, y = np.meshgrid(np.arange(-3, 26, 0.02), np.arange(-4, 4, 0.1))
     masses = np.exp(model.score_samples(np.c_[x.ravel(), (x + y).ravel()])) * 0.002
     assert masses.sum() == pytest.approx(1, abs=0.015)
