@@ -62,7 +62,7 @@ class Tilted:
 
     @property
     def log_z(self) -> Estimate:
-        """The sharper estimate if they agree. Otherwise the larger, which flatters no likelihood."""
+        """The sharper estimate if they agree. Otherwise the larger, which does not flatter."""
         low, high = min(self.estimates.values()), max(self.estimates.values())
         if (gap := high.value - low.value) <= 3 * math.hypot(low.stderr, high.stderr):
             return min(low, high, key=lambda each: each.stderr)

@@ -6,6 +6,7 @@ Few rows get several mixtures, its members, that are grown by different splits a
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -19,9 +20,9 @@ _Shares = Float[np.ndarray, "rows components"]
 
 _HELD_OUT, _ROWS_AT_ONCE = 0.2, 512
 # The members together fit about so many rows.
-_ROWS_OF_MEMBERS, _MOST_MEMBERS = 2**14, 8
+_ROWS_OF_MEMBERS, _MOST_MEMBERS = 2**16, 8
 # Each component costs a product with its matrix for every draw, and a share of every row.
-_MOST_ENTRIES, _MOST_SHARES, _FEWEST_ALLOWED, _MOST_ALLOWED = 2**19, 3 * 2**20, 16, 256
+_MOST_ENTRIES, _MOST_SHARES, _FEWEST_ALLOWED, _MOST_ALLOWED = 2**19, 5 * 2**20, 16, 256
 # A step of the fit takes at most about so many multiplications for each component.
 _MOST_WORK, _MOST_ROWS = 2**27, 2**15
 _STEPS, _STEPS_BETWEEN_TUNINGS, _LAST_STEPS = 16, 4, 6
@@ -29,6 +30,8 @@ _STEPS, _STEPS_BETWEEN_TUNINGS, _LAST_STEPS = 16, 4, 6
 _WORTH, _EARLY_DOUBLINGS = 0.003, 4
 # The last component is three times as wide as the rows, and covers any that the others miss.
 _WIDE, _WIDE_DEGREES = 3.0, 2.0
+# A value so many widths out is brought in, or sums of squares would lose the other rows.
+_WILD = 1e3
 # Degrees of freedom are even, so that a χ² variable is a sum of exponential ones.
 MOST_DEGREES = 64
 
@@ -65,14 +68,16 @@ def fitted_mixture(layout: Layout, table: Table, rng: np.random.Generator) -> Re
     """A mixture for these particles."""
     cost = layout.smooth**2 + sum(_statistics(p, table[:1]).size for p in layout.sites)
     table = table[rng.permutation(len(table))[: np.clip(_MOST_WORK // cost, 2**10, _MOST_ROWS)]]
-    centre, scales = np.median(table[:, : layout.smooth], 0), spreads(table)[: layout.smooth]
-    table[:, : layout.smooth] = (table[:, : layout.smooth] - centre) / scales
+    smooth = table[:, : layout.smooth]
+    low, centre, high = np.quantile(smooth, [0.01, 0.5, 0.99], 0)
+    scales = np.where(high > low, (high - low) / 4, spreads(smooth))
+    smooth[:] = np.clip((smooth - centre) / scales, -_WILD, _WILD)
     most = int(
         np.clip(
             min(_MOST_ENTRIES // cost, _MOST_SHARES // len(table)), _FEWEST_ALLOWED, _MOST_ALLOWED
         )
     )
-    members = int(np.clip(_ROWS_OF_MEMBERS // len(table), 1, min(_MOST_MEMBERS, most // 16)))
+    members = 2 ** int(math.log2(min(_ROWS_OF_MEMBERS / len(table), _MOST_MEMBERS, most / 16)))
     found = _Fitter(layout, table, members).grown(most, rng)
     means, factors = centre + scales * found.means, scales[:, None] * found.factors
     return mixture_of(np.exp(found.log_weights), means, factors, found.degrees, found.sites)
@@ -112,13 +117,13 @@ class _Fitter:
 
     def _expected(self, mixture: Reference, rows: Table) -> tuple[_Shares, _Shares]:
         """The rows' shares, and the weights that Student's law gives them, in each component."""
-        size, found = self._layout.smooth, []
+        (mixture, rows), size, found = _single(mixture, rows), self._layout.smooth, []
         for block in _blocks(rows):
             squares = mixture.squares(block[:, :size], np)
             logs = mixture.components(self._layout, block, np, squares)[:, :-1]
             logs = logs.reshape(len(block), self._members, -1)
             # The floor keeps products out of the slow subnormal range.
-            shares = np.exp(np.maximum(logs - logs.max(2, keepdims=True), -50))
+            shares = np.exp(np.maximum(logs - logs.max(2, keepdims=True), -40))
             shares = (shares / shares.sum(2, keepdims=True)).reshape(len(block), -1)
             found.append((shares, ((mixture.degrees + size) / (mixture.degrees + squares))[:, :-1]))
         shares, weights = zip(*found, strict=True)
@@ -132,7 +137,7 @@ class _Fitter:
             moments += np.tensordot(scaled, u[:, :, None] * u[:, None], (0, 0))
             for place, part in enumerate(parts):
                 sites[place] += np.tensordot(own, _statistics(part, block), (0, 0))
-        return _Sums(shares.sum(0), np.asarray(moments), [*map(np.asarray, sites)])
+        return _Sums(shares.sum(0, float), np.asarray(moments), [*map(np.asarray, sites)])
 
     def _maximised(self, sums: _Sums, settings: _Settings) -> Reference:
         """Each component's covariance is shrunk to the pooled one, and its sites' laws likewise."""
@@ -160,7 +165,8 @@ class _Fitter:
         """The held-out log-likelihood, after moving each setting for as long as that gains."""
 
         def score(settings: _Settings) -> float:
-            return self._maximised(sums, settings).logs(self._layout, self._held_out).mean()
+            mixture, rows = _single(self._maximised(sums, settings), self._held_out)
+            return mixture.logs(self._layout, rows).mean(dtype=float)
 
         best, layout = score(settings), self._layout
         for name in _Settings._fields[0 if layout.smooth else 3 : 4 if layout.sites else 3]:
@@ -186,6 +192,11 @@ class _Fitter:
             along = table @ (table.T @ (weights * (along - np.sum(weights * along, 0))))
         side = np.where(along > np.sum(weights * along, 0), 0.999, 0.001)
         return np.stack([shares * side, shares * (1 - side)], 2).reshape(len(rows), -1)
+
+
+def _single(mixture: Reference, rows: Table) -> tuple[Reference, Table]:
+    """Shares and scores need few digits, and take half the time in float32."""
+    return jax.tree.map(lambda array: array.astype(np.float32), (mixture, rows))
 
 
 def _blocks(rows: Table) -> list[Table]:
