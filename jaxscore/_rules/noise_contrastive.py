@@ -11,18 +11,19 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from .._compiler.dtypes import widened
 from .._compiler.rewrites.singular_points import with_ties_broken
 from .._compiler.staging import stage
 from .._core.precision import full_precision
-from .._core.settings import as_one_array, checked_count, required_key, scalar_valued
+from .._core.settings import as_one_array, check_memory, checked_count, required_key, scalar_valued
 from .._core.types import AnyRule, Key, LogDensity, Point, Scalar
 from .._domains.base import Domain
 from .._domains.named import Domains, check_names, contains, map_named, ravel_point, split_like
 from .base import Declared, GuardedRule, _on_domain
 from .guards import Guard
 from .product import as_model_takes
+from .stochastic import MOST_DRAWS
 
-_MOST_DRAWS = 2**16
 # No row has this number, so none has the pool's key.
 _NO_ROW = 2**31 - 1
 
@@ -48,7 +49,7 @@ class NoiseContrastive(GuardedRule):
     Args:
         reference: r, with `log_prob(x)` for one point and `sample(key)`, as the distributions of
             FlowJAX and NumPyro have.
-        num_draws: M, at most 65,536.
+        num_draws: M, at most 2²⁰.
         domain: where x lives, or a dict of domains. By default it is that of a `reference_mixture`,
             or else the whole space. A draw outside it has no density.
 
@@ -75,18 +76,20 @@ class NoiseContrastive(GuardedRule):
         if domain is None and isinstance(own := getattr(reference, "domain", None), Domain | dict):
             domain = own
         self.reference, self.domain, self._pool = reference, domain, None
-        self.num_draws = checked_count(num_draws, "num_draws", most=_MOST_DRAWS)
+        self.num_draws = checked_count(num_draws, "num_draws", most=MOST_DRAWS)
 
     @full_precision()
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
         key = required_key(key, "`NoiseContrastive` draws random points")
-        x, logdensity = map_named(as_one_array, x), scalar_valued(logdensity)
+        x = map_named(as_one_array, x)
         if isinstance(self.domain, dict):
             check_names(self.domain, x)
         guard = Guard(x)
         guard.require_inside(self.domain, x)
+        logdensity, x = widened(scalar_valued(logdensity), x)
         like = jax.eval_shape(functools.partial(as_model_takes, self._declared(), logdensity), x)
         drawn, here = self._type_of_draws(key, x), ravel_point(x)[0]
+        check_memory(self.num_draws * here.size, "The noise for one row", "Lower `num_draws`")
         model = with_ties_broken(lambda y: logdensity(split_like(like, y)), in_x=False)
 
         def level(y: Point) -> Scalar:
