@@ -198,7 +198,7 @@ def _column(
     if kind == "b":
         seen = {False, True}
     elif 0 < span <= _MOST_WHOLE_LABELS and len(seen) > 2:  # An absent level of a scale is rare.
-        seen |= {*map(values.dtype.type, range(int(values.min()), int(values.max())))}
+        seen |= {*np.arange(values.min(), values.max()).tolist()}
     return Column(
         name, tuple(sorted(seen | {*(categories or ())}, key=lambda x: (str(type(x)), x)))
     )

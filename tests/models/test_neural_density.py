@@ -38,7 +38,7 @@ def test_the_reference_alone_is_near_the_truth_in_the_user_s_units():
     np.testing.assert_allclose(mass_of(model), [0.3, 0.7], atol=0.02)
     drawn = model.sample(3000)
     assert drawn.dtypes.equals(test.dtypes) and drawn.equals(model.sample(3000))
-    assert scipy.stats.ks_2samp(drawn["mass"], test["mass"]).statistic < 0.05
+    assert scipy.stats.ks_2samp(drawn["mass"], birds(1500, 0)[0]["mass"]).statistic < 0.04
 
 
 @pytest.mark.slow

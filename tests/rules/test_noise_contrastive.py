@@ -54,6 +54,7 @@ def test_draws_outside_the_domain_have_no_density_and_spoil_no_derivative(shared
     assert slope(2.0) < -0.02 and abs(slope(3.0)) < 0.01
 
 
+@pytest.mark.slow
 def test_a_fit_weighs_modes_in_30_columns_and_knows_its_error():
     x = rng.normal(size=(1000, 30)) + np.repeat([-2, 2], [200, 800])[:, None]
 
@@ -62,9 +63,10 @@ def test_a_fit_weighs_modes_in_30_columns_and_knows_its_error():
 
     result = js.fit(js.NoiseContrastive(js.reference_mixture(x, key=KEY)), sides, 0.0, x, key=KEY)
     assert result.estimate[0] == pytest.approx(np.log(0.25), abs=0.12)
-    assert result.stderr[0] == pytest.approx((1000 * 0.16) ** -0.5, rel=0.3)
+    assert float(result.stderr) == pytest.approx((1000 * 0.16) ** -0.5, rel=0.3)
 
 
+@pytest.mark.slow
 def test_training_on_named_points_with_a_label_that_indexes():
     label = rng.choice(3, 2000, p=[0.2, 0.3, 0.5])
     data, domain = {"x": rng.normal(6 * label), "k": label}, {"x": None, "k": js.Finite(range(3))}
