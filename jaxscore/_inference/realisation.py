@@ -62,9 +62,10 @@ def from_model(
             total[first : first + width] += weight * products[: len(places) - first]
     basis = curvature.whitening()
     whitened = basis.T @ (total[:, block] + total[:, block].T) @ basis / 2
-    # With many parameters, noise can make an eigenvalue negative. No variance is.
     values, vectors = np.linalg.eigh(whitened)
-    root = basis @ vectors * np.sqrt(values := np.abs(values))
+    # A negative eigenvalue is all noise. Its own size would often be too small, so the mean serves.
+    values = np.where(values < 0, np.abs(values).sum() / max(len(values), 1), values)
+    root = basis @ vectors * np.sqrt(values)
     return Sandwich(root @ root.T, float(values.sum()), curvature.loose_directions(), "model")
 
 
