@@ -83,8 +83,9 @@ class Factor(NamedTuple):
         return self.upper.value + jnp.eye(len(self.shadow))
 
     def differentiable(self) -> "Factor":
-        """The same factor with its derivatives, which exist if only the last pivot may be 0."""
-        unit, pivots = self.unit, self.pivots.value
+        """The same factor with its derivatives, in which a column of pivot 0 takes no part."""
+        unit, pivots = stop_gradient((self.unit, self.pivots.value))
+        pivots = jnp.where(pivots > 0, pivots, 1)
         half = solve_triangular(unit, self.shadow, trans="T")
         inner = jnp.diag(pivots.at[-1].add(1)) + solve_triangular(unit, half.T, trans="T")
         lower = jnp.linalg.cholesky(inner)
@@ -97,9 +98,9 @@ class Factor(NamedTuple):
     def innovations(self, row: Row) -> Row:
         """U⁻ᵀ row: what is left of each entry after least squares on those before it."""
         centred = row - row[0] * self.upper.high[0] - row[0] * self.upper.low[0]
-        return solve_triangular(
-            self.upper.value.at[0].set(0), centred, trans="T", unit_diagonal=True
-        )
+        upper = self.upper.value
+        # By substitution, since two batched LAPACK calls at once can deadlock jaxlib on a CPU.
+        return jax.lax.fori_loop(1, len(row), lambda i, rest: rest - rest[i] * upper[i], centred)
 
     def coefficients(self, k: int) -> Float[Array, "k rest"]:
         """Those of least squares for the later columns on the first k."""

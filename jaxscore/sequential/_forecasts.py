@@ -83,6 +83,7 @@ class ErrorCode(enum.IntEnum):
     NO_SCORE = 14
     INHOMOGENEOUS = 15
     LAGGING = 16
+    NARROW = 17
 
     def unless(self, ok: Bool[Array, ""], otherwise: ArrayLike = 0) -> Int[Array, ""]:
         return jnp.where(ok, otherwise, int(self)).astype(jnp.int8)
@@ -126,6 +127,8 @@ _ADVICE = {
     ErrorCode.LAGGING: "the estimate has not settled: later points keep pulling it one way. Either "
     "the stream drifts, or `params` started too far off. Start from a `fit` to the first points, "
     "or use parameters in which the log-density is linear",
+    ErrorCode.NARROW: "its spread is lost in the rounding of numbers so far from 0. Centre the "
+    "data, or turn on `jax_enable_x64`",
 }
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from .._core.settings import held, is_concrete
+from .._core.settings import check_memory, held, is_concrete
 from .._core.types import Scalar
 from .._quadrature.floats import nan_unless, real
 from ._compiling import compiled_call
@@ -80,6 +80,8 @@ def _evaluate(
 ) -> PyTree:
     """`compute(member, *extra, *functions)` in the precision of `params`, if it is defined."""
     learner = learner_of(family)
+    entries = learner._size ** (3 if compute is _Member.skewness else 2)
+    check_memory(entries, f"The geometry of {learner._name}", "Use fewer parameters")
     reader, is_one = _reader(learner, params, covariates)
     rows = reader.covariates(reader.stacked(covariates) if is_one else covariates)
     vector = learner._flatten(params)

@@ -16,6 +16,7 @@ from .._data.labels import warn_if_indexes_disagree
 from .._data.rows import MASKED, is_list_of_numbers, with_names
 from .._domains.named import map_named
 from .._quadrature.floats import derivatives_of, nan_unless
+from ._forecasts import ErrorCode, advice
 from ._learner import Condition, SampleSpace, all_by_row
 
 _FINITE = Condition(
@@ -143,6 +144,8 @@ class Reader(NamedTuple):
         if jnp.issubdtype(array.dtype, jnp.complexfloating):
             raise TypeError(f"{label} is complex. Pass real numbers.")
         array, found = array if isinstance(array, jax.Array) else array[:], array.shape[1:]
+        if isinstance(array, np.ndarray) and array.dtype == np.float32 and len(array) > 1:
+            _check_spread(value, array, label)
         # A lone number and a row of one cannot be mistaken for each other's meaning.
         if shape in (None, found) or {found, shape} == {(), (1,)} or not len(array):
             return array if shape is None else array.reshape(len(array), *shape)
@@ -163,6 +166,23 @@ class Reader(NamedTuple):
                 shown = map_named(lambda a: np.array2string(a, 200, threshold=8), row)
                 others = f" This holds for {len(bad)} steps in all." if len(bad) > 1 else ""
                 raise ValueError(f"{self.at(int(bad[0]))}: {label} ({shown}) {refusal}{others}")
+
+
+def _check_spread(value: object, rounded: np.ndarray, label: str) -> None:
+    """Refuse a `value` if its rounding to float32 is not small beside its variation."""
+    with jax.enable_x64(True):
+        exact = np.asarray(as_array(value, label)[:]).reshape(len(rounded), -1)
+    whole = all_by_row([np.isfinite(rounded)])
+    if exact.dtype == rounded.dtype or whole.sum() < 2:
+        return
+    exact, rounded = exact[whole].astype(float), rounded.reshape(exact.shape)[whole]
+    error, spread = np.median(np.abs(exact - rounded), 0), exact.std(0)
+    if label != "`covariates`":  # The noise, which a trend or a change would hide.
+        moves = np.median(np.abs(np.diff(exact, axis=0)), 0)
+        spread = np.where(moves > 0, moves, spread)
+    # A column that is constant but for the last digits of float64 has nothing to lose.
+    if np.any((error > spread / 10) & (error < spread * 1e6)):
+        raise ValueError(f"{label} cannot be held in float32: {advice(ErrorCode.NARROW)}.")
 
 
 def as_numbers(value: PyTree) -> Numbers:

@@ -11,15 +11,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
-from .._core.types import AnyRule, Flags, Model, Numbers, Shape
+from .._core.types import AnyRule, Flags, Model, Numbers, Scalar, Shape
 from .._domains.base import Domain
 from .._domains.named import Domains, contains, each_domain
 from .._quadrature.floats import real
 from .._rules.base import declared
 from ._forecasts import Code, Past
-
-# The size of the largest state. A run holds up to three: its input, its result and a working copy.
-_MOST_GIBIBYTES = 4
 
 
 class Condition(NamedTuple):
@@ -83,15 +80,6 @@ def all_by_row(flags: Iterable[Flags]) -> Flags:
     return functools.reduce(operator.and_, rows)  # pyright: ignore[reportReturnType]
 
 
-def check_memory(entries: float, name: str, remedy: str) -> None:
-    """Refuse a state of this many numbers if an ordinary machine could not hold it."""
-    if (size := entries * jnp.result_type(float).itemsize / 2**30) > _MOST_GIBIBYTES:
-        raise ValueError(
-            f"{name} needs {size:.4g} GiB of memory, and the limit is {_MOST_GIBIBYTES} GiB. "
-            f"{remedy}."
-        )
-
-
 class UserModel(NamedTuple):
     """A user's log-density, its starting parameters, and the rule that it is learned by, if any."""
 
@@ -132,6 +120,10 @@ class Learner(eqx.Module):
         if is_gap is None:
             return self._absorb(past, x)
         return jax.lax.cond(is_gap, lambda: past.stats, lambda: self._absorb(past, x))
+
+    def _log_evidence(self, past: Past, x: Array) -> Scalar:
+        """The past's log-likelihood, less a penalty for the fit, or NaN. Its last point was x."""
+        return real(jnp.nan)
 
     @abc.abstractmethod
     def _estimate(self, past: Past) -> PyTree:

@@ -5,16 +5,25 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
 from .._core.types import Scalar
 from .._quadrature.adaptive import LogFunction, log_integral
-from .._quadrature.floats import by_precision, log_range, real
+from .._quadrature.floats import by_precision, log_range, nan_unless, real, resolution
+from ._factors import Factor
 from ._forecasts import Forecast, Vector
 
 LOG_2PI = math.log(2 * math.pi)
 Likelihood = Callable[[Vector, Array], Scalar]
+# The evidence's prior holds as much information as this many of the points themselves.
+_PRIOR_POINTS = 8
+# Few residuals may be small by chance, which magnifies a gain of g nats by 1 + rank/freedom. That
+# is taken back for this g, about what a change point must gain.
+_USUAL_GAIN = 12
+# The fewest residuals of 0 that show an exact fit. Fewer may be ties in rounded data.
+_FEWEST_EXACT = 16
 
 
 def log_or_minus_inf(value: Array) -> Array:
@@ -31,6 +40,19 @@ def limit_at_zero(log_f: Callable[[float], Array], small: float) -> Array:
 
 def log_normal(residual: Array, variance: Array) -> Array:
     return -(residual**2 / variance + jnp.log(variance) + LOG_2PI) / 2
+
+
+def log_normal_evidence(factor: Factor, t: Scalar, k: int, known: Array | float | None) -> Scalar:
+    """Schwarz's, at any rank, for regressing each column past the first k on those before it."""
+    squares, ranks = factor.pivots.value[k:], jnp.cumsum(factor.pivots.high > 0)[k - 1 : -1]
+    price, freedom = jnp.log1p(t / _PRIOR_POINTS), t - ranks
+    if known is not None:
+        return -jnp.sum(t * (jnp.log(known) + LOG_2PI) + squares / known + ranks * (price + 1)) / 2
+    is_exact = ~factor.independent()[k:]
+    variances = jnp.where(is_exact, math.exp(-2 * log_range()), squares / freedom)
+    each = t * (jnp.log(variances) + LOG_2PI + 1) + (ranks + 1) * price
+    total = -jnp.sum(each / 2 + _USUAL_GAIN * ranks / freedom)
+    return nan_unless(jnp.all(freedom >= jnp.where(is_exact, _FEWEST_EXACT, 1)), total)
 
 
 def log_student(distance: Array, log_det: Array, freedom: Array, dim: int = 1) -> Scalar:
@@ -123,6 +145,17 @@ def continued(log_f: LogFunction, free: Vector, nearest: Vector) -> Scalar:
     """
     value, change = jax.jvp(log_f, (nearest,), (free - nearest,))
     return times(value, jnp.where(jnp.isnan(change), 0, change))
+
+
+def power_of_variance(prior: LogFunction, k: int) -> tuple[Scalar, Array]:
+    """a, and whether the prior is 1/varianceᵃ at k coefficients and a variance of every size."""
+    logs, rng = np.linspace(-log_range(), log_range(), 129), np.random.default_rng(0)
+    coefficients = rng.normal(size=(len(logs), k)) * np.exp(rng.permutation(logs))[:, None]
+    with jax.ensure_compile_time_eval():
+        values = jax.vmap(prior)(real(np.c_[coefficients, np.exp(logs)]))
+        power = (values[0] - values[-1]) / (2 * log_range())
+        misfit = jnp.ptp(values + power * real(logs)) / (1 + jnp.abs(values).max())
+        return power, misfit < 32 * resolution()
 
 
 def prior_in_logarithm(prior: LogFunction, free: Vector) -> Scalar:

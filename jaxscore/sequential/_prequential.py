@@ -75,7 +75,7 @@ def prequential(
             one value to compare predictors.
         rule: any scoring rule. A stochastic one gets `fold_in(jax.random.key(0), state.count)`.
         missing: with "skip", a step with a NaN in its point or covariates has the loss 0, and
-            leaves the state as it was.
+            teaches nothing. It ends a `Markov` chain's context.
 
     Returns `.losses`, `.start`, `.total`, which is `losses[start:].sum()`, and `.state`. An
     undefined step has a NaN loss, with a warning if it counts, and zero probability costs +inf.

@@ -43,39 +43,68 @@ def through_origin(rows):
     return scipy.stats.norm.logpdf(y, w * (x @ z) / (z @ z), (1 + w**2 / (z @ z)) ** 0.5)
 
 
-def segmentations(log_prob, data, hazard):
-    """The log weight of each set of starts, given as a tuple."""
-    own = functools.cache(lambda start, t: log_prob(data[start : t + 1]))
-    first = next(t for t in range(len(data)) if not np.isnan(own(0, t)))
-    free, result = range(max(first, 1), len(data)), {}
+# Each gives the score of a whole segment, or NaN.
+def chained(log_prob, x, first=0):
+    return sum(log_prob(x[: t + 1]) for t in range(first, len(x)))
+
+
+def normal_evidence(x):
+    if (n := len(x)) < 2:
+        return np.nan
+    return (
+        n * scipy.stats.norm.logpdf(1) - n * np.log(x.std(ddof=1)) - np.log1p(n / 8) - 12 / (n - 1)
+    )
+
+
+def poisson_evidence(x):
+    return scipy.stats.poisson.logpmf(x[0], x[0]) - 1 + chained(negative_binomial, x, 1)
+
+
+def slope_evidence(rows):
+    x, z = rows.T
+    return scipy.stats.norm.logpdf(x, z * (x @ z) / (z @ z)).sum() - (np.log1p(len(x) / 8) + 1) / 2
+
+
+def segmentations(evidence, data, hazard):
+    """The log weight of each set of starts, given as a tuple. A lone normal point borrows."""
+
+    @functools.cache
+    def score(start, end):
+        return student(data[:end]) if np.isnan(own := evidence(data[start:end])) else own
+
+    free, result = range(2 if evidence is normal_evidence else 1, len(data)), {}
     for flags in itertools.product([False, True], repeat=len(free)):
         starts = tuple(itertools.compress(free, flags))
-        logs = [own(max(s for s in (0, *starts) if s <= t), t) for t in range(first, len(data))]
-        logs = [own(0, t) if np.isnan(value) else value for t, value in enumerate(logs, first)]
+        logs = itertools.starmap(score, itertools.pairwise([0, *starts, len(data)]))
         result[starts] = sum(logs) + np.log(np.where(flags, hazard, 1 - hazard)).sum()
     return result
 
 
+coin_evidence = functools.partial(chained, laplace)
+
+
 @pytest.mark.parametrize(
-    ("predictor", "log_prob", "data", "rows"),
+    ("predictor", "evidence", "data", "rows"),
     [
-        (seq.Bayes(seq.Normal()), student, REALS, None),
-        pytest.param(seq.Bayes(seq.Poisson()), negative_binomial, COUNTS, None, marks=slow),
-        pytest.param(seq.SNML(seq.Bernoulli()), laplace, BITS, None, marks=slow),
+        (seq.Bayes(seq.Normal()), normal_evidence, REALS, None),
+        pytest.param(seq.Bayes(seq.Poisson()), poisson_evidence, COUNTS, None, marks=slow),
+        pytest.param(seq.SNML(seq.Bernoulli()), coin_evidence, BITS, None, marks=slow),
         pytest.param(
             seq.Bayes(seq.LinearRegression(1, variance=1.0)),
-            through_origin,
+            slope_evidence,
             REALS,
             ROWS,
             marks=slow,
         ),
     ],
+    ids=["normal", "counts", "bits", "slope"],
 )
-def test_switching_is_a_sum_over_segmentations(predictor, log_prob, data, rows):
-    weights = segmentations(log_prob, data if rows is None else np.stack([data, rows], 1), 0.3)
+def test_switching_weighs_every_segmentation(predictor, evidence, data, rows):
+    weights = segmentations(evidence, data if rows is None else np.stack([data, rows], 1), 0.3)
     switching = seq.Switching(predictor, hazard=0.3, capacity=len(data))
     run, total = seq.prequential(switching, data, covariates=rows), logsumexp([*weights.values()])
-    assert run.total == pytest.approx(-total, rel=1e-12)
+    if evidence is coin_evidence:  # It predicts from the first point, so nothing is rescored.
+        assert run.total == pytest.approx(-total, rel=1e-12)
     expected = np.zeros(len(data))
     for starts, weight in weights.items():
         expected[max(starts, default=0)] += np.exp(weight - total)
@@ -87,17 +116,29 @@ def test_switching_is_a_sum_over_segmentations(predictor, log_prob, data, rows):
 
 
 @slow
-def test_the_total_has_its_derivatives_in_the_hazard_and_the_data():
+@pytest.mark.parametrize("family", [seq.Normal(), seq.LinearRegression(2)], ids=["mean", "line"])
+def test_the_total_has_its_derivatives_in_the_hazard_and_the_data(family):
+    @jax.jit
+    @jax.value_and_grad
     def total(v):
-        predictor = seq.Switching(seq.Bayes(seq.Normal()), hazard=v[0], capacity=9)
-        return seq.prequential(predictor, v[1:]).total
-
-    def expected(v):
-        return -logsumexp([*segmentations(student, v[1:], v[0]).values()])
+        predictor = seq.Switching(seq.Bayes(family), hazard=v[0], capacity=6)
+        rows = None if isinstance(family, seq.Normal) else np.c_[np.ones(9), ROWS]
+        return seq.prequential(predictor, v[1:], covariates=rows).total
 
     at, step = np.append(0.3, REALS), 1e-6 * np.cos(np.arange(10))
-    change = (expected(at + step) - expected(at - step)) / 2
-    assert jax.jit(jax.grad(total))(at) @ step == pytest.approx(change, rel=1e-6)
+    change = float(total(at + step)[0] - total(at - step)[0]) / 2
+    assert total(at)[1] @ step == pytest.approx(change, rel=1e-6)
+
+
+@slow
+@pytest.mark.parametrize("capacity", [1, 30])
+def test_rescoring_keeps_the_bound_at_every_step(capacity):
+    steady, data = seq.Bayes(seq.Normal()), np.random.default_rng(0).standard_t(5, (50, 60))
+    own, plain = (
+        jax.vmap(lambda x, p=p: seq.prequential(p, x).losses[2:].cumsum())(data)
+        for p in (seq.Switching(steady, hazard=0.02, capacity=capacity), steady)
+    )
+    assert np.all(own - plain <= -np.arange(1, 59) * np.log1p(-0.02) + 1e-9)
 
 
 @slow
@@ -175,7 +216,7 @@ def test_one_inside_the_other_is_saved_and_goes_on(tmp_path):
     first = seq.prequential(predictor, BITS[:4])
     seq.save(path, predictor, first.state)
     second = seq.prequential(predictor, BITS[4:], state=seq.load(path, nested(0.3)))
-    expected = -logsumexp([*segmentations(laplace, BITS, 0.3).values()])
+    expected = -logsumexp([*segmentations(coin_evidence, BITS, 0.3).values()])
     assert first.total + second.total == pytest.approx(expected)
     with pytest.raises(ValueError, match="hazard"):
         seq.load(path, nested(0.2))

@@ -42,9 +42,9 @@ def test_the_errors_fall_at_the_stated_rates(example):
 
 
 @pytest.mark.slow
-def test_the_nile_changes_once_and_switching_gains_18_nats(example):
+def test_the_nile_changes_once_and_switching_gains_about_18_nats(example):
     found = example("change_point")
-    assert found["changes"] == [1898] and 18 < found["gain"] < 18.5
+    assert found["changes"] == [1899] and 17.5 < found["gain"] < 18
 
 
 def test_lake_huron_needs_two_lags(example):

@@ -8,6 +8,7 @@ import pytest
 import jaxscore as js
 import jaxscore.sequential as seq
 from tests import TESTS
+from tests.sequential.test_family import Geometric
 
 SAVED = TESTS / "saved"
 COUNTS = [2, 0, 3, 1, 9, 12, 8]
@@ -35,14 +36,31 @@ def test_a_gap_in_the_covariates_is_skipped_and_spoils_no_derivative():
 
 
 @pytest.mark.parametrize(
-    ("kind", "chances"), [(seq.SNML, [2 / 3, 2 / 3, 1 / 4]), (seq.JointSNML, [0.8, 0.8, 4 / 31])]
+    ("kind", "chances"),
+    [(seq.SNML, [1 / 3, 1 / 2, 1 / 2, 1 / 3]), (seq.JointSNML, [1 / 5, 1 / 2, 1 / 2, 1 / 5])],
 )
-def test_a_chain_joins_the_outcomes_around_a_gap_and_across_runs(kind, chances):
+def test_a_gap_ends_a_chain_s_context_even_across_runs(kind, chances):
+    # The transitions are 0 → 1, 1 → 0 and 0 → 0. The outcomes after gaps are 0, 1 and 1.
     predictor = kind(seq.Markov(2))
-    state = seq.prequential(predictor, [np.nan, 0, 1, np.nan, 0], missing="skip").state
-    run = seq.prequential(predictor, [1, np.nan, 0, 0, np.nan], state=state, missing="skip")
-    np.testing.assert_allclose(np.exp(-run.losses), np.insert(chances, [1, 3], 1))
-    np.testing.assert_allclose(predictor.params(run.state), [1 / 3, 1])
+    state = seq.prequential(predictor, [np.nan, 0, 1, np.nan, 0, np.nan], missing="skip").state
+    run = seq.prequential(predictor, [1, np.nan, 1, 0, 0], state=state, missing="skip")
+    np.testing.assert_allclose(np.exp(-run.losses), np.insert(chances, 1, 1))
+    np.testing.assert_allclose(predictor.params(run.state), [1 / 2, 1])
+
+
+@pytest.mark.slow
+def test_a_chain_inside_other_predictors_counts_only_whole_contexts():
+    rng, chain = np.random.default_rng(0), seq.SNML(seq.Markov(2, order=2))
+    data, counts = np.where(rng.random(300) < 0.2, np.nan, rng.random(300) < 0.3), np.zeros((4, 2))
+    for a, b, x in np.lib.stride_tricks.sliding_window_view(data, 3):
+        if not np.isnan(a + b + x):
+            counts[int(2 * a + b), int(x)] += 1
+    for predictor in chain, seq.Switching(seq.Mixture([chain]), hazard=1e-30, capacity=2):
+        run = seq.prequential(predictor, data, missing="skip")
+        np.testing.assert_allclose(
+            np.ravel(predictor.params(run.state)), counts[:, 0] / counts.sum(1)
+        )
+        assert np.isfinite(run.total)
 
 
 def test_skipping_excuses_only_nan():
@@ -86,6 +104,44 @@ def test_the_state_of_another_predictor_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-70])
     with pytest.raises(ValueError, match="damaged"):
         seq.load(path, predictor)
+
+
+def custom(model):
+    return seq.PlugIn(seq.Custom(model, 0.0, js.Quadrature.interval(-np.pi, np.pi, 64), count=5))
+
+
+def online(model, size=3):
+    return seq.MinimumScore(js.Hyvarinen(), model, np.zeros(size))
+
+
+def own_family(shift):
+    class Shifted(Geometric):
+        def log_density(self, p, x):
+            return super().log_density(p, x) + shift * jnp.log(p)
+
+    return seq.PlugIn(Shifted())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda c: custom(lambda p, x: p * jnp.cos(x - c)),
+        lambda c: seq.Switching(custom(lambda p, x, z: p * z["a"] * jnp.cos(x - c)), hazard=0.1),
+        lambda c: online(lambda b, y, z: -((y - z @ b) ** 2) / (2 + c)),
+        lambda c: online(lambda m, y, group: -((y - m[group]) ** 2) / (2 + c)),
+        lambda c: online(lambda m, x: -(x - m) @ (x - m) / (2 + c), 40),
+        lambda c: online(lambda m, x: m[0] * x["ab"[c]] - x["a"] ** 2 - x["b"] ** 2),
+        lambda c: seq.Bayes(seq.Poisson(), log_prior=lambda rate: -(1 + c) * rate),
+        own_family,
+    ],
+    ids=["custom", "inner", "regression", "groups", "vectors", "names", "prior", "family"],
+)
+def test_functions_of_one_name_are_told_apart_by_their_values(make, tmp_path):
+    with jax.enable_x64(False):
+        seq.save(path := tmp_path / "state.npz", make(0), make(0).init())
+    assert seq.load(path, make(0)).count == 0
+    with pytest.raises(ValueError, match="other values"):
+        seq.load(path, make(1))
 
 
 def test_a_state_of_format_1_goes_on():

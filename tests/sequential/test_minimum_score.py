@@ -86,6 +86,28 @@ def test_an_ising_model_converges_to_the_fit():
     assert np.all(np.abs(estimates[-1] - result.params) < result.stderr / 2)
 
 
+@pytest.mark.parametrize("unit", [1e-6, 1e4])
+def test_an_exact_estimate_does_not_depend_on_units(unit, float32):
+    data = unit * np.random.default_rng(0).normal(5, 1, 100)
+    predictor = seq.MinimumScore(
+        js.Hyvarinen(), lambda p, x: p[0] * x - p[1] * x**2 / 2, np.zeros(2)
+    )
+    expected = np.array([data.mean(), 1]) / data.var()
+    np.testing.assert_allclose(path(predictor, data)[0][-1], expected, 1e-4)
+
+
+@slow
+def test_damped_steps_do_not_depend_on_units():
+    def estimates(unit):
+        data = unit * np.random.default_rng(0).normal(3, 2, 200)
+        start = np.array([unit, np.log(unit)])
+        found = path(seq.MinimumScore(js.Hyvarinen(), location_and_scale, start), data)[0]
+        return np.c_[found[:, 0] / unit, found[:, 1] - np.log(unit)]
+
+    for unit in 1e-5, 1e5:
+        np.testing.assert_allclose(estimates(unit), estimates(1.0), atol=1e-6)
+
+
 def test_a_score_that_is_not_convex_converges_or_says_that_it_has_not():
     noise, rule = np.random.default_rng(0).normal(size=5000), js.Hyvarinen()
     predictor = seq.MinimumScore(rule, location_and_scale, np.zeros(2))

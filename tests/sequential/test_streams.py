@@ -95,6 +95,38 @@ def test_bayes_in_two_parameters_starts_from_a_proper_prior_however_narrow():
         assert total(shape) == pytest.approx(-law.logpdf(REALS[:3]), rel=1e-6)
 
 
+@pytest.mark.parametrize(("k", "power"), [(1, 1.0), (6, 1.0), (6, 0.0), (3, 1.25)])
+def test_a_power_of_the_variance_gives_student_s_prediction_interval(k, power):
+    rng = np.random.default_rng(0)
+    rows, data = rng.normal(size=(13, k)), rng.normal(size=12)
+    predictor = seq.Bayes(seq.LinearRegression(k), log_prior=lambda p: 3 - power * jnp.log(p[-1]))
+    run, (past, z) = seq.prequential(predictor, data, covariates=rows[:12]), (rows[:12], rows[12])
+    beta, (squares,), *_ = np.linalg.lstsq(past, data)
+    freedom = 12 - k + 2 * power - 2
+    scale = np.sqrt(squares / freedom * (1 + z @ np.linalg.solve(past.T @ past, z)))
+    expected = scipy.stats.t.interval(0.95, freedom, z @ beta, scale)
+    np.testing.assert_allclose(predictor.forecast(run.state, covariates=z).interval(), expected)
+    assert run.start == k + (1 if power else 3)
+
+
+@pytest.mark.slow
+def test_a_traced_prior_on_many_coefficients_must_be_a_power():
+    rows = np.random.default_rng(0).normal(size=(9, 3))
+
+    @jax.jit
+    @jax.value_and_grad
+    def cdf(power, slope):
+        def log_prior(params):
+            return -power * jnp.log(params[-1]) - slope * params[0] ** 2
+
+        predictor = seq.Bayes(seq.LinearRegression(3), log_prior=log_prior)
+        state = seq.prequential(predictor, REALS[:8], covariates=rows[:8]).state
+        return predictor.forecast(state, covariates=rows[8]).cdf(2.0)
+
+    change = float(cdf(1.001, 0.0)[0] - cdf(0.999, 0.0)[0]) / 0.002
+    assert cdf(1.0, 0.0)[1] == pytest.approx(change, rel=1e-4) and np.isnan(cdf(1.0, 1e-9)[0])
+
+
 def test_undefined_steps_are_skipped_at_first_and_warned_of_later():
     run = seq.prequential(seq.PlugIn(seq.Bernoulli()), [1, 1, 0, 1])
     np.testing.assert_allclose(run.losses, [np.nan, 0, np.inf, np.log(3 / 2)])
@@ -224,6 +256,7 @@ def test_bad_input_is_refused_by_step(family, data, covariates, message):
         (lambda: seq.Additive(seq.Bernoulli(), -1), "non-negative"),
         (lambda: seq.Averaged(seq.MultivariateNormal(2)), "infinite"),
         (lambda: seq.Bayes(seq.Categorical(4), log_prior=jnp.sum), "3 parameters.*Dirichlet"),
+        (lambda: seq.Bayes(seq.LinearRegression(3), log_prior=jnp.sum), "power of the variance"),
         (lambda: seq.Bayes(seq.LogisticRegression(3, capacity=9)), "at most 2"),
         (lambda: seq.JointSNML(seq.MultivariateNormal(3), log_prior=jnp.sum), "3 dimensions"),
         (lambda: seq.Bayes(seq.Custom(jnp.add, 1, js.Quadrature.finite([0, 1]), count=1)), "past"),

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import math
 import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from ..._core.settings import checked_count, scalar_valued
+from ..._core.settings import check_memory, checked_count, scalar_valued
 from ..._core.types import Shape
 from ..._domains.base import Domain
 from ..._quadrature.floats import real
@@ -118,6 +119,7 @@ def _find_shapes(family: Family) -> _Shapes:
     shapes: list[Shape] = [(), *((n,) for n in range(1, _LONGEST_GUESS + 1))]
     if (declared := getattr(family, "point_shape", None)) is not None:
         shapes = [tuple(checked_count(n, "point_shape") for n in np.ravel(declared).tolist())]
+        check_memory(math.prod(shapes[0]), "One point", "Lower `point_shape`")
 
     failures = []
     for shape in shapes:

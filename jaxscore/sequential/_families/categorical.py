@@ -10,7 +10,7 @@ import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from ..._core.settings import checked_count
+from ..._core.settings import check_memory, checked_count
 from ..._core.types import Scalar
 from ..._domains.base import Domain
 from ..._domains.discrete import Outcomes
@@ -19,7 +19,6 @@ from ..._quadrature.floats import by_precision, log_range, nan_unless, real, res
 from .._forecasts import Expansion, Forecast, Past, Prior, Vector
 from .._laws.base import NextLaw
 from .._laws.closed import Atoms
-from .._learner import check_memory
 from .._log_densities import (
     continued,
     deviance,
@@ -228,6 +227,8 @@ class _Chain(NamedTuple):
     table: Int[Array, "contexts k"]
     context: Int[Array, ""]
     row: Int[Array, " k"]
+    broken: Int[Array, " k"]  # The counts of the outcomes whose context holds a gap.
+    awaited: Int[Array, ""]  # The outcomes still to come before it holds none.
 
 
 class _Cell(NamedTuple):
@@ -244,6 +245,9 @@ class Markov(Tallied):
     parameters are the first k − 1 probabilities of each context in turn, where contexts are
     numbered in base k with the oldest outcome first. `log_prior` and the geometry take the
     parameters of one context, and the prior is the same for each, independently.
+
+    A gap ends the context. The `order` outcomes after it are no transitions, and have a
+    categorical law of their own.
 
     >>> run = prequential(Additive(Markov(2), 1), [0, 1, 0, 1])
     >>> np.exp(-run.losses).round(3)
@@ -270,17 +274,22 @@ class Markov(Tallied):
         return self.k
 
     def _start(self, has_prior: bool) -> _Chain:
-        table = jnp.zeros((self.k**self.order, self.k), int)
-        return _Chain(table, jnp.zeros((), int), jnp.zeros(self.k, int))
+        table, zero = jnp.zeros((self.k**self.order, self.k), int), jnp.zeros((), int)
+        return _Chain(table, zero, jnp.zeros(self.k, int), jnp.zeros(self.k, int), zero)
+
+    def _next(self, context: Array, awaited: Array, x: Array, is_gap: Array) -> tuple[Array, Array]:
+        context = (context * self.k + x) % self.k**self.order
+        return context, jnp.where(is_gap, self.order, jnp.maximum(awaited - 1, 0))
 
     def _update(self, past: Past, x: Array, is_gap: Array | None = None) -> _Chain:
         # A branch would copy the table.
-        table, context, row = past.stats
+        table, context, row, broken, awaited = past.stats
         is_gap = jnp.array(False) if is_gap is None else is_gap
-        row += (jnp.arange(self.k) == x) & (past.count >= self.order) & ~is_gap
+        one = (jnp.arange(self.k) == x) & (past.count >= self.order) & ~is_gap
+        row, broken = row + (one & (awaited == 0)), broken + (one & (awaited > 0))
         table = jax.lax.dynamic_update_index_in_dim(table, row, context, 0)
-        context = jnp.where(is_gap, context, (context * self.k + x) % len(table))
-        return _Chain(table, context, entry_at(table, context))
+        context, awaited = self._next(context, awaited, x, is_gap)
+        return _Chain(table, context, entry_at(table, context), broken, awaited)
 
     def _cells(self, past: Past, points: Array, gaps: Array) -> tuple[Past, Past]:
         """The past after a whole stream, and a stack of what each point's own count was before it.
@@ -297,20 +306,24 @@ class Markov(Tallied):
             return counts, entry_at(counts, index) - one  # Reading first would force a copy.
 
         def step(carry: tuple[Array, ...], inputs: tuple[Array, Array]) -> PyTree:
-            (cells, totals, context, count), (x, is_gap) = carry, inputs
-            cell, one = context * self.k + x, (count >= self.order) & ~is_gap
-            (cells, own), (totals, total) = bumped(cells, cell, one), bumped(totals, context, one)
-            context = jnp.where(is_gap, context, cell % len(totals))
-            return (cells, totals, context, count + ~is_gap), Past(_Cell(own[None], total), count)
+            (cells, totals, context, awaited, count), (x, is_gap) = carry, inputs
+            row, one = jnp.where(awaited > 0, -1, context) + 1, (count >= self.order) & ~is_gap
+            cells, own = bumped(cells, row * self.k + x, one)
+            totals, total = bumped(totals, row, one)
+            carry = cells, totals, *self._next(context, awaited, x, is_gap), count + ~is_gap
+            return carry, Past(_Cell(own[None], total), count)
 
-        table, context, _ = past.stats
-        first = table.ravel(), table.sum(1), context, past.count
-        (cells, _, context, count), each = jax.lax.scan(step, first, (points, gaps))
-        table = cells.reshape(table.shape)
-        return Past(_Chain(table, context, entry_at(table, context)), count), each
+        table, context, _, broken, awaited = past.stats
+        rows = jnp.vstack([broken, table])
+        first = rows.ravel(), rows.sum(1), context, awaited, past.count
+        (cells, _, context, awaited, count), each = jax.lax.scan(step, first, (points, gaps))
+        broken, table = cells[: self.k], cells[self.k :].reshape(table.shape)
+        return Past(_Chain(table, context, entry_at(table, context), broken, awaited), count), each
 
     def _tally(self, past: Past) -> tuple[Array, Scalar]:
         row = past.stats.row
+        if isinstance(past.stats, _Chain):
+            row = jnp.where(past.stats.awaited > 0, past.stats.broken, row)
         total = past.stats.total if isinstance(past.stats, _Cell) else jnp.sum(row)
         return row, nan_unless(past.count >= self.order, real(total))
 

@@ -24,7 +24,7 @@ from .._forecasts import ErrorCode, Expansion, Forecast, Matrix, Past, Prior, Ve
 from .._log_densities import times
 from .._settings import flattened, shaped_like, size_of
 from .base import Family, shapes_of
-from .learner import FamilyLearner, cast_to, name_of
+from .learner import FamilyLearner, cast_to, evidence_of_fewest, name_of
 
 # The error, in standard deviations of one point, that counts as a fault. A slip in a formula is
 # far larger, and rounding is smaller until it has taken all but two digits of the parameters.
@@ -97,6 +97,8 @@ class Derived(FamilyLearner):
         return real(self.family.fisher(self._present(params))).reshape(self._size, self._size)
 
     # Learning and forecasts.
+
+    _log_evidence = evidence_of_fewest
 
     def _start(self, has_prior: bool) -> Totals:
         zero = real(jnp.zeros(self._point_shape))

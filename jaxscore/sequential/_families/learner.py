@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
+from ..._core.settings import check_memory
 from ..._core.types import Point, Scalar, Shape
 from ..._domains.base import Domain
 from ..._domains.interval import Interval
@@ -39,6 +40,7 @@ class FamilyLearner(Learner):
 
     def fisher(self, params: PyTree, *, covariates: PyTree = None) -> Matrix:
         """The Fisher matrix of one point, given its `covariates` if the family takes them."""
+        check_memory(self._size**2, f"The Fisher matrix of {self._name}", "Use fewer parameters")
         reader = Reader(self._space, self._name, lambda _: "In `fisher`")
         rows = self._space.cast_covariates(reader.covariates(reader.stacked(covariates)))
         return self._fisher(self._flatten(params), jax.tree.map(lambda a: a[0], rows))
@@ -116,6 +118,10 @@ class FamilyLearner(Learner):
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         raise ValueError(self._obstacle("Bayes", prior is not None))
 
+    def _variance_power(self, prior: Prior) -> Scalar | None:
+        """a, if the prior is 1/varianceᵃ, for which `_bayes` has a closed form."""
+        return None
+
     def _obstacle(self, predictor: str, has_prior: bool) -> str | None:
         """Why "SNML", "JointSNML" or "Bayes" cannot be computed, if that is so."""
         if predictor == "Bayes" and has_prior and self._size > MOST_DIMENSIONS:
@@ -188,6 +194,13 @@ def cast_to(support: Domain | None, x: Array) -> Array:
     """Cast a label to an integer, which can index, and all else to floats, which do not wrap."""
     is_label = support is not None and support._is_whole and support._states is not None
     return x.astype(int) if is_label else real(x)
+
+
+def evidence_of_fewest(self: FamilyLearner, past: Past, x: Array) -> Scalar:
+    """`_log_evidence` of as many points as parameters, which the estimate fits about alike."""
+    fitted = past.t * self._log_density(self._estimate(past), x)
+    # Several points may be close by chance, and then fit far too well.
+    return nan_unless(past.count == self._size, fitted - 1 - 5 * (self._size - 1))
 
 
 def not_exponential(self: eqx.Module, value: ArrayLike, /) -> Array:

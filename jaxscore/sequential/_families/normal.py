@@ -11,20 +11,23 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..._core.settings import checked_count
+from ..._core.settings import checked_count, is_concrete
 from ..._core.types import Point, Scalar, Shape
-from ..._quadrature.floats import log_range, nan_unless, real
+from ..._quadrature.adaptive import MOST_DIMENSIONS
+from ..._quadrature.floats import log_range, nan_unless, real, resolution
 from ..._quadrature.over_domains import BoxSpace
 from .._factors import Factor, Sum
-from .._forecasts import Expansion, Forecast, Matrix, Past, Prior, Vector
+from .._forecasts import Code, ErrorCode, Expansion, Forecast, Matrix, Past, Prior, Vector
 from .._laws.closed import Elliptical
 from .._laws.quartic import Quartic
 from .._log_densities import (
     LOG_2PI,
     log_gamma_kernel,
     log_normal,
+    log_normal_evidence,
     log_student,
     posterior_predictive,
+    power_of_variance,
     prior_in_logarithm,
     times,
 )
@@ -33,6 +36,8 @@ from .base import Family
 from .learner import INFINITE_SNML, FamilyLearner
 
 Coefficients = Float[Array, "k p"]
+# A state holds three squares of this side, which come to 3 GiB in float32.
+_MOST_COLUMNS = 2**14
 
 
 class _LeastSquares(NamedTuple):
@@ -53,6 +58,11 @@ class _LeastSquares(NamedTuple):
     @property
     def covariance(self) -> Matrix:
         return self.lower * self.variances @ self.lower.T
+
+    @property
+    def trouble(self) -> Code:
+        grain = resolution() * jnp.abs(self.mean)
+        return ErrorCode.NARROW.unless(~jnp.any(jnp.sqrt(self.variances) < 2 * grain))
 
 
 class _Gaussian(FamilyLearner, Family):
@@ -110,10 +120,14 @@ class _Gaussian(FamilyLearner, Family):
         return past.stats
 
     def _estimate(self, past: Past) -> Vector:
-        factor, (k, _) = past.stats.differentiable(), self._sizes
+        factor, (k, _) = self._factor(past).differentiable(), self._sizes
         covariance = factor.unit[k:, k:].T * factor.pivots.value[k:] @ factor.unit[k:, k:] / past.t
         params = self._pack(factor.coefficients(k), covariance)
         return nan_unless(jnp.all(factor.independent()[:k]), params)
+
+    def _log_evidence(self, past: Past, x: Array) -> Scalar:
+        factor = self._factor(past).differentiable()
+        return log_normal_evidence(factor, past.t, self._sizes[0], self._known)
 
     def _fit(self, past: Past) -> _LeastSquares:
         factor, (k, p), z = past.stats.differentiable(), self._sizes, _features(past.covariates)
@@ -148,15 +162,18 @@ class _Gaussian(FamilyLearner, Family):
 
         plug_in = Forecast(
             lambda x: jnp.sum(log_normal(fit.innovations(x), fit.variances)),
-            law=lambda: Elliptical(fit.mean, fit.root),
+            fit.trouble,
+            lambda: Elliptical(fit.mean, fit.root),
         )
         params = self._pack(fit.coefficients, fit.covariance)
         return Expansion(plug_in, params, terms, lambda f: Quartic(fit.mean, fit.root, quartic, f))
 
-    def _snml(self, past: Past, prior: Prior, *, joint: bool) -> Forecast:
+    def _snml(self, past: Past, prior: Prior, *, joint: bool, lost: ArrayLike = 0) -> Forecast:
+        """`lost` is how many fewer degrees of freedom there are than under Jeffreys' prior."""
         fit, t, (_, p), power = self._fit(past), past.t, self._sizes, 1 if joint else 2
-        freedom = t - (p - 1) if self._known is None else None
-        widening = (1 + fit.leverage) ** power * (1 if freedom is None or p == 1 else t / freedom)
+        left = nan_unless(t - (p - 1) - lost > 1e-3, t - (p - 1) - lost)
+        freedom = left if self._known is None else None
+        widening = (1 + fit.leverage) ** power * (1 + 0 * left if freedom is None else t / freedom)
         spreads = fit.variances * widening
 
         def log_density(own: Vector) -> Scalar:
@@ -167,7 +184,8 @@ class _Gaussian(FamilyLearner, Family):
         if prior is None:
             return Forecast(
                 lambda x: log_density(fit.innovations(x)),
-                law=lambda: Elliptical(fit.mean, fit.root * jnp.sqrt(widening), freedom),
+                fit.trouble,
+                lambda: Elliptical(fit.mean, fit.root * jnp.sqrt(widening), freedom),
             )
 
         def log_weight(own: Vector) -> Scalar:
@@ -181,9 +199,20 @@ class _Gaussian(FamilyLearner, Family):
         normaliser += jnp.sum(jnp.log(scale))
         return Forecast(lambda x: log_weight(fit.innovations(x)) - normaliser)
 
+    def _variance_power(self, prior: Prior) -> Scalar | None:
+        if prior is None or self._sizes[1] > 1:
+            return None
+        power, ok = power_of_variance(lambda params: prior(params[: self._size]), self._sizes[0])
+        # A traced prior is integrated if it can be, and must otherwise be a power.
+        is_closed = ok if is_concrete(ok) else self._size > MOST_DIMENSIONS
+        return nan_unless(ok, power) if is_closed else None
+
     def _bayes(self, past: Past, prior: Prior) -> Forecast:
         if prior is None:
             return self._snml(past, None, joint=True)
+        if (power := self._variance_power(prior)) is not None:
+            lost = self._sizes[0] + 2 - 2 * power if self._known is None else power
+            return self._snml(past, None, joint=True, lost=lost)
         # Only a point of one entry has few enough parameters.
         factor, t, features = self._factor(past), past.t, _features(past.covariates)
         centre, scale, least, excess = factor.squares()
@@ -220,7 +249,8 @@ class _Gaussian(FamilyLearner, Family):
             return INFINITE_SNML
         if predictor == "JointSNML" and has_prior:
             return self._why_no_normaliser()
-        return super()._obstacle(predictor, has_prior)
+        reason = super()._obstacle(predictor, has_prior)
+        return reason and f"{reason} In a regression, a power of the variance needs no integral."
 
     def _landmarks(self, past: Past) -> tuple[Point, Point]:
         mean = _features(past.covariates) @ self._factor(past).coefficients(self._sizes[0])
@@ -256,7 +286,8 @@ class Normal(_Gaussian):
     """
 
     _needs: ClassVar[str] = (
-        "The estimate needs one observation, or two distinct ones if the variance is unknown."
+        "The estimate needs one observation, or two distinct ones if the variance is unknown. In "
+        "float32, centre data that are far from 0."
     )
 
     variance: Array | float | None
@@ -279,11 +310,6 @@ class Normal(_Gaussian):
         (mean, squares), zeros = past.stats, real(jnp.zeros((2, 2)))
         upper = Sum(*(zeros.at[0, 1].set(part) for part in mean))
         return Factor(Sum.of(jnp.stack([past.t, squares.value])), upper, zeros)
-
-    def _estimate(self, past: Past) -> Vector:
-        mean, squares = past.stats
-        params = self._pack(mean.value, (squares.value / past.t)[None, None])
-        return nan_unless(past.count > 0, params)
 
     def _fit(self, past: Past) -> _LeastSquares:
         (mean, squares), t = past.stats, past.t
@@ -314,14 +340,14 @@ class LinearRegression(_Gaussian):
 
     _needs: ClassVar[str] = (
         "The estimate needs covariates whose columns are linearly independent and, if the "
-        "variance is unknown, a fit that is not exact."
+        "variance is unknown, a fit that is not exact. In float32, centre data that are far from 0."
     )
 
     num_features: int = eqx.field(static=True)
     variance: Array | float | None
 
     def __init__(self, num_features: int, *, variance: ArrayLike | None = None):
-        self.num_features = checked_count(num_features, "num_features")
+        self.num_features = checked_count(num_features, "num_features", most=_MOST_COLUMNS)
         self.variance = None if variance is None else positive_number(variance, "variance")
 
     def statistic(self, x: ArrayLike, *, covariates: ArrayLike | None = None) -> Matrix:
@@ -359,7 +385,7 @@ class MultivariateNormal(_Gaussian):
     dim: int = eqx.field(static=True)
 
     def __init__(self, dim: int):
-        self.dim = checked_count(dim, "dim")
+        self.dim = checked_count(dim, "dim", most=_MOST_COLUMNS)
 
     @property
     def _point_shape(self) -> Shape:

@@ -29,7 +29,7 @@ from .._log_densities import (
     times,
 )
 from .base import Family
-from .learner import INFINITE_SNML, FamilyLearner
+from .learner import INFINITE_SNML, FamilyLearner, evidence_of_fewest
 
 
 class _Rate(FamilyLearner, Family):
@@ -37,6 +37,8 @@ class _Rate(FamilyLearner, Family):
 
     def statistic(self, x: ArrayLike) -> Array:
         return real(x)
+
+    _log_evidence = evidence_of_fewest
 
     def _start(self, has_prior: bool) -> Sum:
         return Sum.of(0)

@@ -35,7 +35,7 @@ class Elliptical(NextLaw):
         first, second = jax.random.split(key)
         z = jax.random.normal(first, (num, len(self._root)), float)
         if (n := self._freedom) is not None:
-            n = jnp.maximum(n, 1)  # The law is undefined below that.
+            n = jnp.where(n > 0, n, 1)  # Otherwise the law is undefined.
             z *= jnp.sqrt(n / jax.random.chisquare(second, n, (num, 1), float))
         return self._centre + (z @ self._root.T).reshape(num, *self._centre.shape)
 
@@ -45,7 +45,7 @@ def _student_cdf(z: Array, freedom: Scalar) -> Array:
     # JAX's incomplete beta function loses a digit for each tenfold rise in the degrees of freedom.
     # Past this many, Hill's (1970) expansion about the normal law is the more accurate.
     many = by_precision(16, 1000)
-    n, squared, is_central = jnp.clip(freedom, 1, many), z**2, jnp.abs(z) < 1
+    n, squared, is_central = jnp.clip(freedom, 1e-3, many), z**2, jnp.abs(z) < 1
     a, b = jnp.where(is_central, 0.5, n / 2), jnp.where(is_central, n / 2, 0.5)
     part = betainc(a, b, jnp.where(is_central, squared, n) / (n + squared))
     exact = jnp.where(is_central, 1 - part, part) / 2
@@ -58,8 +58,11 @@ def _student_cdf(z: Array, freedom: Scalar) -> Array:
 
 @_student_cdf.defjvp
 def _(primals: tuple[Array, Scalar], tangents: tuple[Array, Scalar]) -> tuple[Array, Array]:
-    z, freedom = primals  # The second is a count, which has no derivative.
-    return _student_cdf(z, freedom), jnp.exp(log_student(z**2, real(0), freedom)) * tangents[0]
+    (z, freedom), step = primals, primals[1] * by_precision(1e-2, 1e-4)
+    # JAX has no derivative of the incomplete beta function in its shape, which a prior may move.
+    slope = (_student_cdf(z, freedom + step) - _student_cdf(z, freedom - step)) / (2 * step)
+    density = jnp.exp(log_student(z**2, real(0), freedom))
+    return _student_cdf(z, freedom), density * tangents[0] + slope * tangents[1]
 
 
 class Waiting(NextLaw):

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
 
-from ..._core.settings import is_concrete
+from ..._core.settings import check_memory, is_concrete
 from ..._core.types import Scalar
 from ..._quadrature.floats import nan_unless
 from .._compiling import compiled_call
 from .._forecasts import Code, Forecast, Past, advice
 from .._inputs import Reader, Steps
-from .._learner import Learner, check_memory
+from .._learner import Learner
 from .._settings import size_of
 from .prediction import Prediction
 

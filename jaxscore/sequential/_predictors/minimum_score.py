@@ -78,12 +78,14 @@ class _Expansions(NamedTuple):
         hessian, gradient = jax.jacfwd(lambda p: (jax.grad(score)(p),) * 2, has_aux=True)(at)
         if is_quadratic:
             new = self._added(gradient, hessian)
-            new = new._replace(params=new._minimum(ridge))
         else:
             new = self._damped(score, gradient, hessian, count, ridge)
         is_regular = jax.lax.cond(
             self.is_determined(count), lambda _: True, _Expansions._is_regular, stop_gradient(new)
         )
+        if is_quadratic:
+            small = jnp.where(is_regular | (ridge > 0), 0, by_precision(1e-5, 1e-10))
+            new = new._replace(params=new._minimum(ridge + small * jnp.diag(new.curvature.value)))
         has_score = jnp.all(jnp.isfinite(gradient)) & jnp.all(jnp.isfinite(hessian))
         trouble = first_error(self.trouble, ErrorCode.NO_SCORE.unless(has_score))
         return new._replace(waited=self.waited + ~is_regular, trouble=trouble)
@@ -102,10 +104,12 @@ class _Expansions(NamedTuple):
     def _minimum(self, ridge: Array) -> Vector:
         """Solved afresh from the sums, since a recursion would add up its rounding errors."""
         matrix = self.curvature.value + jnp.eye(len(self.origin)) * ridge
+        is_free = jnp.diag(matrix) > 0  # A parameter with no curvature yet stays at the origin.
+        matrix += jnp.diag(jnp.where(is_free, 0, 1))
         # A ridge may be lost in rounding. The NaN from that must not spoil later derivatives.
         ok = jnp.all(jnp.isfinite(jnp.linalg.cholesky(stop_gradient(matrix))))
         lower = jnp.linalg.cholesky(jnp.where(ok, matrix, jnp.eye(len(matrix))))
-        step = jax.scipy.linalg.cho_solve((lower, True), self.slope.value)
+        step = jax.scipy.linalg.cho_solve((lower, True), self.slope.value * is_free)
         return jnp.where(ok, self.origin - step, jnp.nan)
 
     def _damped(
@@ -141,7 +145,11 @@ def _convexified(hessian: Matrix, total: Matrix) -> tuple[Matrix, Vector]:
     Always setting them to 0 would overstate the mean curvature, and so shorten every step.
     """
     lower = jnp.linalg.cholesky(stop_gradient(hessian + _MOST_FLATTENING * total))
-    negative = jax.lax.cond(jnp.all(jnp.isfinite(lower)), jnp.zeros_like, _negative_part, hessian)
+    # Eigenvalues would otherwise depend on each parameter's units.
+    sizes = jnp.abs(jnp.diag(hessian)) + jnp.diag(total)
+    units = jnp.outer(*[jnp.sqrt(jnp.where(sizes > 0, sizes, 1))] * 2)
+    is_borne = jnp.all(jnp.isfinite(lower))
+    negative = units * jax.lax.cond(is_borne, jnp.zeros_like, _negative_part, hessian / units)
     return hessian - negative, jnp.abs(jnp.diag(hessian) - 2 * jnp.diag(negative))
 
 
@@ -154,12 +162,13 @@ def _negative_part(matrix: Matrix) -> Matrix:
 
 
 class MinimumScore(Predictor, Learner):
-    """Any unnormalised model, learned online: A ← A + K, θ ← θ − A⁻¹g, from A = ridge × I.
+    """Any unnormalised model, learned online: A ← A + K, θ ← θ − A⁻¹g, from A = 0.
 
     g and K are the gradient and the Hessian in θ of the new point's score under `rule`, which must
     be deterministic. `logdensity` and `params` are as for `fit`. If the score is quadratic in θ,
-    the estimate exactly minimises ΣS + ridge × |θ − `params`|²/2. Otherwise early steps are damped,
-    and it tends to the minimum. A step costs O(d³) for d parameters, however long the stream.
+    the estimate exactly minimises ΣS, plus ridge × |θ − `params`|²/2 if there is a `ridge`.
+    Otherwise early steps are damped, and it tends to the minimum. A step costs O(d³) for d
+    parameters, however long the stream.
 
     `log_prob` is the model at the estimate, so it is unnormalised, and is NaN until ΣK is
     nonsingular. `prequential` needs a homogeneous `rule`, and there is no `forecast`.
@@ -181,14 +190,15 @@ class MinimumScore(Predictor, Learner):
 
     rule: AnyRule
     logdensity: Model
-    ridge: Array | float
+    ridge: Array | float | None
     # It is not private, so that a saved state is refused for another start.
     initial: PyTree
 
     def __init__(
-        self, rule: AnyRule, logdensity: Model, params: PyTree, *, ridge: ArrayLike = 1e-6
+        self, rule: AnyRule, logdensity: Model, params: PyTree, *, ridge: ArrayLike | None = None
     ):
-        self.rule, self.ridge = held_rule(rule), positive_number(ridge, "ridge")
+        self.rule = held_rule(rule)
+        self.ridge = None if ridge is None else positive_number(ridge, "ridge")
         if declared(rule).is_stochastic:
             raise ValueError(
                 "`MinimumScore` needs a deterministic `rule`, but this one draws random numbers. "
@@ -231,7 +241,8 @@ class MinimumScore(Predictor, Learner):
         report(
             unestimated_leaves(lambda p: self._scorer.model(p, x, past.covariates), self.initial)
         )
-        return past.stats.plus(score, past.count, real(self.ridge), is_quadratic=is_quadratic)
+        ridge = real(0 if self.ridge is None else self.ridge)
+        return past.stats.plus(score, past.count, ridge, is_quadratic=is_quadratic)
 
     def _estimate(self, past: Past) -> Vector:
         return nan_unless(past.stats.trouble == 0, past.stats.params)

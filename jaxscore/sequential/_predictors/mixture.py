@@ -124,6 +124,9 @@ class Mixture(Predictor, Learner):
         stats = tuple(m._learner._update(own, point, is_gap) for m, own, point in steps)
         return _Standings(stats, behind.plus(losses - least), is_out)
 
+    def _log_evidence(self, past: Past, x: Array) -> Scalar:
+        return real([m._learner._log_evidence(own, x) for m, own in self._pasts(past)]).max()
+
     def _log_weights(self, stats: _Standings) -> Float[Array, " members"]:
         return jax.nn.log_softmax(
             jnp.where(stats.is_out, -jnp.inf, -self.rate * stats.behind.value)

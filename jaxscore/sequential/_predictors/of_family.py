@@ -78,7 +78,8 @@ class _WithPrior(_OfFamily):
     def __init__(self, family: Family, *, log_prior: LogPrior | None = None):
         self.family, learner = family, learner_of(family)
         self.log_prior = None if log_prior is None else held(log_prior, "log_prior", "params")
-        if reason := self._built_on and learner._obstacle(self._built_on, self._has_prior):
+        reason = self._built_on and learner._obstacle(self._built_on, self._has_prior)
+        if reason and (self._built_on != "Bayes" or learner._variance_power(self._prior()) is None):
             raise ValueError(
                 f"`{type(self).__name__}` cannot be used with {learner._name}: {reason}"
             )
@@ -198,7 +199,9 @@ class Bayes(_WithPrior):
     """The posterior predictive, ∫ p(x | θ) posterior(θ) dθ, under `log_prior` or Jeffreys' prior.
 
     It is a closed form where there is one, and otherwise an adaptive integral over at most two
-    parameters. It is undefined while the posterior is improper.
+    parameters. It is undefined while the posterior is improper. For `Normal` and any
+    `LinearRegression`, a power of the variance has a closed form, and 1/variance gives the usual
+    prediction interval: `log_prior=lambda params: -jnp.log(params[-1])`.
 
     >>> predictor = Bayes(Poisson(), log_prior=lambda rate: -rate)
     >>> round(float(jnp.exp(predictor.log_prob(predictor.init(), 1))), 4)  # ∫ r exp(−2r) dr

@@ -10,12 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from ..._core.settings import check_key, check_numbers, checked_count, is_concrete, required_key
+from ..._core.settings import (
+    check_key,
+    check_memory,
+    check_numbers,
+    checked_count,
+    is_concrete,
+    required_key,
+)
 from ..._core.types import Numbers, Point, Scalar, Shape
 from ..._core.warnings import warn
 from ..._quadrature.floats import nan_unless, real, resolution
 from .._compiling import compiled_call
-from .._forecasts import Code, ErrorCode, Forecast, first_error
+from .._forecasts import Code, ErrorCode, Forecast, advice, first_error
 from .._inputs import as_numbers
 from .._laws.base import AT_ONCE, quantile_of
 from .._learner import SampleSpace
@@ -71,10 +78,14 @@ class Prediction(eqx.Module):
         return lower, upper
 
     def sample(self, key: PRNGKeyArray, shape: int | Shape = ()) -> Array:
-        """Independent draws, as floats. Their shape is `shape`, then a point's."""
+        """Independent draws, as floats, up to 4 GiB. Their shape is `shape`, then a point's."""
         check_key(key)
         key = required_key(key, "`sample` draws random numbers")
         shape = tuple(checked_count(n, "shape", 0) for n in np.ravel(shape).tolist())
+        entries = math.prod(
+            max(n, 1) for n in shape + (self._predictor._learner._space.shape or ())
+        )
+        check_memory(entries, f"A sample of shape {shape}", "Draw it in parts")
         return self._answer(_sample, key, options=(shape,))
 
     def _points(self, x: ArrayLike) -> Numbers:
@@ -96,6 +107,8 @@ class Prediction(eqx.Module):
         result, trouble = compiled_call(
             _ask, predictor, state, self._covariates, args, static=(question, options)
         )
+        if is_concrete(trouble) and trouble == ErrorCode.NARROW:
+            raise ValueError(f"The forecast of {predictor._label} is refused: {advice(trouble)}.")
         if is_concrete(result) and np.isnan(result).any():
             more = (
                 "Without a formula, NaN may also mean that an integral did not converge, as for a "
