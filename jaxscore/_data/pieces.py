@@ -116,6 +116,7 @@ class Pieces:
         self._by_device = _own_rows_by_device(rows, self.devices)
         # A device with no rows is padded with the first, which its process may not hold.
         self._padding = rows if rows.owners is None else rows.take(slice(1))
+        self._padding = self._padding._replace(counts=None)
         fits = not (rows.is_large if self._by_device else rows.is_stored)
         most = math.inf if fits else piece_bytes() * self.devices.count / rows.bytes_each
         self._pieces, self._each = self._cut(None, most)

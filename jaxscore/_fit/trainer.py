@@ -18,7 +18,7 @@ from .._compiler.compile_cache import compile_for, with_literals_as_constants
 from .._compiler.footprint import accelerator_memory
 from .._compiler.program import trace
 from .._compiler.rewrites.kernels import run_rewritten
-from .._core.settings import requires_keyword
+from .._core.settings import at_least_single, requires_keyword
 from .._core.types import Key, Scalar, Vector
 from .._core.warnings import warn
 from .._data.batches import Batches, Supply
@@ -120,7 +120,7 @@ class Trainer(Solver[_State]):
         if self.stream:
             self.stream.may_skip = skips_bad_steps(optimizer_state)
         # Half precision would lose the small changes of an average.
-        average = None if self._decay is None else jax.tree.map(_in_full_precision, start)
+        average = None if self._decay is None else jax.tree.map(at_least_single, start)
         state = _State(start, start, optimizer_state, jnp.int32(0), jnp.bool_(True), average)
         return devices.copied(state)
 
@@ -372,7 +372,3 @@ def _averaged(decay: float, step: Array, average: Array, new: Array) -> Array:
     log_decay = math.log(decay) if decay else -math.inf
     share = (1 - decay) / -jnp.expm1(step.astype(average.dtype) * log_decay)
     return average + share * (new.astype(average.dtype) - average)
-
-
-def _in_full_precision(array: Array) -> Array:
-    return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
