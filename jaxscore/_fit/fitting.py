@@ -135,7 +135,7 @@ def fit(
         if streams:
             unused = {"covariates": covariates, "weights": weights, "counts": counts}
             infers = covariance not in (False, "auto") or bool(lags) or clusters is not None
-            _check_stream_settings(unused | {"batch_size": batch_size}, validation, infers)
+            _check_stream_settings({**unused, "batch_size": batch_size}, validation, infers)
             with jax.set_mesh(None):
                 stream = Stream(rule, data, choose_devices(mesh, None), max_steps or 0, as_caller)
             data, covariates = stream.first_batch

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import DTypeLike, PyTree
+from jaxtyping import PyTree
+from numpy.typing import DTypeLike
 
 from .._checks.findings import Finding, report
 from .._core.parameters import Parameters, shared_weights, tied

@@ -79,7 +79,7 @@ def _solve(product: _Product, targets: Terms, eps: float) -> tuple[Terms, Terms]
         return np.einsum("ij,ij->i", a, b)[:, None]
 
     residual, sizes = targets.copy(), dot(targets, targets)
-    solution, move, change = np.zeros((3, *targets.shape))
+    solution, move, change = np.zeros_like(targets), 0.0, 0.0
     goal, previous, is_flat = eps**1.2 * sizes, np.inf, np.zeros(sizes.shape, bool)
     for _ in range(4 * targets.shape[1] + 10):
         if not (is_open := (sizes > goal) & ~is_flat).any():

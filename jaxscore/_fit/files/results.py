@@ -68,7 +68,7 @@ def read_result(path: archive.FilePath, like: PyTree) -> dict[str, Any]:
     params, saved = archive.unpack(header["params"], arrays, like, "params"), header["sandwich"]
     found = None
     if saved:
-        details = {"method": "jackknife"} if saved.get("is_jackknife") else {}
+        details: dict[str, Any] = {"method": "jackknife"} if saved.get("is_jackknife") else {}
         details |= {name: saved[name] for name in _OF_SANDWICH if name in saved}
         found = Sandwich(arrays["covariance"], saved["optimism"], arrays["loose"], **details)
     params = jax.tree.map(_on_device_if_exact, params)
