@@ -24,7 +24,7 @@ def check_indices(density: Density) -> Iterator[Finding]:
     def overshoot(arrays: list[Array], row: Array, covariates: PyTree) -> Array:
         return lookups.overshoot(*jax.tree.leaves((arrays, density.point(row), covariates)))
 
-    def disturbed(shared: tuple[int, list[Array]], row: Array, covariates: PyTree) -> Array:
+    def disturbed(shared: tuple[Array, list[Array]], row: Array, covariates: PyTree) -> Array:
         number, arrays = shared
         given = jax.tree.leaves((arrays, density.point(row), covariates))
         return lookups.disturbed(number, *given)

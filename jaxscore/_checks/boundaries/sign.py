@@ -42,7 +42,7 @@ def check_sign(density: Density, draws: Table | None = None) -> Iterator[Finding
     columns = np.flatnonzero(watched)
     distances = np.abs(table.mean(0)[columns] / table.std(0)[columns])
     least, found = max(_SHARE, (_FEWEST + np.log(table.shape[1])) / len(table)), []
-    for distance, column in sorted(zip(distances, columns, strict=True))[:_MOST_COLUMNS]:
+    for distance, column in sorted(zip(distances, columns.tolist(), strict=True))[:_MOST_COLUMNS]:
         values = table[:, column]
         places, masses = _law(density, column) if draws is None else (draws[:, column], 1)
         within = masses * (places * values.sum() >= 0)

@@ -52,8 +52,9 @@ def num_independent(rows: Rows, dependence: Dependence) -> float:
 
 def _copies(rows: Rows, dependence: Dependence) -> RowNumbers | int:
     """How many independent terms each row stands for."""
-    is_one = rows.counts is None or dependence.clusters is not None
-    return 1 if is_one else np.maximum(rows.counts, 1)
+    if rows.counts is None or dependence.clusters is not None:
+        return 1
+    return np.maximum(rows.counts, 1)
 
 
 def sign_test(

@@ -114,7 +114,7 @@ def weighing_for(
 
 
 def _noise(density: Density) -> Float[np.ndarray, " columns"]:
-    return density.by_column(lambda part: float(part.declared.noise_scale))
+    return density.by_column(lambda part: part.declared.noise_scale).astype(float)
 
 
 def _in_modes(density: Density, rows: RowNumbers, rng: np.random.Generator) -> tuple[Table, Table]:
