@@ -33,7 +33,7 @@ class Request(NamedTuple):
     inputs: Inputs
     split: Split
 
-    def density(self, dtype: DTypeLike) -> Density:
+    def density(self, dtype: np.dtype | type) -> Density:
         """The model at its starting parameters. Its guide rows keep the user's numbers."""
         problem, kept = self.problem, self.split.kept
         guide = guide_from(problem.rows, column_names(self.inputs.data))
