@@ -157,7 +157,7 @@ def _model_values(model: UserModel) -> list[float]:
     def at(nudge: Array, x: PyTree, *covariates: PyTree) -> Array:
         params = with_entries(model.params, start + nudge * (1 + jnp.abs(start)) / 8)
         x = x if isinstance(x, dict) else model.space.cast(x)
-        return model.logdensity(params, x, *covariates)
+        return real(model.logdensity(params, x, *covariates))
 
     points = shapes if model.space.shape is None else [model.space.shape]
     layouts = itertools.chain(zip(points), itertools.product(points, shapes))

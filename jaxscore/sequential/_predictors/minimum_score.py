@@ -147,8 +147,8 @@ def _convexified(hessian: Matrix, total: Matrix) -> tuple[Matrix, Vector]:
     lower = jnp.linalg.cholesky(stop_gradient(hessian + _MOST_FLATTENING * total))
     # Eigenvalues would otherwise depend on each parameter's units.
     sizes = jnp.abs(jnp.diag(hessian)) + jnp.diag(total)
-    units = jnp.outer(*[jnp.sqrt(jnp.where(sizes > 0, sizes, 1))] * 2)
-    is_borne = jnp.all(jnp.isfinite(lower))
+    roots = jnp.sqrt(jnp.where(sizes > 0, sizes, 1))
+    units, is_borne = jnp.outer(roots, roots), jnp.all(jnp.isfinite(lower))
     negative = units * jax.lax.cond(is_borne, jnp.zeros_like, _negative_part, hessian / units)
     return hessian - negative, jnp.abs(jnp.diag(hessian) - 2 * jnp.diag(negative))
 
