@@ -98,7 +98,7 @@ def _check_forgetting(start: Table, end: Table) -> Iterator[Finding]:
     """
     start, end = ((rows - rows.mean(0)) / spreads(end) for rows in (start, end))
     _, lengths, axes = np.linalg.svd(end[:256], full_matrices=False)
-    whitening, half = (axes.T / lengths)[:, :_AXES], len(end) // 2
+    whitening, half = axes[:_AXES].T / lengths[:_AXES], len(end) // 2
     products = (start[:half] @ whitening).T @ (end[:half] @ whitening)
     axis = whitening @ np.linalg.eigh(products + products.T)[1][:, -1]
     before, after = (np.c_[rows, rows @ axis][half:] for rows in (start, end))
