@@ -82,10 +82,9 @@ def check_covariates(
     lengths = {len(leaf) if leaf.ndim else 0 for leaf in jax.tree.leaves(covariates)}
     if len(lengths) != 1 or not (length := lengths.pop()):
         return
-    is_sound = takes(covariates)
-    if (is_sound and not 1 < length == guide.total) or not takes(
-        jax.tree.map(lambda leaf: leaf[0], covariates)
-    ):
+    if not takes(jax.tree.map(lambda leaf: leaf[0], covariates)):
+        return
+    if (is_sound := takes(covariates)) and not 1 < length == guide.total:
         return
     arrays = filter(eqx.is_array, jax.tree.leaves((params, guide.rows.take(0).data)))
     may_be_meant = is_sound and any(length in array.shape for array in arrays)

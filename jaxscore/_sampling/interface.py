@@ -1,7 +1,7 @@
 """`sample` and `log_normalizer`."""
 
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -25,7 +25,8 @@ from .._core.settings import (
     requires_keyword,
 )
 from .._core.types import AnyRule, Model
-from .._data.frames import column_names
+from .._data.arrays import as_array
+from .._data.frames import column_names, is_frame
 from .._data.rows import is_list_of_numbers, read_rows
 from .._data.sharding import to_host
 from .._domains.charts import Table
@@ -262,12 +263,6 @@ def bind(
     arguments = ("params", "x", "covariates")[: 2 + (covariates is not None)]
     check_call(logdensity, "logdensity", *arguments, hint=hint, **told)
 
-    def as_numbers(leaf: ArrayLike) -> np.ndarray:
-        array = np.asarray(leaf)
-        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-            raise ValueError(f"`covariates` must be one row of finite numbers, got {leaf!r}.")
-        return array
-
     table = as_table(guide.rows.data)
     spacing = np.max(np.finfo(np.float32).eps * np.abs(table).mean(0) / spreads(table))
     most = np.float32 if is_single and spacing < _FINE else None
@@ -277,8 +272,7 @@ def bind(
         own = guide._replace(rows=guide.rows._replace(covariates=each))
         return in_best_precision(Density(logdensity, params, known, own, float).in_precision, most)
 
-    row = jax.tree.map(as_numbers, covariates, is_leaf=is_list_of_numbers)
-    report(check_covariates(given, row, guide, params))
+    report(check_covariates(given, row := read_row(covariates), guide, params))
     if (density := given(row)).dtype == np.float32 and spacing > _COARSE:
         raise ValueError(
             "The model runs only in float32, and `data` lies so far from 0 that float32 would lose "
@@ -286,6 +280,20 @@ def bind(
         )
     report(check_model(density))
     return density
+
+
+def read_row(covariates: PyTree) -> PyTree:
+    """One row, as arrays of finite numbers. A table of one row stands for that row."""
+
+    def as_numbers(leaf: Any) -> np.ndarray:
+        with using_x64(True):
+            is_table = is_frame(leaf) and len(leaf) == 1
+            array = np.asarray(as_array(leaf, "`covariates`")[0] if is_table else leaf)
+        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            raise ValueError(f"`covariates` must be one row of finite numbers, got {leaf!r}.")
+        return array
+
+    return jax.tree.map(as_numbers, covariates, is_leaf=is_list_of_numbers)
 
 
 def _like(given: np.ndarray, drawn: Table, num: int) -> jax.Array | np.ndarray:

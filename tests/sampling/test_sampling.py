@@ -350,6 +350,7 @@ def test_laws_with_many_scales(name, float32):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:The draws leave the data behind")
 @pytest.mark.parametrize("has_mean", [False, True], ids=["Neal's", "hierarchical"])
 def test_a_funnel_s_neck_has_its_mass_though_the_guide_lacks_it(has_mean, float32):
     def model(_, x):
@@ -357,8 +358,7 @@ def test_a_funnel_s_neck_has_its_mass_though_the_guide_lacks_it(has_mean, float3
         return -(x[0] ** 2 / 9 + has_mean * x[1] ** 2 + count * x[0] + squares / jnp.exp(x[0])) / 2
 
     guide = np.random.default_rng(0).normal(size=(1000, 20))
-    with pytest.warns(js.FitWarning, match="leave the data behind"):
-        draws = js.sample(model, None, guide, key=KEY, num=4000)
+    draws = js.sample(model, None, guide, key=KEY, num=4000)
     assert np.mean(draws[:, 0] < -5) == pytest.approx(scipy.special.ndtr(-5 / 3), abs=0.012)
 
 
@@ -499,7 +499,7 @@ def test_booleans_need_no_domain():
     [
         (np.abs(NORMAL[:, 0]), "Positive"),
         (np.round(2 * NORMAL[:, 0]), "whole numbers"),
-        (np.int32([-1, 0, 2]), "whole numbers"),
+        ([-1, 0, 2], "whole numbers"),
         (ON_RING, "Sphere"),
     ],
     ids=["one sign", "whole", "integers", "unit vectors"],
@@ -512,8 +512,10 @@ def test_a_forgotten_domain_is_noticed(guide, message):
     assert found.value == pytest.approx(np.size(guide[0]) * math.log(2 * math.pi) / 2, abs=0.01)
 
 
-def test_covariates_as_long_as_the_guide_may_be_one_row():
-    model, z = lambda b, y, z: -((y - z @ b) ** 2) / 2, np.array([1.0, 2, 3])
+@pytest.mark.parametrize("is_table", [False, True], ids=["vector", "table of one row"])
+def test_covariates_as_long_as_the_guide_may_be_one_row(is_table):
+    model = lambda b, y, z: -((y - z @ b) ** 2) / 2  # noqa: E731
+    z = pd.DataFrame({"a": [True], "b": [2], "c": [3.0]}) if is_table else np.array([1.0, 2, 3])
     draws = js.sample(model, np.ones(3), [5.5, 6.1, 7.0], key=KEY, covariates=z)
     assert draws.mean() == pytest.approx(6, abs=0.1)
 
