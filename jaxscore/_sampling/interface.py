@@ -149,7 +149,7 @@ def draws_of(
                 entries, _, findings = Langevin(density, num, rng, bar).draw(scales)
             report(findings)
     guide = density.guide.rows.data
-    return jax.tree.map(lambda *pair: _like(*pair, num), guide, from_table(entries, guide))
+    return jax.tree.map(lambda a, drawn: _like(a, drawn, num), guide, from_table(entries, guide))
 
 
 def log_z_of(density: Density, key: PRNGKeyArray, effort: float, progress: bool | None) -> Estimate:

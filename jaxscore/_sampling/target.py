@@ -91,7 +91,7 @@ class Target(Layout):
         here, there = (self.values(rows).known for rows in (table, moved))
         here, there = (logs[np.isfinite(here) & np.isfinite(there)] for logs in (here, there))
         errors = np.abs(here - there) + eps * np.abs(here)
-        return np.sum(errors > _FLOAT32_ERROR) <= len(errors) / 10 and not self.unresolved(table)
+        return 10 * int(np.sum(errors > _FLOAT32_ERROR)) <= len(here) and not self.unresolved(table)
 
     def unresolved(self, table: Table) -> float:
         """The share of these particles that are about as near to a bound as floats can tell."""
