@@ -1,7 +1,11 @@
 """The two networks of `NeuralDensity`, each with the rule that trains it."""
 
 import abc
+import copy
 import math
+import types
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +35,7 @@ class Energy(abc.ABC):
     # The weights decay by this over the number of rows, as under a fixed prior.
     decay: float
     # Training takes so many passes over the rows, within these numbers of steps.
-    epochs, steps = 30, (600, 3000)
+    epochs, steps = 30, (600, 2000)
 
     def __init__(self, coding: Coding, reference: ReferenceMixture, rows: Points):
         self.reference, self._levels = reference, coding.levels
@@ -41,10 +45,11 @@ class Energy(abc.ABC):
     def start(self, rng: np.random.Generator) -> dict[str, np.ndarray]: ...
 
     @abc.abstractmethod
-    def rule(self) -> Rule: ...
+    def objective(self) -> tuple[Rule, Callable[[Weights, Points], Scalar]]:
+        """The rule and the model to train."""
 
-    @abc.abstractmethod
-    def logdensity(self, weights: Weights, x: Points) -> Scalar: ...
+    def logdensity(self, weights: Weights, x: Points) -> Scalar:
+        return self.reference.log_prob(x) + self.log_ratio(weights, x)
 
     @abc.abstractmethod
     def log_ratio(self, weights: Weights, x: Points) -> Scalar:
@@ -60,9 +65,8 @@ class Energy(abc.ABC):
             0, self.learning_rate, int(_WARM_UP * steps), steps
         )
         mask = {name: weight.ndim > 1 for name, weight in start.items()}
-        return fit(
-            self.rule(),
-            self.logdensity,
+        result = fit(
+            *self.objective(),
             start,
             rows,
             key=key,
@@ -73,6 +77,8 @@ class Energy(abc.ABC):
             average=0.99,
             check=False,
         )
+        # A copy holds no model, whose own draws and likelihoods would not be the table's.
+        return copy.copy(result)
 
 
 def chosen_energy(coding: Coding, reference: ReferenceMixture, rows: Points) -> Energy:
@@ -85,7 +91,7 @@ def chosen_energy(coding: Coding, reference: ReferenceMixture, rows: Points) -> 
 
 
 class Machine(Energy):
-    """A restricted Boltzmann machine, ℓ = h·u + Σₖ softplus(wₖ·u + bₖ), by pseudo-likelihood.
+    """A Boltzmann machine, ℓ = h·u + uᵀJu/2 + Σₖ softplus(wₖ·u + bₖ), by pseudo-likelihood.
 
     u holds the labels' centred indicators.
     """
@@ -106,23 +112,31 @@ class Machine(Energy):
     def start(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
         size = len(self._means)
         hidden = rng.normal(size=(size, _WIDTH)) / math.sqrt(size)
-        return {"hidden": hidden, "bias": np.zeros(_WIDTH), "field": np.zeros(size)}
+        zeros = {"bias": _WIDTH, "field": size, "pairs": (size, size)}
+        return {"hidden": hidden, **{name: np.zeros(shape) for name, shape in zeros.items()}}
 
-    def rule(self) -> Rule:
-        return Product({name: PseudoLikelihood(range(n)) for name, n in self._levels.items()})
+    def objective(self) -> tuple[Rule, Callable[[Weights, Points], Scalar]]:
+        rules = {name: PseudoLikelihood(range(count)) for name, count in self._levels.items()}
+        return Product(rules), self.logdensity
 
     def logdensity(self, weights: Weights, x: Points) -> Scalar:
-        hidden, first = weights["hidden"], 0
+        # Written without a comparison, so that the rule updates a layer for each change of label.
+        indicators = [
+            x[name] if count == 2 else jnp.maximum(1 - jnp.abs(jnp.subtract(x[name], level)), 0)
+            for name, count in self._levels.items()
+            for level in range(1, count)
+        ]
+        ends = np.cumsum([jnp.size(each) for each in indicators])[:-1]
+
+        def layer(matrix: Array) -> Array:
+            terms = map(jnp.dot, indicators, jnp.split(matrix, ends))
+            return sum(terms, -self._means @ matrix)
+
+        hidden, bias = weights["hidden"], weights["bias"]
         # At u = 0 the units add no slope, so the start has about the right frequencies.
-        field = self._odds + weights["field"] - hidden @ jax.nn.sigmoid(weights["bias"])
-        inputs, total = weights["bias"] - self._means @ hidden, -self._means @ field
-        for name, count in self._levels.items():
-            for level in range(1, count):
-                # Written without a comparison, so that the rule updates the layer for each change.
-                is_on = x[name] if count == 2 else jnp.maximum(1 - abs(x[name] - level), 0)  # pyright: ignore[reportOperatorIssue]
-                own = slice(first, first := first + jnp.size(is_on))
-                inputs, total = inputs + is_on @ hidden[own], total + is_on @ field[own]
-        return total + jnp.sum(jax.nn.softplus(inputs))
+        field = self._odds + weights["field"] - hidden @ jax.nn.sigmoid(bias)
+        pairs = layer(layer(weights["pairs"] / 2))
+        return layer(field) + pairs + jnp.sum(jax.nn.softplus(layer(hidden) + bias))
 
     def log_ratio(self, weights: Weights, x: Points) -> Scalar:
         return self.logdensity(weights, x) - self.reference.log_prob(x)
@@ -162,11 +176,10 @@ class Network(Energy):
             "last": np.zeros((_WIDTH, 1)),
         }
 
-    def rule(self) -> Rule:
-        return NoiseContrastive(self.reference, num_draws=512)
-
-    def logdensity(self, weights: Weights, x: Points) -> Scalar:
-        return self.reference.log_prob(x) + self.log_ratio(weights, x)
+    def objective(self) -> tuple[Rule, Callable[[Weights, Points], Scalar]]:
+        # The score needs only ℓ − log r. Relative to r itself, that spares most of the work.
+        law: Any = types.SimpleNamespace(log_prob=lambda _: 0.0, sample=self.reference.sample)
+        return NoiseContrastive(law, num_draws=512, domain=self.reference.domain), self.log_ratio
 
     def log_ratio(self, weights: Weights, x: Points) -> Scalar:
         widths = np.maximum(np.diff(self._knots), 1e-12)
