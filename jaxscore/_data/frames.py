@@ -1,5 +1,6 @@
 """Data frames and series of pandas, Polars and Arrow. No other module asks which it was given."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -51,6 +52,13 @@ def column_names(data: Any) -> list[Any] | None:
 def select_columns(frame: Any, names: list[Any]) -> Any:
     """A frame of the same kind with these columns, in this order."""
     return frame.select(names) if _is_arrow_frame(frame) else frame[names]
+
+
+def in_order(data: Any, names: Sequence[object] | None) -> Any:
+    """A frame that has just these columns, in their order. Anything else, as it is."""
+    own, names = frame_columns(data) or [], list(names or ())
+    is_shuffled = own != names and len(own) == len(set(own)) and set(own) == set(names)
+    return select_columns(data, names) if is_shuffled else data
 
 
 def pandas_index(value: Any) -> Any:

@@ -9,10 +9,11 @@ from jaxtyping import PRNGKeyArray, PyTree
 from numpy.typing import ArrayLike
 
 from .._core.parameters import Fitted
-from .._data.rows import is_list_of_numbers
-from .._inference.goodness.interface import WitnessedTest, goodness_of_fit
+from .._data.frames import in_order
+from .._data.rows import Inputs
+from .._inference.goodness.interface import WitnessedTest, tested
 from .._rules.base import unheld
-from .._sampling.interface import Estimate, bind, declared_by, draws_of, log_z_of
+from .._sampling.interface import Estimate, bind, declared_by, draws_of, log_z_of, read_row
 from .._sampling.likelihood.interface import log_likelihood_of, read_held_out
 from .._scoring.density import Density
 
@@ -85,7 +86,9 @@ class FittedModel(Fitted):
         [-1.02, -1.82]
         """
         density = self._bound("log_likelihood", covariates)
-        rows = read_held_out(density.declared, data, covariates, density.guide.column_names)
+        rows = read_held_out(
+            density.declared, in_order(data, density.guide.column_names), covariates
+        )
         given = functools.partial(self._given, density, scales=(scales := _noise_scales(density)))
         return log_likelihood_of(given, rows, key, scales, effort, progress)
 
@@ -97,6 +100,7 @@ class FittedModel(Fitted):
         covariates: PyTree = None,
         weights: ArrayLike | None = None,
         clusters: ArrayLike | None = None,
+        counts: ArrayLike | None = None,
         lags: int = 0,
         fitted: bool = True,
     ) -> WitnessedTest:
@@ -112,11 +116,11 @@ class FittedModel(Fitted):
         """
         density = self._bound("goodness_of_fit", covariates)
         assert density.rule is not None and density.parameters is not None
-        options = {"covariates": covariates, "weights": weights, "clusters": clusters, "lags": lags}
-        options |= {"fitted": fitted, "frozen": density.parameters.frozen if fitted else None}
-        return goodness_of_fit(
-            density.rule, density.logdensity, self.params, data, key=key, **options
-        )
+        data = in_order(data, density.guide.column_names)
+        inputs = Inputs(data, covariates, weights, clusters, counts)
+        frozen = density.parameters.frozen if fitted else None
+        given = density.rule, density.logdensity, self.params, inputs, key, fitted, lags, frozen
+        return tested(*given, density.dtype.type)
 
     def _bound(self, name: str, covariates: PyTree) -> Density:
         if (density := self._density) is None:
@@ -139,7 +143,7 @@ class FittedModel(Fitted):
         """The model for the samplers, given one row of covariates, in the fit's precision."""
         known = declared_by(density.domain, scales)
         known = known._replace(finest_scale=density.declared.finest_scale)
-        row = jax.tree.map(np.asarray, row, is_leaf=is_list_of_numbers)
+        row = read_row(row)
         shapes = [jax.tree.map(np.shape, each) for each in (row, density.covariates(0))]
         if shapes[0] != shapes[1]:
             raise ValueError(

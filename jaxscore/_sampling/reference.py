@@ -97,7 +97,7 @@ class Reference(NamedTuple):
         top = terms.max(1)
         return top + np.log(np.exp(terms - top[:, None]).sum(1))  # SciPy's takes far longer.
 
-    def draw(self, target: Target, uniforms: Table) -> Table:
+    def draw(self, target: Layout, uniforms: Table) -> Table:
         """One particle of a quick fit from each row of 2 + `target.size` uniform numbers."""
         uniforms, size = np.clip(uniforms, 1e-16, 1 - 1e-16), target.smooth
         ends = np.cumsum(np.exp(self.log_weights))

@@ -40,6 +40,17 @@ def test_a_frame_s_columns_are_matched_to_the_guide_s_by_name():
         js.log_likelihood(lambda h, x: h * x[0], 1.0, np.zeros((2, 3)), **options)
 
 
+def test_a_result_matches_a_frame_s_columns_by_name():
+    frame = pd.DataFrame(rng.normal([0, 9], size=(200, 2)), columns=["a", "b"])
+    result = js.fit(js.Hyvarinen(), lambda m, x: -jnp.sum((x - m) ** 2) / 2, np.zeros(2), frame)
+    truth = scipy.stats.norm.logpdf(frame, frame.mean()).sum(1)
+    np.testing.assert_allclose(
+        result.log_likelihood(frame[["b", "a"]], key=KEY)[0], truth, atol=0.01
+    )
+    tests = [result.goodness_of_fit(each, key=KEY) for each in (frame, frame[["b", "a"]])]
+    assert tests[0].statistic == tests[1].statistic
+
+
 def smoothed(far, x, *, noise_scale):
     variance = jnp.array([0.25, 4.0]) + noise_scale**2
     squares = jnp.sum((x - far * np.array([[-1, 0], [1, 0]])) ** 2 / variance, 1)

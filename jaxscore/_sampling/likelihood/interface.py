@@ -10,7 +10,7 @@ from ..._core.precision import using_x64
 from ..._core.progress import progress_bar
 from ..._core.settings import host_generator, is_concrete, plain_number
 from ..._core.types import Model, Scalar, Vector
-from ..._data.frames import frame_columns, select_columns
+from ..._data.frames import frame_columns, in_order
 from ..._data.rows import Rows, read_rows, row_error
 from ..._data.sharding import to_host
 from ..._domains.named import Domains, as_table
@@ -57,7 +57,7 @@ def log_likelihood(
     [-0.31, -1.31]
     """
     known, guide = declared_by(domain, noise_scales), data if guide is None else guide
-    rows = read_held_out(known, data, covariates, frame_columns(guide))
+    rows = read_held_out(known, in_order(data, frame_columns(guide)), covariates)
 
     def given(row: PyTree) -> Density:
         return read_density(logdensity, params, guide, known, row)
@@ -65,14 +65,10 @@ def log_likelihood(
     return log_likelihood_of(given, rows, key, noise_scales, effort, progress)
 
 
-def read_held_out(
-    known: Declared, data: PyTree, covariates: PyTree, names: Sequence[object] | None
-) -> Rows:
-    """Rows on the host. A frame that has the guide's column `names` is put in their order."""
+def read_held_out(known: Declared, data: PyTree, covariates: PyTree) -> Rows:
+    """The rows on the host, with all their digits."""
     if not is_concrete(data, covariates):
         raise TypeError("`log_likelihood` cannot be traced. Call it outside `jit` and `vmap`.")
-    if names and (own := frame_columns(data)) and own != list(names) and set(own) == set(names):
-        data = select_columns(data, list(names))
     with using_x64(True):
         return jax.tree.map(np.asarray, read_rows(known, *to_host((data, covariates))).loaded())
 
