@@ -139,7 +139,7 @@ class FittedModel(Fitted):
             )
         return density
 
-    def _given(self, density: Density, row: PyTree, scales: ArrayLike | None = None) -> Density:
+    def _given(self, density: Density, row: PyTree, scales: Any = None) -> Density:
         """The model for the samplers, given one row of covariates, in the fit's precision."""
         known = declared_by(density.domain, scales)
         known = known._replace(finest_scale=density.declared.finest_scale)

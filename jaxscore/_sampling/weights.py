@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class Estimate(NamedTuple):
     """A Monte Carlo estimate with its standard error, as `log_normalizer` returns. It unpacks.
 
     Attributes:
-        value: the estimate.
+        value: the estimate: a float, or from `log_likelihood` an array with one for each row.
         stderr: its standard error, from independent runs. It is 0 if `value` is an exact sum.
 
     >>> coin, key = lambda log_odds, x: log_odds * x, jax.random.key(0)
@@ -25,8 +25,8 @@ class Estimate(NamedTuple):
     4.00 0.0
     """
 
-    value: float
-    stderr: float
+    value: Any
+    stderr: Any
 
 
 class Answer(NamedTuple):

@@ -130,11 +130,11 @@ class Machine(Energy):
 
         def layer(matrix: Array) -> Array:
             terms = map(jnp.dot, indicators, jnp.split(matrix, ends))
-            return sum(terms, -self._means @ matrix)
+            return sum(terms, -jnp.dot(self._means, matrix))
 
         hidden, bias = weights["hidden"], weights["bias"]
         # At u = 0 the units add no slope, so the start has about the right frequencies.
-        field = self._odds + weights["field"] - hidden @ jax.nn.sigmoid(bias)
+        field = weights["field"] + self._odds - hidden @ jax.nn.sigmoid(bias)
         pairs = layer(layer(weights["pairs"] / 2))
         return layer(field) + pairs + jnp.sum(jax.nn.softplus(layer(hidden) + bias))
 

@@ -2,12 +2,13 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from .. import Domain, Finite
+from .. import Finite
 from ._tables import Column, Numbers, Values
 from ._warps import fitted_warp
 
@@ -24,7 +25,7 @@ class Coding:
     """
 
     def __init__(self, columns: Sequence[Column], numbers: Numbers, penalty: float):
-        self.domain: dict[str, Domain | None] = {}
+        self.domain: dict[str, Any] = {}
         self.levels, self._places = {}, collections.defaultdict(list)
         for place, column in enumerate(columns):
             name, domain = f"column {place}" if column.domain else REAL, column.domain

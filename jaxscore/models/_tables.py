@@ -29,7 +29,7 @@ class Column:
         least: the least number that may be written, if they are whole.
     """
 
-    name: Hashable
+    name: Any
     labels: tuple[Any, ...] | None = None
     domain: Domain | None = None
     least: float | None = None
@@ -72,7 +72,7 @@ class Schema:
             _column(name, values, _categories(frame, name), given)
             for name, values in arrays.items()
         ]
-        self._like = _as_array(table)[:0] if frame is None else frame.head(0).to_native()
+        self._like: Any = _as_array(table)[:0] if frame is None else frame.head(0).to_native()
         self.has_names = frame is not None
 
     def read(self, table: Any) -> Numbers:

@@ -131,13 +131,13 @@ class _Fitter:
 
     def _sums(self, rows: Table, shares: _Shares, weights: _Shares) -> _Sums:
         terms, parts = self._layout.smooth + 1, self._layout.sites
-        moments, sites = 0, [0] * len(parts)
+        moments, sites = 0, [np.zeros(())] * len(parts)
         for block, own, scaled in zip(*map(_blocks, (rows, shares, shares * weights)), strict=True):
             u = np.c_[np.ones(len(block)), block[:, : terms - 1]]
             moments += np.tensordot(scaled, u[:, :, None] * u[:, None], (0, 0))
             for place, part in enumerate(parts):
-                sites[place] += np.tensordot(own, _statistics(part, block), (0, 0))
-        return _Sums(shares.sum(0, float), np.asarray(moments), [*map(np.asarray, sites)])
+                sites[place] = sites[place] + np.tensordot(own, _statistics(part, block), (0, 0))
+        return _Sums(shares.sum(0, float), np.asarray(moments), sites)
 
     def _maximised(self, sums: _Sums, settings: _Settings) -> Reference:
         """Each component's covariance is shrunk to the pooled one, and its sites' laws likewise."""

@@ -50,7 +50,7 @@ class _Space:
         self._chart = self._edged
         # Rows on a boundary shift a chart, which then moves them inside.
         if self._edged.has_bounds:
-            inner = jax.vmap(self._edged.point)(self._edged.coordinates(table)).entries
+            inner = jax.vmap(self._edged.point)(jnp.asarray(self._edged.coordinates(table))).entries
             self._chart = chart_of(domain, from_table(np.asarray(inner), points))
         pieces = self._chart.pieces
         parts = np.split(self._charted(table), np.cumsum([piece.size for piece in pieces])[:-1], 1)
@@ -134,7 +134,7 @@ class ReferenceMixture(eqx.Module):
     def _log_prob(self, x: PyTree) -> Scalar:
         space = self._space
         space.check_shape(x)
-        particle = space.particle(ravel_point(x)[0])
+        particle = jnp.asarray(space.particle(ravel_point(x)[0]))
         value = self._mixture.log_density(space.layout, particle) - self._log_mass
         value -= space.entries(particle).log_volume
         return jnp.where(contains(self.domain, x), value, -jnp.inf)
