@@ -80,7 +80,7 @@ class NoiseContrastive(GuardedRule):
 
     @full_precision()
     def __call__(self, logdensity: LogDensity, x: PyTree, *, key: Key = None) -> Scalar:
-        key = required_key(key, "`NoiseContrastive` draws random points")
+        key = _typed(required_key(key, "`NoiseContrastive` draws random points"))
         x = map_named(as_one_array, x)
         if isinstance(self.domain, dict):
             check_names(self.domain, x)
@@ -141,8 +141,13 @@ def with_shared_draws(rule: AnyRule, key: Key, count: int) -> AnyRule:
     """
     if key is None or not isinstance(rule, NoiseContrastive):
         return rule
-    keys = jr.split(jr.fold_in(key, _NO_ROW), count + -count % rule.num_draws)
+    keys = jr.split(jr.fold_in(_typed(key), _NO_ROW), count + -count % rule.num_draws)
     return eqx.tree_at(lambda rule: rule._pool, rule, keys, is_leaf=lambda node: node is None)
+
+
+def _typed(key: PRNGKeyArray) -> PRNGKeyArray:
+    """FlowJAX refuses the keys of `jax.random.PRNGKey`."""
+    return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jr.wrap_key_data(key)
 
 
 def _gains(

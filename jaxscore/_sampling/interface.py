@@ -89,11 +89,6 @@ def sample(
     >>> print(draws.shape, f"{draws.mean():.1f}")  # shape/rate
     (9000,) 1.0
     """
-    if noise_scales is not None and each_domain(domain):
-        raise ValueError(
-            "A law with normal noise added fills the whole space, so `noise_scales` takes no "
-            "`domain`. Leave it out."
-        )
     known = declared_by(domain, noise_scales)
     density = read_density(logdensity, params, data, known, covariates)
     return draws_of(density, key, num, noise_scales, progress)
@@ -207,6 +202,11 @@ def declared_by(domain: Domains, noise_scales: _Scales = None) -> Declared:
     """What these arguments say of a point."""
     if noise_scales is None:
         return on_domain(domain)
+    if each_domain(domain):
+        raise ValueError(
+            "A law with normal noise added fills the whole space, so `noise_scales` takes no "
+            "`domain`. Leave it out."
+        )
     scales = np.ravel(read_scales(noise_scales, "noise_scales"))
     checked_count(len(scales), "len(noise_scales)", most=_MOST_SCALES)
     # Langevin dynamics, like a homogeneous rule of order 1, needs only the gradient.

@@ -14,9 +14,10 @@ from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
 from .. import Domain, Estimate, FitWarning, ReferenceMixture, reference_mixture
+from ._columns import Numeric, Values
 from ._energies import chosen_energy
-from ._points import REAL, Coding, Points, unrounded
-from ._tables import Numbers, Schema, Values
+from ._points import REAL, Coding, Points
+from ._tables import Numbers, Schema
 from ._tilted import Tilted, draws_of, for_each
 
 Seed = int | np.random.RandomState | None
@@ -80,7 +81,9 @@ class NeuralDensity(DensityMixin, BaseEstimator):
                 f"`X` has {len(table):,} samples of {table.shape[1]:,} columns, but needs at least "
                 f"{_FEWEST_ROWS} rows and at most {_MOST_COLUMNS:,} columns."
             )
-        table = unrounded(schema.columns, table, rng)[rng.permutation(len(table))]
+        for column, x in zip(schema.columns, table.T, strict=True):
+            x[:] = column.unrounded(x, rng) if isinstance(column, Numeric) else x
+        table = rng.permutation(table)
         held_out, training = np.split(
             table, [min(math.ceil(_HELD_OUT * len(table)), _MOST_HELD_OUT)]
         )
@@ -123,8 +126,7 @@ class NeuralDensity(DensityMixin, BaseEstimator):
         plain = for_each(self._reference.log_prob, points)
         if self._tilted is None:
             return plain + volume
-        tilted = np.where(plain > -np.inf, self._tilted.log_probs(points), -np.inf)
-        return _blend(tilted, plain, self.energy_share_) + volume
+        return _blend(self._tilted.log_probs(points), plain, self.energy_share_) + volume
 
     def score(self, X: Any, y: None = None) -> float:  # pyright: ignore[reportIncompatibleMethodOverride]
         """The mean of `score_samples`. Higher is better."""

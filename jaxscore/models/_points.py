@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from .. import Finite
-from ._tables import Column, Numbers, Values
-from ._warps import fitted_warp
+from ._columns import Column, Labels, Values
+from ._tables import Numbers
+from ._warps import Warp, fitted_warp
 
 Points = dict[str, Float[ArrayLike, "... columns"]]
 REAL = "real"
@@ -27,14 +28,21 @@ class Coding:
     def __init__(self, columns: Sequence[Column], numbers: Numbers, penalty: float):
         self.domain: dict[str, Any] = {}
         self.levels, self._places = {}, collections.defaultdict(list)
+        self._warps: dict[int, Warp] = {}
         for place, column in enumerate(columns):
-            name, domain = f"column {place}" if column.domain else REAL, column.domain
-            if column.labels is not None:
-                name, domain = f"{len(column.labels)} labels", Finite(range(len(column.labels)))
-                self.levels[name] = len(column.labels)
+            if isinstance(column, Labels):
+                count = max(len(column.labels), 2)
+                name, domain = f"{count} labels", Finite(range(count))
+                self.levels[name] = count
+            elif (domain := column.domain) is None:
+                name, self._warps[place] = (
+                    REAL,
+                    fitted_warp(numbers[:, place], penalty, column.bounds),
+                )
+            else:
+                name = f"column {place}"
             self.domain[name] = domain
             self._places[name].append(place)
-        self._warps = {j: fitted_warp(numbers[:, j], penalty) for j in self._places.get(REAL, ())}
 
     def points(self, numbers: Numbers) -> tuple[Points, Values]:
         """The points, and what turns their log-density into that of the rows."""
@@ -51,16 +59,3 @@ class Coding:
         for place, warp in self._warps.items():
             table[:, place] = warp.inverse(table[:, place])
         return table
-
-
-def unrounded(columns: Sequence[Column], numbers: Numbers, rng: np.random.Generator) -> Numbers:
-    """With each real column that has ties spread evenly over the width of its rounding."""
-    numbers = numbers.copy()
-    for column, x in zip(columns, numbers.T, strict=True):
-        if column.labels is None and len(values := np.unique(x)) < len(x):
-            noise = np.median(np.diff(values)) * rng.uniform(-0.5, 0.5, len(x))
-            if column.domain is not None:  # At a boundary it turns back, and on counts it is 0.
-                fits = [jax.vmap(column.domain.contains)(x + each) for each in (noise, -noise)]
-                noise = np.select(fits, [noise, -noise])
-            x += noise
-    return numbers

@@ -1,7 +1,7 @@
 """Read a table as people hold it into numbers, and give numbers back as a table like it."""
 
-import dataclasses
 import math
+import numbers
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -11,48 +11,9 @@ from jaxtyping import Float
 from sklearn.utils import check_array
 
 from .. import Domain
+from ._columns import column_of
 
 Numbers = Float[np.ndarray, "rows columns"]
-Values = Float[np.ndarray, " rows"]
-
-_MOST_WHOLE_LABELS, _MOST_LABELS = 10, 1000
-# In fewer rows than this, values that all differ are no sign of an identifier.
-_ROWS_OF_IDENTIFIER = 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Column:
-    """What a column holds: `labels`, which are read as their places, or else numbers.
-
-    Attributes:
-        domain: the user's, if one was given.
-        least: the least number that may be written, if they are whole.
-    """
-
-    name: Any
-    labels: tuple[Any, ...] | None = None
-    domain: Domain | None = None
-    least: float | None = None
-
-    def read(self, values: np.ndarray) -> Values:
-        if self.labels is None:
-            if values.dtype.kind not in "biuf":
-                raise ValueError(f"Column {self.name!r} must hold numbers, as it did in `fit`.")
-            return values.astype(float)
-        places = {label: place for place, label in enumerate(self.labels)}
-        codes = np.array([places.get(value, -1) for value in values.tolist()], float)
-        if (unseen := np.flatnonzero(codes < 0)).size:
-            raise ValueError(
-                f"Row {unseen[0]} of column {self.name!r} holds {values.tolist()[unseen[0]]!r}, "
-                "which `fit` did not see. Fit a categorical column that lists every label, or "
-                f"pass `domains={{{self.name!r}: None}}` if it is a real number."
-            )
-        return codes
-
-    def written(self, values: Values) -> np.ndarray:
-        if self.labels is not None:
-            return np.array(self.labels, object)[values.astype(int)]
-        return values if self.least is None else np.maximum(values.round(), self.least).astype(int)
 
 
 class Schema:
@@ -62,6 +23,8 @@ class Schema:
         frame = _as_frame(table)
         arrays = _arrays(table if frame is None else frame)
         names, given = list(arrays), {}
+        if not isinstance(domains, Mapping | None):
+            raise TypeError(f"`domains` must be a dict from columns to domains, got {domains!r}.")
         for key, domain in (domains or {}).items():
             if key not in names and key not in range(len(names)):
                 raise ValueError(f"`domains` names {key!r}, but the columns are {names}.")
@@ -69,7 +32,7 @@ class Schema:
                 raise TypeError(f"`domains[{key!r}]` must be a `Domain` or None, got {domain!r}.")
             given[key if key in names else names[key]] = domain  # pyright: ignore[reportCallIssue, reportArgumentType]
         self.columns = [
-            _column(name, values, _categories(frame, name), given)
+            column_of(name, values, _categories(frame, name), given)
             for name, values in arrays.items()
         ]
         self._like: Any = _as_array(table)[:0] if frame is None else frame.head(0).to_native()
@@ -88,11 +51,13 @@ class Schema:
                 f"X has {len(arrays)} features, but the model is expecting {len(names)} features "
                 "as input: the columns that `fit` was given."
             )
-        return np.column_stack([*map(Column.read, self.columns, arrays.values())])
+        return np.column_stack(
+            [c.read(a) for c, a in zip(self.columns, arrays.values(), strict=True)]
+        )
 
-    def written(self, numbers: Numbers) -> Any:
+    def written(self, rows: Numbers) -> Any:
         """A table of the kind that was fitted, with its names, labels and types."""
-        arrays = [*map(Column.written, self.columns, numbers.T)]
+        arrays = [column.written(x) for column, x in zip(self.columns, rows.T, strict=True)]
         if not self.has_names:
             kind = self._like.dtype
             return np.column_stack(arrays).astype(object if kind.kind == "U" else kind)
@@ -101,6 +66,11 @@ class Schema:
         table = nw.from_dict(columns, backend=like.implementation).to_native()
         if like.implementation.is_pandas_like():
             return table.astype(self._like.dtypes.to_dict())
+        for place, field in enumerate(
+            self._like.schema if like.implementation.is_pyarrow() else ()
+        ):
+            if hasattr(field.type, "index_type"):  # Arrow casts only text to a dictionary.
+                table = table.set_column(place, field.name, table[place].dictionary_encode())
         return table.cast(self._like.schema)
 
 
@@ -141,13 +111,15 @@ def _arrays(table: Any) -> dict[Hashable, np.ndarray]:
 
 def _checked(name: Hashable, values: np.ndarray) -> np.ndarray:
     if values.dtype.kind not in "biuf":
-        items = values.tolist()
-        if gaps := [row for row, item in enumerate(items) if item is None or item != item]:
-            raise _gap(name, gaps[0])
-        if any(isinstance(item, str | bytes) for item in items):
-            return np.array(items, object)
+        items = list(values) if values.dtype.kind in "mM" else values.tolist()
+        # NaN differs from itself, and pandas' NA does not know.
+        is_known = [item is not None and str(item == item) == "True" for item in items]
+        if not all(is_known):
+            raise _gap(name, is_known.index(False))
+        if not all(isinstance(item, numbers.Number | np.bool_) for item in items):
+            return np.fromiter(items, object)
         values = np.array(items)
-        values = values.astype(float) if values.dtype.kind not in "biuf" else values
+        values = values if values.dtype.kind in "biuf" else values.astype(float)
     if not np.isfinite(values).all():
         raise _gap(name, int(np.argmin(np.isfinite(values))))
     return values
@@ -166,39 +138,3 @@ def _categories(frame: nw.DataFrame[Any] | None, name: Any) -> list[Any] | None:
         return None
     is_shared = column.implementation.is_polars() and column.dtype == nw.Categorical
     return [] if is_shared else column.cat.get_categories().to_list()
-
-
-def _column(
-    name: Hashable,
-    values: np.ndarray,
-    categories: list[Any] | None,
-    domains: Mapping[Hashable, Domain | None],
-) -> Column:
-    seen, kind = set(values.tolist()), values.dtype.kind
-    is_text = kind == "O" or (categories is not None and name not in domains)
-    is_whole = not is_text and bool(np.all(values == values.round() if kind == "f" else True))
-    if len(seen) == 1 and kind != "b" and categories is None:
-        raise ValueError(f"Column {name!r} is constant, so it has no density. Leave it out.")
-    if name in domains and kind == "O":
-        raise ValueError(
-            f"Column {name!r} holds text, which is discrete. Leave it out of `domains`."
-        )
-    span = int(values.max()) - int(values.min()) + 1 if is_whole else 0
-    is_identifier = len(seen) == len(values) >= _ROWS_OF_IDENTIFIER and (
-        is_text or span == len(seen)
-    )
-    if name not in domains and (is_identifier or (is_text and len(seen) > _MOST_LABELS)):
-        raise ValueError(
-            f"Column {name!r} has {len(seen):,} different values in {len(values):,} rows, like an "
-            f"identifier. Leave it out. A column of labels may have {_MOST_LABELS:,}."
-        )
-    if name in domains or not (is_text or len(seen) <= (_MOST_WHOLE_LABELS if is_whole else 2)):
-        least = (0 if values.min() >= 0 else -np.inf) if is_whole else None
-        return Column(name, None, domains.get(name), least)
-    if kind == "b":
-        seen = {False, True}
-    elif 0 < span <= _MOST_WHOLE_LABELS and len(seen) > 2:  # An absent level of a scale is rare.
-        seen |= {*np.arange(values.min(), values.max()).tolist()}
-    return Column(
-        name, tuple(sorted(seen | {*(categories or ())}, key=lambda x: (str(type(x)), x)))
-    )

@@ -12,9 +12,9 @@ import scipy.special
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .. import Estimate, FitWarning, ReferenceMixture, log_normalizer, sample
+from ._columns import Values
 from ._energies import Energy, Weights
 from ._points import Points
-from ._tables import Values
 
 _AT_ONCE, _BATCHES, _GUIDE_ROWS = 2**10, 2**7, 2**11
 # So many of the reference's draws reach the ceiling, and so small a share of the rows need pass it.

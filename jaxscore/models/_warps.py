@@ -6,40 +6,43 @@ import numpy as np
 import scipy.special
 from jaxtyping import Float
 
-from ._tables import Values
+from ._columns import Values
 
 # The distance between the places that may become knots, in normal scores.
 _STEP = 0.1
-# Beyond the rows the map grows like this times a logarithm, so that no new row is too far out.
-_TAIL = 0.5
 
 
 class Warp(NamedTuple):
-    """The map that is linear between some quantiles of a column and their normal scores."""
+    """The map that is linear between some quantiles of a column and their normal scores.
+
+    Beyond them it grows as slope × d/(1 − d/room), for the distance d and the room up to a bound.
+    """
 
     knots: Float[np.ndarray, " knots"]
     scores: Float[np.ndarray, " knots"]
-
-    @property
-    def slopes(self) -> np.ndarray:
-        return np.diff(self.scores) / np.diff(self.knots)
+    tail_slopes: Float[np.ndarray, "2"]
+    rooms: Float[np.ndarray, "2"]
 
     def forward(self, x: Values) -> tuple[Values, Values]:
         """The image, and the logarithm of the map's slope."""
-        slopes = self.slopes[np.searchsorted(self.knots[1:-1], x)]
         beyond = x - np.clip(x, self.knots[0], self.knots[-1])
-        growth = np.log1p(slopes * np.abs(beyond) / _TAIL)
-        image = np.interp(x, self.knots, self.scores) + np.sign(beyond) * _TAIL * growth
-        return image, np.log(slopes) - growth
+        slopes, rooms = self._tails(beyond)
+        left = 1 - np.abs(beyond) / rooms
+        inner = (np.diff(self.scores) / np.diff(self.knots))[np.searchsorted(self.knots[1:-1], x)]
+        image = np.interp(x, self.knots, self.scores) + slopes * beyond / left
+        return image, np.log(np.where(beyond == 0, inner, slopes / left**2))
 
     def inverse(self, z: Values) -> Values:
-        slopes = self.slopes[np.searchsorted(self.scores[1:-1], z)]
         beyond = z - np.clip(z, self.scores[0], self.scores[-1])
-        growth = np.expm1(np.minimum(np.abs(beyond) / _TAIL, 20))
-        return np.interp(z, self.scores, self.knots) + np.sign(beyond) * _TAIL * growth / slopes
+        slopes, rooms = self._tails(beyond)
+        return np.interp(z, self.scores, self.knots) + beyond / (slopes + np.abs(beyond) / rooms)
+
+    def _tails(self, beyond: Values) -> tuple[Values, Values]:
+        side = (beyond > 0).astype(int)
+        return self.tail_slopes[side], self.rooms[side]
 
 
-def fitted_warp(x: Values, penalty: float) -> Warp:
+def fitted_warp(x: Values, penalty: float, bounds: tuple[float, float]) -> Warp:
     """The likeliest map, where each knot costs `penalty` nats, by dynamic programming."""
     x, top = np.sort(x), scipy.special.ndtri(len(x) / (len(x) + 1))
     shares = scipy.special.ndtr(np.linspace(-top, top, 2 + int(2 * top / _STEP)))
@@ -61,4 +64,8 @@ def fitted_warp(x: Values, penalty: float) -> Warp:
     kept = [len(knots) - 1]
     while kept[0]:
         kept.insert(0, before[kept[0]])
-    return Warp(knots[kept], scores[kept])
+    middle = 2 / np.ptp(np.interp([-1, 1], scores, knots))
+    knots, scores = knots[kept], scores[kept]
+    # A sharp edge's own slope would put a new row just beyond it very far out.
+    slopes = np.minimum((np.diff(scores) / np.diff(knots))[[0, -1]], middle)
+    return Warp(knots, scores, slopes, np.abs(knots[[0, -1]] - bounds))

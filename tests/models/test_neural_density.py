@@ -104,6 +104,18 @@ def test_domains_make_angles_periodic_and_keep_draws_inside():
     assert drawn["rain"].min() >= 0 and drawn["heading"].between(0, 360).all()
 
 
+def test_draws_keep_the_data_s_spread_and_bounds_far_from_0():
+    rng = np.random.default_rng(0)
+    rows = np.c_[rng.normal(170, 10, 300), 1.7e9 + rng.integers(0, 101, 300)]
+    model = NeuralDensity(domains={1: js.Interval(1.7e9, 1.7e9 + 100)}, max_steps=0, random_state=0)
+    drawn = model.fit(rows).sample(5000)
+    np.testing.assert_allclose(drawn.std(0), rows.std(0), 0.15)
+    assert drawn[:, 1].min() == 1.7e9 and drawn[:, 1].max() == 1.7e9 + 100
+    truth = scipy.stats.norm.logpdf(0, 0, 10) - np.log(101)
+    edges = model.score_samples([[170, 1.7e9], [170, 1.7e9 + 100]])
+    np.testing.assert_allclose(edges, truth, atol=1.5)
+
+
 def test_it_works_in_a_pipeline_and_a_search():
     rows = np.random.default_rng(0).normal(size=(200, 2))
     pipeline = make_pipeline(StandardScaler(), NeuralDensity(max_steps=0))

@@ -29,7 +29,7 @@ KINDS = {"pandas": lambda frame: frame, "polars": pl.from_pandas, "arrow": pa.Ta
 def test_a_table_is_written_back_as_it_was(kind):
     table = KINDS[kind](FRAME)
     schema = Schema(table, None)
-    labels = {column.name: column.labels for column in schema.columns}
+    labels = {column.name: getattr(column, "labels", None) for column in schema.columns}
     assert labels["name"] == ("ash", "elm") and labels["alive"] == (False, True)
     assert labels["grade"] == (1, 2, 3, 4) and labels["age"] is labels["height"] is None
     numbers = schema.read(table)
@@ -57,8 +57,9 @@ def test_a_list_of_mixed_rows_keeps_its_numbers():
         ([1.5, np.nan, *rng.random(38)], "Row 1 .* missing"),
         (["a", "b", None, *"ab" * 18, "a"], "Row 2 .* missing"),
         (pd.date_range("2020", periods=40), "days since"),
+        (pd.date_range("2020", periods=40).date, "days since"),
     ],
-    ids=["text ids", "row numbers", "constant", "gap", "missing label", "dates"],
+    ids=["text ids", "row numbers", "constant", "gap", "missing label", "times", "dates"],
 )
 def test_a_column_with_no_density_is_named(values, message):
     with pytest.raises(ValueError, match=message) as caught:
@@ -68,7 +69,9 @@ def test_a_column_with_no_density_is_named(values, message):
 
 def test_new_rows_that_do_not_match_are_named():
     schema = Schema(FRAME, {"grade": None, 2: js.Positive()})
-    assert schema.columns[5].labels is None and isinstance(schema.columns[2].domain, js.Positive)
+    assert schema.read(FRAME.assign(grade=7.5))[0, 5] == 7.5
+    with pytest.raises(ValueError, match="Row 0 of column 'age' holds -1"):
+        schema.read(FRAME.assign(age=-1))
     with pytest.raises(ValueError, match="'name' holds 'oak'"):
         schema.read(FRAME.assign(name="oak"))
     with pytest.raises(ValueError, match=r"lacks the columns \['age'\]"):
@@ -81,7 +84,37 @@ def test_new_rows_that_do_not_match_are_named():
 @given(seed=st.integers(0, 999), size=st.integers(9, 400), penalty=st.sampled_from([0, 3, 1e12]))
 def test_a_warp_has_its_stated_slope_and_inverse(seed, size, penalty):
     rng = np.random.default_rng(seed)
-    warp, x = fitted_warp(rng.lognormal(size=size), penalty), rng.normal(0, 10, 50)
-    z, slopes = warp.forward(x)
-    np.testing.assert_allclose(warp.inverse(z), x, 1e-8, 1e-10)
-    np.testing.assert_allclose((warp.forward(x + 1e-7)[0] - z) / 1e-7, np.exp(slopes), 1e-3)
+    warp = fitted_warp(rng.lognormal(size=size), penalty, (0, np.inf))
+    z, slopes = warp.forward(x := rng.lognormal(0, 2, 50))
+    np.testing.assert_allclose(warp.inverse(z), x, 1e-8)
+    np.testing.assert_allclose(
+        (warp.forward(x * (1 + 1e-8))[0] - z) / (1e-8 * x), np.exp(slopes), 1e-3
+    )
+    assert warp.inverse(np.array([-1e6]))[0] > 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_draw_is_held_within_its_column_s_type(kind):
+    frame = pd.DataFrame(
+        {"age": rng.integers(18, 90, 40).astype("int8"), "mass": rng.random(40) * 1e24}
+    )
+    frame["pot"] = pd.Categorical(rng.choice([10, 20], 40))
+    back = Schema(KINDS[kind](frame), None).written(np.array([[260, 2e24, 1], [-3, 1e24, 0]]))
+    assert np.array([np.asarray(back[name]) for name in frame]).T.tolist() == [
+        [127, 2e24, 20],
+        [0, 1e24, 10],
+    ]
+
+
+def test_the_rounding_of_differences_and_of_a_heap_of_zeros():
+    before = rng.uniform(10, 90, 4000).round(1)
+    change = (before + rng.normal(0, 0.5, 4000)).round(1) - before
+    heap = np.r_[np.zeros(3997), 0.5, 120.25, 900]
+    spacings = [column.spacing for column in Schema(np.c_[change, heap], None).columns]
+    np.testing.assert_allclose(spacings, [0.1, 0.5])
+
+
+def test_categories_of_any_type_are_labels():
+    frame = pd.DataFrame({"band": pd.cut(rng.random(40), 3), "only": pd.Categorical(["a"] * 40)})
+    schema = Schema(frame, None)
+    assert schema.written(schema.read(frame)).equals(frame)

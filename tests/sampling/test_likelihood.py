@@ -79,6 +79,12 @@ def test_the_flow_of_any_field_is_normalised():
     assert over.weights @ np.exp(found.value) == pytest.approx(1, abs=0.01)
 
 
-def test_scales_too_far_apart_are_refused():
+def test_a_flow_that_would_mislead_is_refused():
     with pytest.raises(ValueError, match="finer list"):
-        js.log_likelihood(smoothed, 3.0, np.eye(2), key=KEY, noise_scales=[0.1, 1])
+        js.log_likelihood(smoothed, 3.0, np.eye(40, 2), key=KEY, noise_scales=[0.1, 1])
+    with pytest.raises(ValueError, match="as `guide`"):
+        js.log_likelihood(smoothed, 3.0, np.eye(2), key=KEY, noise_scales=SCALES)
+    with pytest.raises(ValueError, match="no `domain`"):
+        js.log_likelihood(
+            smoothed, 3.0, np.eye(2), key=KEY, noise_scales=SCALES, domain=js.Positive()
+        )

@@ -87,6 +87,17 @@ def test_the_density_is_a_mixture_of_student_laws_in_any_units():
 def test_a_point_outside_the_domain_has_no_density():
     reference = js.reference_mixture(rng.random(50), key=KEY, domain=js.Interval(0, 1))
     assert reference.log_prob(2.0) == -jnp.inf
+    assert np.isfinite(reference.log_prob(0.0))
+
+
+def test_rows_of_zeros_still_give_draws_of_the_other_state():
+    reference = js.reference_mixture(np.zeros(10), key=KEY, domain=js.Finite((0, 1)))
+    assert draws(reference).mean() == pytest.approx(np.exp(reference.log_prob(1.0)), abs=0.01)
+
+
+def test_a_spread_that_float32_would_lose_is_refused(float32):
+    with pytest.raises(ValueError, match="Centre"):
+        js.reference_mixture(rng.normal(1.7e9, 10, 50), key=KEY)
 
 
 def test_bad_requests_name_their_cause():

@@ -86,7 +86,10 @@ class Flow:
         start = np.c_[np.zeros(len(x)), (x - self._centre) / spread(self._span[0])].ravel()
         options = {"t_eval": self._span[1:], "rtol": tolerance, "atol": tolerance}
         if not (solution := solve_ivp(slopes, self._span, start, **options)).success:
-            raise ValueError("The model's gradient is too rough to follow. Use a smooth network.")
+            raise ValueError(
+                "The flow of some row of `data` runs off to infinity. The model's gradient must "
+                "grow at most linearly in x: bound the network's output, or the factor of x."
+            )
         end = solution.y.reshape(len(x), -1)
         top = end[:, 1:] * spread(self._span[1])
         top = top if self._axes is None else top @ self._axes

@@ -22,6 +22,7 @@ from .flow import Flow
 
 # Each takes a run of `log_normalizer`.
 _MOST_NORMALISERS = 1000
+_FEWEST_FOR_FLOW = 30
 
 
 def log_likelihood(
@@ -56,8 +57,14 @@ def log_likelihood(
     >>> found.value.round(2).tolist()  # log 2 − 2x
     [-0.31, -1.31]
     """
-    known, guide = declared_by(domain, noise_scales), data if guide is None else guide
+    known, is_own_guide = declared_by(domain, noise_scales), guide is None
+    guide = data if is_own_guide else guide
     rows = read_held_out(known, in_order(data, frame_columns(guide)), covariates)
+    if is_own_guide and noise_scales is not None and rows.size < _FEWEST_FOR_FLOW:
+        raise ValueError(
+            "The flow ends in a normal law that is fitted to the guide, and one fitted to "
+            f"under {_FEWEST_FOR_FLOW} rows would flatter them. Pass the training rows as `guide`."
+        )
 
     def given(row: PyTree) -> Density:
         return read_density(logdensity, params, guide, known, row)

@@ -29,7 +29,7 @@ _STEPS, _STEPS_BETWEEN_TUNINGS, _LAST_STEPS = 16, 4, 6
 # In nats for each row: a doubling that gains less is not worth its cost.
 _WORTH, _EARLY_DOUBLINGS = 0.003, 4
 # The last component is three times as wide as the rows, and covers any that the others miss.
-_WIDE, _WIDE_DEGREES = 3.0, 2.0
+_WIDE, _WIDE_DEGREES = 3.0, 4.0
 # A value so many widths out is brought in, or sums of squares would lose the other rows.
 _WILD = 1e3
 # Degrees of freedom are even, so that a χ² variable is a sum of exponential ones.

@@ -34,7 +34,11 @@ _FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 5, 2**15, 1024
 # A draw this many times beyond the largest entry of the rows is made again, since a model may
 # overflow there.
 _FURTHEST = 1e4
-_DRAWS_FOR_MASS = 2**16
+_DRAWS_FOR_MASS, _MOST_ATTEMPTS = 2**16, 10_000
+# The spacing of floats, as a share of a column's spread, at which a density would be wrong.
+_COARSE = 0.1
+# The coordinate of a boundary on which no row lay, which float32 can still tell from it.
+_EDGE = 14.0
 
 
 class _Space:
@@ -61,7 +65,7 @@ class _Space:
         self._flat = JoinedChart(flat)
         self.layout = Layout([p if p.is_discrete else f for p, f in zip(pieces, flat, strict=True)])
         self.is_masked = any(isinstance(piece, MaskedChart) for piece in pieces)
-        self.furthest = _FURTHEST * max(np.abs(table).max(), 1e-30)
+        self.furthest = _FURTHEST * max(np.abs(table).max(), 1)
         self._like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), points)
         parts = on_domain(domain).parts_of(points)
         self._are_discrete = [own.is_discrete for _, own, x in parts for _ in jax.tree.leaves(x)]
@@ -100,6 +104,7 @@ class _Space:
             exact, edged = self._chart.coordinates(entries), self._edged.coordinates(entries)
         if not self._chart.has_bounds:
             return exact
+        edged = xp.nan_to_num(edged, posinf=_EDGE, neginf=-_EDGE)
         return xp.where(xp.isfinite(exact).all(-1, keepdims=True), exact, edged)
 
 
@@ -148,15 +153,20 @@ class ReferenceMixture(eqx.Module):
         (7, 2)
         """
 
-        def attempt(state: tuple[PRNGKeyArray, Array, Array]) -> tuple[PRNGKeyArray, Array, Array]:
-            key, own = jr.split(state[0])
-            entries, log_volume, is_resolved = self._space.entries(self._particle(own))
+        def attempt(number: Array) -> Array:
+            entries, log_volume, is_resolved = self._space.entries(
+                self._particle(jr.fold_in(key, number))
+            )
             is_near = jnp.all(jnp.abs(entries) < self._space.furthest)
-            return key, entries, (log_volume > -jnp.inf) & is_resolved & is_near
+            return jnp.where((log_volume > -jnp.inf) & is_resolved & is_near, entries, jnp.nan)
 
-        like = jax.eval_shape(attempt, (key, None, None))[1]
-        start = key, jnp.zeros(like.shape, like.dtype), jnp.bool_(False)
-        return self._space.point(jax.lax.while_loop(lambda state: ~state[2], attempt, start)[1])
+        like = jax.eval_shape(attempt, 0)
+        _, entries = jax.lax.while_loop(
+            lambda state: jnp.isnan(state[1][0]) & (state[0] < _MOST_ATTEMPTS),
+            lambda state: (state[0] + 1, attempt(state[0])),
+            (0, jnp.full(like.shape, jnp.nan, like.dtype)),
+        )
+        return self._space.point(entries)
 
     @full_precision()
     def _particle(self, key: PRNGKeyArray) -> Particle:
@@ -206,6 +216,7 @@ def reference_mixture(
     rng = host_generator(key)
     if not is_concrete(data, domain):
         raise TypeError("`reference_mixture` cannot be traced. Call it outside `jit` and `vmap`.")
+    spacing = jnp.finfo(jnp.result_type(float)).eps
     with using_x64(True):
         rows = read_rows(on_domain(domain), data)
         width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows.data))
@@ -217,8 +228,16 @@ def reference_mixture(
             )
         chosen = np.sort(rng.choice(rows.size, min(rows.size, _MOST_ROWS), replace=False))
         points = jax.tree.map(np.asarray, rows.take(chosen).data)
+        table = as_table(points)
+        if np.any(
+            (spacing * np.abs(table.mean(0)) > _COARSE * table.std(0)) & (np.ptp(table, 0) > 0)
+        ):
+            raise ValueError(
+                "`data` lies so far from 0 that JAX's floats would lose its spread. Centre it, or "
+                "turn on `jax_enable_x64`."
+            )
         space = _Space(domain, points)
-        particles = np.array(space.particle(as_table(points)), float)
+        particles = np.array(space.particle(table), float)
     for chart, columns in space.layout.sites:
         particles[:, columns] = chart.as_draws(particles[:, columns])
     mixture = fitted_mixture(space.layout, particles, rng)
