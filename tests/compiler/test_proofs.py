@@ -98,7 +98,7 @@ def test_a_corrected_derivative_is_used_and_a_repeated_one_is_not_compiled(
     for slope in 3.0, 1.0, 1.0:
         links[place] = make(slope)
         compilations.clear()
-        result = js.fit(H, model, 0.0, X, penalty=penalty, covariance=True, throw=False)
+        result = js.fit(H, model, 0.0, X, penalty=penalty, covariance="sandwich", throw=False)
     assert not compilations
     assert result.params == pytest.approx(X.mean() / 2)
     assert result.stderr == pytest.approx(X.std() / 2 / 50**0.5, rel=1e-5)
