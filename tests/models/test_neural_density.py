@@ -42,24 +42,21 @@ def test_the_reference_alone_is_near_the_truth_in_the_user_s_units():
 
 
 @pytest.mark.slow
-def test_an_energy_adds_fine_detail_and_stays_normalised():
-    """A comb in one column, which a warp could follow only by bending a thin ridge."""
+def test_an_energy_mends_a_poor_reference_and_stays_normalised(monkeypatch):
+    monkeypatch.setattr("jaxscore._sampling.mixture.em._WORTH", 99)  # It keeps one component.
     rng = np.random.default_rng(0)
-    first = rng.integers(24, size=5000) + rng.normal(0, 0.12, 5000)
-    rows = np.c_[first, first + rng.normal(0, 0.5, 5000)]
+    radii, angles = rng.normal(3, 0.3, 5000), rng.uniform(0, 2 * np.pi, 5000)
+    rows = radii[:, None] * np.c_[np.cos(angles), np.sin(angles)]
     model = NeuralDensity(max_steps=400, random_state=0).fit(rows[:4000])
-    truth = -np.log(24) - np.log(2 * np.pi * np.e * 0.12 * 0.5)
-    assert model.energy_share_ > 0 and -0.25 < model.score(rows[4000:]) - truth < 0.06
+    truth = (scipy.stats.norm.logpdf(radii, 3, 0.3) - np.log(2 * np.pi * radii))[4000:]
+    assert model.energy_share_ > 0.5 and -0.1 < model.score(rows[4000:]) - truth.mean() < 0.02
     importance, bridge = model.log_normalizers_.values()
     assert importance.value == pytest.approx(bridge.value, abs=0.03)
-    x, y = np.meshgrid(np.arange(-3, 26, 0.02), np.arange(-4, 4, 0.1))
-    masses = np.exp(model.score_samples(np.c_[x.ravel(), (x + y).ravel()])) * 0.002
+    grid = np.stack(np.meshgrid(*[np.arange(-8, 8, 0.04)] * 2), -1).reshape(-1, 2)
+    masses = np.exp(model.score_samples(grid)) * 0.04**2
     assert masses.sum() == pytest.approx(1, abs=0.015)
-    drawn = model.sample(5000)[:, 0]
-    is_on_tooth = np.abs(x - x.round()).ravel() < 0.11
-    assert np.mean(np.abs(drawn - drawn.round()) < 0.11) == pytest.approx(
-        masses @ is_on_tooth, abs=0.03
-    )
+    drawn, near = (np.abs(np.hypot(*x.T) - 3) < 0.2 for x in (model.sample(5000), grid))
+    assert drawn.mean() == pytest.approx(masses @ near, abs=0.03)
 
 
 @pytest.mark.slow
