@@ -24,6 +24,7 @@ _WIDTH, _WARM_UP = 128, 0.03
 # Pseudo-likelihood evaluates every other label of every column.
 _MOST_LEVELS, _MOST_NEIGHBOURS = 10, 2048
 _ROWS_FOR_A_KNOT, _FEWEST_KNOTS, _MOST_KNOTS = 100, 4, 128
+_MARGIN = 0.05
 
 
 class Energy(abc.ABC):
@@ -160,8 +161,14 @@ class Network(Energy):
         }
         count = int(np.clip(self._size // _ROWS_FOR_A_KNOT, _FEWEST_KNOTS, _MOST_KNOTS))
         shares = (np.arange(count) + 0.5) / count
-        self._knots = np.quantile(np.asarray(jax.vmap(self._numbers)(rows)), shares, 0).T
-        self._scores = scipy.special.ndtri(shares)
+        knots = np.quantile(np.asarray(jax.vmap(self._numbers)(rows)), [0, *shares, 1], 0)
+        # A knot beyond each end lets f take away the reference's mass outside the rows' range.
+        margin = _MARGIN * (knots[-2] - knots[1])
+        self._knots = np.vstack([knots[0] - margin, knots, knots[-1] + margin]).T
+        scores = scipy.special.ndtri(shares)
+        self._scores = np.r_[
+            scores[0] - np.array([1, 0.5]), scores, scores[-1] + np.array([0.5, 1])
+        ]
         self._width = len(self._knots) + sum(
             n * np.shape(rows[k])[1] for k, n in self._levels.items()
         )
