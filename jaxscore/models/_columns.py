@@ -83,7 +83,7 @@ class Numeric:
     def contains(self, x: Values) -> Bool[np.ndarray, " rows"]:
         if self.domain is None:
             return (self.bounds[0] <= x) & (x <= self.bounds[1])
-        return np.asarray(jax.vmap(self.domain.contains)(x))
+        return np.asarray(jax.vmap(self.domain.contains)(jax.numpy.asarray(x)))
 
     def unrounded(self, x: Values, rng: np.random.Generator) -> Values:
         """Tied values, spread evenly over the width of their rounding. Counts stay as they are."""

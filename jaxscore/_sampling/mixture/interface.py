@@ -153,7 +153,7 @@ class ReferenceMixture(eqx.Module):
         (7, 2)
         """
 
-        def attempt(number: Array) -> Array:
+        def attempt(number: Array | int) -> Array:
             entries, log_volume, is_resolved = self._space.entries(
                 self._particle(jr.fold_in(key, number))
             )
