@@ -274,9 +274,14 @@ def site_laws(part: ChartedPart, x: Table, is_wide: bool) -> np.ndarray:
 
 def _mixture(components: list[_Component], shares: np.ndarray) -> Reference:
     means, factors, sites = zip(*components, strict=True)
-    degrees = np.append(np.full(len(components) - 1, _NORMAL), 1)
+    degrees = quick_degrees(len(components))
     tables = tuple(map(np.array, zip(*sites, strict=True)))
     return mixture_of(shares, np.array(means), np.array(factors), degrees, tables)
+
+
+def quick_degrees(count: int) -> Vector:
+    """Normal components and then a Cauchy one, which is what `Reference.draw` can draw from."""
+    return np.append(np.full(count - 1, _NORMAL), 1)
 
 
 def mixture_of(

@@ -87,7 +87,7 @@ def chosen_energy(coding: Coding, reference: ReferenceMixture, rows: Points) -> 
     levels = coding.levels
     neighbours = sum((count - 1) * np.shape(rows[name])[1] for name, count in levels.items())
     has_few = max(levels.values(), default=0) <= _MOST_LEVELS and neighbours <= _MOST_NEIGHBOURS
-    is_machine = has_few and len(levels) == len(rows) and min(levels.values()) > 1
+    is_machine = has_few and len(levels) == len(rows)
     return (Machine if is_machine else Network)(coding, reference, rows)
 
 

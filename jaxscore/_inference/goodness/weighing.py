@@ -17,7 +17,7 @@ from ..._compiler.inspection import has_sinusoids
 from ..._core.types import Numbers, Scalar
 from ..._domains.named import as_table, chart_of
 from ..._sampling.mixture.interface import reference_mixture
-from ..._sampling.reference import mixture_of
+from ..._sampling.reference import mixture_of, quick_degrees
 from ..._scoring.batched import Batched
 from ..._scoring.density import Density, PerPoint, RowNumbers, Table, from_table
 from ..._scoring.model import call_model
@@ -94,7 +94,7 @@ def weighing_for(
 
     mixture, space = reference._mixture, reference._space
     # With these tails it can be drawn from on the host, which spares a long compilation.
-    degrees = np.append(np.full(len(mixture.means) - 1, 1e9), 1)
+    degrees = quick_degrees(len(mixture.means))
     mixture = mixture_of(np.exp(mixture.log_weights), *mixture[1:3], degrees, mixture.sites)
     locate = Batched(lambda _, each: jax.vmap(space.entries)(each), 1024, density.dtype)
 
