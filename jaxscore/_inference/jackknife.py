@@ -172,7 +172,7 @@ def _solve(product: _Product, targets: Terms, eps: float) -> _Steps:
 
     residual, sizes = targets.copy(), dot(targets, targets)
     solution, first, move, change = np.zeros_like(targets), None, 0.0, 0.0
-    goal, previous, is_flat = eps**1.2 * sizes, np.inf, np.zeros(sizes.shape, bool)
+    goal, previous, is_flat = eps**0.9 * sizes, np.inf, np.zeros(sizes.shape, bool)
     for _ in range(4 * targets.shape[1] + 10):
         if not (is_open := (sizes > goal) & ~is_flat).any():
             break
@@ -188,6 +188,8 @@ def _solve(product: _Product, targets: Terms, eps: float) -> _Steps:
         solution += length * move
         residual -= length * change
         sizes, previous = dot(residual, residual), curvature
+    # With little leverage the matrix is near the identity, so this is one more step for nothing.
+    solution += residual * ~is_flat
     flat = residual[is_flat[:, 0]] / np.sqrt(sizes[is_flat[:, 0]])
     return _Steps(solution, solution if first is None else first, flat)
 

@@ -15,6 +15,7 @@ from .._core.types import Vector
 from .._data.pieces import Block
 from .._data.rows import Rows
 from .._scoring.chunks import map_rows
+from .._scoring.design import RowExpansion
 from .._scoring.objective import Objective
 
 Terms = Float[np.ndarray, "rows ..."]
@@ -67,9 +68,10 @@ class RowBlock(NamedTuple):
 
 
 class RowDerivatives:
-    """Passes over the rows, with dependent ones together. All use one program.
+    """Passes over the rows, with dependent ones together.
 
-    It is quicker without `products`.
+    Unless the score's predictors give the derivatives, all use one program, which is quicker
+    without `products`.
     """
 
     def __init__(
@@ -80,21 +82,31 @@ class RowDerivatives:
         self._order, self._has_products, self._compiled = dependence.order(), products, None
 
     def __iter__(self) -> Iterator[RowBlock]:
-        pieces = self.objective.pieces
         # The copies of a row are in its cluster, so there they are not independent.
         counts = self.objective.problem.rows.counts if self.dependence.clusters is None else None
+        for numbers, gradients, products in self._blocks():
+            index = numbers[:, None]
+            copies = np.ones(index.shape) if counts is None else np.maximum(counts[index], 1.0)
+            shares = self.objective.pieces.shares(index) / copies
+            yield RowBlock(numbers, copies, shares, lambda g=gradients: g() - self._mean, products)
+
+    def _blocks(self) -> Iterator[tuple[Index, Callable[[], Terms], Callable[..., Terms]]]:
+        if self._expanded:
+            yield from ((e.numbers, e.gradients, e.products) for e in self._expanded)
+            return
         # Small blocks stay in the cache, but each must be worth a product with the Hessian.
         room = working_size() / len(self.at)
-        for block in pieces.blocks(self._order, max(room / 32, min(room, 256))):
-            index = block.numbers[:, None]
-            copies = np.ones(index.shape) if counts is None else np.maximum(counts[index], 1.0)
-            yield RowBlock(
+        for block in self.objective.pieces.blocks(self._order, max(room / 32, min(room, 256))):
+            found = functools.partial(self._derivatives, block)
+            yield (
                 block.numbers,
-                copies,
-                pieces.shares(index) / copies,
-                lambda block=block: self._derivatives(block, 0, np.zeros(1)) - self._mean,
-                functools.partial(self._derivatives, block, 1),
+                functools.partial(found, 0, np.zeros(1)),
+                functools.partial(found, 1),
             )
+
+    @functools.cached_property
+    def _expanded(self) -> list[RowExpansion] | None:
+        return self.objective.by_rows(self.at) if self._order is None else None
 
     def terms(self) -> Iterator[tuple[Index, Terms]]:
         return ((block.numbers, block.terms()) for block in self)

@@ -26,7 +26,8 @@ from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
 from .._rules.base import declared, mean_fields
 from .centring import centring
-from .gram import Design, Gram
+from .design import Design, RowExpansion
+from .gram import Gram
 from .problem import Problem
 from .scoring import TracedScorer, row_key
 
@@ -290,6 +291,17 @@ class Objective:
         if (gram := self._formed(at, expected * self.is_quadratic)) is None:
             return self._product_from_rows(at, direction, grad)
         return gram.times(direction) + self._penalty_derivatives(at, direction)[1]
+
+    def by_rows(self, at: Vector) -> list[RowExpansion] | None:
+        """The rows' own derivatives, if the predictors that gave a Hessian give those too."""
+        with self.precision():
+            found = self._gram and self._design and self._design.by_rows(at.astype(self.dtype))
+        total, sizes = self.penalty(at).grad - self.evaluate(at).grad, np.zeros(len(at))
+        # The Hessian has not tested the slopes of a row that does not curve.
+        for each in found or ():
+            shares, gradients = self.pieces.shares(each.numbers), each.gradients()
+            total, sizes = total + shares @ gradients, sizes + shares @ np.abs(gradients)
+        return found if np.all(np.abs(total) <= self.eps**0.75 * sizes) else None
 
     def convex_hessian(self, at: Vector) -> Callable[[Vector], Vector] | None:
         """Quick products with the Hessian, if it can be formed and every row curves up."""

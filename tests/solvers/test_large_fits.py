@@ -11,6 +11,7 @@ import jaxscore as js
 from jaxscore._core.parameters import Parameters
 from jaxscore._core.types import Iterate
 from jaxscore._data.rows import read_rows
+from jaxscore._inference.rows import Dependence, RowDerivatives
 from jaxscore._scoring import objective as module
 from jaxscore._scoring import scoring
 from jaxscore._scoring.objective import Objective
@@ -28,7 +29,7 @@ CAPPED = js.Hyvarinen(js.Positive(), weight=lambda x: jnp.minimum(x, 3))
 def large(monkeypatch):
     """Every pass over the rows counts as long, and takes several blocks."""
     monkeypatch.setattr(module, "_WORTH_COMPILING", 0)
-    monkeypatch.setattr("jaxscore._scoring.gram.working_size", lambda: 1)
+    monkeypatch.setattr("jaxscore._scoring.design.working_size", lambda: 1)
 
 
 def diagonal(p, x):
@@ -129,6 +130,59 @@ def test_a_formed_hessian_allows_for_parameters_that_cancel_out(large):
     np.testing.assert_allclose(
         objective.convex_hessian(at.ravel())(direction), expected, atol=1e-12
     )
+
+
+def logistic(p, x, row):
+    return x * (row @ p)
+
+
+def with_spread(p, x, row):
+    """The last parameter is a part of its own, and enters the score linearly."""
+    return -((x - row @ p[0]) ** 2) * jnp.exp(-2 * p[1]) / 2 - p[1] - p[2] * x
+
+
+def huber(p, x, row):
+    return -optax.huber_loss(row @ p, x)
+
+
+def spins(p, x, _):
+    return p[:5] @ x + x @ js.symmetric(p[5:], diagonal=0) @ x / 2
+
+
+# The rule, the model, its parameters, the rows, and whether the predictors hold the gradient.
+BY_ROWS = {
+    "logistic": (js.PseudoLikelihood((0, 1)), logistic, np.zeros(12), LABELS % 2, True),
+    "spins": (js.PseudoLikelihood((-1, 1)), spins, np.zeros(15), np.sign(DESIGN[:, :5]), True),
+    "rows that do not curve": (js.log_score, huber, np.zeros(12), DATA[:, 0] - 3, True),
+    "a linear part": (js.log_score, with_spread, (np.zeros(12), 0.0, 0.0), DATA[:, 0], False),
+}
+
+
+@pytest.mark.parametrize("case", BY_ROWS)
+def test_each_row_has_its_own_gradient_and_hessian(case, large):
+    rule, model, start, data, is_expanded = BY_ROWS[case]
+    rows, parameters = read_rows(rule, data, DESIGN, WEIGHTS), Parameters(start)
+    problem = Problem(scoring.Scorer(rule, model), parameters, rows, None, None, lambda p: 0.0)
+    objective, rng = Objective(problem, np.float64), np.random.default_rng(3)
+    at, steps = np.split(rng.normal(size=(42, len(objective.start))) / 5, [1])
+    objective.hessian(at := at[0], slice(None))
+    assert bool(objective.by_rows(at)) == is_expanded
+
+    def scores(vector):
+        return js.score(rule, model, objective.params(vector), data, covariates=DESIGN)
+
+    gradients, hessians = jax.jit(lambda p: (jax.jacrev(scores)(p), jax.hessian(scores)(p)))(at)
+    centred, seen = np.asarray(gradients) - np.average(gradients, 0, WEIGHTS), []
+    for block in RowDerivatives(objective, at, Dependence()):
+        own, used = np.asarray(hessians)[block.numbers], WEIGHTS[block.numbers] > 0
+        for found, expected in (
+            (block.gradients(), centred[block.numbers]),
+            (block.products(steps[block.numbers]), np.vecdot(own, steps[block.numbers, None])),
+            (block.products(steps[0]), own @ steps[0]),
+        ):
+            np.testing.assert_allclose(found[used], expected[used], atol=1e-12)
+        seen += [*block.numbers]
+    assert seen == [*range(41)]
 
 
 def test_the_sandwich_of_many_rows_is_that_of_least_squares():

@@ -27,12 +27,14 @@ _FEW = 4
 class Predictors:
     """Some `variables` of a `program`, which maps θ and a row to the row's score.
 
-    It `is_everywhere` a polynomial if no θ can make the rule refuse the row.
+    It `is_everywhere` a polynomial if no θ can make the rule refuse the row. They `hold_gradient`
+    too if the score is φ(u) alone.
     """
 
     program: Program
     variables: tuple[Var, ...]
     is_everywhere: bool
+    hold_gradient: bool
 
     @property
     def count(self) -> int:
@@ -49,19 +51,19 @@ class Predictors:
         slopes = jax.jacrev(self._values)(at, row)
         if self.count**2 > MOST_ENTRIES:
             return slopes, None
-        return slopes, self.curvatures(at, jnp.eye(self.count, dtype=at.dtype), row)
+        return slopes, self.outer(at, jnp.eye(self.count, dtype=at.dtype), row)[1]
 
-    def slopes(self, at: Array, seeds: Array, row: Sequence[Array]) -> Float[Array, "count seeds"]:
+    def slopes(self, at: Array, seeds: Array, row: Sequence[Array]) -> Float[Array, "seeds count"]:
         """∇u times each of the `seeds`, which for few predictors are all the unit vectors."""
         if self.are_few:
-            return jax.jacrev(self._values)(at, row)
+            return jax.jacrev(self._values)(at, row).T
         along = lambda seed: jax.jvp(lambda at: self._values(at, row), (at,), (seed,))[1]  # noqa: E731
-        return jax.vmap(along, out_axes=1)(seeds)
+        return jax.vmap(along)(seeds)
 
-    def curvatures(
+    def outer(
         self, at: Array, seeds: Array, row: Sequence[Array]
-    ) -> Float[Array, "count seeds"]:
-        """φ″ times each of the `seeds`."""
+    ) -> tuple[Float[Array, " count"], Float[Array, "count seeds"]]:
+        """φ′, and φ″ times each of the `seeds`."""
         rest, types = self.program.split_at(self.variables), self.program.types_of(self.variables)
 
         def score(values: Array) -> Array:
@@ -70,8 +72,8 @@ class Predictors:
             return rest(*given, at, *row)[0]
 
         values = self._values(at, row)
-        along = lambda seed: jax.jvp(jax.grad(score), (values,), (seed,))[1]  # noqa: E731
-        return jax.vmap(along, out_axes=1)(seeds)
+        along = lambda seed: jax.jvp(jax.grad(score), (values,), (seed,))  # noqa: E731
+        return jax.vmap(along, out_axes=(None, 1))(seeds)
 
     def _values(self, at: Array, row: Sequence[Array]) -> Float[Array, " count"]:
         values = self.program.yielding(self.variables)(at, *row)
@@ -103,7 +105,8 @@ def find_predictors(program: Program) -> Predictors | None:
         if is_curved and any(degrees[var] > 1 and local[var] for var in eqn.outputs):
             curved.update(dict.fromkeys(var for var in eqn.inputs if local.get(var)))
     variables = tuple(dict.fromkeys(source(var) for var in curved if degrees[var] == 1))
-    found = Predictors(program, variables, max(degrees.values()) < math.inf)
+    is_direct = smooth.outputs[0] in smooth.without(variables).descendants(smooth.inputs[:1])
+    found = Predictors(program, variables, max(degrees.values()) < math.inf, not is_direct)
     # Weights that meet a nonlinear equation as they are, as a network's do, are no predictors.
     shared = set(variables) - program.descendants(program.inputs[1:])
     if degrees.get(program.outputs[0], 0) > 2 and sum(map(program.size, shared)) > _FEW:

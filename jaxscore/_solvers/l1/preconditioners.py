@@ -68,7 +68,7 @@ class DensePreconditioner(Preconditioner):
         self._matrix = vectors * (values + max(1e-2 * least, 100 * eps * self.top)) @ vectors.T
 
     def times(self, vector: Vector) -> Vector:
-        return np.einsum("ij,j", self._matrix, vector)
+        return self._matrix @ vector
 
     def _factor(self, active: Mask, damping: float, added: PenaltyHessian | None) -> Operator:
         block = self._matrix[active][:, active]
@@ -114,15 +114,13 @@ class LowRankPreconditioner(Preconditioner):
 
         def solve(target: Vector) -> Vector:
             found = within_groups(unit * target)
-            along = core(np.einsum("i,ij", found, columns))
-            return unit * (found - within_groups(np.einsum("ij,j", columns, along)))
+            return unit * (found - within_groups(columns @ core(found @ columns)))
 
         return solve
 
 
 def _there_and_back(columns: Float[np.ndarray, "free rank"], vector: Vector) -> Vector:
-    # Here and above, `einsum` keeps clear of BLAS, whose idle threads spin against XLA's.
-    return np.einsum("ij,j", columns, np.einsum("i,ij", vector, columns))
+    return columns @ (vector @ columns)
 
 
 def _cholesky_inverse(matrix: Matrix, shift: float) -> Operator:
