@@ -99,10 +99,12 @@ def _far_rows(rows: Rows, sample: RowNumbers) -> RowNumbers:
     blocks = np.array_split(used, min(len(used), 1 + len(used) * len(centre) // _MOST_ENTRIES))
     blocks = blocks[:: math.ceil(len(blocks) / _MOST_BLOCKS)]
     rough = np.concatenate([distances(block, table[:_CENTRES]) for block in blocks])
-    suspects = np.concatenate(blocks)[np.argsort(-rough)[: len(sample) // 8 + 1]]
+    limit = 1.5 * np.quantile(own, 0.99) + 1e-3
+    count = np.clip(np.sum(rough > limit), 1, len(sample) // 8 + 1)
+    suspects = np.concatenate(blocks)[np.argsort(-rough)[:count]]
     # A row or two of a far group may be in the sample by chance.
     exact = distances(suspects, table[np.argsort(own)[: max(len(own) - 4, 1)]])
-    return suspects[np.argsort(-exact)[: np.sum(exact > 1.5 * np.quantile(own, 0.99) + 1e-3)]]
+    return suspects[np.argsort(-exact)[: np.sum(exact > limit)]]
 
 
 class Part(NamedTuple):

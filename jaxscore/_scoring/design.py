@@ -74,7 +74,7 @@ class _Slopes(NamedTuple):
 class Design:
     """The slopes of the rows' predictors, if a few rows show all that each involves.
 
-    They do not depend on θ, so they are kept if they will be `reused` and are not too many. `work`
+    They do not depend on θ, so they are kept for several `uses`, if they are not too many. `work`
     is that of one Hessian, or infinite if a term is too wide. `sizes` are the number of rows and
     the work of scoring them.
     """
@@ -86,7 +86,7 @@ class Design:
         pieces: Pieces,
         identity: Hashable | None,
         sizes: tuple[int, float],
-        reused: bool,
+        uses: int,
     ):
         self.of, self._pieces, self._identity, self._compiled = of, pieces, identity, {}
         self._stacks, self._kept, self.work = self._find_terms(near), [], np.inf
@@ -104,8 +104,8 @@ class Design:
         for predictors, _ in self._stacks:
             self._units[np.arange(predictors.shape[1]), predictors] = 1
         entries = sizes[0] * counts * ranks * widths
-        self._keeps = reused and entries.sum() <= MOST_ENTRIES
-        self._num_rows, self._is_read_once = sizes[0], self._keeps or not reused
+        self._keeps = uses > 1 and entries.sum() <= MOST_ENTRIES
+        self._num_rows, self._uses = sizes[0], uses
         reading = 0 if self._keeps else len(self._seeds) * sizes[1]
         self.work = entries @ (1 + ranks + widths / 16) + reading
         # A host's BLAS is quicker than XLA's batched products, and compiles nothing.
@@ -134,7 +134,7 @@ class Design:
     def by_rows(self, at: Vector) -> list[RowExpansion] | None:
         """The rows' own derivatives, if the slopes are at hand and give them quickly."""
 
-        def expanded(slopes: list[Numbers], block: Block, _: Vector) -> RowExpansion:
+        def expanded(slopes: list[Numbers], block: Block) -> RowExpansion:
             pairs = zip(slopes, self._stacks, strict=True)
             matrices = [
                 _spread(np.asarray(s[block.real]), own.members, len(at)) for s, own in pairs
@@ -145,7 +145,7 @@ class Design:
         entries = sum(each.predictors.shape[1] * each.members.size for each in self._stacks)
         is_quick = self._xp is np and 1 <= entries / len(at) <= _SLOPES_FOR_EACH
         is_known = self._kept and self.of.hold_gradient and is_quick
-        return [expanded(*each) for each in self._kept] if is_known else None
+        return [expanded(each.stacks, each.block) for each in self._kept] if is_known else None
 
     @full_precision()
     def _outer(self, at: Vector, block: Block) -> list[tuple[Numbers, Numbers]]:
@@ -154,7 +154,8 @@ class Design:
         def outer(at: Array, units: Array, rows: PyTree) -> tuple[Array, Array]:
             return jax.vmap(self.of.outer, (None, None, 0))(at, units, rows)
 
-        found = self._call(outer, at, self._units, jax.tree.leaves(block.rows))
+        calls = self._uses * self._num_rows / len(block.rows[2])
+        found = self._call(outer, at, self._units, jax.tree.leaves(block.rows), calls=calls)
         first, second = map(self._xp.asarray, found)
         return [(first[:, own], second[:, own, : own.shape[1]]) for own, _ in self._stacks]
 
@@ -167,7 +168,7 @@ class Design:
         width = max(len(self._seeds), len(self._units))
         most = max(working_size() / (4 * width * self.of.count), width / 2)
         places = [u[..., None] + self.of.count * self._colours[m][:, None] for u, m in self._stacks]
-        calls = max(self._num_rows / most, 1) if self._is_read_once else np.inf
+        calls = max(self._num_rows / most, 1) * (1 if self._keeps else self._uses)
         for block in self._pieces.blocks(None, most):
             shares, rows = np.zeros(len(block.rows[2]), at.dtype), jax.tree.leaves(block.rows)
             shares[block.real] = self._pieces.shares(block.numbers)

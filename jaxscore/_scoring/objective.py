@@ -101,6 +101,7 @@ class Objective:
         keys = () if problem.key is None else program.inputs[-1:]
         self._identify = functools.cache(lambda: problem.identity(program, estimated))
         self.is_quadratic = quadratic_in([1] * len(arrays))
+        self._num_hessians = 1 if self.is_quadratic else _USUAL_HESSIANS
         self.is_quadratic_in_each_block = all(map(quadratic_in, np.eye(len(arrays))))
         self.eps = coarsest_resolution(program, estimated)
         self.model_draws_in_64_bits = draws_in_64_bits(program, keys)
@@ -359,7 +360,7 @@ class Objective:
 
     def _may_form(self, count: int) -> bool:
         """Whether a `Design` is worth compiling, to save `count` products for each Hessian."""
-        size, repeats = len(self.start), 1 if self.is_quadratic else _USUAL_HESSIANS
+        size, repeats = len(self.start), self._num_hessians
         found = count and repeats * count * self.work >= _WORTH_COMPILING and self._predictors
         # It takes at least as many directions as a predictor has parameters.
         return bool(found and count >= min(size, 2 * size / found.count))
@@ -374,7 +375,7 @@ class Objective:
     def _design(self) -> Design | None:
         near, size = self.problem.parameters.nudged().astype(self.dtype), self.problem.rows.size
         with self.precision():
-            given = near, self.pieces, self.identity(), (size, self.work), not self.is_quadratic
+            given = near, self.pieces, self.identity(), (size, self.work), self._num_hessians
             return self._predictors and Design(self._predictors, *given)
 
     def held_out_score(self, at: Vector) -> float | None:
