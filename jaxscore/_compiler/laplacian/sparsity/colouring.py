@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import jax.numpy as jnp
 import numpy as np
@@ -64,7 +64,8 @@ def find_colouring(plan: Plan, counted: Collection[Node]) -> Colouring | None:
     patterns = list(dict.fromkeys(interactions[node] for node in plan.nodes if node in nodes))
     if not nodes or max(1, *(pattern.width for pattern in patterns)) > most_rows:
         return None
-    colours = _remembered_colours(patterns, int(most_rows))
+    sets = scipy.sparse.csc_array(scipy.sparse.vstack([p.used_sets() for p in patterns]))
+    colours = colour_greedily(sets, int(most_rows))
     if colours is None:
         return None
     shaped = colours.reshape(plan.program.shape(point))
@@ -103,20 +104,19 @@ def _find_interactions(
     return interactions, hubs
 
 
-def _remembered_colours(patterns: Sequence[Pattern], most: int) -> np.ndarray | None:
-    """The patterns' colours, cached because a large image takes a second to colour."""
-    sets = scipy.sparse.csc_array(scipy.sparse.vstack([p.used_sets() for p in patterns]))
-    digest = hashlib.sha256(repr((sets.shape, most)).encode())
-    digest.update(sets.indptr.tobytes())
-    digest.update(sets.indices.tobytes())
-    return remembered(digest.digest(), lambda: colour_greedily(sets, most))
-
-
 def colour_greedily(sets: scipy.sparse.csc_array, most: int) -> np.ndarray | None:
     """Give each column of a CSC matrix in turn the first colour that none of its rows has yet.
 
-    In this order a box stencil on a grid gets exactly as many colours as the box has entries.
+    In this order a box stencil on a grid gets exactly as many colours as the box has entries. The
+    result is cached, because a large image takes a second to colour.
     """
+    digest = hashlib.sha256(repr((sets.shape, most)).encode())
+    digest.update(sets.indptr.tobytes())
+    digest.update(sets.indices.tobytes())
+    return remembered(digest.digest(), lambda: _colours(sets, most))
+
+
+def _colours(sets: scipy.sparse.csc_array, most: int) -> np.ndarray | None:
     rows, columns = int(sets.indices.max(initial=0)) + 1, len(sets.indptr) - 1
     taken = np.zeros((rows, 1), "<u8")  # One bit for each colour.
     colours, starts = np.zeros(columns, np.int32), list(map(int, sets.indptr))
