@@ -1,6 +1,10 @@
 """What every ready-made model shares."""
 
+import dataclasses
 import numbers
+import re
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,12 +15,15 @@ from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils import Tags, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
+from .. import FitResult, FitWarning
 from ._columns import Values
 from ._tables import Numbers, Schema, without_gaps
 
 Seed = int | np.random.RandomState | None
 Randomness = tuple[np.random.Generator, PRNGKeyArray]
-_MOST_ENTRIES = 2**26
+# Each step fits the estimator anew. It gives the rows' mean log-density, and any warning.
+Fits = Iterator[tuple[float, str]]
+_MOST_ENTRIES, _NEGLIGIBLE_NATS = 2**26, 0.02
 
 
 class Estimator(DensityMixin, BaseEstimator):
@@ -75,6 +82,21 @@ class Estimator(DensityMixin, BaseEstimator):
             )
         return schema, table
 
+    def _likeliest(self, fits: Fits, simple: float, count: int) -> list[str]:
+        """Keep the likeliest of `fits` to `count` rows, and return only that one's warnings.
+
+        Score matching sees a law only near the rows, and may put the mass elsewhere. So it goes on
+        while the best is below a `simple` law. Under a nat for each parameter may be chance.
+        """
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            (best, note), kept = next(fits), vars(self).copy()
+            margin = _NEGLIGIBLE_NATS + len(kept["result_"].estimate) / count
+            while best + margin < simple and (other := next(fits, None)):
+                if other[0] > best + margin:
+                    (best, note), kept = other, vars(self).copy()
+        vars(self).update(kept)
+        return [note, *kept["result_"].findings]
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -94,6 +116,13 @@ class Imputer(Estimator):
         """
         table = self._read(X)
         return self._schema.filled(X, self._complete(table, *self._randomness(random_state)))
+
+
+def named(result: FitResult, names: list[str]) -> FitResult:
+    """The result with these names for its parameters, in its findings too."""
+    own = dict(zip(result.names, names, strict=True))
+    texts = (re.sub("`(.*?)`", lambda m: f"`{own.get(m[1], m[1])}`", t) for t in result.findings)
+    return dataclasses.replace(result.with_names(names), findings=tuple(texts))
 
 
 def complete_rows(table: Numbers, schema: Schema) -> Int[np.ndarray, " kept"]:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import numbers
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
@@ -17,14 +16,21 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from .. import FitWarning, Hyvarinen, Simplex, fit, log_normalizer, sample, symmetric
-from ._base import Estimator, complete_rows
+from .. import FitResult, Hyvarinen, Simplex, fit, log_normalizer, sample, symmetric
+from ._base import Estimator, Fits, complete_rows, named
 from ._columns import Values
 from ._pictures import DRAWS, Axes, ternary
-from ._tables import Numbers
+from ._tables import Numbers, warn
 
 Shapes = float | Sequence[float] | Mapping[Hashable, float] | None
 _MOST_PARTS, _GUIDE_ROWS, _PROBES = 30, 1000, 20_000
+_AT_0 = "The shapes have estimates that put the mass far from the rows, so they are fixed at 0. "
+_NO_CAP = "That is not enough with this `cap`, so it is raised to 1. "
+_BY_MOMENTS = (
+    "The shapes of {} are estimated at −1 or less, where there is no law, so each is fixed at that "
+    "of the beta law with its part's mean and variance. "
+)
+_REMEDY = "Pass `shapes` to choose others, or change `cap`."
 
 
 class Compositional(Estimator):
@@ -38,7 +44,7 @@ class Compositional(Estimator):
     Args:
         shapes: values above −1 at which to fix β: one for all parts, one for each, or a dict for
             some, by name. The others are estimated, by moments if the rule gives −1 or less. They
-            are fixed at 0 if their estimates put the mass far from the rows.
+            are fixed at 0, and `cap` at 1 if need be, when they put the mass far from the rows.
         linear: whether there is a b. Without it the law depends on which part is last, as the
             published model does. With it, only the form of A and b does.
         cap: where the weight stops growing. Raise it if few rows have a part below cap².
@@ -75,9 +81,12 @@ class Compositional(Estimator):
                 f"so there is no estimate. The columns {names} have {zeros.tolist()} zeros. Add "
                 "rows, or merge parts that are rare, constant or in a fixed ratio."
             )
-        fixed = self._with_sound_shapes(rows, fixed, names)
+        normal = scipy.stats.multivariate_normal(rows.mean(0)[:-1], np.cov(rows.T)[:-1, :-1], True)
+        # To start `refine`, a law need only be about as likely as the uniform one.
+        simple = math.lgamma(size + 1) - 1 if self.refine else -normal.entropy()
+        warn(*self._likeliest(self._fits(rows, fixed, names, normal), simple, len(rows)))
         if self.refine:
-            self._solve(rows, fixed, names, refines=True)
+            self._adopt(self.result_.refine(rows, key=jax.random.key(0)))
         # Rows with zeros show the sampler where else to look, once they are moved inside.
         guide = np.random.default_rng(0).permutation(every)[:_GUIDE_ROWS]
         self._rows = _proportions(np.maximum(guide, 1e-4 * rows.min(0)))
@@ -115,53 +124,42 @@ class Compositional(Estimator):
         powers[np.isneginf(powers).any(1)] = -np.inf
         return powers.sum(1) + np.sum(v * (self.linear_ + v @ self.quadratic_), 1)
 
-    def _with_sound_shapes(self, rows: Numbers, given: Values, names: list[Hashable]) -> Values:
-        """Fit, fixing any shapes that the rows cannot tell from A. It returns the fixed ones."""
-        self._solve(rows, fixed := given, names)
-        means, is_free, problem = rows.mean(0), np.isnan(given), ""
+    def _fits(self, rows: Numbers, given: Values, names: list[Hashable], normal: Any) -> Fits:
+        means, is_free = rows.mean(0), np.isnan(given)
         moments = means * (means * (1 - means) / rows.var(0) - 1) - 1
-        while (is_improper := self.shapes_ <= -1).any():
-            self._solve(rows, fixed := np.where(is_improper, moments, fixed), names)
-            problem = (
-                "are estimated at −1 or less, where there is no law, so each is fixed at that of "
-                "the beta law with its part's mean and variance"
-            )
-        if is_free.any() and self._is_worse_than_uniform(rows):
-            self._solve(rows, fixed := np.nan_to_num(given), names)
-            problem = "have estimates that put the mass far from the rows, so they are fixed at 0"
-        if problem:
-            changed = [*itertools.compress(names, is_free & ~np.isnan(fixed))]
-            remedy = "Pass `shapes` to choose others, or change `cap`"
-            warnings.warn(f"The shapes of {changed} {problem}. {remedy}.", FitWarning, stacklevel=3)
-        return fixed
+        zeros = np.nan_to_num(given)
+        options = [(given, self.cap, ""), (zeros, self.cap, _AT_0), (zeros, 1, _AT_0 + _NO_CAP)]
+        points, weights = _probes(normal)
+        for fixed, cap, note in options if is_free.any() else options[:1]:
+            self._solve(rows, fixed, names, cap)
+            while (is_improper := self.shapes_ <= -1).any():
+                self._solve(rows, fixed := np.where(is_improper, moments, fixed), names, cap)
+            if changed := [*itertools.compress(names, is_free & (fixed == moments))]:
+                note += _BY_MOMENTS.format(changed)
+            log_z = scipy.special.logsumexp(self._unnormalised(points) + weights)
+            yield self._unnormalised(rows).mean() - log_z, note and note + _REMEDY
 
-    def _is_worse_than_uniform(self, rows: Numbers) -> bool:
-        """Stray mass lies where few parts are large. To miss some can only understate log Z."""
-        parts = rows.shape[1]
-        sparse = scipy.stats.dirichlet(np.full(parts, min(3 / parts, 1)))
-        points = sparse.rvs(_PROBES, random_state=0)
-        log_z = scipy.special.logsumexp(self._unnormalised(points) - sparse.logpdf(points.T))
-        # On rows that are uniform themselves, any fit is a little worse.
-        return bool(
-            self._unnormalised(rows).mean() - log_z + np.log(_PROBES) < math.lgamma(parts) - 1
-        )
-
-    def _solve(
-        self, rows: Numbers, fixed: Values, names: list[Hashable], refines: bool = False
-    ) -> None:
+    def _solve(self, rows: Numbers, fixed: Values, names: list[Hashable], cap: float) -> None:
         pairs, is_free = itertools.combinations_with_replacement(names[:-1], 2), np.isnan(fixed)
-        entries, most = [f"A[{a}, {b}]" for a, b in pairs], float(self.cap) ** 2
+        entries, most = [f"A[{a}, {b}]" for a, b in pairs], float(cap) ** 2
         linear = [f"b[{name}]" for name in names[:-1] if self.linear]
         shapes = [f"shape[{name}]" for name in itertools.compress(names, is_free)]
         p = {"A": np.zeros(len(entries)), "b": np.zeros(len(linear)), "shape": np.nan_to_num(fixed)}
         rule = Hyvarinen(Simplex(metric="fisher"), weight=lambda u: jnp.minimum(u.min(), most))
-        result = fit(rule, _ppi, p, rows, frozen={"A": False, "b": False, "shape": ~is_free})
-        result = result.refine(rows, key=jax.random.key(0)) if refines else result
+        self._params, self._is_free, frozen = (
+            p,
+            is_free,
+            {"A": False, "b": False, "shape": ~is_free},
+        )
+        result = fit(rule, _ppi, p, rows, frozen=frozen, check=not self.refine)
+        self._adopt(named(result, entries + linear + shapes))
+
+    def _adopt(self, result: FitResult) -> None:
         # `result.params` may have been rounded to float32.
-        ends, upper = np.cumsum([len(entries), len(linear)]), np.zeros((len(names) - 1,) * 2)
-        p["A"], p["b"], p["shape"][is_free] = np.split(result.estimate, ends)
-        upper[np.triu_indices(len(upper))], self._params = p["A"], p
-        self.result_ = result.with_names(entries + linear + shapes)
+        p, self.result_ = self._params, result
+        ends, upper = np.cumsum([len(p["A"]), len(p["b"])]), np.diag(0 * p["shape"][1:])
+        p["A"], p["b"], p["shape"][self._is_free] = np.split(result.estimate, ends)
+        upper[np.triu_indices(len(upper))] = p["A"]
         self.shapes_, self.quadratic_ = p["shape"], upper + np.triu(upper, 1).T
         self.linear_ = p["b"] if self.linear else np.zeros(len(upper))
 
@@ -183,6 +181,15 @@ class Compositional(Estimator):
 def _ppi(params: PyTree, u: Float[Array, " parts"]) -> Array:
     v, linear = u[:-1], params["b"]
     return params["shape"] @ jnp.log(u) + v @ symmetric(params["A"]) @ v + linear @ v[: len(linear)]
+
+
+def _probes(normal: Any) -> tuple[Numbers, Values]:
+    """Points and log weights for Z: near the rows, and for stray mass where few parts are large."""
+    sparse = scipy.stats.dirichlet(np.full(normal.dim + 1, min(3 / (normal.dim + 1), 1)))
+    v = normal.rvs(_PROBES, 0).reshape(_PROBES, -1)
+    points = np.r_[np.c_[v, 1 - v.sum(1)], sparse.rvs(_PROBES, 0)]
+    u = points[points.min(1) > 0]
+    return u, -np.logaddexp(normal.logpdf(u[:, :-1]), sparse.logpdf(u.T)) - np.log(_PROBES)
 
 
 def _proportions(table: Numbers) -> Numbers:

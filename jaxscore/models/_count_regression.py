@@ -1,7 +1,6 @@
 """`CountRegression`."""
 
 import functools
-import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
 from types import ModuleType
@@ -18,11 +17,11 @@ from jaxtyping import Bool
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from .. import FitResult, FitWarning, fit, log_score
+from .. import FitResult, fit, log_score
 from ._base import Estimator, Seed
 from ._columns import Values
 from ._formulas import Design, Formula, Matrix
-from ._tables import as_frame, refusing_gaps, without_gaps
+from ._tables import as_frame, refusing_gaps, warn, without_gaps
 
 Flags = Bool[np.ndarray, " parameters"]
 # Past the second, ℓ loses too many digits to cancellation.
@@ -75,12 +74,10 @@ class CountRegression(Estimator):
         names = *design.names, "dispersion" + "_" * ("dispersion" in design.names)
         # Only towards an infinite estimate do the steps stay long when they gain nothing.
         if (is_held := np.abs(basis @ step) * sizes > 0.01).any():
-            warnings.warn(
+            warn(
                 f"Each of {np.array(names)[is_held].tolist()} has no finite estimate, as when all "
                 "the counts of a label are 0, or the counts take only two values. The predictions "
-                "are those of the limit. Pool or drop rare labels to estimate these.",
-                FitWarning,
-                stacklevel=2,
+                "are those of the limit. Pool or drop rare labels to estimate these."
             )
         is_held[-1] |= estimate[-1] == 0
         is_held[0] &= not is_held.all()

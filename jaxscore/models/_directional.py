@@ -1,22 +1,21 @@
 """`Directional`."""
 
 import itertools
-import warnings
 from collections import OrderedDict
+from types import ModuleType
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.optimize
 import scipy.stats
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from sklearn.utils.validation import check_is_fitted
 
-from .. import FitWarning, Hyvarinen, Sphere, fit, sample, symmetric
-from ._base import Estimator, complete_rows
+from .. import FitResult, Hyvarinen, Sphere, fit, log_score, sample, symmetric
+from ._base import Estimator, Fits, complete_rows, named
 from ._columns import Values
 from ._pictures import DRAWS, Axes, rose, sphere
-from ._tables import Numbers
+from ._tables import Numbers, warn
 
 # Whether each family has θ and A, and the most columns that it takes.
 _FAMILIES = {
@@ -24,10 +23,10 @@ _FAMILIES = {
     "bingham": (False, True, 30),
     "fisher_bingham": (True, True, 30),
 }
-# In nats for each row: how far below a simpler law a fit is doubtful, and how far it has failed.
-_DOUBTFUL, _FAILED = 0.1, 0.5
 # The score's own curvature is about 1 at most, so a penalty this strong is a constraint.
 _GUIDE_ROWS, _CONSTRAINT = 1000, 1e4
+_KENT = "The rows cannot tell θ from A, so the fit is Kent's law: A times the mean direction is 0."
+_LIKELIHOOD = "Score matching puts the mass away from the rows, so the fit is maximum likelihood."
 
 
 class Directional(Estimator):
@@ -36,14 +35,15 @@ class Directional(Estimator):
     Each row is a vector, whose length is ignored. A single column is an angle in radians, which
     stands for (cos, sin). Z is exact, and densities are relative to surface measure.
 
+    If score matching puts the mass away from the rows, it warns and keeps a likelier fit: Kent's
+    law, in which A times the mean direction is 0, or else the family's maximum likelihood.
+
     A row with a gap has no direction. It is left out of `fit` and `score` with a warning, and gets
     NaN from `score_samples`.
 
     Args:
         family: "von_mises_fisher" has only θ, and takes up to 1,024 columns. "bingham", for axes,
-            has only A, and "fisher_bingham" has both. They take up to 30. If the rows are so
-            close that θ and A together put the mass elsewhere, it fits Kent's law, in which
-            A times the mean direction is 0, and warns.
+            has only A, and "fisher_bingham" has both. They take up to 30.
 
     Attributes:
         linear_: θ. For von Mises–Fisher it is the concentration times the mean direction.
@@ -83,9 +83,8 @@ class Directional(Estimator):
         labels = [f"theta[{name}]" for name in names] if has_linear else []
         labels += [f"A[{a}, {b}]" for a, b in pairs][:-1] if has_quadratic else []
         linear, entries = np.split(np.zeros(len(labels)), [has_linear * size])
-        self._solve(start := OrderedDict(theta=linear, A=entries), rows, labels)
-        if has_linear and has_quadratic:
-            self._check_mass(start, rows, labels)
+        fits = self._fits(OrderedDict(theta=linear, A=entries), rows, labels)
+        warn(*self._likeliest(fits, _round_score(rows, has_linear, has_quadratic), len(rows)))
         self._rows = np.random.default_rng(0).permutation(rows)[:_GUIDE_ROWS].copy()
         self._remember(schema)
         return self
@@ -111,42 +110,30 @@ class Directional(Estimator):
         draws = self._draw(DRAWS, *self._randomness(0))
         return sphere(self._rows, draws, self._schema.names, not self.concentration_, ax)
 
-    def _solve(self, start: PyTree, rows: Numbers, labels: list[str], **options: Any) -> None:
-        result, size = (
-            fit(Hyvarinen(Sphere()), _fisher_bingham, start, rows, **options),
-            rows.shape[1],
-        )
-        linear, entries = np.split(result.estimate, [len(start["theta"])])
+    def _fits(self, start: PyTree, rows: Numbers, labels: list[str]) -> Fits:
+        rule, axis = Hyvarinen(Sphere()), rows.mean(0) / (np.linalg.norm(rows.mean(0)) or 1)
+        yield self._adopt(fit(rule, _fisher_bingham, start, rows, throw=False), rows, labels), ""
+        # θ is what score matching gets most wrong, and A's eigenvalues must differ at the start.
+        axial = start | {"A": self.result_.estimate[len(start["theta"]) :]}
+        if len(start["theta"]) and len(start["A"]):
+            penalty = lambda p: _CONSTRAINT * jnp.sum((_traceless(p["A"]) @ axis) ** 2)  # noqa: E731
+            result = fit(rule, _fisher_bingham, start, rows, penalty=penalty, covariance=True)
+            yield self._adopt(result, rows, labels), _KENT
+        result = fit(log_score, _log_probability, axial, rows, check=False, throw=False)
+        yield self._adopt(result, rows, labels), _LIKELIHOOD
+
+    def _adopt(self, result: FitResult, rows: Numbers, labels: list[str]) -> float:
+        """Take this fit's law, and give the rows' mean log-density under it."""
+        size = rows.shape[1]
+        linear, entries = np.split(result.estimate, [len(result.params["theta"])])
         upper = np.zeros((size, size))
         upper[np.triu_indices(size)] = np.r_[entries, 0]
         upper[-1, -1] = -upper.trace()
-        self.result_, self.quadratic_ = result.with_names(labels), upper + np.triu(upper, 1).T
+        self.result_, self.quadratic_ = named(result, labels), upper + np.triu(upper, 1).T
         self.linear_ = linear if len(linear) else np.zeros(size)
         self.concentration_ = float(np.linalg.norm(linear))
-        self._log_z = _log_normalizer(self.linear_, self.quadratic_)
-
-    def _check_mass(self, start: PyTree, rows: Numbers, labels: list[str]) -> None:
-        """Compare the fit with the laws that have only θ and only A."""
-        mean, score = rows.mean(0), self._log_probs(rows).mean()
-        axial = (
-            score - mean @ self.linear_ + self._log_z - _log_normalizer(0 * mean, self.quadratic_)
-        )
-        if _round_score(mean) > max(score + _FAILED, axial):
-            axis = mean / np.linalg.norm(mean)
-            penalty = lambda p: _CONSTRAINT * jnp.sum((_traceless(p["A"]) @ axis) ** 2)  # noqa: E731
-            self._solve(start, rows, labels, penalty=penalty, covariance=True)
-            message = (
-                "The rows lie too close together to tell θ from A, so the fit is Kent's law, in "
-                "which A times the mean direction is 0."
-            )
-        elif axial > score + _DOUBTFUL:
-            message = (
-                "The rows are likelier without θ. If they lie about both ends of an axis, score "
-                'matching cannot weigh the two. Use "bingham", or `result_.refine`.'
-            )
-        else:
-            return
-        warnings.warn(message, FitWarning, stacklevel=3)
+        self._log_z = float(_log_normalizer(self.linear_, self.quadratic_))
+        return self._log_probs(rows).mean()
 
     def _log_probs(self, rows: Numbers) -> Values:
         return np.sum(rows * (self.linear_ + rows @ self.quadratic_), 1) - self._log_z
@@ -168,15 +155,28 @@ def _fisher_bingham(params: PyTree, x: Float[Array, " columns"]) -> Array:
     return (x @ _traceless(entries) @ x if len(entries) else 0) + linear @ x[: len(linear)]
 
 
+def _log_probability(params: PyTree, x: Float[Array, " columns"]) -> Array:
+    linear, entries = params.values()
+    linear = linear if len(linear) else jnp.zeros(len(x))
+    log_z = _log_normalizer(linear, _traceless(entries) if len(entries) else None, jnp)
+    return _fisher_bingham(params, x) - log_z
+
+
 def _traceless(entries: Float[Array, " entries"]) -> Float[Array, "columns columns"]:
     matrix = symmetric(jnp.append(entries, 0))
     return matrix.at[-1, -1].set(-matrix.trace())
 
 
-def _round_score(mean: Values) -> float:
-    """The rows' mean log-density under von Mises–Fisher's law, at Banerjee's estimate."""
-    linear = mean * (len(mean) - mean @ mean) / (1 - mean @ mean)
-    return float(linear @ mean) - _log_normalizer(linear, np.zeros((len(mean),) * 2))
+def _round_score(rows: Numbers, has_linear: bool, has_quadratic: bool) -> float:
+    """The rows' mean log-density in von Mises–Fisher's cluster, or with A one at each end too."""
+    if has_quadratic:
+        is_up = rows @ np.linalg.eigh(rows.T @ rows)[1][:, -1] > 0
+        choice = scipy.stats.bernoulli.entropy(is_up.mean() if has_linear else 0.5)
+        paired = _round_score(np.where(is_up[:, None], rows, -rows), True, False) - choice
+        return max(paired, _round_score(rows, True, False)) if has_linear else paired
+    mean = rows.mean(0)
+    linear = mean * (len(mean) - mean @ mean) / (1 - mean @ mean)  # Banerjee's estimate
+    return linear @ mean - _log_normalizer(linear)
 
 
 def _unit_vectors(table: Numbers) -> Numbers:
@@ -194,22 +194,23 @@ def _unit_vectors(table: Numbers) -> Numbers:
     return table / lengths
 
 
-def _log_normalizer(linear: Values, quadratic: Float[np.ndarray, "columns columns"]) -> float:
+def _log_normalizer(linear: Any, quadratic: Any = None, xp: ModuleType = np) -> Any:
     """log Z, by inverting the Laplace transform F(t) = ∫ exp(θ·x + xᵀAx − t|x|²) dx.
 
     Z = (1/πi) ∫ eᵗF(t) dt. Along the rays at ±120° from the saddle point the integrand falls
     quickly and hardly oscillates, so the trapezoid rule in the log distance reaches rounding.
     """
-    values, vectors = np.linalg.eigh(quadratic)
-    gaps, pulls = values[-1] - values, (linear @ vectors) ** 2 / 4
-
-    def logs(t: np.ndarray) -> np.ndarray:
-        return t + np.sum(pulls / (rates := t[:, None] + gaps) + np.log(np.pi / rates) / 2, 1)
-
-    def slope(t: float) -> float:
-        return 1 - np.sum(pulls / (t + gaps) ** 2 + 1 / (t + gaps) / 2)
-
-    saddle = scipy.optimize.brentq(slope, 0.25, len(gaps) + 2 * np.sqrt(pulls.sum()))
-    steps, (peak,) = np.exp(np.arange(-35, 35, 0.05) + 2j * np.pi / 3), logs(np.array([saddle]))
-    integral = 0.05 * np.sum(np.exp(logs(saddle + steps) - peak) * steps)
-    return float(values[-1] + peak + np.log(2 / np.pi * integral.imag))
+    values = xp.zeros(len(linear))
+    if quadratic is not None:
+        values, vectors = xp.linalg.eigh(quadratic)
+        linear = linear @ vectors
+    gaps, pulls, saddle = values[-1] - values, linear**2 / 4, np.exp(20)
+    # Bisection in log t. The integral does not depend on its path, so this needs no derivative.
+    for step in 11 * 0.5 ** np.arange(32):
+        rates = saddle + gaps
+        saddle *= xp.exp(step * xp.sign(xp.sum(pulls / rates**2 + 0.5 / rates) - 1))
+    steps = np.r_[0, np.exp(np.arange(-35, 35, 0.05) + 2j * np.pi / 3)]
+    rates = (saddle + steps)[:, None] + gaps
+    logs = saddle + steps + xp.sum(pulls / rates + xp.log(np.pi / rates) / 2, 1)
+    integral = 0.05 * xp.sum(xp.exp(logs - logs[0]) * steps)
+    return values[-1] + logs[0].real + xp.log(2 / np.pi * integral.imag)

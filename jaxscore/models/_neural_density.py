@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Self
 
@@ -12,13 +11,13 @@ import scipy.special
 from jaxtyping import PRNGKeyArray
 from sklearn.utils import check_scalar
 
-from .. import Domain, Estimate, FitWarning, ReferenceMixture, reference_mixture
+from .. import Domain, Estimate, ReferenceMixture, reference_mixture
 from ._base import Imputer, Seed
 from ._columns import Numeric, Values
 from ._neural.energies import chosen_energy
 from ._neural.points import REAL, Coding, Points, matched
 from ._neural.tilted import Tilted, draws_of, for_each
-from ._tables import Numbers, Schema
+from ._tables import Numbers, Schema, warn
 
 _Mixture = tuple[Coding, ReferenceMixture]
 _FEWEST_ROWS, _MOST_COLUMNS = 10, 1024
@@ -107,11 +106,9 @@ class NeuralDensity(Imputer):
         self.log_normalizer_ = self._tilted.log_z if self._tilted else Estimate(0.0, 0.0)
         self.log_normalizers_ = self._tilted.estimates if self._tilted else {}
         if self.log_normalizer_.stderr > _TOLERATED:
-            warnings.warn(
+            warn(
                 f"The normaliser is uncertain by {self.log_normalizer_.stderr:.2g} nats, and so is "
-                "every log-density. `max_steps=0` gives a model whose normaliser is exact.",
-                FitWarning,
-                stacklevel=2,
+                "every log-density. `max_steps=0` gives a model whose normaliser is exact."
             )
         return self
 

@@ -130,18 +130,22 @@ class Schema(Header):
         return frame.clone().to_native()
 
 
+def warn(*texts: str) -> None:
+    """Give each text that is not empty as a `FitWarning`, from the caller of the caller."""
+    for text in filter(None, texts):
+        warnings.warn(text, FitWarning, stacklevel=3)
+
+
 def without_gaps(table: pd.DataFrame) -> pd.DataFrame:
     """The complete rows, with a warning that counts the others and their gaps."""
     rows, gaps = table.dropna(), {name: n for name, n in table.isna().sum().items() if n}
     if not len(rows):
         raise ValueError(f"Every row has a gap. The columns have these numbers of them: {gaps}.")
     if gaps:
-        warnings.warn(
+        warn(
             f"{len(table) - len(rows):,} of the {len(table):,} rows are left out, since this model "
             f"cannot use a row with a gap. The columns have these numbers of gaps: {gaps}. To keep "
-            "those rows, fill them first, as `impute` of `Graph` or `NeuralDensity` does.",
-            FitWarning,
-            stacklevel=3,
+            "those rows, fill them first, as `impute` of `Graph` or `NeuralDensity` does."
         )
     return rows
 

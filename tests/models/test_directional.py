@@ -75,9 +75,6 @@ def test_fisher_bingham_is_normalised_whatever_the_order_of_columns():
     assert np.exp(model.score_samples(POINTS)) @ WEIGHTS == pytest.approx(1)
     np.testing.assert_allclose(other.quadratic_[::-1, ::-1], model.quadratic_, atol=1e-9)
     np.testing.assert_allclose(other.linear_[::-1], model.linear_, atol=1e-9)
-    with pytest.warns(js.FitWarning, match="both ends of an axis"):
-        ends = np.random.default_rng(0).choice([-1, 1], (300, 1))
-        Directional("fisher_bingham").fit(ends * (ROWS + 4 * LAW.mu))
 
 
 @settings(max_examples=30)
@@ -137,6 +134,41 @@ def test_latitudes_and_longitudes_are_not_taken_for_vectors():
 @pytest.mark.slow
 def test_scikit_learn_s_checks():
     passes_sklearn_checks(Directional(), {"check_estimators_dtypes": "it has a row of zeros"})
+
+
+def both_ends(concentration, share):
+    rows = scipy.stats.vonmises_fisher(LAW.mu, concentration).rvs(300, random_state=0)
+    return np.where(np.arange(300)[:, None] < 300 * share, rows, -rows)
+
+
+@pytest.mark.parametrize(("concentration", "share"), [(200, 0.5), (20, 0.8), (2000, 0.8)])
+def test_clusters_at_both_ends_of_an_axis_get_the_moments_of_the_rows(concentration, share):
+    """Score matching cannot weigh the two, and gives one of them nearly all the mass."""
+    rows = both_ends(concentration, share)
+    with pytest.warns(js.FitWarning, match="maximum likelihood") as said:
+        model = Directional("fisher_bingham").fit(rows)
+    chances = np.exp(model.score_samples(POINTS)) * WEIGHTS
+    np.testing.assert_allclose(chances @ POINTS, rows.mean(0), atol=1e-5)
+    np.testing.assert_allclose(POINTS.T * chances @ POINTS, rows.T @ rows / 300, atol=1e-5)
+    assert len(said) == 1 and said[0].filename == __file__
+
+
+def test_reversed_rows_widen_von_mises_fisher():
+    """By score matching their mean log-density is −47."""
+    with pytest.warns(js.FitWarning, match="maximum likelihood"):
+        model = Directional().fit(rows := both_ends(200, 0.8))
+    direction, concentration = scipy.stats.vonmises_fisher.fit(rows)
+    np.testing.assert_allclose(model.linear_, concentration * direction, 1e-6)
+
+
+@pytest.mark.slow
+def test_crossed_axes_get_the_bingham_law_with_their_moments():
+    angles = np.random.default_rng(0).normal(np.repeat([0, np.pi / 2], [240, 60]), 0.05)
+    with pytest.warns(js.FitWarning, match="maximum likelihood"):
+        model = Directional("bingham").fit(angles[:, None])
+    concentration, mean, _ = scipy.stats.vonmises.fit(2 * angles, fscale=1)
+    expected = scipy.stats.vonmises.logpdf(2 * angles, concentration, mean)
+    np.testing.assert_allclose(model.score_samples(angles[:, None]), expected, atol=1e-6)
 
 
 def test_one_tight_cluster_keeps_its_mass_under_fisher_bingham():
