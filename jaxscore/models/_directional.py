@@ -119,7 +119,7 @@ class Directional(Estimator):
             penalty = lambda p: _CONSTRAINT * jnp.sum((_traceless(p["A"]) @ axis) ** 2)  # noqa: E731
             result = fit(rule, _fisher_bingham, start, rows, penalty=penalty, covariance=True)
             yield self._adopt(result, rows, labels), _KENT
-        result = fit(log_score, _log_probability, axial, rows, check=False, throw=False)
+        result = fit(log_score, _log_probability, axial, rows, check=False)
         yield self._adopt(result, rows, labels), _LIKELIHOOD
 
     def _adopt(self, result: FitResult, rows: Numbers, labels: list[str]) -> float:
@@ -133,7 +133,7 @@ class Directional(Estimator):
         self.linear_ = linear if len(linear) else np.zeros(size)
         self.concentration_ = float(np.linalg.norm(linear))
         self._log_z = float(_log_normalizer(self.linear_, self.quadratic_))
-        return self._log_probs(rows).mean()
+        return self._log_probs(rows).mean() if result.converged else -np.inf
 
     def _log_probs(self, rows: Numbers) -> Values:
         return np.sum(rows * (self.linear_ + rows @ self.quadratic_), 1) - self._log_z

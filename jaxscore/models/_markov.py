@@ -42,16 +42,20 @@ class Autonormal(NamedTuple):
             slopes = np.linalg.solve(products[:-1, :-1], products[:-1, -1])
             return slopes, products[-1, -1] - products[-1, :-1] @ slopes
 
-        def deviance(coupling: float) -> float:
-            pivots = self._factors(coupling).U.diagonal()
+        def deviance(move: float, origin: float) -> float:
+            pivots = self._factors(coupling := origin + move).U.diagonal()
             if pivots.min() <= 0:  # It slopes back to where there is a law.
                 return len(y) * (100 + abs(coupling) / limit)
             return len(y) * np.log(regression(coupling)[1] / plain[-1, -1]) - np.log(pivots).sum()
 
-        limit, options = 1 / abs(graph).max(), {"xatol": 1e-4 / total}
-        near = scipy.optimize.minimize_scalar(deviance, bounds=(-limit, limit), options=options).x  # pyright: ignore[reportAttributeAccessIssue]
+        # The smoother the map, the less is left of its squares and the nearer ρ is to its limit.
+        near, left, width = 0.0, 1.0, (limit := 1 / abs(graph).max())
+        for _ in range(2):
+            search = {"bounds": (-width, width), "options": {"xatol": 1e-4 * left / total}}
+            near += scipy.optimize.minimize_scalar(deviance, args=(near,), **search).x  # pyright: ignore[reportAttributeAccessIssue]
+            left, width = regression(near)[1] / plain[-1, -1], 1e-4 / total + 1e-7 * abs(near)
         # `fit` needs log det(I − ρA) only near there. A complex step gives both its derivatives.
-        step = 0.03 / total
+        step = 0.03 * left / total
         at, off = (np.log(self._factors(near + h).U.diagonal()) for h in (0, 1j * step))
         series = np.array([np.sum(at - off.real) / step**2, off.imag.sum() / step, at.sum()])
 

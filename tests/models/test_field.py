@@ -65,6 +65,18 @@ def test_a_map_so_smooth_that_score_matching_has_no_law_gets_one():
     assert np.isfinite(model.score(None, y))
 
 
+def test_a_hill_whose_coupling_is_all_but_at_its_limit_has_the_likeliest_law():
+    chain, side = np.eye(20, k=1) + np.eye(20, k=-1), np.sin(np.linspace(0.1, 3, 20))
+    lattice = np.kron(chain, np.eye(20)) + np.kron(np.eye(20), chain)
+    y = np.outer(side, side).ravel() + np.random.default_rng(0).normal(0, 0.01, 400)
+    values, vectors = np.linalg.eigh(lattice)
+    gaps = np.geomspace(1e-10, 1e-2, 10_000)
+    precisions, z, ones = 1 - np.outer(1 - gaps, values / values[-1]), y @ vectors, vectors.sum(0)
+    squares = precisions @ z**2 - (precisions @ (z * ones)) ** 2 / (precisions @ ones**2)
+    best = gaps[np.argmax(np.log(precisions).mean(1) - np.log(squares))]
+    assert 1 - Field(lattice).fit(None, y).coupling_ * values[-1] == pytest.approx(best, rel=0.01)
+
+
 @pytest.mark.slow
 def test_a_binary_map_has_the_estimates_and_errors_of_the_general_pseudo_likelihood():
     y, labels = 1.0 * (np.median(Y) < Y), np.where(np.median(Y) < Y, "sick", "healthy")
