@@ -55,6 +55,8 @@ class Labels:
 class Numeric:
     """A column of numbers: real ones within `bounds`, or else those of another `domain`.
 
+    With only a name it holds any numbers, which are read and written as they are.
+
     Attributes:
         spacing: the usual distance from a value to the next, which is their rounding if they
             `are_tied`.
@@ -62,12 +64,12 @@ class Numeric:
     """
 
     name: Any
-    dtype: np.dtype
-    domain: Domain | None
-    bounds: tuple[float, float]
-    spacing: float
-    are_tied: bool
-    least: float | None
+    dtype: np.dtype = np.dtype(float)  # noqa: RUF009
+    domain: Domain | None = None
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    spacing: float = 0.0
+    are_tied: bool = False
+    least: float | None = None
 
     @property
     def floor(self) -> float:
@@ -98,9 +100,8 @@ class Numeric:
         if not self.are_tied:
             return x
         noise, (lower, upper) = rng.uniform(-0.5, 0.5, len(x)), self.bounds
-        widths = self.spacing * np.where(
-            np.minimum(x - lower, upper - x) < self.spacing / 2, 0.5, 1
-        )
+        is_at_bound = np.minimum(x - lower, upper - x) < self.spacing / 2
+        widths = self.spacing * np.where(is_at_bound, 0.5, 1)
         return np.where(self.contains(moved := x + widths * noise), moved, x)
 
     def written(self, x: Values) -> np.ndarray:
@@ -160,11 +161,6 @@ def column_of(
     if 0 < span <= most_whole_labels and len(seen) > 2:  # An absent step of a scale is rare.
         seen |= {*np.arange(values.min(), values.max()).tolist()}
     return Labels(name, tuple(sorted(seen, key=lambda x: (str(type(x)), x))), values.dtype)
-
-
-def plain_column(name: Hashable) -> Numeric:
-    """A column of any numbers, which are read and written as they are."""
-    return Numeric(name, np.dtype(float), None, (-math.inf, math.inf), 0.0, False, None)
 
 
 def _numeric(name: Hashable, values: np.ndarray, domain: Any, is_whole: bool) -> Numeric:

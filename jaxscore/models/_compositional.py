@@ -81,10 +81,9 @@ class Compositional(Estimator):
                 f"so there is no estimate. The columns {names} have {zeros.tolist()} zeros. Add "
                 "rows, or merge parts that are rare, constant or in a fixed ratio."
             )
-        normal = scipy.stats.multivariate_normal(rows.mean(0)[:-1], np.cov(rows.T)[:-1, :-1], True)
         # To start `refine`, a law need only be about as likely as the uniform one.
-        simple = math.lgamma(size + 1) - 1 if self.refine else -normal.entropy()
-        warn(*self._likeliest(self._fits(rows, fixed, names, normal), simple, len(rows)))
+        simple = math.lgamma(size + 1) - 1 if self.refine else -_normal(rows).entropy()
+        warn(*self._likeliest(self._fits(rows, fixed, names), simple, len(rows)))
         if self.refine:
             self._adopt(self.result_.refine(rows, key=jax.random.key(0)))
         # Rows with zeros show the sampler where else to look, once they are moved inside.
@@ -124,12 +123,11 @@ class Compositional(Estimator):
         powers[np.isneginf(powers).any(1)] = -np.inf
         return powers.sum(1) + np.sum(v * (self.linear_ + v @ self.quadratic_), 1)
 
-    def _fits(self, rows: Numbers, given: Values, names: list[Hashable], normal: Any) -> Fits:
-        means, is_free = rows.mean(0), np.isnan(given)
+    def _fits(self, rows: Numbers, given: Values, names: list[Hashable]) -> Fits:
+        means, is_free, zeros = rows.mean(0), np.isnan(given), np.nan_to_num(given)
         moments = means * (means * (1 - means) / rows.var(0) - 1) - 1
-        zeros = np.nan_to_num(given)
         options = [(given, self.cap, ""), (zeros, self.cap, _AT_0), (zeros, 1, _AT_0 + _NO_CAP)]
-        points, weights = _probes(normal)
+        points, weights = _probes(_normal(rows))
         for fixed, cap, note in options if is_free.any() else options[:1]:
             self._solve(rows, fixed, names, cap)
             while (is_improper := self.shapes_ <= -1).any():
@@ -146,11 +144,8 @@ class Compositional(Estimator):
         shapes = [f"shape[{name}]" for name in itertools.compress(names, is_free)]
         p = {"A": np.zeros(len(entries)), "b": np.zeros(len(linear)), "shape": np.nan_to_num(fixed)}
         rule = Hyvarinen(Simplex(metric="fisher"), weight=lambda u: jnp.minimum(u.min(), most))
-        self._params, self._is_free, frozen = (
-            p,
-            is_free,
-            {"A": False, "b": False, "shape": ~is_free},
-        )
+        self._params, self._is_free = p, is_free
+        frozen = {"A": False, "b": False, "shape": ~is_free}
         result = fit(rule, _ppi, p, rows, frozen=frozen, check=not self.refine)
         self._adopt(named(result, entries + linear + shapes))
 
@@ -181,6 +176,13 @@ class Compositional(Estimator):
 def _ppi(params: PyTree, u: Float[Array, " parts"]) -> Array:
     v, linear = u[:-1], params["b"]
     return params["shape"] @ jnp.log(u) + v @ symmetric(params["A"]) @ v + linear @ v[: len(linear)]
+
+
+def _normal(rows: Numbers) -> Any:
+    """The normal law of v. A covariance matrix would lose the parts that are mere traces."""
+    _, roots, axes = np.linalg.svd(rows[:, :-1] - (mean := rows[:, :-1].mean(0)), False)
+    spread: Any = scipy.stats.Covariance.from_eigendecomposition((roots**2 / len(rows), axes.T))
+    return scipy.stats.multivariate_normal(mean, spread)
 
 
 def _probes(normal: Any) -> tuple[Numbers, Values]:

@@ -124,9 +124,8 @@ class Directional(Estimator):
 
     def _adopt(self, result: FitResult, rows: Numbers, labels: list[str]) -> float:
         """Take this fit's law, and give the rows' mean log-density under it."""
-        size = rows.shape[1]
         linear, entries = np.split(result.estimate, [len(result.params["theta"])])
-        upper = np.zeros((size, size))
+        upper = np.zeros((size := rows.shape[1], size))
         upper[np.triu_indices(size)] = np.r_[entries, 0]
         upper[-1, -1] = -upper.trace()
         self.result_, self.quadratic_ = named(result, labels), upper + np.triu(upper, 1).T
@@ -173,7 +172,7 @@ def _round_score(rows: Numbers, has_linear: bool, has_quadratic: bool) -> float:
         is_up = rows @ np.linalg.eigh(rows.T @ rows)[1][:, -1] > 0
         choice = scipy.stats.bernoulli.entropy(is_up.mean() if has_linear else 0.5)
         paired = _round_score(np.where(is_up[:, None], rows, -rows), True, False) - choice
-        return max(paired, _round_score(rows, True, False)) if has_linear else paired
+        return float(max(paired, _round_score(rows, True, False)) if has_linear else paired)
     mean = rows.mean(0)
     linear = mean * (len(mean) - mean @ mean) / (1 - mean @ mean)  # Banerjee's estimate
     return linear @ mean - _log_normalizer(linear)

@@ -45,9 +45,8 @@ class Formula:
     def covariates(self, X: Any) -> pd.DataFrame:
         """The `columns` of a table, with their gaps."""
         count, columns = self.header.known(X, [self._own[name] for name in self.columns])
-        return pd.DataFrame(
-            dict(zip(self.columns, map(_nullable, columns), strict=True)), range(count)
-        )
+        by_name = dict(zip(self.columns, map(_nullable, columns), strict=True))
+        return pd.DataFrame(by_name, range(count))
 
     def variables(self, X: Any, y: Any) -> pd.DataFrame:
         """The covariates and then the response, which is `y` if that is given."""
@@ -153,20 +152,14 @@ def _parsed(formula: str, columns: list[str]) -> tuple[str | None, list[str], An
     terms = getattr(sides, "rhs", sides)
     factors = [factor for term in left for factor in getattr(term, "factors", ())]
     is_plain = all(factor.eval_method.value == "lookup" for factor in factors)
-    if len(factors) != len(left) or len(left) > 1 or not is_plain or not _is_sum(terms):
+    is_sum = isinstance(terms, formulaic.SimpleFormula) and len(terms) > 0
+    if len(factors) != len(left) or len(left) > 1 or not is_plain or not is_sum:
         raise ValueError(
             'The formula must be a sum of terms, with at most one column before ~, as "y ~ x + z" '
             f"is. Got {formula!r}."
         )
-    return (
-        factors[0].expr if factors else None,
-        list(dict.fromkeys(_read_by(terms, columns))),
-        terms,
-    )
-
-
-def _is_sum(terms: Any) -> bool:
-    return isinstance(terms, formulaic.SimpleFormula) and len(terms) > 0
+    response = factors[0].expr if factors else None
+    return response, list(dict.fromkeys(_read_by(terms, columns))), terms
 
 
 def _read_by(terms: Any, columns: Collection[str]) -> Iterator[str]:

@@ -121,10 +121,9 @@ class Autologistic(NamedTuple):
         start = OrderedDict.fromkeys([*design.names, "coupling"], 0.0)
         # The search is in orthogonal terms, since the user's may be nearly collinear.
         terms = (matrix @ design.basis)[None]
-        options: dict[str, Any] = {"covariance": False, "check": False}
-        *slopes, coupling = fit(
-            rule, logdensity, start, y[None], covariates=terms, throw=False, **options
-        ).estimate
+        options: dict[str, Any] = {"covariance": False, "check": False, "throw": False}
+        found = fit(rule, logdensity, start, y[None], covariates=terms, **options)
+        *slopes, coupling = found.estimate
         start.update(zip(start, [*design.basis @ slopes, coupling], strict=True))
         return fit(rule, logdensity, start, y[None], covariates=matrix[None], covariance=True)
 

@@ -143,19 +143,16 @@ class NeuralDensity(Imputer):
         """Blocks of the rows with gaps, with draws from each term of p and their log weights."""
         gappy, width = np.flatnonzero(np.isnan(table).any(1)), table.shape[1]
         for start in range(0, len(gappy), step := max(_AT_ONCE // (num * width), 1)):
-            rows, keys = (
-                gappy[start : start + step],
-                jax.random.split(jax.random.fold_in(key, start)),
-            )
+            rows = gappy[start : start + step]
+            keys = jax.random.split(jax.random.fold_in(key, start))
             given = self._coding.points(table[rows])[0]
             draws, logs = self._reference.complete(given, key=keys[0])
             draws, logs = self._coding.numbers(draws).reshape(-1, 1, width), logs[:, None]
             if self._tilted:
                 others, weights = self._tilted.complete(given, num, keys[1])
                 draws = np.hstack([draws, self._coding.numbers(others).reshape(-1, num, width)])
-                logs = np.c_[logs, weights] + np.log(
-                    np.repeat([1 - self.energy_share_ + 1e-300, self.energy_share_], [1, num])
-                )
+                shares = np.repeat([1 - self.energy_share_ + 1e-300, self.energy_share_], [1, num])
+                logs = np.c_[logs, weights] + np.log(shares)
             yield rows, draws, logs
 
     def _draw(self, count: int, rng: np.random.Generator, key: PRNGKeyArray) -> Numbers:

@@ -52,14 +52,12 @@ def sphere(
         return 2 * np.sin(np.arctan2(np.abs(across), up) / 2) * np.exp(1j * np.angle(across))
 
     points, drawn = projected(rows), projected(draws)
-    radius = min(
-        2**0.5 if is_axial else 2, 1.1 * max(np.abs(points).max(), np.quantile(np.abs(drawn), 0.99))
-    )
+    farthest = max(np.abs(points).max(), np.quantile(np.abs(drawn), 0.99))
+    radius = min(2**0.5 if is_axial else 2, 1.1 * farthest)
     _compare(ax, points, drawn, radius * _TURN)
     ends = projected(np.r_[np.eye(len(axes)), -np.eye(len(axes))])
-    shown = (
-        (np.abs(ends) < radius) & (np.r_[axes, -axes][:, 0] > -(not is_axial)) & (len(axes) == 3)
-    )
+    is_in_front = np.r_[axes, -axes][:, 0] > -(not is_axial)
+    shown = (np.abs(ends) < radius) & is_in_front & (len(axes) == 3)
     texts = np.array([f"{sign}{name}" for sign in "+−" for name in names])
     _frame(ax, radius * _TURN, ends[shown], texts[shown].tolist())
     reach = np.degrees(2 * np.arcsin(radius / 2))

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from sklearn.utils import check_array
 
 from .. import Domain, FitWarning
-from ._columns import Known, column_of, plain_column
+from ._columns import Known, Numeric, column_of
 
 Numbers = Float[np.ndarray, "rows columns"]
 
@@ -83,7 +83,7 @@ class Schema(Header):
             given[key if key in names else names[key]] = domain  # pyright: ignore[reportCallIssue, reportArgumentType]
         like: Any = _as_array(table)[:0].copy() if frame is None else frame.head(0)
         if most_whole_labels is None:
-            self.columns = [*map(plain_column, names)]
+            self.columns = [*map(Numeric, names)]
             like = np.zeros(0) if frame is None else like.select(nw.all().cast(nw.Float64))
         else:
             self.columns = [

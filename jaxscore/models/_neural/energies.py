@@ -62,9 +62,8 @@ class Energy(abc.ABC):
         steps = most or int(np.clip(self.epochs * self._size / self.batch_size, *self.steps))
         start = self.start(np.random.default_rng(np.asarray(jax.random.key_data(key))))
         start = jax.tree.map(jnp.asarray, start)
-        rate = optax.warmup_cosine_decay_schedule(
-            0, self.learning_rate, int(_WARM_UP * steps), steps
-        )
+        warm_up = int(_WARM_UP * steps)
+        rate = optax.warmup_cosine_decay_schedule(0, self.learning_rate, warm_up, steps)
         mask = {name: weight.ndim > 1 for name, weight in start.items()}
         result = fit(
             *self.objective(),
@@ -166,12 +165,10 @@ class Network(Energy):
         margin = _MARGIN * (knots[-2] - knots[1])
         self._knots = np.vstack([knots[0] - margin, knots, knots[-1] + margin]).T
         scores = scipy.special.ndtri(shares)
-        self._scores = np.r_[
-            scores[0] - np.array([1, 0.5]), scores, scores[-1] + np.array([0.5, 1])
-        ]
-        self._width = len(self._knots) + sum(
-            n * np.shape(rows[k])[1] for k, n in self._levels.items()
-        )
+        beyond = np.array([0.5, 1])
+        self._scores = np.r_[scores[0] - beyond[::-1], scores, scores[-1] + beyond]
+        indicators = sum(n * np.shape(rows[k])[1] for k, n in self._levels.items())
+        self._width = len(self._knots) + indicators
 
     def start(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
         return {

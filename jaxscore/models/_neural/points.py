@@ -37,10 +37,8 @@ class Coding:
                 name, domain = f"{count} labels", Finite(range(count))
                 self.levels[name] = count
             elif (domain := column.domain) is None:
-                name, self._warps[place] = (
-                    REAL,
-                    fitted_warp(numbers[:, place], penalty, column.bounds),
-                )
+                name = REAL
+                self._warps[place] = fitted_warp(numbers[:, place], penalty, column.bounds)
             else:
                 name = f"column {place}"
             self.domain[name] = domain
@@ -56,9 +54,8 @@ class Coding:
         return {k: numbers[:, places].astype(kind) for k, places in self._places.items()}, volume
 
     def numbers(self, points: Points) -> Numbers:
-        table = np.hstack(
-            [np.reshape(points[k], (-1, len(p))) for k, p in self._places.items()], dtype=float
-        )
+        parts = [np.reshape(points[k], (-1, len(p))) for k, p in self._places.items()]
+        table = np.hstack(parts, dtype=float)
         table = table[:, np.argsort(np.concatenate([*self._places.values()]))]
         for place, warp in self._warps.items():
             table[:, place] = warp.inverse(table[:, place])
@@ -68,9 +65,8 @@ class Coding:
         """Real columns held near their range, since a warp's tail may magnify a far draw."""
         ends = np.repeat([[-np.inf], [np.inf]], numbers.shape[1], 1)
         for place, warp in self._warps.items():
-            ends[:, place] = warp.knots[[0, -1]] + np.ptp(warp.knots) * np.array(
-                [-_MARGIN, _MARGIN]
-            )
+            margins = np.ptp(warp.knots) * np.array([-_MARGIN, _MARGIN])
+            ends[:, place] = warp.knots[[0, -1]] + margins
         return np.clip(numbers, *ends)
 
 
@@ -89,11 +85,8 @@ def matched(table: Numbers, rng: np.random.Generator) -> Numbers:
             guesses, own = scores[:, j] - scores @ precision[j] / precision[j, j], gaps[:, j]
             order = rng.permutation(np.flatnonzero(~own))
             order = order[np.argsort(guesses[order], kind="stable")]
-            low, high = (
-                np.searchsorted(guesses[order], guesses[own], s) for s in ("left", "right")
-            )
-            donors = order[
-                rng.integers(np.maximum(low - _DONORS, 0), np.minimum(high + _DONORS, len(order)))
-            ]
+            low = np.searchsorted(guesses[order], guesses[own], "left") - _DONORS
+            high = np.searchsorted(guesses[order], guesses[own], "right") + _DONORS
+            donors = order[rng.integers(np.maximum(low, 0), np.minimum(high, len(order)))]
             table[own, j], scores[own, j] = table[donors, j], scores[donors, j]
     return table

@@ -40,9 +40,8 @@ class Tilted:
         self._guide = jax.tree.map(lambda part: part[:_GUIDE_ROWS], rows)
         drawn = np.concatenate([self._proposals(k)[1] for k in jax.random.split(key, _BATCHES)])
         seen = self._ratios(self._guide)
-        self._ceiling = min(
-            np.sort(drawn)[-_DRAWS_AT_CEILING], np.quantile(seen, 1 - _ROWS_AT_CEILING)
-        )
+        often_drawn = np.sort(drawn)[-_DRAWS_AT_CEILING]
+        self._ceiling = min(often_drawn, np.quantile(seen, 1 - _ROWS_AT_CEILING))
         if energy.can_anneal and np.mean(np.maximum(seen - self._ceiling, 0)) > _HARMLESS:
             self._ceiling = math.inf
         drawn, seen = np.minimum(drawn, self._ceiling), np.minimum(seen, self._ceiling)

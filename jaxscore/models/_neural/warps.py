@@ -55,9 +55,8 @@ def fitted_warp(x: Values, penalty: float, bounds: tuple[float, float]) -> Warp:
         offsets, counts = x[ranks[start] :] - knots[start], ranks[later] - ranks[start]
         sums, squares = (np.cumsum(offsets**power)[counts - 1] for power in (1, 2))
         slopes = (scores[later] - level) / (knots[later] - knots[start])
-        costs = counts * (level**2 / 2 - np.log(slopes)) + slopes * (
-            level * sums + slopes * squares / 2
-        )
+        costs = counts * (level**2 / 2 - np.log(slopes))
+        costs += slopes * (level * sums + slopes * squares / 2)
         costs += least[start] + penalty
         before[later] = np.where(costs < least[later], start, before[later])
         least[later] = np.minimum(costs, least[later])

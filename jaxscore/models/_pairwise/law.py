@@ -52,9 +52,8 @@ class Law:
         is_hard = np.isnan(z[:, terms.owners[~self._is_real][1:]]).any(1)
         if is_hard.any():
             model = terms.logdensity, matrix, terms.points(self._guide)
-            drawn = sample(
-                *model, key=key, num=1, domain=terms.domain, given=terms.points(z[is_hard])
-            )
+            given = terms.points(z[is_hard])
+            drawn = sample(*model, key=key, num=1, domain=terms.domain, given=given)
             for kind, part in drawn.items():
                 z[np.ix_(is_hard, terms.places[kind])] = part[:, 0]
         for _, gone, rows in self._patterns(z):
@@ -78,19 +77,14 @@ class Law:
                 cells = np.c_[cells[old], node.terms(node.grid)[new]]
                 logs = logs[old] + np.log(node.widths)[new]
             kept = ~(gone & self._is_real)
-            matrix, gone, v = (
-                integrated(self._matrix, ~kept),
-                gone[kept],
-                terms.of_rows(z[rows])[:, ~gone],
-            )
+            v = terms.of_rows(z[rows])[:, ~gone]
+            matrix, gone = integrated(self._matrix, ~kept), gone[kept]
             logs += np.sum(cells @ matrix[gone][:, gone] * cells, 1) / 2
             found[rows] = np.sum(v @ matrix[~gone][:, ~gone] * v, 1) / 2
-            for part in np.array_split(
-                np.arange(len(rows)), math.ceil(len(rows) * len(cells) / _MOST_CELLS)
-            ):
-                found[rows[part]] += np.logaddexp.reduce(
-                    v[part] @ matrix[~gone][:, gone] @ cells.T + logs, 1
-                )
+            blocks = math.ceil(len(rows) * len(cells) / _MOST_CELLS)
+            for part in np.array_split(np.arange(len(rows)), blocks):
+                crossed = v[part] @ matrix[~gone][:, gone] @ cells.T
+                found[rows[part]] += np.logaddexp.reduce(crossed + logs, 1)
         found -= self._log_z
         if hard:
             options = {"guide": terms.points(self._guide), "domain": terms.domain}

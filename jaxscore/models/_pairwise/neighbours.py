@@ -33,11 +33,8 @@ class Neighbours:
     def __init__(self, terms: Terms, z: Numbers, rng: np.random.Generator):
         self._each = [Regression(terms, place, x) for place, x in enumerate(z.T)]
         ranks, gaps = [node.rank for node in terms.nodes], np.isnan(z)
-        self._terms, self._df, self._all = (
-            terms,
-            np.outer(ranks, ranks),
-            ~np.eye(len(ranks), dtype=bool),
-        )
+        self._terms, self._df = terms, np.outer(ranks, ranks)
+        self._all = ~np.eye(len(ranks), dtype=bool)
         design, self._z, self._is_whole = terms.of_rows(z), z.copy(), ~gaps.any(1)
         design = np.where(np.isnan(design), np.nanmean(design, 0), design)
         gappy, self._copies = [place for place in terms.order if gaps[:, place].any()], [z[:0]]

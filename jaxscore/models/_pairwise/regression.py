@@ -39,9 +39,8 @@ class Regression:
             self._free = np.vstack([self._free, terms.owners < 0])
         self._cells = np.searchsorted(node.edges[1:-1], z % math.tau if node.kind == ANGLE else z)
         self._owners = np.broadcast_to(terms.owners, self._free.shape)[self._free]
-        self._are_labels = np.array([n.is_discrete & node.is_discrete for n in terms.nodes])[
-            self._owners
-        ]
+        are_labels = np.array([n.is_discrete & node.is_discrete for n in terms.nodes])
+        self._are_labels = are_labels[self._owners]
         self._coefs = np.zeros(self._free.shape)
         self._coefs[len(node.names) :, 0] = 1
         widths = np.append(np.bincount(self._owners + 1)[1:], 0)[self._owners]

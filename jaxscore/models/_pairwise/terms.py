@@ -94,9 +94,8 @@ class Terms:
     def _domain(self, places: list[int]) -> Any:
         if (node := self.nodes[places[0]]).kind == BOUNDED:
             return Interval(*np.transpose([self.nodes[place].bounds for place in places]))
-        return (
-            Finite(range(len(node.grid))) if node.is_discrete else {ANGLE: Circle()}.get(node.kind)
-        )
+        continuous = Circle() if node.kind == ANGLE else None
+        return Finite(range(len(node.grid))) if node.is_discrete else continuous
 
     def standard(self, table: Numbers) -> Numbers:
         return (table - self.centres) / self.scales
