@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Self
 
@@ -12,13 +11,13 @@ import scipy.special
 from jaxtyping import PRNGKeyArray
 from sklearn.utils import check_scalar
 
-from .. import Domain, Estimate, FitWarning, ReferenceMixture, reference_mixture
+from .. import Domain, Estimate, ReferenceMixture, reference_mixture
 from ._base import Imputer, Seed
 from ._columns import Numeric, Values
 from ._neural.energies import chosen_energy
 from ._neural.points import REAL, Coding, Points, matched
 from ._neural.tilted import Tilted, draws_of, for_each
-from ._tables import Numbers, Schema
+from ._tables import Numbers, Schema, warn
 
 _Mixture = tuple[Coding, ReferenceMixture]
 _FEWEST_ROWS, _MOST_COLUMNS = 10, 1024
@@ -107,11 +106,9 @@ class NeuralDensity(Imputer):
         self.log_normalizer_ = self._tilted.log_z if self._tilted else Estimate(0.0, 0.0)
         self.log_normalizers_ = self._tilted.estimates if self._tilted else {}
         if self.log_normalizer_.stderr > _TOLERATED:
-            warnings.warn(
+            warn(
                 f"The normaliser is uncertain by {self.log_normalizer_.stderr:.2g} nats, and so is "
-                "every log-density. `max_steps=0` gives a model whose normaliser is exact.",
-                FitWarning,
-                stacklevel=2,
+                "every log-density. `max_steps=0` gives a model whose normaliser is exact."
             )
         return self
 
@@ -146,19 +143,16 @@ class NeuralDensity(Imputer):
         """Blocks of the rows with gaps, with draws from each term of p and their log weights."""
         gappy, width = np.flatnonzero(np.isnan(table).any(1)), table.shape[1]
         for start in range(0, len(gappy), step := max(_AT_ONCE // (num * width), 1)):
-            rows, keys = (
-                gappy[start : start + step],
-                jax.random.split(jax.random.fold_in(key, start)),
-            )
+            rows = gappy[start : start + step]
+            keys = jax.random.split(jax.random.fold_in(key, start))
             given = self._coding.points(table[rows])[0]
             draws, logs = self._reference.complete(given, key=keys[0])
             draws, logs = self._coding.numbers(draws).reshape(-1, 1, width), logs[:, None]
             if self._tilted:
                 others, weights = self._tilted.complete(given, num, keys[1])
                 draws = np.hstack([draws, self._coding.numbers(others).reshape(-1, num, width)])
-                logs = np.c_[logs, weights] + np.log(
-                    np.repeat([1 - self.energy_share_ + 1e-300, self.energy_share_], [1, num])
-                )
+                shares = np.repeat([1 - self.energy_share_ + 1e-300, self.energy_share_], [1, num])
+                logs = np.c_[logs, weights] + np.log(shares)
             yield rows, draws, logs
 
     def _draw(self, count: int, rng: np.random.Generator, key: PRNGKeyArray) -> Numbers:

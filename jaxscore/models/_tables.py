@@ -12,7 +12,7 @@ from jaxtyping import Float
 from sklearn.utils import check_array
 
 from .. import Domain, FitWarning
-from ._columns import Known, column_of, plain_column
+from ._columns import Known, Numeric, column_of
 
 Numbers = Float[np.ndarray, "rows columns"]
 
@@ -83,7 +83,7 @@ class Schema(Header):
             given[key if key in names else names[key]] = domain  # pyright: ignore[reportCallIssue, reportArgumentType]
         like: Any = _as_array(table)[:0].copy() if frame is None else frame.head(0)
         if most_whole_labels is None:
-            self.columns = [*map(plain_column, names)]
+            self.columns = [*map(Numeric, names)]
             like = np.zeros(0) if frame is None else like.select(nw.all().cast(nw.Float64))
         else:
             self.columns = [
@@ -130,18 +130,22 @@ class Schema(Header):
         return frame.clone().to_native()
 
 
+def warn(*texts: str) -> None:
+    """Give each text that is not empty as a `FitWarning`, from the caller of the caller."""
+    for text in filter(None, texts):
+        warnings.warn(text, FitWarning, stacklevel=3)
+
+
 def without_gaps(table: pd.DataFrame) -> pd.DataFrame:
     """The complete rows, with a warning that counts the others and their gaps."""
     rows, gaps = table.dropna(), {name: n for name, n in table.isna().sum().items() if n}
     if not len(rows):
         raise ValueError(f"Every row has a gap. The columns have these numbers of them: {gaps}.")
     if gaps:
-        warnings.warn(
+        warn(
             f"{len(table) - len(rows):,} of the {len(table):,} rows are left out, since this model "
             f"cannot use a row with a gap. The columns have these numbers of gaps: {gaps}. To keep "
-            "those rows, fill them first, as `impute` of `Graph` or `NeuralDensity` does.",
-            FitWarning,
-            stacklevel=3,
+            "those rows, fill them first, as `impute` of `Graph` or `NeuralDensity` does."
         )
     return rows
 
