@@ -190,7 +190,7 @@ def is_missing(item: object) -> bool:
 
 
 def _from_objects(array: np.ndarray, name: str, columns: list[Any] | None) -> np.ndarray:
-    """Mixed or nullable columns as floats. Missing values become NaN, to be reported by row."""
+    """Mixed or nullable columns in one type. Missing values become NaN, to be reported by row."""
     is_number = np.asarray(np.frompyfunc(_is_number, 1, 1)(array), bool)
     for position in map(tuple, np.argwhere(~is_number)):
         if isinstance(item := array[position], np.ndarray) or not is_missing(item):
@@ -200,4 +200,5 @@ def _from_objects(array: np.ndarray, name: str, columns: list[Any] | None) -> np
                 "Select the numeric columns, or encode this one, as `get_dummies` or "
                 "`to_dummies` does."
             )
-    return np.where(is_number, array, np.nan).astype(float)
+    values = np.reshape(np.where(is_number, array, np.nan).tolist(), array.shape)
+    return values.astype(float) if values.dtype == object else values

@@ -146,7 +146,12 @@ class Compositional(Estimator):
         rule = Hyvarinen(Simplex(metric="fisher"), weight=lambda u: jnp.minimum(u.min(), most))
         self._params, self._is_free = p, is_free
         frozen = {"A": False, "b": False, "shape": ~is_free}
-        result = fit(rule, _ppi, p, rows, frozen=frozen, check=not self.refine)
+        result = fit(rule, _ppi, p, rows, frozen=frozen, check=not self.refine, throw=False)
+        if not result.converged:
+            raise ValueError(
+                f"The rows do not determine the law. The last part, {names[-1]!r}, has a mean of "
+                f"{rows[:, -1].mean():.2g}. Put a large part last, or merge parts that are traces."
+            )
         self._adopt(named(result, entries + linear + shapes))
 
     def _adopt(self, result: FitResult) -> None:

@@ -277,6 +277,14 @@ def test_draws_have_the_type_of_masked_data(kind):
     assert draws.dtype == kind and draws.mean() == pytest.approx(1 / 2, abs=0.05)
 
 
+@pytest.mark.parametrize(("nullable", "kind"), [("Int64", "i"), ("boolean", "b"), ("Float64", "f")])
+def test_draws_have_the_type_of_nullable_columns(nullable, kind):
+    data = pd.DataFrame(np.tri(3, 2, -1)).astype(nullable)
+    result = js.fit(js.PseudoLikelihood((0, 1)), lambda odds, x: odds * x.sum(), 0.0, data)
+    draws = result.sample(key=KEY)
+    assert draws.dtype.kind == kind and draws.mean() == pytest.approx(1 / 2, abs=0.05)
+
+
 @pytest.mark.slow
 def test_clusters_may_come_in_any_order():
     rng = np.random.default_rng(0)

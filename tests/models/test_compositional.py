@@ -163,3 +163,9 @@ def test_only_the_kept_fit_warns_and_it_names_the_parts():
     shapes, errors = (str(each.message) for each in said)
     assert "['Assault']" in shapes and "`b[Assault]`" in errors
     assert model.result_.findings == (errors,)
+
+
+def test_a_last_part_that_is_a_mere_trace_is_named():
+    rows = np.random.default_rng(0).dirichlet([3, 4, 5, 6], 200) * [1, 1, 1, 1e-6]
+    with pytest.raises(ValueError, match=r"The last part, 'gold', .*Put a large part last"):
+        Compositional().fit(pd.DataFrame(rows, columns=["sand", "silt", "clay", "gold"]))
