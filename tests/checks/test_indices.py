@@ -96,6 +96,15 @@ def test_a_negative_label_may_have_an_entry_of_its_own():
     np.testing.assert_allclose(result.estimate, MEANS)
 
 
+def test_a_window_stays_inside_its_array():
+    def model(means, y, k):
+        return -((y - jax.lax.dynamic_slice(means, [k], [2]) @ np.array([0, 1])) ** 2) / 2
+
+    frozen = np.array([True, False, False])
+    result = js.fit(RULE, model, np.zeros(3), Y, covariates=GROUPS, frozen=frozen)
+    np.testing.assert_allclose(result.estimate, [MEANS[0], np.mean(MEANS[1:])])
+
+
 def test_a_difference_of_states_may_wrap_round():
     model, domain = lambda logs, x: logs[x[0] - x[1]], js.Finite(range(3))
     found = js.log_normalizer(model, 2 * LOGS, [[0, 2], [2, 0]], key=KEY, domain=domain)
@@ -110,8 +119,9 @@ def test_a_difference_of_states_may_wrap_round():
         pytest.param(
             js.RatioMatching(range(4)), lambda p, x: p[*x], PAIRS, [[0, 1]], None, marks=SLOW
         ),
+        (RULE, lambda p, y, k: y @ p[k, ::-1], PAIRS, np.ones((2, 3)), np.array([2, 3])),
     ],
-    ids=["a covariate", "a neighbour", "a table of pairs"],
+    ids=["a covariate", "a neighbour", "a table of pairs", "a reversed row"],
 )
 def test_scores_refuse_what_would_be_clamped(rule, model, params, data, covariates):
     def scores(params):
@@ -127,8 +137,9 @@ def test_scores_refuse_what_would_be_clamped(rule, model, params, data, covariat
     [
         lambda logs, x: (x < 3) * logs[x] + (x == 3) * logs[2],
         lambda logs, x: jnp.take(logs, x, mode="clip"),
+        lambda logs, x: jax.lax.dynamic_slice(logs, [x], [1]).sum(),
     ],
-    ids=["masked", "clipped"],
+    ids=["masked", "clipped", "a window"],
 )
 def test_scores_allow_an_index_that_is_meant(model):
     def loss(logs):

@@ -32,11 +32,12 @@ class Lookups:
         if any(eqn.name in INLINED for eqn in program.eqns):
             program = program.retraced(INLINED)
         bodies = (b for eqn in program.eqns if eqn.name == CUSTOM_JVP for b in eqn.subprograms())
-        if smooth and any(_clamps(body, eqn) for body in bodies for eqn in body.eqns):
+        if smooth and any(map(_clamping, bodies)):
             program = _with_gradient(program, [*map(self._inputs.index, smooth)]) or program
         flat = program.rewritten(vectorised_if_parallel, unrolled_if_short)
         self._program = program = program if flat is program else flat.retraced()
-        eqns = [eqn for eqn in program.eqns if _clamps(program, eqn) or wraps(program, eqn)]
+        clamping = _clamping(program)
+        eqns = [eqn for eqn in program.eqns if eqn in clamping or wraps(program, eqn)]
         bounds = find_bounds(program, {program.inputs[0]: given} if given else {}) if eqns else {}
         self._doubts = {eqn: list(_doubtful(program, eqn, bounds)) for eqn in eqns}
         self._eqns = [eqn for eqn in eqns if self._doubts[eqn]]
@@ -114,7 +115,7 @@ def disturbed(program: Program, chosen: Mapping[Equation, Array] | None = None) 
         other = ~value if value.dtype == bool else value + shift
         return [jnp.where(is_chosen & is_out, other, value)]
 
-    flags = chosen or {eqn: True for eqn in program.eqns if _clamps(program, eqn)}
+    flags = chosen or dict.fromkeys(_clamping(program), True)
     runs = {eqn: functools.partial(run, eqn, flag) for eqn, flag in flags.items()}
     return program.rewritten(lambda _, s: s.replace(run=runs[s]) if s in runs else s)
 
@@ -164,10 +165,22 @@ def _doubtful(
             yield var, own
 
 
-def _clamps(program: Program, eqn: Equation) -> bool:
-    mode = eqn.params["mode"] if eqn.name == "gather" else None
-    # `vmap` makes this of a dynamic slice. Any other clipping was asked for.
-    is_slice = mode == _MODES.CLIP and not eqn.params["dimension_numbers"].collapsed_slice_dims
-    is_lookup = is_slice or mode == _MODES.PROMISE_IN_BOUNDS or eqn.name == "dynamic_slice"
-    is_lookup = is_lookup and sum(map(program.size, eqn.inputs[1:])) > 0
-    return is_lookup and not program.has_kind(eqn.outputs[0], jax.dtypes.extended)
+def _clamping(program: Program) -> set[Equation]:
+    """The lookups that clamp unasked.
+
+    A single index is a dynamic slice, whose axis is then squeezed out. Any other such slice is a
+    window, which is meant to stay inside its array.
+    """
+    squeezed = {eqn.inputs[0] for eqn in program.eqns if eqn.name == "squeeze"}
+    squeezed |= {s.inputs[0] for s in program.eqns if s.name == "rev" and s.outputs[0] in squeezed}
+
+    def clamps(eqn: Equation) -> bool:
+        mode = eqn.params["mode"] if eqn.name == "gather" else None
+        # `vmap` makes this of a dynamic slice.
+        is_slice = mode == _MODES.CLIP and not eqn.params["dimension_numbers"].collapsed_slice_dims
+        is_single = (is_slice or eqn.name == "dynamic_slice") and eqn.outputs[0] in squeezed
+        is_lookup = is_single or mode == _MODES.PROMISE_IN_BOUNDS
+        is_lookup = is_lookup and sum(map(program.size, eqn.inputs[1:])) > 0
+        return is_lookup and not program.has_kind(eqn.outputs[0], jax.dtypes.extended)
+
+    return set(filter(clamps, program.eqns))
