@@ -20,6 +20,7 @@ from tests.support.fast_paths import (
     as_users_run,
     definition_as_users_run,
     scores_as_users_run,
+    shifted_as_users_run,
 )
 from tests.support.interpreter import interpret
 
@@ -78,6 +79,14 @@ def test_scores_alone(name, users_process):
     (wanted,) = interpret(scores, *map(np.float64, case.inputs()))
     scale = max(np.abs(wanted).max(), 0.1)
     np.testing.assert_allclose(running.result(), np.tile(wanted, COPIES), 0, TOLERANCE * scale)
+
+
+def test_scores_escape_a_miscompiled_update(users_process):
+    weights, rows, found = users_process.submit(shifted_as_users_run).result()
+    for (step, count), scores in found.items():
+        own, x = np.bincount(np.r_[:step, : 64 - step], weights, 64), rows[:count]
+        terms = own + (own * x) ** 2 / 2, np.logaddexp(0, own) - own * x
+        np.testing.assert_allclose(scores, np.sum(terms, 2).mean(1), TOLERANCE)
 
 
 def test_the_hessian_method_escapes_a_miscompiled_sum(users_process):

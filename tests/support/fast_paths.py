@@ -240,6 +240,30 @@ def scores_as_users_run(name):
     return np.asarray(scores(params, np.concatenate([rows] * COPIES)))
 
 
+def shifted_as_users_run():
+    """Scores of models that shift a point in place, for one row and for several."""
+
+    def shifted(x):
+        return x.at[1:].set(x[:-1])
+
+    def in_a_grid(x):
+        return jax.lax.dynamic_update_slice(x.reshape(8, 8), x[:56].reshape(7, 8), [1, 0]).ravel()
+
+    rng = np.random.default_rng(0)
+    weights, rows = rng.normal(size=64).astype(np.float32), rng.integers(2, size=(3, 64))
+    smooth = js.Hyvarinen(), lambda move: lambda w, x: w @ move(x) ** 2 / 2
+    labels = js.PseudoLikelihood((0, 1)), lambda move: lambda w, x: w @ jnp.arange(2.0)[move(x)]
+    found = {
+        (step, count): [
+            float(js.loss(rule, model(move), weights, rows[:count]))
+            for rule, model in (smooth, labels)
+        ]
+        for step, move in ((1, shifted), (8, in_a_grid))
+        for count in (1, 3)
+    }
+    return weights, rows, found
+
+
 def definition_as_users_run():
     """Points, and each one's Hessian trace under the user's own `jit` and `vmap`."""
     points = np.random.default_rng(0).normal(size=(16, 32, 3)).astype(np.float32)

@@ -1,10 +1,10 @@
-"""Steer products and sums away from the compiled kernels that are slow, or wrong."""
+"""Steer products, sums and updates away from the compiled kernels that are slow, or wrong."""
 
 import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
@@ -12,32 +12,33 @@ import jaxlib.version
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..primitives import ELEMENTWISE
+from ..primitives import ELEMENTWISE, MOVES
 from ..program import Equation, Program, Var, trace_with_structure
 from .arithmetic import is_plain
 
-# On a CPU, jaxlib 0.10.2 compiles some sums wrongly. 0.12 does not.
+# On a CPU, jaxlib 0.10.2 compiles some sums and updates wrongly. 0.12 does not.
 _MISCOMPILES = jaxlib.version.__version_info__ < (0, 12)
 _LARGE_SUM, _LARGE_SUM_OF_ROW = 4096, 64
 _SHORT_RUN, _MOST_AXES = 8, 6
+_FUSED = ELEMENTWISE | MOVES | {"optimization_barrier"}
 _KEEP_UNIFORM = ELEMENTWISE | {"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"}
 
 
 def with_better_kernels(program: Program) -> Program:
     """Rewrite the products and sums of a program whose shapes are final, with no `vmap` to come."""
-    shields = [_without_uniform_operand] if _MISCOMPILES else []
+    shields = [_without_overlap, _without_uniform_operand] if _MISCOMPILES else []
     return program.rewritten_throughout(*shields, _as_matrix_product, _as_plain_sum)
 
 
 def run_shielded(function: Callable[[Array], PyTree], x: Array, *, sums: bool) -> PyTree:
-    """`function(x)`, without the products, and if asked the `sums`, that XLA may get wrong.
+    """`function(x)`, without the updates, products and, if asked, `sums` that XLA may get wrong.
 
     Those are the sums over short axes of a whole Hessian, once it is under `vmap`.
     """
     if not _MISCOMPILES:
         return function(x)
     plain_sum = functools.partial(_as_plain_sum, smallest=_LARGE_SUM_OF_ROW)
-    shields = (_without_uniform_operand, plain_sum)[: 1 + sums]
+    shields = (_without_overlap, _without_uniform_operand, plain_sum)[: 2 + sums]
     return run_rewritten(lambda program: program.rewritten_throughout(*shields), function, x)
 
 
@@ -73,15 +74,43 @@ def _without_uniform_operand(program: Program, eqn: Equation) -> Equation:
 
 
 def _is_uniform(program: Program, var: Var) -> bool:
+    makers = map(program.makers.get, _sources(program, var, _KEEP_UNIFORM))
+    return all(maker and maker.name in _KEEP_UNIFORM for maker in makers)
+
+
+def _without_overlap(program: Program, eqn: Equation) -> Equation:
+    """Rewrite an update that reads its own array, as `x.at[1:].set(x[:-1])` does, as a choice.
+
+    After a reshape, XLA in JAX 0.10.2 makes it in place, and reads what it has just written.
+    """
+    is_update = eqn.name in ("dynamic_update_slice", "scatter")
+    if not is_update or program.has_kind(eqn.outputs[0], jax.dtypes.extended):
+        return eqn
+    array, place = eqn.inputs[0], 1 + (eqn.name == "scatter")
+    own, read = (_sources(program, s, _FUSED) for s in (array, eqn.inputs[place]))
+    if all(program.size(var) != program.size(array) for var in own & read):
+        return eqn
+
+    def run(array: Array, *others: Array) -> list[Array]:
+        def placed(update: Array) -> Array:
+            given = *others[: place - 1], update, *others[place:]
+            return eqn.run(jnp.zeros_like(array, update.dtype), *given)[0]
+
+        update = others[place - 1]
+        return [jnp.where(placed(jnp.ones_like(update, bool)), placed(update), array)]
+
+    return eqn.replace(run=run)
+
+
+def _sources(program: Program, var: Var, names: Collection[str]) -> set[Var]:
+    """It and the arrays that reach it through equations of these `names`. Scalars do not count."""
     pending, seen = [var], set()
     while pending:
-        if (var := pending.pop()) in seen or program.size(var) == 1:
-            continue
-        seen.add(var)
-        if (maker := program.makers.get(var)) is None or maker.name not in _KEEP_UNIFORM:
-            return False
-        pending += maker.inputs
-    return True
+        if (var := pending.pop()) not in seen and program.size(var) != 1:
+            seen.add(var)
+            maker = program.makers.get(var)
+            pending += maker.inputs if maker and maker.name in names else ()
+    return seen
 
 
 def _as_matrix_product(program: Program, eqn: Equation) -> Equation:
