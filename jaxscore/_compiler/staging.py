@@ -15,7 +15,7 @@ from .footprint import footprint
 from .program import Equation, Program, Var, trace, varying_axes, varying_like
 from .rewrites.arithmetic import with_late_broadcasts
 from .rewrites.convolutions import convolution_as_product
-from .rewrites.kernels import with_better_kernels
+from .rewrites.kernels import shielded, with_better_kernels
 from .rewrites.manual_axes import for_varying_operands
 from .rewrites.repeats import without_repeats
 
@@ -112,7 +112,7 @@ def _stage(
     stored = {*program.constants}.union(*(s.outputs for s in once if s.name not in _FREE))
     each = program.without(stored).pruned()
     crossing = [var for var in each.used() if var in stored]
-    shared = program.replace(eqns=once, inputs=()).yielding(crossing)()
+    shared = shielded(program.replace(eqns=once, inputs=()).yielding(crossing))()
     each = each.rewritten(functools.partial(_with_row_operand_first, per_row))
     each = each.replace(inputs=(*crossing, *program.inputs), constants={})
     entries = footprint(each, per_row) + sum(map(program.size, program.inputs))

@@ -21,6 +21,8 @@ from tests.support.fast_paths import (
     definition_as_users_run,
     scores_as_users_run,
     shifted_as_users_run,
+    sliced_as_users_run,
+    sliced_features,
 )
 from tests.support.interpreter import interpret
 
@@ -87,6 +89,14 @@ def test_scores_escape_a_miscompiled_update(users_process):
         own, x = np.bincount(np.r_[:step, : 64 - step], weights, 64), rows[:count]
         terms = own + (own * x) ** 2 / 2, np.logaddexp(0, own) - own * x
         np.testing.assert_allclose(scores, np.sum(terms, 2).mean(1), TOLERANCE)
+
+
+def test_a_table_of_couplings_escapes_a_miscompiled_sum(users_process):
+    params, spins, found = users_process.submit(sliced_as_users_run).result()
+    model, flips = jax.vmap(sliced_features, (None, 0)), 1 - 2 * np.eye(65, 64).reshape(-1, 8, 8)
+    logs = np.array([model(params, x * flips) for x in spins])
+    expected = np.logaddexp(0, logs[:, :-1] - logs[:, -1:]).sum(1).mean()
+    assert found == pytest.approx(expected, TOLERANCE)
 
 
 def test_the_hessian_method_escapes_a_miscompiled_sum(users_process):

@@ -132,6 +132,13 @@ def potts(w, x):
     return letters @ take(w, 60, 60) @ letters
 
 
+def sliced_features(p, x):
+    features = ((x[..., None] == np.arange(3.0)) * p[40, :3]).ravel()
+    order = np.random.default_rng(0).integers(40, size=(40, 12))
+    products = jnp.take_along_axis(jnp.outer(features[:40], features[-12:]), order, 0)
+    return jnp.sum(p[:40] * products)
+
+
 def wide_network(p, x):
     return local(jnp.tanh(jnp.tanh(x @ take(p, 6, 40)) @ take(p.T / 3, 40, 40)))
 
@@ -262,6 +269,15 @@ def shifted_as_users_run():
         for count in (1, 3)
     }
     return weights, rows, found
+
+
+def sliced_as_users_run():
+    """The pseudo-likelihood of products of slices, whose table of couplings pads a sum."""
+    rng = np.random.default_rng(0)
+    params, rows = np.float32(rng.normal(size=(41, 12))), np.float32(rng.normal(size=(33, 8, 8)))
+    rule, spins = js.PseudoLikelihood((-1, 1)), np.sign(rows)
+    loss = jax.jit(lambda params, spins: js.loss(rule, sliced_features, params, spins))
+    return params, spins, float(loss(params, spins))
 
 
 def definition_as_users_run():

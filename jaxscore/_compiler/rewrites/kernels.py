@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ..primitives import ELEMENTWISE, MOVES
-from ..program import Equation, Program, Var, trace_with_structure
+from ..program import Equation, Program, Rewrite, Var, trace_with_structure
 from .arithmetic import is_plain
 
 # On a CPU, jaxlib 0.10.2 compiles some sums and updates wrongly. 0.12 does not.
@@ -26,8 +26,12 @@ _KEEP_UNIFORM = ELEMENTWISE | {"broadcast_in_dim", "reshape", "slice", "squeeze"
 
 def with_better_kernels(program: Program) -> Program:
     """Rewrite the products and sums of a program whose shapes are final, with no `vmap` to come."""
-    shields = [_without_overlap, _without_uniform_operand] if _MISCOMPILES else []
-    return program.rewritten_throughout(*shields, _as_matrix_product, _as_plain_sum)
+    return program.rewritten_throughout(*_shields(), _as_matrix_product, _as_plain_sum)
+
+
+def shielded(program: Program) -> Program:
+    """The same function, without the updates and products that XLA may get wrong."""
+    return program.rewritten_throughout(*_shields())
 
 
 def run_shielded(function: Callable[[Array], PyTree], x: Array, *, sums: bool) -> PyTree:
@@ -38,8 +42,12 @@ def run_shielded(function: Callable[[Array], PyTree], x: Array, *, sums: bool) -
     if not _MISCOMPILES:
         return function(x)
     plain_sum = functools.partial(_as_plain_sum, smallest=_LARGE_SUM_OF_ROW)
-    shields = (_without_overlap, _without_uniform_operand, plain_sum)[: 2 + sums]
+    shields = _shields() + [plain_sum] * sums
     return run_rewritten(lambda program: program.rewritten_throughout(*shields), function, x)
+
+
+def _shields() -> list[Rewrite]:
+    return [_without_overlap, _without_padded_sum, _without_uniform_operand] * _MISCOMPILES
 
 
 def run_rewritten(
@@ -100,6 +108,29 @@ def _without_overlap(program: Program, eqn: Equation) -> Equation:
         return [jnp.where(placed(jnp.ones_like(update, bool)), placed(update), array)]
 
     return eqn.replace(run=run)
+
+
+def _without_padded_sum(program: Program, eqn: Equation) -> Equation:
+    """Rewrite a sum over an outer product as a matrix product, if the result is to be padded.
+
+    In JAX 0.10.2, XLA gets the two wrong together. They arise in the gradient of `outer` of slices.
+    """
+    product = program.makers.get(eqn.inputs[0]) if eqn.name == "reduce_sum" else None
+    if not (product and product.name == "mul" and is_plain(program, eqn)):
+        return eqn
+    shape, pads = program.shape(eqn.inputs[0]), ("pad", "concatenate")
+    is_outer = all(1 < program.size(program.origin(s)) < math.prod(shape) for s in product.inputs)
+    padded = (var for each in program.eqns if each.name in pads for var in each.inputs)
+    sources = (_sources(program, var, _FUSED | {"reduce_sum"}) for var in padded)
+    if not (is_outer and any(eqn.outputs[0] in each for each in sources)):
+        return eqn
+    axes = list(range(len(shape)))
+    kept = [axis for axis in axes if axis not in eqn.params["axes"]]
+
+    def run(left: Array, right: Array) -> list[Array]:
+        return [jnp.einsum(left, axes, right, axes, kept, precision="highest")]
+
+    return eqn.replace(inputs=product.inputs, run=run)
 
 
 def _sources(program: Program, var: Var, names: Collection[str]) -> set[Var]:
