@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import jaxlib.version
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from ..footprint import accelerator_memory
 from ..primitives import ELEMENTWISE, MOVES
 from ..program import Equation, Program, Rewrite, Var, trace_with_structure
 from .arithmetic import is_plain
@@ -26,7 +27,7 @@ _KEEP_UNIFORM = ELEMENTWISE | {"broadcast_in_dim", "reshape", "slice", "squeeze"
 
 def with_better_kernels(program: Program) -> Program:
     """Rewrite the products and sums of a program whose shapes are final, with no `vmap` to come."""
-    return program.rewritten_throughout(*_shields(), _as_matrix_product, _as_plain_sum)
+    return program.rewritten_throughout(*_shields(), _as_matrix_product, _by_rows, _as_plain_sum)
 
 
 def shielded(program: Program) -> Program:
@@ -95,7 +96,7 @@ def _without_overlap(program: Program, eqn: Equation) -> Equation:
     if not is_update or program.has_kind(eqn.outputs[0], jax.dtypes.extended):
         return eqn
     array, place = eqn.inputs[0], 1 + (eqn.name == "scatter")
-    own, read = (_sources(program, s, _FUSED) for s in (array, eqn.inputs[place]))
+    own, read = (set(_sources(program, s, _FUSED)) for s in (array, eqn.inputs[place]))
     if all(program.size(var) != program.size(array) for var in own & read):
         return eqn
 
@@ -133,15 +134,15 @@ def _without_padded_sum(program: Program, eqn: Equation) -> Equation:
     return eqn.replace(inputs=product.inputs, run=run)
 
 
-def _sources(program: Program, var: Var, names: Collection[str]) -> set[Var]:
+def _sources(program: Program, var: Var, names: Collection[str]) -> Iterator[Var]:
     """It and the arrays that reach it through equations of these `names`. Scalars do not count."""
     pending, seen = [var], set()
     while pending:
         if (var := pending.pop()) not in seen and program.size(var) != 1:
             seen.add(var)
+            yield var
             maker = program.makers.get(var)
             pending += maker.inputs if maker and maker.name in names else ()
-    return seen
 
 
 def _as_matrix_product(program: Program, eqn: Equation) -> Equation:
@@ -162,6 +163,28 @@ def _as_matrix_product(program: Program, eqn: Equation) -> Equation:
         right = right if is_matrix else jax.lax.collapse(jnp.moveaxis(right, axis, 0), 1)
         (result,) = multiply(left.reshape(math.prod(shape[:-1]), shape[-1]), right)
         return [result.reshape(program.shape(eqn.outputs[0]))]
+
+    return eqn.replace(run=run)
+
+
+def _by_rows(program: Program, eqn: Equation) -> Equation:
+    """Rewrite a stack of matrix products so that those on the left are summed along their rows.
+
+    A CPU hands any other stack to a library that takes up to 9 times as long.
+    """
+    if eqn.name != "dot_general" or not is_plain(program, eqn) or accelerator_memory():
+        return eqn
+    (summed, other), (batch, paired) = eqn.params["dimension_numbers"]
+    left, right = (len(program.shape(var)) for var in eqn.inputs)
+    order = [*batch, *(axis for axis in range(left) if axis not in (*batch, *summed)), *summed]
+    if not batch or order == sorted(order) or not 0 < len(summed) < min(left, right) - len(batch):
+        return eqn
+    numbers = (tuple(map(order.index, summed)), other), (tuple(range(len(batch))), paired)
+
+    def run(left: Array, right: Array) -> list[Array]:
+        # XLA would fold a transpose on either side back into the product.
+        left = jax.lax.optimization_barrier(jnp.transpose(left, order))
+        return jax.lax.optimization_barrier(list(eqn.run(left, right, dimension_numbers=numbers)))
 
     return eqn.replace(run=run)
 
