@@ -70,7 +70,7 @@ def compare(scores_a: ArrayLike, scores_b: ArrayLike, *, lags: int = 0) -> Compa
 
 
 def _warn_if_few_terms(stretches: Float[np.ndarray, " terms"], num_rows: int, lags: int) -> None:
-    (count,) = effective_number([(stretches[:, None], 1)])
+    (count,) = effective_number([(stretches[:, None], 1, 1)])
     if count < fewest_terms(num_rows, len(stretches)):
         warn(
             "The standard error of the difference rests on too few independent terms (in effect, "

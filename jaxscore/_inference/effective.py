@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 from jaxtyping import Float
+from scipy.special import xlogy
 
 from .._core.types import Vector
 from .._solvers.curvature import DenseCurvature
@@ -33,17 +34,23 @@ def fewest_terms(num_rows: int, num_terms: float) -> float:
     return min(_ENOUGH, max(num_terms * _SHARE_OF_TERMS, num_rows * _SHARE_OF_ROWS))
 
 
-def effective_number(blocks: Iterable[tuple[Terms, Terms | int]]) -> Float[np.ndarray, " columns"]:
+def effective_number(
+    blocks: Iterable[tuple[Terms, Terms | int, Terms | int]],
+) -> Float[np.ndarray, " columns"]:
     """exp(−Σ s log s), for each term's share s of its column. It is NaN for a column of zeros.
 
-    A block has the sizes of some terms, and how often each occurs.
+    A block has the sizes of some terms, a factor for each term, and how often each occurs.
     """
     total = entropy = np.zeros(1)
     with np.errstate(all="ignore"):
-        for sizes, copies in blocks:
-            logs, sizes = sizes + np.finfo(float).tiny, sizes * copies
-            total = total + np.einsum("ij->j", sizes)
-            entropy = entropy - np.einsum("ij,ij->j", sizes, np.log(logs, out=logs))
+        for sizes, factors, copies in blocks:
+            factors = np.broadcast_to(factors, (len(sizes), 1))
+            logs = sizes + np.finfo(sizes.dtype).tiny
+            np.log(logs, out=logs)
+            logs *= sizes
+            weights = (copies * np.hstack([factors, xlogy(factors, factors)])).T.astype(sizes.dtype)
+            sums, own = weights @ sizes
+            total, entropy = total + sums, entropy - own - weights[0] @ logs
         return total * np.exp(entropy / total)
 
 
@@ -54,9 +61,9 @@ def thinly_supported(derivatives: RowDerivatives, curvature: DenseCurvature) -> 
 
     def count(sizes: Callable[[RowBlock], Terms]) -> Vector:
         if dependence.labels is None:
-            return effective_number((b.shares**2 * sizes(b), b.copies) for b in derivatives)
+            return effective_number((sizes(b), b.shares**2, b.copies) for b in derivatives)
         blocks = ((b.numbers, b.shares**2 * sizes(b) / copies(b)) for b in derivatives)
-        return effective_number((sums, 1) for sums in cluster_sums(blocks, dependence.labels))
+        return effective_number((sums, 1, 1) for sums in cluster_sums(blocks, dependence.labels))
 
     def copies(block: RowBlock) -> Terms | int:
         """Those that are in one share, as they are in a cluster."""

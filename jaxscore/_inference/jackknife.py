@@ -57,10 +57,14 @@ def jackknife(rows: RowDerivatives, curvature: DenseCurvature) -> Sandwich:
     def solved(product: _Product, targets: Terms) -> _Steps:
         return _solve(lambda steps: steps - product(steps @ basis.T) @ basis, targets, eps)
 
-    for gradients, product, _ in _terms(rows):
-        whitened = gradients @ basis
-        sums += [each.T @ each for each in solved(product, whitened)]
-        optimism += np.vdot(whitened, whitened)
+    def squares(terms: tuple[Terms, _Product, Index]) -> tuple[list[Terms], float]:
+        whitened = terms[0] @ basis
+        return [a.T @ a for a in solved(terms[1], whitened)], np.vdot(whitened, whitened)
+
+    for found, length in rows.map(squares, _terms(rows)):
+        for total, part in zip(sums, found, strict=True):
+            total += part
+        optimism += length
     (covariance, cautious), lost = basis @ sums[:2] @ basis.T, sums[2]
     # A term has no slope along what it alone determines, so only a random direction reveals that.
     if size and np.linalg.matrix_rank(sums[0], hermitian=True, rtol=np.sqrt(eps)) < size:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._compiler.footprint import working_size
 from .._core.precision import full_precision
+from .._core.threads import map_in_threads
 from .._core.types import Vector
 from .._data.pieces import Block
 from .._data.rows import Rows
@@ -20,6 +21,7 @@ from .._scoring.objective import Objective
 
 Terms = Float[np.ndarray, "rows ..."]
 Index = Int[np.ndarray, " rows"]
+_Block, _Result = TypeVar("_Block"), TypeVar("_Result")
 
 
 class Dependence(NamedTuple):
@@ -80,6 +82,7 @@ class RowDerivatives:
         self.objective, self.at, self.dependence = objective, at, dependence
         self._mean = objective.evaluate(at).grad - objective.penalty(at).grad
         self._order, self._has_products, self._compiled = dependence.order(), products, None
+        self._zero, self._sent = np.zeros_like(at), (None, None)
 
     def __iter__(self) -> Iterator[RowBlock]:
         # The copies of a row are in its cluster, so there they are not independent.
@@ -92,31 +95,44 @@ class RowDerivatives:
 
     def _blocks(self) -> Iterator[tuple[Index, Callable[[], Terms], Callable[..., Terms]]]:
         if self._expanded:
-            yield from ((e.numbers, e.gradients, e.products) for e in self._expanded)
+            yield from ((e.numbers, lambda e=e: e.gradients, e.products) for e in self._expanded)
             return
         # Small blocks stay in the cache, but each must be worth a product with the Hessian.
         room = working_size() / len(self.at)
         for block in self.objective.pieces.blocks(self._order, max(room / 32, min(room, 256))):
             found = functools.partial(self._derivatives, block)
-            yield (
-                block.numbers,
-                functools.partial(found, 0, np.zeros(1)),
-                functools.partial(found, 1),
-            )
+            gradients = functools.partial(found, 0, self._zero)
+            yield block.numbers, gradients, functools.partial(found, 1)
 
     @functools.cached_property
     def _expanded(self) -> list[RowExpansion] | None:
-        return self.objective.by_rows(self.at) if self._order is None else None
+        found = self.objective.by_rows(self.at) if self._order is None else None
+        total, sizes = -self._mean, 0
+        # The Hessian has not tested the slopes of a row that does not curve.
+        for each in found or ():
+            shares = self.objective.pieces.shares(each.numbers)
+            total, sizes = total + shares @ each.gradients, sizes + shares @ abs(each.gradients)
+        return found if np.all(np.abs(total) <= self.objective.eps**0.75 * sizes) else None
+
+    def map(
+        self, function: Callable[[_Block], _Result], blocks: Iterable[_Block]
+    ) -> Iterator[_Result]:
+        """A function of each of its blocks, in several threads unless a program has its own."""
+        if not self._expanded:
+            return map(function, blocks)
+        return map_in_threads(function, blocks, self.objective.threads)
 
     def terms(self) -> Iterator[tuple[Index, Terms]]:
         return ((block.numbers, block.terms()) for block in self)
 
     def _derivatives(self, block: Block, which: int, directions: np.ndarray) -> Terms:
-        objective, padded = self.objective, None
-        if self._has_products:
+        objective = self.objective
+        # One direction for all the rows goes to the devices once.
+        if self._has_products and (directions.ndim > 1 or directions is not self._sent[0]):
             padded = np.zeros((len(block.rows[2]), len(self.at)), objective.dtype)
-            padded[block.real] = directions
-        given = self.at.astype(objective.dtype), block.rows, padded
+            padded[block.real if directions.ndim > 1 else ...] = directions
+            self._sent = directions, padded if objective.pieces.devices.mesh else jax.device_put(padded)
+        given = self.at.astype(objective.dtype), block.rows, self._sent[1]
         self._compiled = self._compiled or objective.pieces.devices.compile(
             self._of_block, *given, identity=objective.identity(RowDerivatives)
         )

@@ -88,14 +88,18 @@ def _far_rows(rows: Rows, sample: RowNumbers) -> RowNumbers:
     table, used = as_table(rows.take(sample)[:2]), rows.used()
     centre, spread = table.mean(0), np.where(np.ptp(table, axis=0) > 0, table.std(0), 1)
 
-    def distances(numbers: RowNumbers, others: Table) -> PerPoint:
-        points = as_table(rows.take(numbers)[:2]) - centre
+    def standardised(points: Table) -> Table:
+        points -= centre
         points /= spread
         points[np.isnan(points)] = 0
-        return scipy.cluster.vq.vq(points, (others - centre) / spread, check_finite=False)[1]
+        return points
+
+    def distances(numbers: RowNumbers, others: Table) -> PerPoint:
+        points = standardised(as_table(rows.take(numbers)[:2]))
+        return scipy.cluster.vq.vq(points, others, check_finite=False)[1]
 
     # A few centres rule out nearly every row, at little cost.
-    own = distances(sample, table[:_CENTRES])
+    own = scipy.cluster.vq.vq(standardised(table), table[:_CENTRES], check_finite=False)[1]
     blocks = np.array_split(used, min(len(used), 1 + len(used) * len(centre) // _MOST_ENTRIES))
     blocks = blocks[:: math.ceil(len(blocks) / _MOST_BLOCKS)]
     rough = np.concatenate([distances(block, table[:_CENTRES]) for block in blocks])

@@ -5,6 +5,7 @@ parameters, as a rule. So those that share no term are moved together, and each 
 Hessian of its own.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -28,11 +29,12 @@ from .chunks import map_rows
 from .gram import Gram
 
 _SAMPLED_ROWS, _MOST_TYPICAL_ROWS = 5000, 256
-# With more slopes than this for each parameter, a compiled program is quicker at a row's products.
+# A row's products pass over all its slopes, so there may be only this many for each parameter.
 _SLOPES_FOR_EACH = 8
 
 
-class RowExpansion(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class RowExpansion:
     """Each stack's ∇u, φ′ and φ″ for the rows `numbers`. Every row has its own columns of ∇u."""
 
     numbers: Int[np.ndarray, " rows"]
@@ -40,6 +42,7 @@ class RowExpansion(NamedTuple):
     firsts: Sequence[Float[np.ndarray, "rows terms rank"]]
     seconds: Sequence[Float[np.ndarray, "rows terms rank rank"]]
 
+    @functools.cached_property
     def gradients(self) -> Float[np.ndarray, "rows free"]:
         return self._pulled_back(self.firsts)
 
@@ -116,7 +119,7 @@ class Design:
         totals, is_convex, xp = [np.zeros(())] * len(self._stacks), True, self._xp
         self._kept = self._kept or (list(self._blocks(at)) if self._keeps else [])
         for slopes, block, shares in self._kept or self._blocks(at):
-            seconds = (second for _, second in self._outer(at, block))
+            seconds = self._outer(at, block)[1]
             for place, (left, middle) in enumerate(zip(slopes, seconds, strict=True)):
                 middle = middle * shares[:, None, None, None]
                 own = middle.diagonal(0, 2, 3)[..., None]
@@ -139,8 +142,8 @@ class Design:
             matrices = [
                 _spread(np.asarray(s[block.real]), own.members, len(at)) for s, own in pairs
             ]
-            outer = ([each[block.real] for each in pair] for pair in self._outer(at, block))
-            return RowExpansion(block.numbers, matrices, *zip(*outer, strict=True))
+            outer = ([each[block.real] for each in order] for order in self._outer(at, block))
+            return RowExpansion(block.numbers, matrices, *outer)
 
         entries = sum(each.predictors.shape[1] * each.members.size for each in self._stacks)
         is_quick = self._xp is np and 1 <= entries / len(at) <= _SLOPES_FOR_EACH
@@ -148,8 +151,8 @@ class Design:
         return [expanded(each.stacks, each.block) for each in self._kept] if is_known else None
 
     @full_precision()
-    def _outer(self, at: Vector, block: Block) -> list[tuple[Numbers, Numbers]]:
-        """Each stack's φ′ and φ″, for each row."""
+    def _outer(self, at: Vector, block: Block) -> tuple[Iterator[Numbers], Iterator[Numbers]]:
+        """Each stack's φ′, and each stack's φ″, for each row."""
 
         def outer(at: Array, units: Array, rows: PyTree) -> tuple[Array, Array]:
             return jax.vmap(self.of.outer, (None, None, 0))(at, units, rows)
@@ -157,7 +160,8 @@ class Design:
         calls = self._uses * self._num_rows / len(block.rows[2])
         found = self._call(outer, at, self._units, jax.tree.leaves(block.rows), calls=calls)
         first, second = map(self._xp.asarray, found)
-        return [(first[:, own], second[:, own, : own.shape[1]]) for own, _ in self._stacks]
+        terms = [each.predictors for each in self._stacks]
+        return (first[:, own] for own in terms), (second[:, own, : own.shape[1]] for own in terms)
 
     def _blocks(self, at: Vector) -> Iterator[_Slopes]:
         def slopes(at: Array, seeds: Array, rows: PyTree) -> Array:

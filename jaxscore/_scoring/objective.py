@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-import threadpoolctl
 from jaxtyping import Array, DTypeLike, Float, PRNGKeyArray, PyTree
 
 from .._compiler.analyses.predictors import Predictors, find_predictors
@@ -21,6 +20,7 @@ from .._compiler.inspection import coarsest_resolution, draws_in_64_bits
 from .._compiler.program import trace
 from .._core.parameters import with_floats_in
 from .._core.precision import full_precision, using_x64
+from .._core.threads import blas_threads, one_blas_thread
 from .._core.types import Iterate, Preconditioner, Scalar, Vector
 from .._data.pieces import Piece, Pieces
 from .._data.rows import Rows
@@ -45,10 +45,8 @@ _DIRECTIONS_AT_ONCE = 32
 # Sufficient statistics stand for the rows unless their terms are this many times the result.
 _MOST_CANCELLED = 1e4
 _ROWS_FOR_MEANS = 5000
-# Below this many rows × parameters², BLAS's threads lose more by spinning against XLA's, and
-# NumPy's against SciPy's, than they gain. So they do in a path's many short calls.
+# Below this many rows × parameters², as in a path's short calls, BLAS's threads gain nothing.
 _WORTH_THREADS = 4 * 10**9
-_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 # A step so long that the difference of two gradients cancels no digits.
 _FAR = 2.0**100
 
@@ -82,7 +80,7 @@ class Objective:
         self.problem, self.dtype, parameters = problem, np.dtype(dtype), problem.parameters
         self.start = parameters.start.astype(dtype)
         self.blocks = [place for _, _, place in parameters.free_arrays()]
-        self.many_calls = many_calls
+        self.many_calls, self.threads = many_calls, blas_threads()
         self._forget()
 
         def of_row(arrays: list[Array], row: PyTree, key: PRNGKeyArray | None) -> PyTree:
@@ -136,12 +134,8 @@ class Objective:
     def solving(self) -> Iterator[None]:
         """Its `precision`, with the threads that suit the host's linear algebra."""
         is_small = self.problem.rows.size * len(self.start) ** 2 < _WORTH_THREADS
-        with (
-            self.precision(),
-            _thread_pools().limit(
-                limits=1 if is_small or self.many_calls else None, user_api="blas"
-            ),
-        ):
+        limit = one_blas_thread if is_small or self.many_calls else contextlib.nullcontext
+        with self.precision(), limit():
             yield
 
     def _forget(self) -> None:
@@ -296,13 +290,7 @@ class Objective:
     def by_rows(self, at: Vector) -> list[RowExpansion] | None:
         """The rows' own derivatives, if the predictors that gave a Hessian give those too."""
         with self.precision():
-            found = self._gram and self._design and self._design.by_rows(at.astype(self.dtype))
-        total, sizes = self.penalty(at).grad - self.evaluate(at).grad, np.zeros(len(at))
-        # The Hessian has not tested the slopes of a row that does not curve.
-        for each in found or ():
-            shares, gradients = self.pieces.shares(each.numbers), each.gradients()
-            total, sizes = total + shares @ gradients, sizes + shares @ np.abs(gradients)
-        return found if np.all(np.abs(total) <= self.eps**0.75 * sizes) else None
+            return self._gram and self._design and self._design.by_rows(at.astype(self.dtype))
 
     def convex_hessian(self, at: Vector) -> Callable[[Vector], Vector] | None:
         """Quick products with the Hessian, if it can be formed and every row curves up."""

@@ -8,6 +8,7 @@ import scipy.linalg
 from jaxtyping import Float
 from scipy.linalg.lapack import dpocon, dpotrf, dtrtri  # pyright: ignore
 
+from .._core.threads import one_blas_thread
 from .._core.types import Vector
 from .function import SmoothFunction
 from .products import (
@@ -106,10 +107,11 @@ class DenseCurvature:
 
 def _by_cholesky(matrix: Matrix, eps: float) -> tuple[Vector, Matrix] | None:
     """Ones, and the inverse of the upper factor, in a tenth of the time that eigenvectors take."""
-    upper, failure = dpotrf(matrix.T)
-    if failure or not dpocon(upper, np.abs(matrix).sum(0).max())[0] > eps**0.4:
-        return None
-    return np.ones(len(matrix)), dtrtri(upper, overwrite_c=True)[0]
+    with one_blas_thread():  # SciPy's threads would wait on NumPy's, which have just made it.
+        upper, failure = dpotrf(matrix.T)
+        if failure or not dpocon(upper, np.abs(matrix).sum(0).max())[0] > eps**0.4:
+            return None
+        return np.ones(len(matrix)), dtrtri(upper, overwrite_c=True)[0]
 
 
 class IterativeCurvature:
