@@ -107,16 +107,23 @@ def _stage(
     if (rewritten := program.rewritten(convolution_as_product)) is not program:
         program = rewritten.retraced()  # So that the estimate of memory sees the patches.
     program = with_late_broadcasts(without_repeats(program))
-    per_row = program.varying
-    once = tuple(s for s in program.eqns if per_row.isdisjoint(s.outputs) and not s.has_effects)
-    stored = {*program.constants}.union(*(s.outputs for s in once if s.name not in _FREE))
-    each = program.without(stored).pruned()
-    crossing = [var for var in each.used() if var in stored]
-    shared = shielded(program.replace(eqns=once, inputs=()).yielding(crossing))()
+    per_row, (once, each) = program.varying, in_two_steps(program, 0)
+    shared = shielded(once)()
     each = each.rewritten(functools.partial(_with_row_operand_first, per_row))
-    each = each.replace(inputs=(*crossing, *program.inputs), constants={})
     entries = footprint(each, per_row) + sum(map(program.size, program.inputs))
     return Staged(shared, entries, each)
+
+
+def in_two_steps(program: Program, fixed: int) -> tuple[Program, Program]:
+    """All that needs only the first `fixed` inputs, and a program of its results and the rest."""
+    given, others = program.inputs[:fixed], program.inputs[fixed:]
+    later = program.descendants(others)
+    once = tuple(s for s in program.eqns if later.isdisjoint(s.outputs) and not s.has_effects)
+    stored = {*program.constants, *given}.union(*(s.outputs for s in once if s.name not in _FREE))
+    each = program.without(stored).pruned()
+    crossing = [var for var in each.used() if var in stored]
+    first = program.replace(eqns=once, inputs=given).yielding(crossing)
+    return first, each.replace(inputs=(*crossing, *others), constants={})
 
 
 def _with_row_operand_first(per_row: frozenset[Var], program: Program, eqn: Equation) -> Equation:

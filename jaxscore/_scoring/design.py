@@ -21,6 +21,8 @@ from jaxtyping import Array, Float, Int, PyTree
 from .._compiler.analyses.predictors import MOST_ENTRIES, Predictors
 from .._compiler.footprint import accelerator_memory, working_size
 from .._compiler.laplacian.sparsity.colouring import colour_greedily
+from .._compiler.program import trace
+from .._compiler.staging import in_two_steps
 from .._core.precision import full_precision
 from .._core.types import Numbers, Vector
 from .._data.pieces import Block, Pieces
@@ -164,8 +166,17 @@ class Design:
         return (first[:, own] for own in terms), (second[:, own, : own.shape[1]] for own in terms)
 
     def _blocks(self, at: Vector) -> Iterator[_Slopes]:
-        def slopes(at: Array, seeds: Array, rows: PyTree) -> Array:
+        def whole(at: Array, seeds: Array, rows: PyTree) -> Array:
             return map_rows(lambda row, _: self.of.slopes(at, seeds.astype(at.dtype), row), rows)
+
+        # Making a matrix of each seed may cost more than a block's own work, so it is done once.
+        steps = functools.cache(lambda: in_two_steps(trace(whole, at, self._seeds, rows), 2))
+
+        def of_seeds(at: Array, seeds: Array) -> list[Array]:
+            return steps()[0](at, seeds)
+
+        def slopes(shared: list[Array], rows: PyTree) -> Array:
+            return steps()[1](*shared, *rows)[0]
 
         # A host is slow to map fresh memory for a larger block, and a smaller one would not be
         # worth adding to the total.
@@ -173,10 +184,12 @@ class Design:
         most = max(working_size() / (4 * width * self.of.count), width / 2)
         places = [u[..., None] + self.of.count * self._colours[m][:, None] for u, m in self._stacks]
         calls = max(self._num_rows / most, 1) * (1 if self._keeps else self._uses)
+        shared = None
         for block in self._pieces.blocks(None, most):
             shares, rows = np.zeros(len(block.rows[2]), at.dtype), jax.tree.leaves(block.rows)
             shares[block.real] = self._pieces.shares(block.numbers)
-            found = self._xp.asarray(self._call(slopes, at, self._seeds, rows, calls=calls))
+            shared = shared or self._call(of_seeds, at, self._seeds, calls=self._uses)
+            found = self._xp.asarray(self._call(slopes, shared, rows, calls=calls))
             found = found.reshape(len(found), -1)
             yield _Slopes([found.take(each, 1) for each in places], block, shares)
 

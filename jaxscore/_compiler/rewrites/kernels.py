@@ -153,10 +153,10 @@ def _as_matrix_product(program: Program, eqn: Equation) -> Equation:
     if eqn.name != "dot_general" or eqn.params.get("out_sharding") is not None:
         return eqn
     (contracting, other), batch = eqn.params["dimension_numbers"]
-    shape = program.shape(eqn.inputs[0])
-    if any(batch) or len(shape) < 3 or tuple(contracting) != (len(shape) - 1,):
+    shape, is_matrix = program.shape(eqn.inputs[0]), len(program.shape(eqn.inputs[1])) < 3
+    if any(batch) or len(shape) < 2 + is_matrix or tuple(contracting) != (len(shape) - 1,):
         return eqn
-    (axis,), is_matrix = other, len(program.shape(eqn.inputs[1])) < 3
+    (axis,) = other
     multiply = functools.partial(eqn.run, dimension_numbers=(((1,), (axis * is_matrix,)), batch))
 
     def run(left: Array, right: Array) -> list[Array]:
