@@ -12,7 +12,7 @@ from .primitives import CHECKPOINTS, ELEMENTWISE
 from .program import Equation, Program, Var
 
 # XLA fuses these into their consumers, so only a share of their results is ever stored.
-_FUSED = ELEMENTWISE | {"broadcast_in_dim", "iota", "reshape", "squeeze"}
+_FUSED = ELEMENTWISE | {"broadcast_in_dim", "iota", "pad", "reshape", "slice", "squeeze"}
 _STORED_SHARE = 1 / 16
 # Larger chunks mean fewer turns of a loop, until they spill out of a cache or fill the memory.
 _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**22, 2**28
