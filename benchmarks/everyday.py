@@ -256,5 +256,6 @@ def reverse_rule(rng):
 
 _NAMED = student, process, kernel, spectral, chain, determinant, flow, stacked, transformer
 EVERYDAY = {build.__name__: build for build in (*_NAMED, molecule, unet, gated)}
-EVERYDAY |= {"wave": wave, "wave-deep": partial(wave, points=10, layers=2, determinants=4)}
+EVERYDAY |= {"wave": wave, "wave-12": partial(wave, points=12)}
+EVERYDAY |= {"wave-deep": partial(wave, points=10, layers=2, determinants=4)}
 EVERYDAY |= {"scan": recurrent, "custom-vjp": reverse_rule}

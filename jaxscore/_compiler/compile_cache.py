@@ -34,6 +34,7 @@ from .program import (
     trace,
     trace_with_structure,
 )
+from .rewrites.kernels import shielded
 
 _Result = TypeVar("_Result")
 # More entries spare recompiling, but each holds an executable and its memory maps.
@@ -91,7 +92,8 @@ def _options(program: Program, calls: float = math.inf) -> dict[str, Any]:
 
 
 def _jitted(program: Program, calls: float) -> Callable[..., list[Array]]:
-    plain, quick = jax.jit(program), jax.jit(program, compiler_options=_options(program, calls))
+    run = shielded(program)
+    plain, quick = jax.jit(run), jax.jit(run, compiler_options=_options(program, calls))
     with eval_context():
         untraced = get_opaque_trace_state()
     # Only an outermost `jit` may have options.
@@ -110,7 +112,8 @@ def _run_executable(kept: dict[Hashable, Any], program: Program, *args: Array) -
         return program(*args)
     places = [a.sharding if getattr(a, "committed", False) else None for a in args]
     if (key := (jax.default_device.value, *map(jax.typeof, args), *places)) not in kept:
-        kept[key] = jax.jit(functools.partial(program)).lower(*args).compile(_options(program))
+        lowered = jax.jit(functools.partial(shielded(program))).lower(*args)
+        kept[key] = lowered.compile(_options(program))
     return kept[key](*args)
 
 

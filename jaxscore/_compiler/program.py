@@ -24,6 +24,7 @@ Rewrite = Callable[["Program", "Equation"], "Equation"]
 
 # What JAX raises for a function that lacks a derivative, in one mode or in both.
 NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)
+_BODIES = frozenset({"body_jaxpr", "branches", "cond_jaxpr", "jaxpr"})
 _REPEATS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary"})
 
 
@@ -134,19 +135,23 @@ class Program:
         return self if eqns == self.eqns else self.replace(eqns=eqns)
 
     def rewritten_throughout(self, *rewrites: Rewrite) -> "Program":
-        """`rewritten`, in the bodies of scans and checkpoints too if their types do not change."""
+        """`rewritten`, in loops, branches and checkpoints too if their types do not change."""
 
-        def in_body(_: Program, eqn: Equation) -> Equation:
-            if eqn.name not in ("scan", *CHECKPOINTS) or eqn.has_effects:
-                return eqn
-            body = flatten(old := eqn.params["jaxpr"])
-            if (new := body.rewritten_throughout(*rewrites)) is body:
-                return eqn
+        def renewed(old: Any) -> Any:
+            if (new := (body := flatten(old)).rewritten_throughout(*rewrites)) is body:
+                return old
             traced = jax.make_jaxpr(new)(*body.types_of(body.inputs))
             if traced.consts or list(traced.out_avals) != body.types_of(body.outputs):
+                return old
+            return traced if isinstance(old, ClosedJaxpr) else traced.jaxpr
+
+        def in_body(_: Program, eqn: Equation) -> Equation:
+            is_settled = eqn.has_effects or eqn.params.get("branches_platforms")
+            if eqn.name not in ("cond", "scan", "while", *CHECKPOINTS) or is_settled:
                 return eqn
-            jaxpr = traced if isinstance(old, ClosedJaxpr) else traced.jaxpr
-            return eqn.replace(run=functools.partial(eqn.run, jaxpr=jaxpr))
+            old = {name: each for name, each in eqn.params.items() if name in _BODIES}
+            new = jax.tree.map(renewed, old)
+            return eqn if new == old else eqn.replace(run=functools.partial(eqn.run, **new))
 
         return self.rewritten(in_body, *rewrites)
 

@@ -131,7 +131,10 @@ class RowDerivatives:
         if self._has_products and (directions.ndim > 1 or directions is not self._sent[0]):
             padded = np.zeros((len(block.rows[2]), len(self.at)), objective.dtype)
             padded[block.real if directions.ndim > 1 else ...] = directions
-            self._sent = directions, padded if objective.pieces.devices.mesh else jax.device_put(padded)
+            self._sent = (
+                directions,
+                padded if objective.pieces.devices.mesh else jax.device_put(padded),
+            )
         given = self.at.astype(objective.dtype), block.rows, self._sent[1]
         self._compiled = self._compiled or objective.pieces.devices.compile(
             self._of_block, *given, identity=objective.identity(RowDerivatives)

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from .. import FitResult, Hyvarinen, Simplex, fit, log_normalizer, sample, symmetric
+from .. import FitError, FitResult, Hyvarinen, Simplex, fit, log_normalizer, sample, symmetric
 from ._base import Estimator, Fits, complete_rows, named
 from ._columns import Values
 from ._pictures import DRAWS, Axes, ternary
@@ -146,12 +146,16 @@ class Compositional(Estimator):
         rule = Hyvarinen(Simplex(metric="fisher"), weight=lambda u: jnp.minimum(u.min(), most))
         self._params, self._is_free = p, is_free
         frozen = {"A": False, "b": False, "shape": ~is_free}
-        result = fit(rule, _ppi, p, rows, frozen=frozen, check=not self.refine, throw=False)
-        if not result.converged:
-            raise ValueError(
-                f"The rows do not determine the law. The last part, {names[-1]!r}, has a mean of "
-                f"{rows[:, -1].mean():.2g}. Put a large part last, or merge parts that are traces."
-            )
+        try:
+            result = fit(rule, _ppi, p, rows, frozen=frozen, check=not self.refine)
+        except FitError as error:
+            means, advice = rows.mean(0), "Look for too few rows, and parts that move together."
+            if means[-1] < means.max() / 100:
+                advice = (
+                    f"The last part, {names[-1]!r}, has a mean of {means[-1]:.2g}. Put a large "
+                    "part last, or merge parts that are traces."
+                )
+            raise ValueError(f"The rows do not determine the law. {advice}") from error
         self._adopt(named(result, entries + linear + shapes))
 
     def _adopt(self, result: FitResult) -> None:

@@ -21,6 +21,7 @@ from tests.support.fast_paths import (
     definition_as_users_run,
     scores_as_users_run,
     shifted_as_users_run,
+    shifted_draws_as_users_run,
     sliced_as_users_run,
     sliced_features,
 )
@@ -89,6 +90,11 @@ def test_scores_escape_a_miscompiled_update(users_process):
         own, x = np.bincount(np.r_[:step, : 64 - step], weights, 64), rows[:count]
         terms = own + (own * x) ** 2 / 2, np.logaddexp(0, own) - own * x
         np.testing.assert_allclose(scores, np.sum(terms, 2).mean(1), TOLERANCE)
+
+
+def test_draws_escape_a_miscompiled_update(users_process):
+    weights, variances = users_process.submit(shifted_draws_as_users_run).result()
+    np.testing.assert_allclose(1 / variances, 1 + np.bincount(np.r_[:8, :56], weights, 64), 0.25)
 
 
 def test_a_table_of_couplings_escapes_a_miscompiled_sum(users_process):

@@ -165,6 +165,16 @@ def test_only_the_kept_fit_warns_and_it_names_the_parts():
     assert model.result_.findings == (errors,)
 
 
+def test_a_large_last_part_is_not_blamed_for_the_solvers_failure(monkeypatch):
+    def of_a_constant(rule, model, *given, **options):
+        return js.fit(rule, lambda params, u: params["A"][0] + u[0], *given, **options)
+
+    monkeypatch.setattr("jaxscore.models._compositional.fit", of_a_constant)
+    with pytest.raises(ValueError, match="too few rows") as refusal:
+        Compositional().fit(np.random.default_rng(0).dirichlet([5] * 4, 50))
+    assert isinstance(refusal.value.__cause__, js.FitError)
+
+
 def test_a_last_part_that_is_a_mere_trace_is_named():
     rows = np.random.default_rng(0).dirichlet([3, 4, 5, 6], 200) * [1, 1, 1, 1e-6]
     with pytest.raises(ValueError, match=r"The last part, 'gold', .*Put a large part last"):

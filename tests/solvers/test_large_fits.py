@@ -185,6 +185,19 @@ def test_each_row_has_its_own_gradient_and_hessian(case, large):
     assert seen == [*range(41)]
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_threads_share_the_jackknife_of_a_logistic_regression(threads, large, monkeypatch):
+    monkeypatch.setattr(module, "blas_threads", lambda: threads)
+    rng, rule = np.random.default_rng(4), js.PseudoLikelihood((0, 1))
+    design, labels = rng.normal(size=(200, 12)), rng.integers(2, size=200)
+    result = js.fit(rule, logistic, np.zeros(12), labels, covariates=design)
+    chances = 1 / (1 + np.exp(-design @ result.estimate))
+    hessians = (chances * (1 - chances))[:, None, None] * design[:, None] * design[..., None]
+    gradients = (chances - labels)[:, None] * design
+    steps = np.linalg.solve(hessians.sum(0) - hessians, gradients[..., None])[..., 0]
+    np.testing.assert_allclose(result.covariance, steps.T @ steps, atol=1e-8)
+
+
 def test_the_sandwich_of_many_rows_is_that_of_least_squares():
     rng = np.random.default_rng(2)
     design, response = rng.normal(size=(11_000, 3)) * [1e-3, 1, 1e3], rng.normal(size=(11_000, 1))

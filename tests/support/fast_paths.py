@@ -271,6 +271,17 @@ def shifted_as_users_run():
     return weights, rows, found
 
 
+def shifted_draws_as_users_run():
+    """The variances of draws of a normal law, whose density moves rows of a grid in place."""
+
+    def model(weights, x):
+        moved = jax.lax.dynamic_update_slice(x.reshape(8, 8), x[:56].reshape(7, 8), [1, 0])
+        return -(weights @ moved.ravel() ** 2 + x @ x) / 2
+
+    weights, guide = np.linspace(0, 1, 64), np.random.default_rng(0).normal(size=(500, 64)) * 0.8
+    return weights, np.var(js.sample(model, weights, guide, key=jax.random.key(0), num=1000), 0)
+
+
 def sliced_as_users_run():
     """The pseudo-likelihood of products of slices, whose table of couplings pads a sum."""
     rng = np.random.default_rng(0)
