@@ -70,7 +70,7 @@ def compile_for(
     closed = program.with_constants_as_inputs()
     if not is_concrete(constants, examples):
         # An outer transformation will need the custom derivatives, which the key leaves out.
-        run = closed
+        run = shielded(closed)
     else:
         key = describe_program(closed), _tracing_context(), calls
         if _holds_large_arrays(program):
@@ -109,7 +109,7 @@ def _holds_large_arrays(program: Program) -> bool:
 def _run_executable(kept: dict[Hashable, Any], program: Program, *args: Array) -> list[Array]:
     """Like `jax.jit`, which would keep the custom derivatives and all that they close over."""
     if not is_concrete(args):
-        return program(*args)
+        return shielded(program)(*args)
     places = [a.sharding if getattr(a, "committed", False) else None for a in args]
     if (key := (jax.default_device.value, *map(jax.typeof, args), *places)) not in kept:
         lowered = jax.jit(functools.partial(shielded(program))).lower(*args)

@@ -1,14 +1,16 @@
-"""The host's threads, of which BLAS's spin while they wait, against XLA's and each other."""
+"""Limit BLAS's threads, which spin while they wait and so slow XLA's and each other."""
 
 import concurrent.futures
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import threadpoolctl
 
 _Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_LOCK, _LIMITS = threading.Lock(), []
 
 
 @functools.cache
@@ -21,8 +23,17 @@ def blas_threads() -> int:
     return min((pool.num_threads for pool in _blas().lib_controllers), default=1)
 
 
-def one_blas_thread() -> contextlib.AbstractContextManager[object]:
-    return _blas().limit(limits=1)
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """The limit is the whole process's, so the last thread to leave lifts it."""
+    with _LOCK:
+        _LIMITS.append(None if _LIMITS else _blas().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _LOCK:
+            if first := _LIMITS.pop():
+                first.restore_original_limits()
 
 
 def map_in_threads(

@@ -58,13 +58,14 @@ def jackknife(rows: RowDerivatives, curvature: DenseCurvature) -> Sandwich:
         return _solve(lambda steps: steps - product(steps @ basis.T) @ basis, targets, eps)
 
     def squares(terms: tuple[Terms, _Product, Index]) -> tuple[list[Terms], float]:
-        whitened = terms[0] @ basis
-        return [a.T @ a for a in solved(terms[1], whitened)], np.vdot(whitened, whitened)
+        gradients, product, _ = terms
+        whitened = gradients @ basis
+        return [a.T @ a for a in solved(product, whitened)], np.vdot(whitened, whitened)
 
-    for found, length in rows.map(squares, _terms(rows)):
+    for found, of_gradients in rows.map(squares, _terms(rows)):
         for total, part in zip(sums, found, strict=True):
             total += part
-        optimism += length
+        optimism += of_gradients
     (covariance, cautious), lost = basis @ sums[:2] @ basis.T, sums[2]
     # A term has no slope along what it alone determines, so only a random direction reveals that.
     if size and np.linalg.matrix_rank(sums[0], hermitian=True, rtol=np.sqrt(eps)) < size:

@@ -117,7 +117,7 @@ class RowDerivatives:
     def map(
         self, function: Callable[[_Block], _Result], blocks: Iterable[_Block]
     ) -> Iterator[_Result]:
-        """A function of each of its blocks, in several threads unless a program has its own."""
+        """A function of each of its blocks, in threads unless compiled code differentiates."""
         if not self._expanded:
             return map(function, blocks)
         return map_in_threads(function, blocks, self.objective.threads)

@@ -172,7 +172,8 @@ class Design:
         # Making a matrix of each seed may cost more than a block's own work, so it is done once.
         steps = functools.cache(lambda: in_two_steps(trace(whole, at, self._seeds, rows), 2))
 
-        def of_seeds(at: Array, seeds: Array) -> list[Array]:
+        def of_seeds(at: Array, seeds: Array, _: PyTree) -> list[Array]:
+            """It takes a block's rows because what it must yield depends on their shapes."""
             return steps()[0](at, seeds)
 
         def slopes(shared: list[Array], rows: PyTree) -> Array:
@@ -188,7 +189,7 @@ class Design:
         for block in self._pieces.blocks(None, most):
             shares, rows = np.zeros(len(block.rows[2]), at.dtype), jax.tree.leaves(block.rows)
             shares[block.real] = self._pieces.shares(block.numbers)
-            shared = shared or self._call(of_seeds, at, self._seeds, calls=self._uses)
+            shared = shared or self._call(of_seeds, at, self._seeds, rows, calls=self._uses)
             found = self._xp.asarray(self._call(slopes, shared, rows, calls=calls))
             found = found.reshape(len(found), -1)
             yield _Slopes([found.take(each, 1) for each in places], block, shares)

@@ -288,7 +288,7 @@ class Objective:
         return gram.times(direction) + self._penalty_derivatives(at, direction)[1]
 
     def by_rows(self, at: Vector) -> list[RowExpansion] | None:
-        """The rows' own derivatives, if the predictors that gave a Hessian give those too."""
+        """The rows' own derivatives, unchecked, if the predictors of a Hessian give those too."""
         with self.precision():
             return self._gram and self._design and self._design.by_rows(at.astype(self.dtype))
 

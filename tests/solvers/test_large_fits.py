@@ -9,6 +9,7 @@ import scipy.optimize
 
 import jaxscore as js
 from jaxscore._core.parameters import Parameters
+from jaxscore._core.threads import blas_threads, one_blas_thread
 from jaxscore._core.types import Iterate
 from jaxscore._data.rows import read_rows
 from jaxscore._inference.rows import Dependence, RowDerivatives
@@ -196,6 +197,23 @@ def test_threads_share_the_jackknife_of_a_logistic_regression(threads, large, mo
     gradients = (chances - labels)[:, None] * design
     steps = np.linalg.solve(hessians.sum(0) - hessians, gradients[..., None])[..., 0]
     np.testing.assert_allclose(result.covariance, steps.T @ steps, atol=1e-8)
+
+
+def test_a_model_is_fitted_again_in_blocks_of_another_size():
+    rule, key = js.Denoising(0.5), jax.random.key(0)
+    for count in 1500, 9000:
+        data = np.random.default_rng(0).normal(size=(count, 30))
+        result = js.fit(rule, graphical, np.zeros(465), data, key=key, covariance=False)
+        expected = np.linalg.inv(data.T @ data / count + np.eye(30) / 4)
+        np.testing.assert_allclose(js.symmetric(result.params), expected, atol=6 / count**0.5)
+
+
+def test_limits_on_blas_that_overlap_are_lifted_by_the_last():
+    before, first, second = blas_threads(), one_blas_thread(), one_blas_thread()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert blas_threads() == 1
+    second.__exit__(None, None, None)
+    assert blas_threads() == before
 
 
 def test_the_sandwich_of_many_rows_is_that_of_least_squares():

@@ -27,7 +27,9 @@ _KEEP_UNIFORM = ELEMENTWISE | {"broadcast_in_dim", "reshape", "slice", "squeeze"
 
 def with_better_kernels(program: Program) -> Program:
     """Rewrite the products and sums of a program whose shapes are final, with no `vmap` to come."""
-    return program.rewritten_throughout(*_shields(), _as_matrix_product, _by_rows, _as_plain_sum)
+    return program.rewritten_throughout(
+        *_shields(), _as_matrix_product, _summed_last, _as_plain_sum
+    )
 
 
 def shielded(program: Program) -> Program:
@@ -146,7 +148,7 @@ def _sources(program: Program, var: Var, names: Collection[str]) -> Iterator[Var
 
 
 def _as_matrix_product(program: Program, eqn: Equation) -> Equation:
-    """Rewrite a product of (rows, directions, width) by a matrix as a two-dimensional one.
+    """Rewrite a product with an operand such as (rows, directions, width) as one of matrices.
 
     Otherwise XLA copies the large operand, transposed, to form the matrix's gradient.
     """
@@ -167,8 +169,8 @@ def _as_matrix_product(program: Program, eqn: Equation) -> Equation:
     return eqn.replace(run=run)
 
 
-def _by_rows(program: Program, eqn: Equation) -> Equation:
-    """Rewrite a stack of matrix products so that those on the left are summed along their rows.
+def _summed_last(program: Program, eqn: Equation) -> Equation:
+    """Rewrite a stack of matrix products so that the left one's summed axes come last.
 
     A CPU hands any other stack to a library that takes up to 9 times as long.
     """
