@@ -337,3 +337,20 @@ def test_one_hidden_layer_costs_a_few_gradients_with_any_activation(activation):
         return lowered.cost_analysis()["flops"]
 
     assert operations(js.hyvarinen_score) < 2 * operations(lambda f, x: jax.grad(f)(x))
+
+
+@pytest.mark.parametrize("looped", [False, True])
+def test_a_layer_of_no_width_adds_nothing(looped):
+    def logdensity(weights, x):
+        def step(carry, row):
+            hidden, total = carry
+            hidden = jax.lax.cond(row[0] > 0, jnp.sin, jnp.cos, hidden + row[0])
+            return (hidden, total + jnp.sum(hidden) + jnp.sum(row**4)), None
+
+        hidden = jnp.tanh(x @ weights)
+        quartic = jax.lax.scan(step, (hidden, 0.0), x)[0][1] if looped else jnp.sum(x**4)
+        return jnp.sum(jnp.sin(hidden @ hidden.T)) - quartic
+
+    rows = np.random.default_rng(0).normal(size=(3, 40, 5))
+    found = js.score(js.Hyvarinen(), logdensity, np.ones((5, 0)), rows)
+    np.testing.assert_allclose(found, np.sum(8 * rows**6 - 12 * rows**2, (1, 2)))

@@ -65,7 +65,8 @@ def _find_nodes(program: Program, sources: Sequence[Var]) -> dict[Equation, Node
     active, nodes = set(sources), {}
     for eqn in program.eqns:
         inputs = tuple(dict.fromkeys(var for var in eqn.inputs if var in active))
-        outputs = tuple(var for var in eqn.outputs if program.has_kind(var, jnp.inexact))
+        filled = filter(program.size, eqn.outputs)
+        outputs = tuple(var for var in filled if program.has_kind(var, jnp.inexact))
         if inputs and outputs and eqn.name not in primitives.CONSTANT_IN_PIECES:
             nodes[eqn] = _classify(program, Node(eqn, inputs, outputs, Opaque))
             active.update(nodes[eqn].outputs)
