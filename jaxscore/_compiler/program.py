@@ -24,7 +24,7 @@ Rewrite = Callable[["Program", "Equation"], "Equation"]
 
 # What JAX raises for a function that lacks a derivative, in one mode or in both.
 NO_DERIVATIVE = (TypeError, ValueError, NotImplementedError)
-_BODIES = frozenset({"body_jaxpr", "branches", "cond_jaxpr", "jaxpr"})
+_BODIES = ("body_jaxpr", "branches", "cond_jaxpr", "jaxpr")
 _REPEATS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary"})
 
 
