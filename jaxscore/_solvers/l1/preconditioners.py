@@ -95,6 +95,7 @@ class LowRankPreconditioner(Preconditioner):
         self.scale = scale * np.sqrt(rest)
         self._columns = np.ascontiguousarray(columns / np.sqrt(rest)[:, None])
         self.top = 1 + float(np.sum(self._columns**2, 0).max(initial=0))
+        self._active, self._gram = np.zeros(size, bool), np.zeros((len(values),) * 2)
 
     def times(self, vector: Vector) -> Vector:
         return vector + _there_and_back(self._columns, vector)
@@ -103,18 +104,21 @@ class LowRankPreconditioner(Preconditioner):
         """Woodbury's identity, around Sherman and Morrison's for each group."""
         unit = (1 + damping + (added.diagonal if added else np.zeros(active.sum()))) ** -0.5
         columns = self._columns[active]
-        columns *= unit[:, None]
-        gram, within_groups = columns.T @ columns, np.asarray
         if added:  # In these units, the inverse without the columns is I + UUᵀ.
-            radial = added.columns.T * unit
+            radial, scaled = added.columns.T * unit, columns * unit[:, None]
             radial = radial * (1 - radial.power(2).sum(1))[:, None] ** -0.5
-            gram += (overlaps := radial @ columns).T @ overlaps
+            gram = scaled.T @ scaled + (overlaps := radial @ scaled).T @ overlaps
             within_groups = lambda vector: vector + radial @ vector @ radial  # noqa: E731
+        else:  # One active set is nearly the last.
+            changed = active != self._active
+            signs, moved = np.where(active, 1, -1)[changed], self._columns[changed]
+            self._active, self._gram = active, self._gram + moved.T * signs @ moved
+            gram, within_groups = self._gram / (1 + damping), np.asarray
         core = _cholesky_inverse(gram, 1)
 
         def solve(target: Vector) -> Vector:
             found = within_groups(unit * target)
-            return unit * (found - within_groups(columns @ core(found @ columns)))
+            return unit * (found - within_groups(unit * (columns @ core(unit * found @ columns))))
 
         return solve
 
