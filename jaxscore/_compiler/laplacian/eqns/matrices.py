@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ...._core.precision import full_precision
-from ..jacobians.factored import Directions, Jacobian, product, scaled
+from ..jacobians.factored import Directions, Jacobian, Outer, product, scaled
 from ..jacobians.linear import push_sum
 from ..jacobians.slabs import gather_slabs, weighted_rows
 from .base import Answer, Linear, Request, per_point, same
@@ -26,7 +26,7 @@ class LogDeterminant(Linear):
         return [adjoints[0][..., None, None] * self._inverse.mT]
 
     def visit(self, request: Request) -> Answer:
-        self._relative: dict[Jacobian, Array] = {}  # ȦB, where the share has formed it.
+        self._slopes: dict[Jacobian, Array] = {}  # tr(BȦ), where the share has found it.
         return super().visit(request)
 
     def shares(self, request: Request) -> list[Array]:
@@ -37,25 +37,58 @@ class LogDeterminant(Linear):
         """Σᵢ wᵢ tr(B leftᵢ B rightᵢ), for each matrix."""
         inverse, (matrix,) = self._inverse, self.primals
         by_axis, rest = gather_slabs(left, matrix)
-        if left is right and not rest and len(by_axis) == 1 and min(by_axis) >= matrix.ndim - 2:
+        if left is right and len(by_axis) == 1 and min(by_axis) >= matrix.ndim - 2:
             # Each coordinate moves one row or column, so Ȧ has rank 1 and tr(BȦBȦ) = tr(BȦ)².
             ((axis, (rows, _)),) = by_axis.items()
             traces = jnp.sum(rows * inverse.mT, -1 if axis == matrix.ndim - 2 else -2)
-            return jnp.sum(weighted_rows(traces, matrix.ndim - 2, directions) * traces, (0, -1))
+            own = jnp.sum(weighted_rows(traces, matrix.ndim - 2, directions) * traces, (0, -1))
+            if not rest:
+                return own
+            outer = getattr(rest[0].basis, "outer", None) if rest[0].scale is None else None
+            is_whole = outer and len(rest) == 1 and outer.right.shape[1:] == matrix.shape
+            if (
+                outer
+                and is_whole
+                and outer.axis == axis
+                and len(outer.left) <= len(outer.left.T) ** 2
+            ):
+                added, slopes = _of_pooled(outer, rows, inverse, directions)
+                self._slopes[left] = slopes + jnp.moveaxis(traces, -1, 0).reshape(slopes.shape)
+                return own + added
         directions.reserve(directions.count * matrix.size, shared=False)
+        relative = {}
         for jacobian in dict.fromkeys([left, right]):
             table = directions.table(jacobian, matrix)
-            self._relative[jacobian] = jnp.einsum("d...ij,...jk->...dik", table, inverse)
-        first, second = self._relative[left], self._relative[right]
+            relative[jacobian] = jnp.einsum("d...ij,...jk->...dik", table, inverse)
+            self._slopes[jacobian] = jnp.moveaxis(jnp.trace(relative[jacobian], 0, -2, -1), -1, 0)
+        first, second = relative[left], relative[right]
         traces = _trace_of_square(first) if left is right else _traces(first, second)
         return jnp.sum(product(traces, directions.weights), -1)
 
     def push(self, jacobians: Sequence[Jacobian], request: Request) -> list[Jacobian]:
         (jacobian,), axes = jacobians, (self._inverse.ndim - 2, self._inverse.ndim - 1)
-        if jacobian in self._relative:
-            return [per_point(jnp.moveaxis(jnp.trace(self._relative[jacobian], 0, -2, -1), -1, 0))]
+        if jacobian in self._slopes:
+            return [per_point(self._slopes[jacobian])]
         slopes = scaled(jacobian, self._inverse.mT, fixed=False)
         return [push_sum(slopes, self.primals[0], axes, request.directions)]
+
+
+def _of_pooled(
+    outer: Outer, own: Array, inverse: Matrices, directions: Directions
+) -> tuple[Float[Array, "*batch"], Float[Array, "directions *batch"]]:
+    """What Σₕ pₕuₕvₕᵀ adds to Σ w tr(BȦBȦ) and to tr(BȦ), beside each row's `own` change.
+
+    Its square needs only the matrix of vₕᵀBuₖ, since each feature's term has rank 1.
+    """
+    pooled, left, right, axis = outer
+    if axis == inverse.ndim - 1:
+        own, right, inverse = own.mT, right.mT, inverse.mT
+    weighted, before = directions.weighted(pooled), jnp.moveaxis(right[..., 0, :], 0, -2) @ inverse
+    core, after = before @ left.T, jnp.einsum("f...jm,...mh->...jfh", own, inverse @ left.T)
+    crossed = after * before.mT[..., None, :] * weighted.reshape(after.shape[-3:])
+    squares = jnp.sum(weighted.T @ pooled * core * core.mT, (-2, -1))
+    slopes = jnp.einsum("dh,...h->d...", pooled, jnp.sum(before * left, -1))
+    return squares + 2 * jnp.sum(crossed, (-3, -2, -1)), slopes
 
 
 # JAX's own derivatives of these two take several more solves, and transposed copies.

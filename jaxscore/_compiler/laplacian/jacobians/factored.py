@@ -14,7 +14,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,18 +56,29 @@ class Selection:
         return Selection(move(self.index + 1) - 1, self.shared, slab_axis=axis)
 
 
+class Outer(NamedTuple):
+    """A table as Σₕ pooled[:, h] left[h] right[h]. Only `left` varies along the value's `axis`."""
+
+    pooled: Float[Array, "rows features"]
+    left: Float[Array, "features length"]
+    right: Float[Array, "features *shape"]
+    axis: int
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dense:
     """A table of rows.
 
     With `stretch`, row i is to be multiplied by `stretch[i]`. With `span`, the rows are
     derivatives in the entries of an earlier, narrower value, whose own Jacobian is `span`.
+    What can work with its `outer` form does not read the rows, and they are then never formed.
     """
 
     rows: Inexact[Array, "rows *shape"]
     shared: bool
     stretch: Float[Array, " rows"] | None = None
     span: "Dense | None" = None
+    outer: Outer | None = None
 
     @property
     def shape(self) -> Shape:
@@ -77,8 +88,8 @@ class Dense:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def with_rows(self, rows: Array, shared: bool = True) -> "Dense":
-        return dataclasses.replace(self, rows=rows, shared=self.shared and shared)
+    def with_rows(self, rows: Array, shared: bool = True, outer: Outer | None = None) -> "Dense":
+        return dataclasses.replace(self, rows=rows, shared=self.shared and shared, outer=outer)
 
     def moved(self, move: Move, places: Places = ()) -> "Dense":
         return self.with_rows(jax.vmap(move)(self.rows))

@@ -177,8 +177,13 @@ def _move_bases(
         if first.size < values[var].size:
             directions.on_waste()
         directions.reserve(entries, shared)
-        rows = {var: basis.rows for var, basis in bases.items()}
-        tables = jax.vmap(lambda rows: run_move(node, values, rows))(rows)
+        move = jax.vmap(lambda rows: run_move(node, values, rows))
+        tables = move({var: basis.rows for var, basis in bases.items()})
+        if (outer := first.outer) and len(bases) == len(tables) == 1:
+            axis = _whole_axes(eqn, values[var].shape, tables[0].shape[1:])[outer.axis]
+            if axis is not None and first.shape == values[var].shape:
+                outer = outer._replace(right=move({var: outer.right})[0], axis=axis)
+                return [first.with_rows(tables[0], shared, outer)]
         return [first.with_rows(table, shared) for table in tables]
     whole = first.shape == values[var].shape
     once = eqn.name in _ONE_TO_ONE or (eqn.name == "pad" and tuple(bases) == eqn.inputs[:1])

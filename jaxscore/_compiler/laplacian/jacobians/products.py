@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from ...program import Values
 from ..nodes import Node
-from .factored import Dense, Jacobian, Places, Selection, Shape, Term, scale_of
+from .factored import Dense, Jacobian, Outer, Places, Selection, Shape, Term, scale_of
 
 
 def scatter_rows(index: Array, entries: Array, count: int) -> Array:
@@ -87,7 +87,12 @@ class Dot:
         if term.scale is None:
             return basis.with_rows(self(basis.rows), fixed)
         rows = basis.rows.reshape(-1, self.length).astype(self._dtype)
-        return basis.with_rows(jnp.tensordot(rows, self.of_copies(term), 1), fixed and term.fixed)
+        outer, kept = None, [place for place in self.places if place is not None]
+        if len(kept) == 1 and basis.span is None and basis.stretch is None:
+            left = self._axes.contracted_first(scale_of(term, self._operand)).astype(self._dtype)
+            outer = Outer(rows, left, self.of_copies(Term(basis)), *kept)
+        table = jnp.tensordot(rows, self.of_copies(term), 1)
+        return basis.with_rows(table, fixed and term.fixed, outer)
 
     def of_slabs(self, rows: Array) -> Array:
         """The table, when the one contracted axis is that of the slabs."""
