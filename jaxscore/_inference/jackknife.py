@@ -60,7 +60,8 @@ def jackknife(rows: RowDerivatives, curvature: DenseCurvature) -> Sandwich:
     def squares(terms: tuple[Terms, _Product, Index]) -> tuple[list[Terms], float]:
         gradients, product, _ = terms
         whitened = gradients @ basis
-        return [a.T @ a for a in solved(product, whitened)], np.vdot(whitened, whitened)
+        steps = solved(product, whitened)
+        return [each.T @ each for each in steps], float(np.vdot(whitened, whitened))
 
     for found, of_gradients in rows.map(squares, _terms(rows)):
         for total, part in zip(sums, found, strict=True):
@@ -81,7 +82,7 @@ def jackknife(rows: RowDerivatives, curvature: DenseCurvature) -> Sandwich:
             covariance = cautious + basis @ change @ basis.T
     loose = curvature.loose_directions()
     loose = np.hstack([loose, _directions(lost, basis, curvature, eps)]) if lost.any() else loose
-    return Sandwich((covariance + covariance.T) / 2, float(optimism), loose, "jackknife")
+    return Sandwich((covariance + covariance.T) / 2, optimism, loose, "jackknife")
 
 
 def _correction(

@@ -21,7 +21,8 @@ from .._scoring.objective import Objective
 
 Terms = Float[np.ndarray, "rows ..."]
 Index = Int[np.ndarray, " rows"]
-_Block, _Result = TypeVar("_Block"), TypeVar("_Result")
+_Block = TypeVar("_Block")
+_Result = TypeVar("_Result")
 
 
 class Dependence(NamedTuple):

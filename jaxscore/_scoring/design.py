@@ -153,7 +153,7 @@ class Design:
         return [expanded(each.stacks, each.block) for each in self._kept] if is_known else None
 
     @full_precision()
-    def _outer(self, at: Vector, block: Block) -> tuple[Iterator[Numbers], Iterator[Numbers]]:
+    def _outer(self, at: Vector, block: Block) -> tuple[Iterator[Any], Iterator[Any]]:
         """Each stack's φ′, and each stack's φ″, for each row."""
 
         def outer(at: Array, units: Array, rows: PyTree) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ import jaxscore as js
 from jaxscore._compiler import blocks
 from jaxscore._compiler.laplacian import strategy
 from jaxscore._compiler.laplacian.derivatives import derivatives
+from jaxscore._compiler.program import trace
 from tests.support.definition import assert_matches_definition, hessian_score, uneven_weight
 from tests.support.interpreter import interpret
 from tests.support.optional import given, settings, st
@@ -17,6 +18,7 @@ from tests.support.sparse_densities import (
     ATTENTION,
     COLOURED,
     DIRECT,
+    POOLED,
     SHAPE,
     conv,
     features,
@@ -47,6 +49,13 @@ def test_weights_of_either_sign(name):
     (got,) = interpret(lambda: derivatives(f, X, weights).laplacian)
     (diagonal,) = interpret(lambda: second_derivatives(f))
     assert got == pytest.approx(diagonal @ np.ravel(weights), rel=1e-9)
+
+
+@pytest.mark.parametrize("name", POOLED)
+def test_a_pooled_determinant_needs_no_matrix_for_each_coordinate(name):
+    program = trace(lambda x: js.laplacian(lambda x: POOLED[name](PARAMS, x), x), X)
+    matrices = 4 if "split" in name else 1
+    assert max(map(program.size, program.makers)) < X.size * matrices * 9 * 9
 
 
 @pytest.mark.parametrize("name", ["two convolutions", "global pool and a head", "mean field"])

@@ -194,6 +194,27 @@ def pooled_determinants(p, x):
     return local(jnp.linalg.slogdet(jnp.tanh(h) @ take(p, 2, 5, 9) / 4 + 3 * jnp.eye(9))[1])
 
 
+def orbitals(arrange):
+    """Determinants of 4 × 9 features of each point, which also sees the mean of all the points'."""
+
+    def model(p, x):
+        h = jnp.tanh(x @ take(p, 8, 5))
+        h = jnp.tanh(h @ take(p.T, 5, 7) + h.mean(0) @ take(p, 5, 7))
+        return local(jnp.linalg.slogdet(arrange(h, take(p.T / 4, 7, 36)) + 3 * jnp.eye(9))[1])
+
+    return model
+
+
+POOLED = {
+    "pooled rows": orbitals(lambda h, w: h @ w[:, :9]),
+    "pooled columns": orbitals(
+        lambda h, w: jax.lax.dot_general(w[:, :9], h, (([0], [1]), ([], [])))
+    ),
+    "pooled rows, split": orbitals(lambda h, w: (h @ w).reshape(9, 2, 2, 9).transpose(1, 2, 0, 3)),
+    "pooled rows, padded": orbitals(lambda h, w: jnp.hstack([jnp.eye(9, 2), (h @ w)[:, 3:10]])),
+}
+
+
 def centred_determinant(p, x):
     rows = jax.vmap(lambda y: take(p, 9, 4) @ jnp.tanh(take(p.T, 4, 8) @ y))(x - x.mean(0))
     return jnp.log(jnp.linalg.det(rows / 4 + 3 * jnp.eye(9)) ** 2)
@@ -210,7 +231,9 @@ def pair_stream(p, x):
 
 ATTENTION = {"attention": attention, "attention with a norm and heads": partial(attention, heads=2)}
 ATTENTION |= {"pooled determinants": pooled_determinants, "centred rows": centred_determinant}
-ATTENTION["a stream of pairs"] = pair_stream
+ATTENTION |= POOLED | {"a stream of pairs": pair_stream}
+ATTENTION["pooled rows, reversed"] = orbitals(lambda h, w: (h @ w[:, :9])[::-1])
+ATTENTION["pooled rows in an envelope"] = orbitals(lambda h, w: h @ w[:, :9] * jnp.cos(h[:, :1]))
 
 # Those that need colours, and perhaps hubs.
 COLOURED = {

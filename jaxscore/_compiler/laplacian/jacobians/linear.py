@@ -193,7 +193,9 @@ def _keep_form(
         terms.append(Term(basis, apply(scale_of(term, operand)), term.fixed and node.fixed))
     for term in pooled:
         assert dot is not None
-        directions.reserve(directions.count * result.size, term.shared and node.fixed)
+        scaled = min(directions.count * operand.size, dot.length * result.size)
+        entries = directions.count * result.size + scaled * (term.scale is not None)
+        directions.reserve(entries, term.shared and node.fixed)
         terms.append(Term(dot.of_pooled(term, node.fixed)))
     if name == "cumsum":
         for term in [term for term in rest if is_distinct(term, operand.shape)]:

@@ -73,15 +73,11 @@ class Dot:
 
     def takes_pooled(self, term: Term) -> bool:
         """Whether all the slices share one table, as after a mean, and need no copies of it."""
-        basis, outputs = term.basis, self._matrix.size // self.length
-        if not isinstance(basis, Dense) or self._axes.batch or not self._axes.free:
-            return False
-        return self.contracts_just(basis.shape) and (
-            term.scale is None or outputs < len(basis.rows)
-        )
+        is_plain = self._axes.free and not self._axes.batch and isinstance(term.basis, Dense)
+        return bool(is_plain) and self.contracts_just(term.basis.shape)
 
     def of_pooled(self, term: Term, fixed: bool) -> Dense:
-        """The image of such a term. Any scale goes into the matrix, which is the smaller."""
+        """The image of such a term. Any scale goes into the smaller of the table and the matrix."""
         basis = term.basis
         assert isinstance(basis, Dense)
         if term.scale is None:
@@ -91,7 +87,10 @@ class Dot:
         if len(kept) == 1 and basis.span is None and basis.stretch is None:
             left = self._axes.contracted_first(scale_of(term, self._operand)).astype(self._dtype)
             outer = Outer(rows, left, self.of_copies(Term(basis)), *kept)
-        table = jnp.tensordot(rows, self.of_copies(term), 1)
+        if self._matrix.size < rows.size:
+            table = jnp.tensordot(rows, self.of_copies(term), 1)
+        else:
+            table = self(basis.rows * term.scale)
         return basis.with_rows(table, fixed and term.fixed, outer)
 
     def of_slabs(self, rows: Array) -> Array:
