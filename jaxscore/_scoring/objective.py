@@ -45,7 +45,7 @@ _DIRECTIONS_AT_ONCE = 32
 # Sufficient statistics stand for the rows unless their terms are this many times the result.
 _MOST_CANCELLED = 1e4
 _ROWS_FOR_MEANS = 5000
-# Below this many rows × parameters², as in a path's short calls, BLAS's threads gain nothing.
+# Below this many rows × parameters², and in a path's short calls, BLAS's threads do not pay.
 _WORTH_THREADS = 4 * 10**9
 # A step so long that the difference of two gradients cancels no digits.
 _FAR = 2.0**100

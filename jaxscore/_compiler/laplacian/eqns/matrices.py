@@ -44,14 +44,7 @@ class LogDeterminant(Linear):
             own = jnp.sum(weighted_rows(traces, matrix.ndim - 2, directions) * traces, (0, -1))
             if not rest:
                 return own
-            outer = getattr(rest[0].basis, "outer", None) if rest[0].scale is None else None
-            is_whole = outer and len(rest) == 1 and outer.right.shape[1:] == matrix.shape
-            if (
-                outer
-                and is_whole
-                and outer.axis == axis
-                and len(outer.left) <= len(outer.left.T) ** 2
-            ):
+            if outer := _outer_form(rest, matrix, axis):
                 added, slopes = _of_pooled(outer, rows, inverse, directions)
                 self._slopes[left] = slopes + jnp.moveaxis(traces, -1, 0).reshape(slopes.shape)
                 return own + added
@@ -71,6 +64,15 @@ class LogDeterminant(Linear):
             return [per_point(self._slopes[jacobian])]
         slopes = scaled(jacobian, self._inverse.mT, fixed=False)
         return [push_sum(slopes, self.primals[0], axes, request.directions)]
+
+
+def _outer_form(jacobian: Jacobian, matrix: Matrices, axis: int) -> Outer | None:
+    """That of a lone table, if it has one along `axis` with no more features than entries."""
+    term, *others = jacobian
+    outer = getattr(term.basis, "outer", None)
+    if others or term.scale is not None or not outer or term.basis.shape != matrix.shape:
+        return None
+    return outer if outer.axis == axis and len(outer.left) <= matrix.shape[-1] ** 2 else None
 
 
 def _of_pooled(
