@@ -26,15 +26,14 @@ def blas_threads() -> int:
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so the last thread to leave lifts it."""
+    """The limit is the whole process's, so all threads share one stack, and the last lifts it."""
     with _LOCK:
-        _LIMITS.append(None if _LIMITS else _blas().limit(limits=1))
+        _LIMITS.append(_blas().limit(limits=1))
     try:
         yield
     finally:
         with _LOCK:
-            if first := _LIMITS.pop():
-                first.restore_original_limits()
+            _LIMITS.pop().restore_original_limits()
 
 
 def map_in_threads(

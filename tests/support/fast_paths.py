@@ -247,14 +247,15 @@ def scores_as_users_run(name):
     return np.asarray(scores(params, np.concatenate([rows] * COPIES)))
 
 
+def in_a_grid(x):
+    return jax.lax.dynamic_update_slice(x.reshape(8, 8), x[:56].reshape(7, 8), [1, 0]).ravel()
+
+
 def shifted_as_users_run():
     """Scores of models that shift a point in place, for one row and for several."""
 
     def shifted(x):
         return x.at[1:].set(x[:-1])
-
-    def in_a_grid(x):
-        return jax.lax.dynamic_update_slice(x.reshape(8, 8), x[:56].reshape(7, 8), [1, 0]).ravel()
 
     rng = np.random.default_rng(0)
     weights, rows = rng.normal(size=64).astype(np.float32), rng.integers(2, size=(3, 64))
@@ -275,8 +276,7 @@ def shifted_draws_as_users_run():
     """The variances of draws of a normal law, whose density moves rows of a grid in place."""
 
     def model(weights, x):
-        moved = jax.lax.dynamic_update_slice(x.reshape(8, 8), x[:56].reshape(7, 8), [1, 0])
-        return -(weights @ moved.ravel() ** 2 + x @ x) / 2
+        return -(weights @ in_a_grid(x) ** 2 + x @ x) / 2
 
     weights, guide = np.linspace(0, 1, 64), np.random.default_rng(0).normal(size=(500, 64)) * 0.8
     return weights, np.var(js.sample(model, weights, guide, key=jax.random.key(0), num=1000), 0)

@@ -34,7 +34,7 @@ def with_better_kernels(program: Program) -> Program:
 
 def shielded(program: Program) -> Program:
     """The same function, without the updates and products that XLA may get wrong."""
-    return program.rewritten_throughout(*_shields())
+    return program.rewritten_throughout(*_shields()) if _MISCOMPILES else program
 
 
 def run_shielded(function: Callable[[Array], PyTree], x: Array, *, sums: bool) -> PyTree:
